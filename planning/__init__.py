@@ -1,0 +1,1 @@
+"""Pure decisions. No I/O: time and seed are arguments."""

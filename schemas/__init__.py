@@ -1,0 +1,1 @@
+"""Specs, messages and tables."""

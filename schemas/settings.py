@@ -1,0 +1,44 @@
+"""Settings of `tw server` and `tw scheduler`, each read from the variable `TW_<NAME>`."""
+
+from pathlib import Path
+
+from pydantic import SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from .units import Duration
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="TW_", env_ignore_empty=True, extra="ignore", validate_default=False
+    )
+
+    database_url: str
+    database_connections: int = 16
+    region: str = "local"
+    # Encrypts secrets and signs task tokens and sessions. The same on every server.
+    secret_key: SecretStr | None = None
+
+    # Temporal's own front end. (`TW_TEMPORAL_ADDRESS` is the gateway, which is for clients.)
+    temporal_server: str = "127.0.0.1:7233"
+    temporal_namespace: str = "default"
+    temporal_api_key: SecretStr | None = None
+    temporal_tls: bool = False
+    temporal_tls_ca: Path | None = None
+    temporal_tls_cert: Path | None = None
+    temporal_tls_key: Path | None = None
+    temporal_tls_server_name: str | None = None
+    temporal_ui_url: str | None = None
+
+    listen: str = "127.0.0.1:7700"
+    gateway_listen: str = "127.0.0.1:7701"
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    allow_plaintext: bool = False
+
+    heartbeat_interval: Duration = 5.0
+    suspect_after: Duration = 20.0
+    lost_after: Duration = 60.0
+
+    # Continue as new after this many history events, sooner than Temporal suggests.
+    history_limit: int | None = None

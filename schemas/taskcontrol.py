@@ -1,0 +1,82 @@
+"""The TaskControl protocol: what a controller is asked, and what it answers."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field, StrictStr
+
+from .base import Message
+
+ACTIVITY = "TaskControl"
+MAX_LIST_ENTRIES = 2000
+
+Kind = Literal["start", "stop", "restart", "move"]
+Cause = Literal[
+    "rollout", "restart", "scale", "maintenance", "profile", "rebalance", "recall", "failure"
+]
+Outcome = Literal["done", "failed", "cancelled", "forced"]
+Impact = Literal["network", "runtime_state", "full_state", "host_loss"]
+Action = Literal["move", "stop_in_place", "leave"]
+
+
+class Destination(Message):
+    host: str
+    address: str
+    ports: dict[str, int] = Field(default_factory=dict)
+
+
+class Operation(Message):
+    id: str
+    kind: Kind
+    cause: Cause
+    task: int
+    host: str | None = None
+    to: Destination | None = None
+    deadline: datetime | None = None
+
+
+class CompletedOperation(Operation):
+    outcome: Outcome
+
+
+class Notice(Message):
+    id: str
+    tasks: list[int]
+    start: datetime
+    end: datetime | None = None
+    impact: Impact
+
+
+class Task(Message):
+    """A slot that has a host. One that waits for its first start is only in `pending`."""
+
+    index: int
+    host: str
+    address: str
+    ports: dict[str, int] = Field(default_factory=dict)
+    datacenter: str = ""
+    rack: str = ""
+    revision: int = 1
+    healthy: bool = True
+
+
+class Request(Message):
+    job: str
+    sequence: int
+    count: int
+    budget: int
+    pending: list[Operation] = Field(default_factory=list)
+    completed: list[CompletedOperation] = Field(default_factory=list)
+    notices: list[Notice] = Field(default_factory=list)
+    # Every task that counts as down: unhealthy, lost, or under an approved operation.
+    unhealthy: list[int] = Field(default_factory=list)
+    tasks: list[Task] = Field(default_factory=list)
+    more: str | None = None
+
+
+class Response(Message):
+    ack: list[StrictStr]
+    reason: StrictStr | None = None
+    # By the id of an operation, or of a notice to choose for all of its tasks.
+    actions: dict[str, Action] | None = None
+    retry_after: float | None = Field(default=None, ge=0)

@@ -1,0 +1,1 @@
+"""PostgreSQL transactions and migrations."""

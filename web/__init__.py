@@ -1,0 +1,1 @@
+"""The API, the pages, heartbeats and the Temporal gateway."""

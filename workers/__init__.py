@@ -1,0 +1,1 @@
+"""Long-running processes: the scheduler, the agent and the dev stack."""
