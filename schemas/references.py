@@ -1,0 +1,117 @@
+"""What a task's placeholders and templates refer to, found without rendering anything."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from .units import NAME_PATTERN
+
+if TYPE_CHECKING:
+    from jinja2 import nodes
+
+    from .task import TaskSpec
+
+_NAME = NAME_PATTERN.pattern
+
+# Its one group is the dotted path between the braces, such as `jobs.db.ports.pg`.
+PLACEHOLDER = re.compile(
+    rf"\$\{{(task\.index|host\.name|host\.address|ports\.{_NAME}|volumes\.{_NAME}"
+    rf"|jobs\.{_NAME}\.address|jobs\.{_NAME}\.ports\.{_NAME})\}}"
+)
+
+# The keys that lead from a variable to a value: ("jobs", "db", "address"). A path ends where a
+# template stops spelling keys out.
+Path = tuple[str, ...]
+
+_MAPPING_METHODS = frozenset({"get", "items", "keys", "values"})
+
+
+@dataclass(frozen=True)
+class References:
+    # Jobs named by a placeholder or a template. A job that names itself is among them.
+    jobs: frozenset[str] = frozenset()
+    # Pairs of job and port name.
+    ports: frozenset[tuple[str, str]] = frozenset()
+    # Jobs whose `tasks` a template uses, or which it uses as a whole.
+    listed_jobs: frozenset[str] = frozenset()
+    # A template uses `tasks`, the job's own.
+    lists_tasks: bool = False
+
+
+def references(spec: "TaskSpec") -> References:
+    """Everything outside a task that its commands, environment and templates depend on."""
+    paths = [path for text in _placeholder_texts(spec) for path in placeholder_paths(text)]
+    for file in spec.files.values():
+        if file.template:
+            paths += template_paths(file.text)
+    to_jobs = [path[1:] for path in paths if path[0] == "jobs"]
+    return References(
+        jobs=frozenset(path[0] for path in to_jobs),
+        ports=frozenset((p[0], p[2]) for p in to_jobs if len(p) > 2 and p[1] == "ports"),
+        listed_jobs=frozenset(p[0] for p in to_jobs if len(p) == 1 or p[1] == "tasks"),
+        lists_tasks=any(path[0] == "tasks" for path in paths),
+    )
+
+
+def placeholder_paths(text: str) -> list[Path]:
+    return [tuple(path.split(".")) for path in PLACEHOLDER.findall(text)]
+
+
+def _placeholder_texts(spec: "TaskSpec") -> Iterator[str]:
+    yield from spec.command
+    yield from spec.args
+    yield from spec.env.values()
+    # A job's controller may have a probe command, too.
+    for check in (spec.health, getattr(spec, "controller", None)):
+        yield from getattr(check, "command", None) or ()
+
+
+@lru_cache(maxsize=128)
+def template_paths(text: str) -> tuple[Path, ...]:
+    """Every variable that a template reads. Raises ValueError if it cannot be a task's file."""
+    from jinja2 import Environment, TemplateSyntaxError, nodes
+
+    try:
+        tree = Environment().parse(text)
+    except TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno} of the template: {error.message}") from None
+    except (RecursionError, ValueError):
+        raise ValueError("the template is nested too deeply or has too long a number") from None
+
+    paths: list[Path] = []
+    pending: list[nodes.Node] = [tree]
+    while pending:
+        node = pending.pop()
+        where = f"line {node.lineno} of the template"
+        if isinstance(node, nodes.Include | nodes.Extends | nodes.Import | nodes.FromImport):
+            raise ValueError(f"{where}: a template cannot load another file")
+        path = _spelled_path(node)
+        if path is None:
+            pending.extend(node.iter_child_nodes())
+            continue
+        if path == ("jobs",):
+            raise ValueError(
+                f'{where}: name the job, as in jobs.db or jobs["my-db"]; '
+                "`jobs` cannot be listed, assigned or indexed by a variable"
+            )
+        if not (isinstance(node, nodes.Name) and node.ctx != "load"):
+            paths.append(path)
+    return tuple(paths)
+
+
+def _spelled_path(node: "nodes.Node") -> Path | None:
+    """The path of `a.b["c"]`, or None for any other expression."""
+    from jinja2 import nodes
+
+    keys: list[str] = []
+    while not isinstance(node, nodes.Name):
+        if isinstance(node, nodes.Getattr) and node.attr not in _MAPPING_METHODS:
+            keys.append(node.attr)
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+            keys.append(str(node.arg.value))
+        else:
+            return None
+        node = node.node
+    return (node.name, *reversed(keys))
