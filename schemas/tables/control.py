@@ -1,0 +1,75 @@
+"""The control plane's own records."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Double, Index
+from sqlmodel import SQLModel
+
+from . import columns as c
+
+
+class Token(SQLModel, table=True):
+    __tablename__ = "tokens"
+
+    id: str = c.key()
+    secret_hash: str = c.required()
+    name: str = c.words()
+    role: str = c.required()
+    entitlement: str | None = c.optional()
+    host: str | None = c.optional()
+    created_at: float = c.time_of_insert()
+    expires_at: float | None = c.optional(Double)
+    revoked_at: float | None = c.optional(Double)
+
+
+class Event(SQLModel, table=True):
+    """What happened, and who did it. Also the audit log."""
+
+    __tablename__ = "events"
+    __table_args__ = (
+        Index("events_by_job", "job", "id"),
+        Index("events_by_host", "host", "id"),
+        Index("events_by_entitlement", "entitlement", "id"),
+    )
+
+    id: int = c.serial_key()
+    at: float = c.time_of_insert()
+    kind: str = c.required()
+    message: str = c.words()
+    author: str = c.words()
+    entitlement: str | None = c.optional()
+    job: str | None = c.optional()
+    host: str | None = c.optional()
+    data: dict[str, Any] = c.mapping()
+
+
+class Shard(SQLModel, table=True):
+    __tablename__ = "shards"
+
+    name: str = c.key()
+    seen_at: float = c.time_of_insert()
+
+
+class Wake(SQLModel, table=True):
+    """Work that a workflow has yet to look at. `store/wakes.py` tells how it is delivered."""
+
+    __tablename__ = "wakes"
+    __table_args__ = (Index("wakes_by_due", "due"),)
+
+    kind: str = c.key()
+    key: str = c.key()
+    due: float = c.real()
+    stamp: int = c.number()
+    signalled: bool = c.flag()
+    starved: bool = c.flag()
+
+
+class Secret(SQLModel, table=True):
+    __tablename__ = "secrets"
+
+    entitlement: str = c.key()
+    name: str = c.key()
+    version: int = c.key(BigInteger)
+    sealed: str = c.required()
+    author: str = c.words()
+    created_at: float = c.time_of_insert()

@@ -1,0 +1,134 @@
+"""Hosts, their owners and their unavailability."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Double, Index, Integer, text
+from sqlmodel import Field, SQLModel
+
+from . import columns as c
+
+TRANSACTION_ID = "pg_current_xact_id()::text::bigint"
+
+
+class Host(SQLModel, table=True):
+    __tablename__ = "hosts"
+    __table_args__ = (
+        Index("hosts_by_change", "changed"),
+        Index("hosts_by_place", "datacenter", "power_domain", "rack"),
+        Index("hosts_by_owner", "owner", postgresql_where=text("owner IS NOT NULL")),
+        Index("hosts_by_borrower", "lent_to", postgresql_where=text("lent_to IS NOT NULL")),
+        Index("hosts_not_healthy", "state", postgresql_where=text("state != 'healthy'")),
+    )
+
+    name: str = c.key()
+    kind: str = c.words("real")
+    address: str = c.words()
+    region: str = c.words()
+    datacenter: str = c.words()
+    power_domain: str = c.words()
+    rack: str = c.words()
+    type: str = c.words()
+    labels: dict[str, str] = c.mapping()
+    cpu: int = c.number()
+    memory: int = c.number()
+    disk: int = c.number()
+    gpu_model: str = c.words()
+    idle_watts: float | None = c.optional(Double)
+    peak_watts: float | None = c.optional(Double)
+    drivers: list[str] = c.array()
+    actions: list[str] = c.array()
+    agent_id: str | None = c.optional()
+    agent_version: str = c.words()
+
+    # expected (imported; its agent has not checked in), healthy, suspect, lost or retired.
+    state: str = c.words("expected")
+    state_since: float = c.time_of_insert()
+    # An operator has vouched that nothing runs there. Ends when the agent checks in.
+    fenced: bool = c.flag()
+    # Why nothing new may land here; empty when open. See `store.hosts.refresh_closed`.
+    closed: str = c.words()
+
+    # An entitlement that does not `share`. None: the free pool.
+    owner: str | None = c.optional()
+    lent_to: str | None = c.optional()
+    # Kept by its owner, idle, and on offer to borrowers.
+    offered: bool = c.flag()
+    # The profile that was last verified here.
+    profile: str | None = c.optional()
+    profile_version: int = c.number()
+    # False from a change of hands until the host is set up for its new user.
+    ready: bool = c.flag(True)
+
+    # Sums over `placements`. `gpus_used` has one entry per GPU.
+    cpu_used: int = c.number()
+    memory_used: int = c.number()
+    disk_used: int = c.number()
+    gpus_used: list[int] = c.array(Integer)
+    tenants: int = c.number()
+
+    # The id of the last transaction to write this row, set by a trigger. Caches follow it.
+    changed: int = Field(
+        default=None, sa_type=BigInteger, sa_column_kwargs={"server_default": text(TRANSACTION_ID)}
+    )
+
+
+class Beat(SQLModel, table=True):
+    """A host's last heartbeat: apart from `hosts`, so that it does not stir the caches."""
+
+    __tablename__ = "beats"
+
+    host: str = c.key()
+    seen_at: float = c.real()
+    boot_id: str = c.words()
+    usage: dict[str, Any] = c.mapping()
+    profile_fault: str = c.words()
+
+
+class Hold(SQLModel, table=True):
+    """A host's planned or imposed unavailability. Each has an owner; a host may have several."""
+
+    __tablename__ = "holds"
+    __table_args__ = (
+        Index(
+            "holds_open", "host", "owner", unique=True, postgresql_where=text("phase != 'ended'")
+        ),
+        Index("holds_by_owner", "owner", "phase"),
+    )
+
+    id: int = c.serial_key()
+    host: str = c.required()
+    # Such as `maintenance/kernel-patch`.
+    owner: str = c.required()
+    cause: str = c.required()
+    impact: str = c.words("runtime_state")
+    # notice (announced), closed (takes no new task), draining, handed_over or ended.
+    phase: str = c.words("notice")
+    # What tasks do unless their controller chooses. None: as the impact and their volumes suggest.
+    action: str | None = c.optional()
+    starts_at: float = c.time_of_insert()
+    ends_at: float | None = c.optional(Double)
+    deadline: float | None = c.optional(Double)
+    note: str = c.words()
+
+
+class Entitlement(SQLModel, table=True):
+    __tablename__ = "entitlements"
+
+    name: str = c.key()
+    spec: dict[str, Any] = c.mapping()
+    # Whose hosts it runs on: its own name, or the one that it shares.
+    pool: str = c.required()
+    # None until a scheduler is there to take it.
+    shard: str | None = c.optional()
+    shard_epoch: int = c.number()
+    hosts_used: int = c.number()
+    cpu_used: int = c.number()
+    memory_used: int = c.number()
+
+
+class Profile(SQLModel, table=True):
+    __tablename__ = "profiles"
+
+    name: str = c.key()
+    version: int = c.number(1)
+    spec: dict[str, Any] = c.mapping()

@@ -1,0 +1,515 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects import postgresql
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    _create_tables()
+    op.execute(
+        """CREATE FUNCTION mark_changed() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN NEW.changed = pg_current_xact_id()::text::bigint; RETURN NEW; END $$"""
+    )
+    op.execute(
+        "CREATE TRIGGER mark_changed BEFORE UPDATE ON hosts "
+        "FOR EACH ROW EXECUTE FUNCTION mark_changed()"
+    )
+    op.execute(
+        "INSERT INTO entitlements (name, pool, spec) VALUES "
+        "('default', 'default', jsonb_build_object('kind', 'entitlement', 'name', 'default'))"
+    )
+
+
+def _create_tables() -> None:
+    op.create_table(
+        "attempts",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("index", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("generation", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("revision", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("ports", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column(
+            "gpus", postgresql.ARRAY(sa.Integer()), server_default=sa.text("'{}'"), nullable=False
+        ),
+        sa.Column("state", sa.Text(), server_default=sa.text("'preparing'"), nullable=False),
+        sa.Column("serial", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("healthy", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("pid", sa.Integer(), nullable=True),
+        sa.Column("restarts", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("exit_code", sa.Integer(), nullable=True),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column(
+            "ports_in_use",
+            postgresql.ARRAY(sa.Text()),
+            server_default=sa.text("'{}'"),
+            nullable=False,
+        ),
+        sa.Column("started_at", sa.Double(), nullable=True),
+        sa.Column("changed_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("job", "index", "generation"),
+    )
+    op.create_index(
+        "attempts_exited",
+        "attempts",
+        ["changed_at"],
+        unique=False,
+        postgresql_where=sa.text("state = 'exited'"),
+    )
+    op.create_index(
+        "attempts_live_by_host",
+        "attempts",
+        ["host"],
+        unique=False,
+        postgresql_where=sa.text("state != 'exited'"),
+    )
+    op.create_table(
+        "beats",
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("seen_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("boot_id", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("usage", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column("profile_fault", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.PrimaryKeyConstraint("host"),
+    )
+    op.create_table(
+        "entitlements",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("spec", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column("pool", sa.Text(), nullable=False),
+        sa.Column("shard", sa.Text(), nullable=True),
+        sa.Column("shard_epoch", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("hosts_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("cpu_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("memory_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "events",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column(
+            "at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("message", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("entitlement", sa.Text(), nullable=True),
+        sa.Column("job", sa.Text(), nullable=True),
+        sa.Column("host", sa.Text(), nullable=True),
+        sa.Column("data", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("events_by_entitlement", "events", ["entitlement", "id"], unique=False)
+    op.create_index("events_by_host", "events", ["host", "id"], unique=False)
+    op.create_index("events_by_job", "events", ["job", "id"], unique=False)
+    op.create_table(
+        "holds",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("cause", sa.Text(), nullable=False),
+        sa.Column("impact", sa.Text(), server_default=sa.text("'runtime_state'"), nullable=False),
+        sa.Column("phase", sa.Text(), server_default=sa.text("'notice'"), nullable=False),
+        sa.Column("action", sa.Text(), nullable=True),
+        sa.Column(
+            "starts_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.Column("ends_at", sa.Double(), nullable=True),
+        sa.Column("deadline", sa.Double(), nullable=True),
+        sa.Column("note", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("holds_by_owner", "holds", ["owner", "phase"], unique=False)
+    op.create_index(
+        "holds_open",
+        "holds",
+        ["host", "owner"],
+        unique=True,
+        postgresql_where=sa.text("phase != 'ended'"),
+    )
+    op.create_table(
+        "hosts",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("kind", sa.Text(), server_default=sa.text("'real'"), nullable=False),
+        sa.Column("address", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("region", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("datacenter", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("power_domain", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("rack", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("type", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("labels", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column("cpu", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("memory", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("disk", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("gpu_model", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("idle_watts", sa.Double(), nullable=True),
+        sa.Column("peak_watts", sa.Double(), nullable=True),
+        sa.Column(
+            "drivers", postgresql.ARRAY(sa.Text()), server_default=sa.text("'{}'"), nullable=False
+        ),
+        sa.Column(
+            "actions", postgresql.ARRAY(sa.Text()), server_default=sa.text("'{}'"), nullable=False
+        ),
+        sa.Column("agent_id", sa.Text(), nullable=True),
+        sa.Column("agent_version", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("state", sa.Text(), server_default=sa.text("'expected'"), nullable=False),
+        sa.Column(
+            "state_since",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.Column("fenced", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("closed", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=True),
+        sa.Column("lent_to", sa.Text(), nullable=True),
+        sa.Column("offered", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("profile", sa.Text(), nullable=True),
+        sa.Column("profile_version", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("ready", sa.Boolean(), server_default=sa.text("true"), nullable=False),
+        sa.Column("cpu_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("memory_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("disk_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column(
+            "gpus_used",
+            postgresql.ARRAY(sa.Integer()),
+            server_default=sa.text("'{}'"),
+            nullable=False,
+        ),
+        sa.Column("tenants", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column(
+            "changed",
+            sa.BigInteger(),
+            server_default=sa.text("pg_current_xact_id()::text::bigint"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_index(
+        "hosts_by_borrower",
+        "hosts",
+        ["lent_to"],
+        unique=False,
+        postgresql_where=sa.text("lent_to IS NOT NULL"),
+    )
+    op.create_index("hosts_by_change", "hosts", ["changed"], unique=False)
+    op.create_index(
+        "hosts_by_owner",
+        "hosts",
+        ["owner"],
+        unique=False,
+        postgresql_where=sa.text("owner IS NOT NULL"),
+    )
+    op.create_index("hosts_by_place", "hosts", ["datacenter", "power_domain", "rack"], unique=False)
+    op.create_index(
+        "hosts_not_healthy",
+        "hosts",
+        ["state"],
+        unique=False,
+        postgresql_where=sa.text("state != 'healthy'"),
+    )
+    op.create_table(
+        "jobs",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("entitlement", sa.Text(), nullable=False),
+        sa.Column("type", sa.Text(), server_default=sa.text("'service'"), nullable=False),
+        sa.Column("revision", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("stable_revision", sa.BigInteger(), nullable=True),
+        sa.Column("rollout_id", sa.BigInteger(), nullable=True),
+        sa.Column("count", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("goal", sa.Text(), server_default=sa.text("'run'"), nullable=False),
+        sa.Column("paused", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("delete_volumes", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("gone", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("generation", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column(
+            "settled_generation", sa.BigInteger(), server_default=sa.text("0"), nullable=False
+        ),
+        sa.Column("restart_before", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("operations_made", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("sequence", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("offer", postgresql.JSONB(), nullable=True),
+        sa.Column("gate_reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("controller_fault", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("waiting", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("waiting_since", sa.Double(), nullable=True),
+        sa.Column(
+            "refers_to", postgresql.ARRAY(sa.Text()), server_default=sa.text("'{}'"), nullable=False
+        ),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_index("jobs_by_entitlement", "jobs", ["entitlement", "name"], unique=False)
+    op.create_index(
+        "jobs_by_reference", "jobs", ["refers_to"], unique=False, postgresql_using="gin"
+    )
+    op.create_index(
+        "jobs_of_type_system",
+        "jobs",
+        ["entitlement"],
+        unique=False,
+        postgresql_where=sa.text("type = 'system'"),
+    )
+    op.create_index(
+        "jobs_waiting",
+        "jobs",
+        ["waiting_since"],
+        unique=False,
+        postgresql_where=sa.text("waiting_since IS NOT NULL"),
+    )
+    op.create_table(
+        "leftovers",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("index", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("generation", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("delete_volume", sa.BigInteger(), nullable=True),
+        sa.Column("may_run", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("sent_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("job", "index", "generation", "host"),
+    )
+    op.create_index("leftovers_by_host", "leftovers", ["host"], unique=False)
+    op.create_table(
+        "operations",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("index", sa.Integer(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("cause", sa.Text(), nullable=False),
+        sa.Column("revision", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("created_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("state", sa.Text(), server_default=sa.text("'pending'"), nullable=False),
+        sa.Column("from_host", sa.Text(), nullable=True),
+        sa.Column("to_host", sa.Text(), nullable=True),
+        sa.Column("only_host", sa.Text(), nullable=True),
+        sa.Column("hold", sa.BigInteger(), nullable=True),
+        sa.Column("deadline", sa.Double(), nullable=True),
+        sa.Column("gated", sa.Boolean(), server_default=sa.text("true"), nullable=False),
+        sa.Column("leave", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("discard", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("start_first", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("spare", sa.Integer(), nullable=True),
+        sa.Column("no_room", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("fetched", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("fetch_error", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("retry_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("blocked", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("ready_since", sa.BigInteger(), nullable=True),
+        sa.Column("overridden", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("forced", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("approved_at", sa.Double(), nullable=True),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("job", "number"),
+    )
+    op.create_table(
+        "placements",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("index", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("entitlement", sa.Text(), nullable=False),
+        sa.Column("shape", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("cpu", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("memory", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("disk", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column(
+            "gpus", postgresql.ARRAY(sa.Integer()), server_default=sa.text("'{}'"), nullable=False
+        ),
+        sa.Column(
+            "gpu_shares",
+            postgresql.ARRAY(sa.Integer()),
+            server_default=sa.text("'{}'"),
+            nullable=False,
+        ),
+        sa.Column("ports", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column(
+            "taken_ports",
+            postgresql.ARRAY(sa.Integer()),
+            server_default=sa.text("'{}'"),
+            nullable=False,
+        ),
+        sa.Column("volume_id", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("tenant", sa.Boolean(), server_default=sa.text("true"), nullable=False),
+        sa.Column("charged", sa.Boolean(), server_default=sa.text("true"), nullable=False),
+        sa.Column(
+            "cleared_for",
+            postgresql.ARRAY(sa.BigInteger()),
+            server_default=sa.text("'{}'"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("job", "index", "host"),
+    )
+    op.create_index("placements_by_host", "placements", ["host"], unique=False)
+    op.create_index(
+        "placements_by_port",
+        "placements",
+        ["taken_ports"],
+        unique=False,
+        postgresql_using="gin",
+        postgresql_where=sa.text("taken_ports != '{}'"),
+    )
+    op.create_table(
+        "profiles",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("version", sa.BigInteger(), server_default=sa.text("1"), nullable=False),
+        sa.Column("spec", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "revisions",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("spec", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column("task_version", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("image_digest", sa.Text(), nullable=True),
+        sa.Column(
+            "secret_versions", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False
+        ),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("note", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("job", "number"),
+    )
+    op.create_table(
+        "rollouts",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("job", sa.Text(), nullable=False),
+        sa.Column("revision", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("workflow_id", sa.Text(), nullable=False),
+        sa.Column("request_id", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("state", sa.Text(), server_default=sa.text("'running'"), nullable=False),
+        sa.Column("promoted", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("is_revert", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("reverted_by", sa.BigInteger(), nullable=True),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("updated", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column(
+            "started_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("rollouts_by_job", "rollouts", ["job", "id"], unique=False)
+    op.create_index("rollouts_by_workflow", "rollouts", ["workflow_id"], unique=False)
+    op.create_index(
+        "rollouts_open",
+        "rollouts",
+        ["started_at"],
+        unique=False,
+        postgresql_where=sa.text("ended_at IS NULL"),
+    )
+    op.create_table(
+        "secrets",
+        sa.Column("entitlement", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("version", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("sealed", sa.Text(), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("entitlement", "name", "version"),
+    )
+    op.create_table(
+        "shards",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column(
+            "seen_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "tasks",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("index", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("revision", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("role", sa.Text(), server_default=sa.text("'regular'"), nullable=False),
+        sa.Column("host", sa.Text(), nullable=True),
+        sa.Column("home", sa.Text(), nullable=True),
+        sa.Column("generation", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("sent_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("serving", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("has_run", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("replacement", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("joining", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("inputs", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("failures", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("not_before", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("request", postgresql.JSONB(), nullable=True),
+        sa.Column("choices", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.PrimaryKeyConstraint("job", "index"),
+    )
+    op.create_table(
+        "tokens",
+        sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("secret_hash", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("entitlement", sa.Text(), nullable=True),
+        sa.Column("host", sa.Text(), nullable=True),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.Column("expires_at", sa.Double(), nullable=True),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "wakes",
+        sa.Column("kind", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("key", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("due", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("stamp", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("signalled", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("starved", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.PrimaryKeyConstraint("kind", "key"),
+    )
+    op.create_index("wakes_by_due", "wakes", ["due"], unique=False)
+    op.create_table(
+        "whole_requests",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("sequence", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("body", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.PrimaryKeyConstraint("job"),
+    )
