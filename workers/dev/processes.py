@@ -1,0 +1,211 @@
+"""Starts, watches and ends the dev stack's processes."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ...schemas.errors import Unavailable
+
+_PR_SET_CHILD_SUBREAPER = 36
+# Generous, because a busy machine is slow. A process that exits is noticed at once.
+START_TIMEOUT = 240.0
+
+
+class Stopping(Exception):
+    """The stack was told to stop while something was starting."""
+
+
+class Processes:
+    """Named children, each with a log. Pids go to disk, for the stack after a killed one."""
+
+    def __init__(self, folder: Path) -> None:
+        # Plain flags, because a signal handler that took a lock could wait for itself.
+        self.stopping = False
+        self.interrupted = False
+        self.killed: set[str] = set()
+        self._logs = folder / "logs"
+        self._record = folder / "pids.json"
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+        self._births: dict[str, tuple[int, str | None]] = {}
+        self._lock = threading.Lock()
+        self._logs.mkdir(parents=True, exist_ok=True)
+
+    def log(self, name: str) -> Path:
+        return self._logs / f"{name}.log"
+
+    def start(
+        self, name: str, command: Sequence[str | Path], env: Mapping[str, str], **options: Any
+    ) -> None:
+        with self._lock, self.log(name).open("ab") as log:
+            if self.stopping:
+                raise Stopping
+            # In a session of its own, Ctrl-C does not reach it: we end things in order.
+            child = subprocess.Popen(
+                command,
+                env=env,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **options,
+            )
+            self._running[name] = child
+            self.killed.discard(name)
+            self._births[name] = (child.pid, _birth(child.pid))
+            write_privately(self._record, json.dumps(self._births))
+
+    def run(
+        self, name: str, command: Sequence[str | Path], env: Mapping[str, str], **options: Any
+    ) -> None:
+        self.start(name, command, env, **options)
+        child = self._running[name]
+        self.wait_until(f"{name} to finish", lambda: child.poll() is not None)
+        if child.returncode != 0:
+            raise self._failure(name)
+        self._running.pop(name, None)
+
+    def pid(self, name: str) -> int | None:
+        """None unless it is running."""
+        child = self._running.get(name)
+        return child.pid if child and child.poll() is None else None
+
+    def wait_until(self, what: str, ready: Callable[[], bool], needs: Sequence[str] = ()) -> None:
+        """Fails as soon as one of the processes that it `needs` is gone."""
+        deadline = time.monotonic() + START_TIMEOUT
+        while not ready():
+            time.sleep(0.2)
+            if self.stopping:
+                raise Stopping
+            for name in needs:
+                if self.pid(name) is None:
+                    raise self._failure(name)
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"waited {START_TIMEOUT:.0f}s for {what}; the logs are in {self._logs}"
+                )
+
+    def kill(self, name: str, *, with_children: bool = False) -> None:
+        self.killed.add(name)
+        child = self._running.pop(name, None)
+        if child and child.poll() is None:
+            if with_children:
+                kill_tree(child.pid)
+            child.kill()
+            child.wait()
+
+    def stop(self, name: str, first: signal.Signals, patience: float) -> None:
+        child = self._running.get(name)
+        if child and child.poll() is None:
+            child.send_signal(first)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(patience)
+        self.kill(name, with_children=True)
+
+    def refuse_starts(self) -> None:
+        with self._lock:
+            self.stopping = True
+
+    def interrupt(self) -> None:
+        self.stopping = self.interrupted = True
+
+    def reap(self) -> list[str]:
+        """Collects adopted orphans. Returns the names of our own that have exited by themselves."""
+        with self._lock, contextlib.suppress(ChildProcessError):
+            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                own = [c for c in list(self._running.values()) if c.pid == exited.si_pid]
+                if own and own[0].returncode is None:
+                    own[0].poll()
+                else:
+                    os.waitpid(exited.si_pid, os.WNOHANG)
+        return [name for name, child in list(self._running.items()) if child.poll() is not None]
+
+    def kill_leftovers(self) -> None:
+        """Ends what an earlier stack in this folder left behind when it was killed."""
+        with contextlib.suppress(FileNotFoundError):
+            for pid, birth in json.loads(self._record.read_text()).values():
+                if birth is not None and _birth(pid) == birth:
+                    kill_tree(pid)
+            self._record.unlink()
+
+    def _failure(self, name: str) -> Unavailable:
+        return Unavailable(f"{name} is not running. {self.log(name)} ends:\n{tail(self.log(name))}")
+
+
+def adopt_orphans() -> None:
+    """Whatever our children leave behind becomes our child, so that nothing outlives the stack."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    # Again and again, since one may fork while the others are being killed.
+    for _ in range(20):
+        alive = [p for p in psutil.Process().children(recursive=True) if is_alive(p)]
+        if not alive:
+            return
+        _kill(alive)
+
+
+def kill_tree(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        root.suspend()
+        _kill([*root.children(recursive=True), root])
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process shows as a zombie while its other threads still hold its files.
+        zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return process.is_running() and not zombie
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _kill(victims: Iterable[psutil.Process]) -> None:
+    dying = []
+    for victim in victims:
+        with contextlib.suppress(psutil.Error):
+            victim.kill()
+            dying.append(victim)
+    deadline = time.monotonic() + 20
+    while any(map(is_alive, dying)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a process from a later one with its pid, whatever happens to the clock."""
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+    except OSError:
+        return None
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{int(ticks)}"
+
+
+def tail(log: Path, lines: int = 20) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 400 * lines))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+    except OSError:
+        return ""
+
+
+def write_privately(path: Path, text: str) -> None:
+    """Readers see all of it or none, and only its owner may read it."""
+    draft = path.with_name(f".{path.name}.new")
+    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

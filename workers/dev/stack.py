@@ -1,0 +1,312 @@
+"""The parts of a dev stack, and how each is started, awaited and killed."""
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from pathlib import Path
+
+import httpx
+import psycopg
+
+from ...host.power import kill_tasks
+from ...schemas.errors import BadInput, Unavailable
+from ...schemas.inventory import HostFacts
+from ...schemas.names import host_queue
+from ...store import migrate
+from ...store.database import Database
+from ...store.hosts import import_hosts
+from ...store.tokens import create_token
+from .claims import Claims
+from .environments import control_plane_environment, plain_environment
+from .postgres import Postgres
+from .processes import Processes, kill_descendants, write_privately
+from .state import Network, State
+from .temporal import NAMESPACE, Temporal
+
+_DATABASE = "opentwine"
+_SIMULATOR = "simulated"
+_ACTIONS = {
+    "noop": "#!/bin/sh\nexit 0\n",
+    "patch-and-reboot": "#!/bin/sh\necho 'A dev host only pretends to patch and reboot.'\n",
+}
+
+
+def numbered(kind: str, count: int) -> list[str]:
+    return [kind if number == 1 else f"{kind}-{number}" for number in range(1, count + 1)]
+
+
+class DevStack:
+    def __init__(
+        self,
+        folder: Path,
+        state: State,
+        processes: Processes,
+        claims: Claims,
+        network: Network | None = None,
+    ) -> None:
+        self.folder = folder
+        self.state = state
+        self.processes = processes
+        self.network = network or Network(address="127.0.0.1", hosts={})
+        self.servers = numbered("server", state.servers)
+        self.schedulers = numbered("scheduler", state.shards)
+        self.agents = {host.name: host for host in state.hosts or [] if host.kind == "real"}
+        self.simulated = [host for host in state.hosts or [] if host.kind == "simulated"]
+
+        gateways = [f"{server}/gateway" for server in self.servers]
+        for name in ["postgres", "temporal", "temporal/ui", *self.servers, *gateways]:
+            state.ports[name] = claims.port(state.ports.get(name))
+        state.subnet = claims.loopback_subnet(state.subnet)
+        ports = state.ports
+        self.postgres = Postgres(
+            processes, folder / "postgres", ports["postgres"], state.database_password
+        )
+        self.temporal = Temporal(
+            processes, folder / "temporal", ports["temporal"], ports["temporal/ui"]
+        )
+        self._control_plane = control_plane_environment()
+        self._http = httpx.Client(trust_env=False, timeout=30)
+        self._starters = self._list_parts()
+        self._busy = {name: threading.Lock() for name in self._starters}
+
+    def env(self) -> dict[str, str]:
+        """What clients need. It becomes the folder's `env` file."""
+        return {
+            "TW_URL": self.url("server"),
+            "TW_TOKEN": self.state.admin_token or "",
+            "TW_TEMPORAL_ADDRESS": self._address("server/gateway"),
+            **self._shared_settings(),
+        }
+
+    def url(self, server: str) -> str:
+        return f"http://{self._address(server)}"
+
+    def start_all(self, inventory: Sequence[HostFacts]) -> None:
+        self._write_actions()
+        self._together([partial(self._prepare_database, inventory), self.temporal.start])
+        stores = ("postgres", "temporal")
+        self._together([start for name, start in self._starters.items() if name not in stores])
+
+    def start(self, name: str) -> str:
+        name = self._resolve(name)
+        with self._busy[name]:
+            if self.processes.pid(name):
+                return f"{name} is running already"
+            self._starters[name]()
+        return f"{name} is back"
+
+    def crash(self, name: str, power_off: bool = False) -> str:
+        name = self._resolve(name)
+        if power_off and name not in self.agents:
+            raise BadInput(f"--power-off is for hosts, and {name} is not one")
+        was_running = self.processes.pid(name) is not None
+        self.processes.kill(name, with_children=name not in self.agents)
+        if power_off:
+            cut_power(self.folder / "hosts" / name)
+            return f"{name} is powered off"
+        return f"{name} is killed" if was_running else f"{name} was not running"
+
+    def pids(self) -> dict[str, int | None]:
+        return {name: self.processes.pid(name) for name in self._starters}
+
+    def stop_all(self) -> None:
+        self.processes.refuse_starts()
+        try:
+            # Everything here is built to be killed, and is quicker about it than about stopping.
+            for name in reversed(self._starters):
+                if name != "postgres":
+                    self.processes.kill(name)
+            self.postgres.stop()
+            cut_all_power(self.folder)
+        finally:
+            kill_descendants()
+            self._http.close()
+
+    def _list_parts(self) -> dict[str, Callable[[], None]]:
+        parts: dict[str, Callable[[], None]] = {
+            "postgres": self.postgres.start,
+            "temporal": self.temporal.start,
+        }
+        parts |= {name: partial(self._start_server, name) for name in self.servers}
+        for number, name in enumerate(self.schedulers, 1):
+            parts[name] = partial(self._start_scheduler, name, f"shard-{number}")
+        if self.simulated:
+            parts[_SIMULATOR] = self._start_simulator
+        for number, name in enumerate(self.agents, 1):
+            if name in parts:
+                raise BadInput(f"a dev host cannot be named {name}: one of the processes is")
+            parts[name] = partial(self._start_agent, name, number)
+        return parts
+
+    def _resolve(self, name: str) -> str:
+        aliases = {"server-1": "server", "scheduler-1": "scheduler"}
+        aliases |= {f"shard-{n}": scheduler for n, scheduler in enumerate(self.schedulers, 1)}
+        if name not in self._starters and name not in aliases:
+            raise BadInput(f"the dev stack has no {name!r}, only {', '.join(self._starters)}")
+        return name if name in self._starters else aliases[name]
+
+    def _together(self, steps: Sequence[Callable[[], None]]) -> None:
+        with ThreadPoolExecutor(len(steps)) as pool:
+            for done in as_completed([pool.submit(step) for step in steps]):
+                if error := done.exception():
+                    self.processes.refuse_starts()
+                    raise error
+
+    def _prepare_database(self, inventory: Sequence[HostFacts]) -> None:
+        state = self.state
+        if not (self.postgres.folder / "data").exists():
+            state.admin_token, state.host_tokens = None, {}
+        state.save(self.folder)
+        self.postgres.start()
+        self.postgres.ensure_database(_DATABASE)
+        migrate.upgrade(self.postgres.url(_DATABASE))
+        hosts = [self._facts(name, number) for number, name in enumerate(self.agents, 1)]
+        hosts += self.simulated
+        with Database(self.postgres.url(_DATABASE)).transaction() as tx:
+            import_hosts(tx, [*hosts, *inventory], "tw dev")
+            state.admin_token = state.admin_token or create_token(tx, role="admin", name="dev")
+            for name in (host.name for host in hosts if host.name not in state.host_tokens):
+                state.host_tokens[name] = create_token(tx, role="host", name=name, host=name)
+        state.save(self.folder)
+
+    def _write_actions(self) -> None:
+        (self.folder / "actions").mkdir(exist_ok=True)
+        for name, script in _ACTIONS.items():
+            action = self.folder / "actions" / name
+            if not action.exists():
+                action.write_text(script)
+                action.chmod(0o755)
+
+    def _start_server(self, name: str) -> None:
+        env = self._control_plane | self._shared_settings()
+        env["TW_LISTEN"] = self._address(name)
+        env["TW_GATEWAY_LISTEN"] = self._address(f"{name}/gateway")
+        if self.network.hosts:
+            env["TW_ALLOW_PLAINTEXT"] = "true"
+        self.processes.start(name, _module("server"), env)
+        self._await(name, lambda: self._get(name, "/healthz") is not None, self._stores_are_up)
+
+    def _start_scheduler(self, name: str, shard: str) -> None:
+        since = time.time()
+        env = self._control_plane | self._shared_settings() | {"TW_SHARD": shard}
+        self.processes.start(name, _module("scheduler"), env)
+        self._await(name, partial(self._shard_seen, shard, since), self._stores_are_up)
+
+    def _start_agent(self, name: str, number: int) -> None:
+        since = time.time()
+        facts = self._facts(name, number)
+        folder = self.folder / "hosts" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        env = plain_environment() | {
+            "TW_URL": self._urls(first=number - 1),
+            "TW_TOKEN": self.state.host_tokens[name],
+            "TW_AGENT_NAME": name,
+            "TW_AGENT_DIR": str(folder),
+            "TW_AGENT_ADDRESS": facts.address or "",
+            "TW_AGENT_FACTS": facts.model_dump_json(exclude_none=True),
+            "TW_AGENT_ACTIONS": str(self.folder / "actions"),
+            "TW_AGENT_DEV": "1",
+        }
+        command = _module("agent")
+        if place := self.network.hosts.get(name):
+            # `ip netns exec` would also mount a new /sys, in which runc finds no cgroups.
+            command = ["nsenter", f"--net={place.namespace}", *command]
+        self.processes.start(name, command, env)
+        self._await(name, partial(self._checked_in, [name], since), self._a_server_is_up)
+
+    def _start_simulator(self) -> None:
+        since = time.time()
+        listing = self.folder / "simulated.json"
+        hosts = [
+            {"facts": host.model_dump(mode="json"), "token": self.state.host_tokens[host.name]}
+            for host in self.simulated
+        ]
+        write_privately(listing, json.dumps(hosts))
+        env = plain_environment() | {
+            "TW_URL": self._urls(first=0),
+            "TW_TEMPORAL_ADDRESS": self._address("server/gateway"),
+        }
+        self.processes.start(_SIMULATOR, [*_module("simulated"), str(listing)], env)
+        names = [host.name for host in self.simulated]
+        self._await(_SIMULATOR, partial(self._checked_in, names, since), self._a_server_is_up)
+
+    def _await(self, name: str, ready: Callable[[], bool], possible: Callable[[], bool]) -> None:
+        """A part cannot get ready while what it stands on is crashed: then running is enough."""
+        self.processes.wait_until(f"{name} to be ready", lambda: not possible() or ready(), [name])
+
+    def _stores_are_up(self) -> bool:
+        return not self.processes.killed & {"postgres", "temporal"}
+
+    def _a_server_is_up(self) -> bool:
+        return self._stores_are_up() and not self.processes.killed.issuperset(self.servers)
+
+    def _shard_seen(self, shard: str, since: float) -> bool:
+        query = "SELECT 1 FROM shards WHERE name = %s AND seen_at >= to_timestamp(%s)"
+        try:
+            with psycopg.connect(self.postgres.url(_DATABASE), connect_timeout=5) as connection:
+                return connection.execute(query, [shard, since]).fetchone() is not None
+        except psycopg.OperationalError:
+            return False
+
+    def _checked_in(self, waiting: list[str], since: float) -> bool:
+        """Shortens `waiting`. The poll shows that "healthy" is not left from an earlier agent."""
+        while waiting and (self.temporal.last_poll(host_queue(waiting[-1])) or 0) >= since:
+            answers = (self._get(s, f"/api/v1/hosts/{waiting[-1]}") for s in self.servers)
+            answer = next(filter(None, answers), None)
+            # An operator may have drained or fenced it, which no waiting will change.
+            if answer is None or answer.json()["state"] in ("new", "suspect", "lost"):
+                return False
+            waiting.pop()
+        return not waiting
+
+    def _get(self, server: str, path: str) -> httpx.Response | None:
+        headers = {"Authorization": f"Bearer {self.state.admin_token}"}
+        try:
+            answer = self._http.get(self.url(server) + path, headers=headers)
+        except httpx.TransportError:
+            return None
+        if answer.status_code == httpx.codes.UNAUTHORIZED:
+            raise Unavailable(
+                f"the stack's admin token was revoked: remove it from {self.folder / 'state.json'}"
+            )
+        return answer if answer.is_success else None
+
+    def _facts(self, name: str, number: int) -> HostFacts:
+        place = self.network.hosts.get(name)
+        address = place.address if place else f"127.0.{self.state.subnet}.{number}"
+        return self.agents[name].model_copy(update={"address": address})
+
+    def _address(self, listener: str) -> str:
+        return f"{self.network.address}:{self.state.ports[listener]}"
+
+    def _urls(self, first: int) -> str:
+        first %= len(self.servers)
+        return ",".join(map(self.url, self.servers[first:] + self.servers[:first]))
+
+    def _shared_settings(self) -> dict[str, str]:
+        return {
+            "TW_TEMPORAL_NAMESPACE": NAMESPACE,
+            "TW_DATABASE_URL": self.postgres.url(_DATABASE),
+            "TW_TEMPORAL_SERVER": self.temporal.address,
+            "TW_TEMPORAL_UI_URL": f"http://127.0.0.1:{self.temporal.ui_port}",
+            "TW_SECRET_KEY": self.state.secret_key,
+        }
+
+
+def cut_power(agent_folder: Path) -> None:
+    """Its tasks die, and its agent's next start is a boot."""
+    kill_tasks(agent_folder)
+    (agent_folder / "boot_id").unlink(missing_ok=True)
+
+
+def cut_all_power(folder: Path) -> None:
+    for agent_folder in (folder / "hosts").glob("*/"):
+        cut_power(agent_folder)
+
+
+def _module(name: str) -> list[str]:
+    return [sys.executable, "-P", "-m", f"opentwine.workers.{name}"]

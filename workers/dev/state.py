@@ -1,0 +1,66 @@
+"""What a dev stack is asked to be, and what it remembers from one start to the next."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field, ValidationError
+
+from ...schemas.base import Message
+from ...schemas.errors import BadInput
+from ...schemas.inventory import HostFacts
+from .processes import write_privately
+
+
+class HostNetwork(Message):
+    address: str
+    # The network namespace's file, such as /run/netns/NAME.
+    namespace: Path
+
+
+class Network(Message):
+    """Puts agents in network namespaces that someone else has made, to test partitions."""
+
+    # Where the servers listen: an address of this machine that every namespace reaches.
+    address: str
+    hosts: dict[str, HostNetwork]
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means as in the folder's last run, or else the default."""
+
+    folder: Path
+    hosts: int | None = None
+    simulated: int | None = None
+    fleet: Path | None = None
+    shards: int | None = None
+    servers: int | None = None
+    network: Path | None = None
+
+
+class State(Message):
+    database_password: str = Field(default_factory=lambda: secrets.token_hex(16))
+    secret_key: str = Field(default_factory=lambda: secrets.token_hex(32))
+    admin_token: str | None = None
+    host_tokens: dict[str, str] = Field(default_factory=dict)
+    ports: dict[str, int] = Field(default_factory=dict)
+    subnet: int | None = None
+    shards: int = 1
+    servers: int = 1
+    # Those that need a process. Inventory-only hosts are in the database alone.
+    hosts: list[HostFacts] | None = None
+
+    @classmethod
+    def load(cls, folder: Path) -> "State":
+        try:
+            return cls.model_validate_json((folder / "state.json").read_bytes())
+        except FileNotFoundError:
+            return cls()
+        except ValidationError:
+            raise BadInput(
+                f"{folder / 'state.json'} is not a dev stack's state: use another --dir"
+            ) from None
+
+    def save(self, folder: Path) -> None:
+        write_privately(folder / "state.json", self.model_dump_json(exclude_none=True))
