@@ -1,9 +1,50 @@
 """A job's `controller` field: a team's own, by name, or a built-in one with its settings."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
 
 from .base import Spec
-from .units import Duration, Name, Text
+from .units import Duration, Name, Share, Text
+
+_SETTINGS = {
+    None: (),
+    "etcd": ("port",),
+    "zookeeper": ("port", "reconfig"),
+    "probe": ("port", "http", "command", "drain"),
+    "shards": ("port", "http", "shards", "max_down", "max_down_per_shard"),
+}
+_FOR_ALL = ("name", "builtin", "timeout")
+
+
+def _check_path(path: str) -> str:
+    if not re.fullmatch("/[!-~]*", path):
+        raise ValueError(
+            f"{path[:80]!r} is not a path on the task: write it like /safe-to-stop, with no spaces"
+        )
+    return path
+
+
+UrlPath = Annotated[Text, AfterValidator(_check_path)]
+Command = Annotated[list[Text], Field(min_length=1)]
+
+
+class Drain(Spec):
+    """What `probe` calls on a task, until it succeeds, before it lets the task stop."""
+
+    http: UrlPath | None = None
+    # Default: the controller's port.
+    port: Text | None = None
+    command: Command | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_call(self) -> Self:
+        if (self.http is None) == (self.command is None):
+            raise ValueError("a drain hook needs exactly one of http and command")
+        if self.command and self.port is not None:
+            raise ValueError("port goes with http, not with command")
+        return self
 
 
 class Controller(Spec):
@@ -12,5 +53,45 @@ class Controller(Spec):
     # How long one call may take.
     timeout: Duration = 30.0
     port: Text | None = None
-    http: Text | None = None
-    command: list[Text] | None = None
+    http: UrlPath | None = None
+    command: Command | None = None
+    drain: Drain | None = None
+    # Run inside the leader's task, followed by the arguments of ZooKeeper's `reconfig`.
+    reconfig: Command | None = None
+    # The shards that each task holds, by the task's index.
+    shards: dict[Annotated[int, Field(ge=0)], list[Text]] | None = None
+    # Default: the job's max_unavailable alone.
+    max_down: Share | None = None
+    # Default: 1.
+    max_down_per_shard: int | None = Field(default=None, ge=1)
+
+    def ports_needed(self) -> list[str]:
+        """The names that the job must declare under `ports`."""
+        named = (self.port, self.drain.port if self.drain else None)
+        return list(dict.fromkeys(name for name in named if name is not None))
+
+    @model_validator(mode="after")
+    def _settings_fit(self) -> Self:
+        if (self.name is None) == (self.builtin is None):
+            raise ValueError("a controller needs exactly one of name and builtin")
+        if not 1 <= self.timeout <= 3600:
+            raise ValueError("a controller's timeout must be between 1s and 1h")
+        allowed = (*_FOR_ALL, *_SETTINGS[self.builtin])
+        for setting in type(self).model_fields:
+            if setting not in allowed and getattr(self, setting) is not None:
+                owner = f"the {self.builtin} controller" if self.builtin else "a named controller"
+                takes = ", ".join(allowed[2:])
+                raise ValueError(f"{setting} is not a setting of {owner}, which takes {takes}")
+        if self.builtin == "probe" and (self.http is None) == (self.command is None):
+            raise ValueError("the probe controller needs exactly one of http and command")
+        if self.builtin == "shards" and (self.http is None) == (self.shards is None):
+            raise ValueError("the shards controller needs exactly one of shards and http")
+        if self.max_down in (0, "0%"):
+            raise ValueError("max_down must let at least one task go down")
+        drain_shares_port = bool(self.drain and self.drain.http and self.drain.port is None)
+        if self.http or drain_shares_port:
+            if self.port is None:
+                raise ValueError("http needs port: the name of one of the job's ports")
+        elif self.port is not None and self.builtin in ("probe", "shards"):
+            raise ValueError("port goes with http, which is not set")
+        return self

@@ -1,0 +1,147 @@
+"""Which changes etcd's member list needs before an operation may run. No I/O.
+
+Everything is worked out from the list as it stands, so a change that was cut short, or whose
+acknowledgement was refused, is finished by the next call and never made twice.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from ...schemas.base import Message
+from ...schemas.taskcontrol import Destination, Operation, Request, Task
+from .quorum import Unsafe, View, leaves, majority
+
+
+class Member(Message):
+    id: int = Field(alias="ID")
+    # Empty until the member has first joined.
+    name: str = ""
+    peer_urls: list[str] = Field(default_factory=list, alias="peerURLs")
+    learner: bool = Field(default=False, alias="isLearner")
+
+
+@dataclass(frozen=True)
+class Change:
+    verb: Literal["add", "remove", "promote"]
+    body: dict[str, object]
+
+
+@dataclass(frozen=True)
+class Roster:
+    members: list[Member] = field(default_factory=list)
+    # The member id that each answering task gave.
+    ids: dict[int, int] = field(default_factory=dict)
+
+    def slots(self, request: Request, leader: int | None) -> dict[int, int]:
+        """The task index of each member, by id. Members from outside the job have none."""
+        places: list[tuple[int, Task | Destination]] = [(t.index, t) for t in request.tasks]
+        places += [(op.task, op.to) for op in request.pending if op.to]
+        answered = {member_id: index for index, member_id in self.ids.items()}
+        leader_name = next((m.name for m in self.members if answered.get(m.id) == leader), "")
+        stem = leader_name.removesuffix(str(leader))
+        slots = {}
+        for member in self.members:
+            found = [answered[member.id]] if member.id in answered else []
+            found += [index for index, place in places if _peer_port(member, place)]
+            if stem != leader_name:
+                # A member that was moved without asking is known only by its name.
+                silent = (index for index, _ in places if index not in self.ids)
+                found += [index for index in silent if member.name == f"{stem}{index}"]
+            if found:
+                slots[member.id] = found[0]
+        return slots
+
+
+def changes_for(request: Request, view: View, roster: Roster, operation: Operation) -> list[Change]:
+    if view.leader is None or view.members == {operation.task}:
+        return []
+    if leaves(operation):
+        return _seat(request, view, roster, operation.task, None)
+    if operation.to is None:
+        raise Unsafe(f"task {operation.task} has no destination yet")
+    return _seat(request, view, roster, operation.task, operation.to)
+
+
+def overdue_changes(request: Request, view: View, roster: Roster) -> list[Change]:
+    """Promote a learner that has caught up, or seat a task that was moved without asking."""
+    slots = roster.slots(request, view.leader)
+    for member in roster.members:
+        if member.learner and slots.get(member.id) in view.caught_up:
+            return [Change("promote", {"ID": str(member.id)})]
+    if view.leader is None or len(request.tasks) > request.count:
+        return []
+    decided = {op.task for op in request.pending if op.kind == "move" or leaves(op)}
+    for task in request.tasks:
+        stranded = task.index in request.unhealthy and task.index not in view.answering | decided
+        if stranded and not any(_peer_port(member, task) for member in roster.members):
+            try:
+                return _seat(request, view, roster, task.index, task)
+            except Unsafe:
+                continue
+    return []
+
+
+def _seat(
+    request: Request, view: View, roster: Roster, index: int, place: Task | Destination | None
+) -> list[Change]:
+    """Leave the slot with one member that has yet to start, at `place`, or with none."""
+    slots = roster.slots(request, view.leader)
+    url = _peer_url(request, view, roster, place) if place else None
+    waiting = {op.task for op in request.pending if op.kind in ("start", "move") or leaves(op)}
+    staying, leaving = [], []
+    for member in roster.members:
+        slot = slots.get(member.id)
+        if not member.name and member.peer_urls == [url]:
+            staying.append(member)
+        elif slot == index or (slot is None and not member.name):
+            leaving.append(member)
+        elif not member.name and slot not in waiting:
+            # A new member refuses to start if the list differs from the one that it was given.
+            raise Unsafe(f"waiting for task {slot} to join the cluster")
+        elif not member.name and slot not in {task.index for task in request.tasks}:
+            leaving.append(member)
+        else:
+            staying.append(member)
+
+    voters = [member for member in staying if not member.learner]
+    live = sum(slots.get(member.id) in view.serving for member in voters)
+    if live < majority(len(voters)):
+        raise Unsafe(f"without task {index} the cluster would have no quorum")
+    changes = [Change("remove", {"ID": str(member.id)}) for member in leaving]
+    if url and not any(member.peer_urls == [url] for member in staying):
+        # A voter counts towards the quorum before it runs; a learner does not.
+        learner = live < majority(len(voters) + 1)
+        changes.append(Change("add", {"peerURLs": [url], "isLearner": learner}))
+    return changes
+
+
+def _peer_url(request: Request, view: View, roster: Roster, place: Task | Destination) -> str:
+    """The URL at `place`, after the pattern of the leader's own."""
+    leader = next(task for task in request.tasks if task.index == view.leader)
+    for member in roster.members:
+        match = _peer_port(member, leader)
+        if match and match[2] in place.ports:
+            scheme, by_name, port = match
+            host = place.host if by_name else place.address
+            return f"{scheme}://{f'[{host}]' if ':' in host else host}:{place.ports[port]}"
+    raise Unsafe(
+        "cannot tell the new member's peer URL: the leader advertises none made of its host's "
+        "address and one of the job's ports"
+    )
+
+
+def _peer_port(member: Member, place: Task | Destination) -> tuple[str, bool, str] | None:
+    """If the member is at `place`: its URL's scheme, whether by host name, and the port's name."""
+    for url in member.peer_urls:
+        try:
+            parts = urlsplit(url)
+            number = parts.port
+        except ValueError:
+            continue
+        for name, port in place.ports.items():
+            if port == number and parts.hostname in (place.address, place.host):
+                return parts.scheme, parts.hostname != place.address, name
+    return None

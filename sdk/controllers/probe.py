@@ -1,0 +1,162 @@
+"""`builtin: probe`: asks the tasks themselves whether they may stop, and in what order."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from ...schemas.base import Message
+from ...schemas.controller import Controller as Settings
+from ...schemas.controller import Drain
+from ...schemas.taskcontrol import Operation, Request, Response
+from ..access import Method, TaskAccess
+from ..controller import Controller, approve, name_tasks
+from .quorum import LOOK_AGAIN, leaves
+
+MAX_CALLS_AT_ONCE = 64
+# These mean that the probe itself is broken or missing, not that the task says no.
+_BROKEN_STATUSES = (404, 405, 500, 501, 502, 504)
+_BROKEN_EXIT_CODES = (126, 127)
+
+
+class Answer(Message):
+    """What a task says of itself: its status or exit code, refined by a JSON object if it likes."""
+
+    safe: bool = True
+    syncing: bool = False
+    primary: bool = False
+    order: float | None = None
+    reason: str | None = None
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.primary, self.order or 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Starts, and operations on tasks that are down and cannot answer.
+    free: list[Operation]
+    # Those whose turn it is, as far as the budget goes.
+    due: list[Operation]
+    reason: str | None = None
+
+
+def read_answer(succeeded: bool, output: str) -> Answer:
+    lines = output.strip().splitlines() or [""]
+    text = output.strip() if lines[0].startswith("{") else lines[-1]
+    if not text.startswith("{"):
+        return Answer(safe=succeeded, reason=lines[-1] or None)
+    try:
+        answer = Answer.model_validate_json(text)
+    except ValidationError:
+        return Answer(safe=False, reason="its answer is not the JSON that a probe should send")
+    return answer.model_copy(update={"safe": answer.safe and succeeded})
+
+
+def plan_stops(request: Request, answers: Mapping[int, Answer], draining: bool = False) -> Plan:
+    """Pure. With `draining`, tasks that are not safe yet are due too: a drain may make them so."""
+    down = set(request.unhealthy)
+    dead = down - answers.keys()
+    free = [op for op in request.pending if op.kind == "start" or op.task in dead]
+    stops = [op for op in request.pending if op.kind != "start" and op.task not in dead]
+    if not stops:
+        return Plan(free, [])
+    if syncing := [index for index, answer in answers.items() if answer.syncing]:
+        return Plan(free, [], f"waiting for {name_tasks(syncing)} to finish syncing")
+    if silent := {task.index for task in request.tasks} - answers.keys() - down:
+        return Plan(free, [], f"no answer to the probe from {name_tasks(silent)}")
+
+    first = min(answers[op.task].rank for op in stops)
+    due, reason = [], None
+    room = request.budget or int(not down and any(map(leaves, stops)))
+    for operation in sorted(stops, key=lambda op: (op.task not in down, op.task)):
+        index, answer = operation.task, answers[operation.task]
+        # What is down and silent may be an earlier task that is still restarting.
+        ranked = answer.primary or answer.order is not None
+        earlier = {i for i in down if answers[i].rank < answer.rank} if not dead else dead
+        repair = index in down and not answer.primary
+        if answer.rank > first and not repair:
+            continue
+        if ranked and earlier and not repair:
+            reason = reason or f"task {index} waits for {name_tasks(earlier)} to be back"
+        elif not answer.safe and not draining:
+            why = f": {answer.reason[:200]}" if answer.reason else ""
+            reason = reason or f"task {index} is not safe to stop{why}"
+        elif index in down or room > 0:
+            room -= index not in down
+            due.append(operation)
+    if reason is None and len(due) < len(stops):
+        reason = f"waiting for {name_tasks([op.task for op in due] or down)}, to keep the order"
+        reason = reason if due or down else "the job's max_unavailable lets no task go down"
+    return Plan(free, due, reason)
+
+
+class Probe(Controller):
+    def __init__(self, settings: Settings, agents: TaskAccess) -> None:
+        self.settings = settings
+        self.agents = agents
+
+    async def decide(self, request: Request) -> Response:
+        if request.count == 0 or all(op.kind == "start" for op in request.pending):
+            return approve(request.pending)
+        drain = self.settings.drain
+        plan = plan_stops(request, await self._ask_all(request), draining=drain is not None)
+        if drain and plan.due:
+            plan = await self._drain(request, plan, drain)
+        return approve([*plan.free, *plan.due], plan.reason, retry_after=LOOK_AGAIN)
+
+    async def _drain(self, request: Request, plan: Plan, drain: Drain) -> Plan:
+        replies = await self._call_all([op.task for op in plan.due], drain, "POST", share=1 / 2)
+        done = (200, 204) if drain.http else (0,)
+        drained = {index for index, (code, _) in replies.items() if code in done}
+        # A hook that is broken on a task that is down must not stand in the way of its repair.
+        drained.update(
+            op.task for op in plan.due if op.task in request.unhealthy and op.task not in replies
+        )
+        waiting = [op.task for op in plan.due if op.task not in drained]
+        reason = f"waiting for {name_tasks(waiting)} to drain" if waiting else None
+        if unheard := [index for index in waiting if index not in replies]:
+            reason = f"no answer to the drain hook from {name_tasks(unheard)}"
+        if not drained:
+            return Plan(plan.free, [], reason)
+        # Draining changes things: it may hand a role over, and set replicas syncing.
+        only_drained = [op for op in plan.due if op.task in drained]
+        after = plan_stops(
+            request.model_copy(update={"pending": only_drained}), await self._ask_all(request)
+        )
+        return Plan(plan.free, after.free + after.due, after.reason or reason or plan.reason)
+
+    async def _ask_all(self, request: Request) -> dict[int, Answer]:
+        indexes = [task.index for task in request.tasks]
+        replies = await self._call_all(indexes, self.settings, "GET", share=1 / 6)
+        return {
+            index: read_answer(200 <= code < 300 if self.settings.http else code == 0, output)
+            for index, (code, output) in replies.items()
+        }
+
+    async def _call_all(
+        self, indexes: list[int], hook: Settings | Drain, method: Method, share: float
+    ) -> dict[int, tuple[int, str]]:
+        """The replies of those that answer within `share` of the controller's timeout."""
+        timeout = self.settings.timeout * share
+        port = hook.port or self.settings.port or ""
+        slots = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+        replies = {}
+
+        async def call(index: int) -> None:
+            try:
+                async with slots, asyncio.timeout(timeout):
+                    if hook.http:
+                        reply = await self.agents.http(index, port, hook.http, method, "", timeout)
+                    else:
+                        reply = await self.agents.run(index, hook.command or [], timeout)
+            except Exception:
+                return
+            broken = _BROKEN_STATUSES if hook.http else _BROKEN_EXIT_CODES
+            if reply[0] not in broken:
+                replies[index] = reply
+
+        await asyncio.gather(*map(call, indexes))
+        return replies

@@ -1,0 +1,148 @@
+"""`builtin: zookeeper`. Looks at the members with the words `srvr` and `conf`."""
+
+import asyncio
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ...schemas.taskcontrol import Request, Response, Task
+from ..access import TaskAccess
+from ..controller import Controller, approve, hold
+from . import wire
+from .quorum import LOOK_AGAIN, Unsafe, View, changes_membership, next_turn
+from .zookeeper_members import Change, Ensemble
+
+LOOK_TIMEOUT = 2.0
+RECONFIG_TIMEOUT = 20.0
+CATCH_UP_PAUSE = 0.25
+ELECTION_PAUSE = 2.0
+# The low half of a zxid counts the transactions of its epoch.
+_COUNTER = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class _Status:
+    port: str
+    # None while the member looks for a leader or syncs from it.
+    mode: str | None
+    zxid: int
+
+
+class ZooKeeper(Controller):
+    """Followers first, one at a time, and the leader last.
+
+    With `reconfig`, a command that `agents` runs inside a member, it also changes the membership.
+    """
+
+    def __init__(
+        self,
+        port: str | None = None,
+        reconfig: list[str] | None = None,
+        agents: TaskAccess | None = None,
+    ) -> None:
+        if reconfig and agents is None:
+            raise ValueError("reconfig needs agents to run it")
+        self.port = port
+        self.reconfig = reconfig
+        self.agents = agents
+
+    async def decide(self, request: Request) -> Response:
+        if request.count == 0:
+            return approve(request.pending)
+        try:
+            return await self._take_turn(request)
+        except (Unsafe, wire.NoAnswer) as obstacle:
+            return hold(str(obstacle), retry_after=LOOK_AGAIN)
+
+    async def _take_turn(self, request: Request) -> Response:
+        view, statuses = await self._look(request)
+        turn = next_turn(request, view)
+        # Repairs in place need no membership, and may be what makes it readable again.
+        repairs = turn.operations and all(
+            op.task not in view.serving and not changes_membership(op) for op in turn.operations
+        )
+        if self.reconfig and view.leader is not None and not repairs:
+            tasks = {task.index: task for task in request.tasks}
+            ensemble = await _ensemble(tasks[view.leader], statuses)
+            if overdue := ensemble.overdue_change(request, view):
+                await self._change(tasks, view, statuses, overdue)
+                return hold(f"task {overdue.index} has just joined", retry_after=LOOK_AGAIN)
+            if len(request.tasks) > request.count:
+                view = replace(view, members=view.members.intersection(ensemble.servers))
+                turn = next_turn(request, view)
+            for operation in filter(changes_membership, turn.operations):
+                if change := ensemble.change_for(view, operation):
+                    await self._change(tasks, view, statuses, change)
+        return approve(turn.operations, turn.reason, retry_after=LOOK_AGAIN)
+
+    async def _look(self, request: Request) -> tuple[View, dict[int, _Status]]:
+        statuses = await self._statuses(request.tasks)
+        if statuses and request.pending and _leader(statuses) is None:
+            await asyncio.sleep(ELECTION_PAUSE)
+            statuses = await self._statuses(request.tasks)
+        leader = _leader(statuses)
+        serving = frozenset(i for i, s in statuses.items() if s.mode and leader is not None)
+        # A new leader's zxid runs ahead of its followers' until the first write.
+        target = 0 if leader is None else statuses[leader].zxid
+        behind = {i for i in serving if statuses[i].zxid < target and target & _COUNTER}
+        if behind:
+            await asyncio.sleep(CATCH_UP_PAUSE)
+            again = await self._statuses(task for task in request.tasks if task.index in behind)
+            behind -= {index for index, status in again.items() if status.zxid >= target}
+        members = frozenset(task.index for task in request.tasks)
+        return View(leader, frozenset(statuses), serving, serving - behind, members), statuses
+
+    async def _statuses(self, tasks: Iterable[Task]) -> dict[int, _Status]:
+        statuses = {}
+
+        async def ask(task: Task) -> None:
+            if found := await wire.ask_client_port(task, self.port, lambda port: _srvr(task, port)):
+                statuses[task.index] = found[1]
+
+        await asyncio.gather(*map(ask, tasks))
+        return statuses
+
+    async def _change(
+        self, tasks: dict[int, Task], view: View, statuses: dict[int, _Status], change: Change
+    ) -> None:
+        assert self.agents and self.reconfig
+        helpers = (view.caught_up & view.members) - {change.index}
+        if not helpers:
+            raise Unsafe(f"no other member is there to reconfigure task {change.index}")
+        helper = view.leader if view.leader in helpers else min(helpers)
+        assert helper is not None
+        try:
+            command = [*self.reconfig, *change.arguments]
+            _, output = await self.agents.run(helper, command, RECONFIG_TIMEOUT)
+        except Exception as error:
+            output = str(error) or "no answer in time"
+        # ZooKeeper's shell exits with 0 after most failures, so only the result counts.
+        ensemble = await _ensemble(tasks[helper], statuses)
+        if ensemble.servers.get(change.index) != change.server:
+            said = output.strip()[-200:]
+            raise Unsafe(f"reconfig {' '.join(change.arguments)} has not taken effect: {said}")
+
+
+async def _srvr(task: Task, port: str) -> _Status:
+    reply = await wire.exchange(task, port, b"srvr", LOOK_TIMEOUT)
+    mode = re.search(r"^Mode: (leader|follower|observer|standalone)$", reply, re.M)
+    zxid = re.search(r"^Zxid: 0x([0-9a-f]{1,16})$", reply, re.M)
+    if mode and zxid:
+        return _Status(port, mode[1], int(zxid[1], 16))
+    if "not currently serving" in reply or "Mode: read-only" in reply:
+        return _Status(port, None, 0)
+    raise wire.NoAnswer("not ZooKeeper's answer to srvr")
+
+
+async def _ensemble(member: Task, statuses: dict[int, _Status]) -> Ensemble:
+    port = statuses[member.index].port
+    try:
+        conf = await wire.exchange(member, port, b"conf", LOOK_TIMEOUT)
+    except wire.NoAnswer as error:
+        raise wire.NoAnswer(f"task {member.index} did not answer conf: {error}") from error
+    return Ensemble.parse(conf, member, port)
+
+
+def _leader(statuses: dict[int, _Status]) -> int | None:
+    claims = [(s.zxid, i) for i, s in statuses.items() if s.mode in ("leader", "standalone")]
+    return max(claims)[1] if claims else None
