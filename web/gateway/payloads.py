@@ -1,0 +1,69 @@
+"""Copies of callers' payloads and failures that a workflow can always decode.
+
+One that it cannot decode makes its task fail for ever, before any of our code sees it.
+"""
+
+import json
+
+from temporalio.api.common.v1 import Header, Payload, Payloads
+from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure
+
+from ...schemas.access import Caller
+from ...schemas.errors import BadInput
+from ...schemas.names import CALLER_HEADER
+
+_JSON = b"json/plain"
+_NULL = b"binary/null"
+_OPAQUE = b"binary/plain"
+_MAX_CAUSES = 4
+
+
+def caller_header(caller: Caller) -> Header:
+    return Header(fields={CALLER_HEADER: _payload(_JSON, json.dumps(caller.token_id).encode())})
+
+
+def arguments(given: Payloads) -> Payloads:
+    """For starts, updates and queries, whose sender is there to hear a refusal."""
+    if len(given.payloads) > 8:
+        raise BadInput("too many arguments")
+    for payload in given.payloads:
+        if _encoding(payload) == _NULL and not payload.data:
+            continue
+        if _encoding(payload) != _JSON:
+            raise BadInput("arguments must be plain JSON: turn off the client's payload codec")
+        try:
+            json.loads(payload.data.decode())
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"an argument is not valid JSON: {error}") from None
+    return Payloads(payloads=[_payload(_encoding(each), each.data) for each in given.payloads])
+
+
+def result(given: Payloads) -> Payloads:
+    """Workflows take results raw and judge them, so an odd one only loses its label."""
+    if not given.payloads:
+        return Payloads(payloads=[_payload(_NULL, b"")])
+    first = given.payloads[0]
+    encoding = _encoding(first) if _encoding(first) in (_JSON, _NULL) else _OPAQUE
+    return Payloads(payloads=[_payload(encoding, first.data)])
+
+
+def failure(given: Failure, causes: int = _MAX_CAUSES) -> Failure:
+    """Only its words: no details to decode, no kind but "application", no delay of its choice."""
+    info = given.application_failure_info
+    return Failure(
+        message=given.message[:2000],
+        source=given.source[:100],
+        stack_trace=given.stack_trace[-4000:],
+        cause=failure(given.cause, causes - 1) if causes and given.HasField("cause") else None,
+        application_failure_info=ApplicationFailureInfo(
+            type=info.type[:200], non_retryable=info.non_retryable
+        ),
+    )
+
+
+def _encoding(payload: Payload) -> bytes:
+    return payload.metadata.get("encoding", b"")
+
+
+def _payload(encoding: bytes, data: bytes) -> Payload:
+    return Payload(metadata={"encoding": encoding}, data=data)

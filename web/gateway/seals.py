@@ -1,0 +1,28 @@
+"""Temporal takes its task and page tokens on trust. A seal shows that we handed one out."""
+
+import hmac
+import json
+
+from ...schemas.errors import Forbidden
+
+_DIGEST = "sha256"
+_SEAL_BYTES = 32
+
+
+class Seals:
+    def __init__(self, secret: bytes) -> None:
+        # The same secret has other uses.
+        self._key = hmac.digest(secret, b"opentwine gateway seals", _DIGEST)
+
+    def seal(self, token: bytes, *scope: str) -> bytes:
+        """No token, which means "no task" or "no more pages", stays none."""
+        return self._sign(token, scope) + token if token else b""
+
+    def unseal(self, sealed: bytes, *scope: str) -> bytes:
+        seal, token = sealed[:_SEAL_BYTES], sealed[_SEAL_BYTES:]
+        if not hmac.compare_digest(seal, self._sign(token, scope)):
+            raise Forbidden(f"this {scope[0]} token was not handed out for this use")
+        return token
+
+    def _sign(self, token: bytes, scope: tuple[str, ...]) -> bytes:
+        return hmac.digest(self._key, json.dumps(scope).encode() + token, _DIGEST)

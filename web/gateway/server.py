@@ -1,0 +1,189 @@
+"""The gateway's gRPC listener: authenticate, ask the policy, pass on."""
+
+import contextlib
+import ipaddress
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+import grpc
+from grpc import StatusCode
+
+from ...schemas.access import Caller
+from ...schemas.errors import BadInput, Conflict, Forbidden, Refusal, Unauthenticated, Unavailable
+from ...schemas.settings import Settings
+from ...schemas.units import KIB, MIB
+from .policy import Policy
+from .seals import Seals
+from .upstream import Upstream, read_pem
+
+log = logging.getLogger(__name__)
+
+Authenticate = Callable[[str], Awaitable[Caller]]
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+# Temporal's own limit on a payload, and room for the rest of a request.
+MAX_REQUEST_BYTES = 2 * MIB + 64 * KIB
+# Open calls of one token on one server. A host needs a few; a team may run many controllers.
+MAX_HOST_CALLS = 100
+MAX_CALLS = 2000
+# Temporal refuses a long poll that has no deadline, and ends each within about a minute.
+_MAX_CALL_SECONDS = 120.0
+_CLIENT_HEADERS = ("client-name", "client-version")
+_ERROR_DETAILS = "grpc-status-details-bin"
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Otherwise a second server would share the port in silence.
+    ("grpc.so_reuseport", 0),
+    # Ends the polls of a host that is cut off, so that its tasks are not handed into the void.
+    ("grpc.keepalive_time_ms", 15_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Temporal's clients ping too, also while idle.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # After a restart every host polls at once. gRPC would start to cancel calls at 1,000.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 40_000),
+)
+
+
+class TooManyCalls(Refusal):
+    pass
+
+
+_STATUS: dict[type[Refusal], StatusCode] = {
+    BadInput: StatusCode.INVALID_ARGUMENT,
+    Forbidden: StatusCode.PERMISSION_DENIED,
+    TooManyCalls: StatusCode.RESOURCE_EXHAUSTED,
+    Unauthenticated: StatusCode.UNAUTHENTICATED,
+    Unavailable: StatusCode.UNAVAILABLE,
+}
+
+
+async def start_gateway(settings: Settings, authenticate: Authenticate) -> grpc.aio.Server:
+    """Listens on `settings.gateway_listen`. Temporal need not be up yet."""
+    credentials = _credentials(settings)
+    if settings.secret_key:
+        secret = settings.secret_key.get_secret_value().encode()
+    else:
+        log.warning("without TW_SECRET_KEY, only this process can take its activities' results")
+        secret = secrets.token_bytes()
+    policy = Policy(settings.temporal_namespace, Seals(secret))
+    gateway = _Gateway(authenticate, policy, Upstream(settings))
+    server = grpc.aio.server(handlers=[gateway], options=_OPTIONS)
+    try:
+        if credentials:
+            server.add_secure_port(settings.gateway_listen, credentials)
+        else:
+            server.add_insecure_port(settings.gateway_listen)
+    except RuntimeError:
+        raise Conflict(
+            f"the gateway cannot listen on {settings.gateway_listen}: the address is in use or "
+            "not this machine's" + (", or the key is not the certificate's" if credentials else "")
+        ) from None
+    await server.start()
+    return server
+
+
+class _Gateway(grpc.GenericRpcHandler):
+    def __init__(self, authenticate: Authenticate, policy: Policy, upstream: Upstream) -> None:
+        self._authenticate = authenticate
+        self._policy = policy
+        self._upstream = upstream
+        self._open_calls: Counter[str] = Counter()
+
+    def service(
+        self, handler_call_details: grpc.HandlerCallDetails
+    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        return grpc.unary_unary_rpc_method_handler(
+            partial(self._answer, handler_call_details.method)
+        )
+
+    async def _answer(self, path: str, body: bytes, context: Context) -> bytes:
+        details: list[tuple[str, str | bytes]] = []
+        try:
+            return await self._pass_on(path, body, context)
+        except Refusal as refusal:
+            known = (code for kind, code in _STATUS.items() if isinstance(refusal, kind))
+            status, message = next(known, StatusCode.FAILED_PRECONDITION), str(refusal)
+        except grpc.aio.AioRpcError as error:
+            status, message = _as_told_to_caller(error)
+            if status == error.code():
+                # Clients tell, say, "already started" from other errors by these.
+                details = [pair for pair in error.trailing_metadata() if pair[0] == _ERROR_DETAILS]
+        except Exception:
+            log.exception("the gateway failed on %r", path[:200])
+            status, message = StatusCode.INTERNAL, "the gateway failed: see the server's log"
+        await context.abort(status, message[:1000], tuple(details))
+
+    async def _pass_on(self, path: str, body: bytes, context: Context) -> bytes:
+        headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not token.strip():
+            raise Unauthenticated("give an OpenTwine token as the Temporal client's API key")
+        caller = await self._authenticate(token.strip())
+        with self._counted(caller):
+            forward = self._policy.admit(caller, path, body or b"")
+            if forward is None:
+                return b""
+            remaining = context.time_remaining()
+            reply = await self._upstream.call(
+                forward.path,
+                forward.request.SerializeToString(),
+                _MAX_CALL_SECONDS if remaining is None else min(remaining, _MAX_CALL_SECONDS),
+                [(key, headers[key]) for key in _CLIENT_HEADERS if _is_plain(headers.get(key))],
+            )
+            return forward.edit_reply(reply)
+
+    @contextlib.contextmanager
+    def _counted(self, caller: Caller) -> Iterator[None]:
+        limit = MAX_HOST_CALLS if caller.role == "host" else MAX_CALLS
+        if self._open_calls[caller.token_id] >= limit:
+            raise TooManyCalls(f"this token has {limit} calls open, which is the limit")
+        self._open_calls[caller.token_id] += 1
+        try:
+            yield
+        finally:
+            self._open_calls[caller.token_id] -= 1
+            if not self._open_calls[caller.token_id]:
+                del self._open_calls[caller.token_id]
+
+
+def _as_told_to_caller(error: grpc.aio.AioRpcError) -> tuple[StatusCode, str]:
+    if error.code() in (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED):
+        # The caller's token is fine. Told otherwise, its worker would give up for good.
+        log.error("Temporal refused the gateway's credentials: %s", error.details())
+        return StatusCode.UNAVAILABLE, "Temporal refused the gateway's own credentials"
+    if error.code() == StatusCode.UNAVAILABLE:
+        return StatusCode.UNAVAILABLE, f"Temporal is unavailable: {error.details()}"
+    return error.code(), error.details() or ""
+
+
+def _is_plain(value: str | None) -> bool:
+    return value is not None and len(value) <= 100 and value.isascii() and value.isprintable()
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    certificate = read_pem("TW_TLS_CERT", settings.tls_cert)
+    key = read_pem("TW_TLS_KEY", settings.tls_key)
+    if certificate and key:
+        return grpc.ssl_server_credentials([(key, certificate)])
+    if certificate or key:
+        raise BadInput("set both TW_TLS_CERT and TW_TLS_KEY, or neither")
+    if not settings.allow_plaintext and not _is_loopback(settings.gateway_listen):
+        raise BadInput(
+            f"tokens would reach the gateway on {settings.gateway_listen} unencrypted: "
+            "set TW_TLS_CERT and TW_TLS_KEY, or TW_ALLOW_PLAINTEXT=true"
+        )
+    return None
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
