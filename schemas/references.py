@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from .mistakes import quoted, suggest
 from .units import NAME_PATTERN
 
 if TYPE_CHECKING:
     from jinja2 import nodes
 
+    from .controller import Controller
     from .task import TaskSpec
 
 _NAME = NAME_PATTERN.pattern
@@ -24,8 +26,6 @@ PLACEHOLDER = re.compile(
 # The keys that lead from a variable to a value: ("jobs", "db", "address"). A path ends where a
 # template stops spelling keys out.
 Path = tuple[str, ...]
-
-_MAPPING_METHODS = frozenset({"get", "items", "keys", "values"})
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,21 @@ def _placeholder_texts(spec: "TaskSpec") -> Iterator[str]:
     yield from spec.command
     yield from spec.args
     yield from spec.env.values()
-    # A job's controller may have a probe command, too.
-    for check in (spec.health, getattr(spec, "controller", None)):
-        yield from getattr(check, "command", None) or ()
+    if spec.health:
+        yield from spec.health.command or ()
+    if controller := getattr(spec, "controller", None):
+        for words in controller_commands(controller).values():
+            yield from words
+
+
+def controller_commands(controller: "Controller") -> dict[Path, list[str]]:
+    """The commands that a built-in controller runs inside a task, by the fields that hold them."""
+    commands: dict[Path, list[str] | None] = {
+        ("command",): controller.command,
+        ("drain", "command"): controller.drain.command if controller.drain else None,
+        ("reconfig",): controller.reconfig,
+    }
+    return {field: words for field, words in commands.items() if words}
 
 
 @lru_cache(maxsize=128)
@@ -73,8 +85,9 @@ def template_paths(text: str) -> tuple[Path, ...]:
     """Every variable that a template reads. Raises ValueError if it cannot be a task's file."""
     from jinja2 import Environment, TemplateSyntaxError, nodes
 
+    environment = Environment()
     try:
-        tree = Environment().parse(text)
+        tree = environment.parse(text)
     except TemplateSyntaxError as error:
         raise ValueError(f"line {error.lineno} of the template: {error.message}") from None
     except (RecursionError, ValueError):
@@ -87,6 +100,15 @@ def template_paths(text: str) -> tuple[Path, ...]:
         where = f"line {node.lineno} of the template"
         if isinstance(node, nodes.Include | nodes.Extends | nodes.Import | nodes.FromImport):
             raise ValueError(f"{where}: a template cannot load another file")
+        if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+            # In `ports.items()`, `items` is a method and not a port.
+            pending += [node.node.node, *node.iter_child_nodes(exclude=("node",))]
+            continue
+        if isinstance(node, nodes.Sub) and _is_cut_at_hyphen(node):
+            raise ValueError(f'{where}: write a name that has a hyphen as in jobs["my-db"]')
+        if isinstance(node, nodes.Filter) and node.name not in environment.filters:
+            advice = suggest(node.name, environment.filters)
+            raise ValueError(f"{where}: {quoted(node.name)} is not a filter: {advice}")
         path = _spelled_path(node)
         if path is None:
             pending.extend(node.iter_child_nodes())
@@ -101,13 +123,19 @@ def template_paths(text: str) -> tuple[Path, ...]:
     return tuple(paths)
 
 
+def _is_cut_at_hyphen(subtraction: "nodes.Sub") -> bool:
+    """Jinja reads `jobs.my-db` as `jobs.my - db`, and the task would wait for a job `my`."""
+    path = _spelled_path(subtraction.left)
+    return path is not None and len(path) == 2 and path[0] in ("jobs", "volumes")
+
+
 def _spelled_path(node: "nodes.Node") -> Path | None:
     """The path of `a.b["c"]`, or None for any other expression."""
     from jinja2 import nodes
 
     keys: list[str] = []
     while not isinstance(node, nodes.Name):
-        if isinstance(node, nodes.Getattr) and node.attr not in _MAPPING_METHODS:
+        if isinstance(node, nodes.Getattr):
             keys.append(node.attr)
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
             keys.append(str(node.arg.value))

@@ -2,36 +2,45 @@
 
 import math
 import re
+from collections.abc import Callable
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
+from .mistakes import quoted
+
 MAX_NAME_LENGTH = 63
 NAME_PATTERN = re.compile(r"[a-z0-9][a-z0-9-]*")
 
-KIB, MIB, GIB, TIB = (1024**power for power in range(1, 5))
-_BINARY = {"Pi": 1024**5, "Ti": TIB, "Gi": GIB, "Mi": MIB, "Ki": KIB}
+KIB, MIB, GIB, TIB, PIB = (1024**power for power in range(1, 6))
+_BINARY = {"Pi": PIB, "Ti": TIB, "Gi": GIB, "Mi": MIB, "Ki": KIB}
 _DECIMAL = {"P": 10**15, "T": 10**12, "G": 10**9, "M": 10**6, "K": 10**3, "k": 10**3, "": 1}
 _SECONDS = {"w": 604800.0, "d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _NUMBER = r"([0-9]{1,20}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})"
 _DURATION_PART = re.compile(_NUMBER + r" ?(ms|[smhdw]) ?")
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _MAX_BYTES = 2**60
+# Thousandths of a core must fit a 32-bit column.
+_MAX_CORES = 2_000_000
 _MAX_SECONDS = 10 * 366 * 86400
 
 
 def check_name(text: str) -> str:
     if not NAME_PATTERN.fullmatch(text) or len(text) > MAX_NAME_LENGTH:
+        guess = re.sub("[^a-z0-9]+", "-", text[:200].lower()).strip("-")
         raise ValueError(
-            f"{text[:80]!r} is not a name: use up to {MAX_NAME_LENGTH} lower-case letters, digits "
+            f"{quoted(text)} is not a name: use up to {MAX_NAME_LENGTH} lower-case letters, digits "
             "and hyphens, starting with a letter or digit"
+            + (f", such as {guess}" if 0 < len(guess) <= MAX_NAME_LENGTH else "")
         )
     return text
 
 
 def parse_bytes(value: Any) -> int:
     text = str(value).strip()
-    match = re.fullmatch(_NUMBER + r" ?([A-Za-z]*)", text)
+    match = re.fullmatch(_NUMBER + r" ?([A-Za-z]{0,12})", text)
     if not match:
         raise ValueError(f"{text[:40]!r} is not a size: write it like 256Mi or 4Gi")
     number, unit = match.groups()
@@ -40,6 +49,8 @@ def parse_bytes(value: Any) -> int:
         guess = unit[0].upper() + "i" if unit[0].upper() in "KMGTP" else "Mi"
         raise ValueError(f"the unit of {text!r} is doubtful: did you mean {number}{guess}?")
     size = int(Decimal(number) * factor)
+    if factor == 1 and size != Decimal(number) and unit:
+        raise ValueError(f"{text} is not a whole number of bytes")
     if not unit and 0 < Decimal(number) < MIB:
         raise ValueError(f"{text} has no unit: did you mean {number}Mi?")
     if size > _MAX_BYTES:
@@ -66,7 +77,7 @@ def parse_duration(value: Any) -> float:
         raise ValueError(f"{text[:40]!r} is not a duration: write it like 500ms, 30s, 10m or 1h30m")
     seconds = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(text))
     if seconds > _MAX_SECONDS:
-        raise ValueError(f"{text} is longer than ten years")
+        raise ValueError(f"{quoted(text)} is longer than ten years")
     return round(seconds, 3)
 
 
@@ -87,7 +98,28 @@ def parse_cores(value: Any) -> float:
     milli = Decimal(match[1]) * (1 if match[2] else 1000)
     if milli != int(milli):
         raise ValueError(f"{text} is finer than a thousandth of a core")
+    if milli > _MAX_CORES * 1000:
+        raise ValueError(f"{text} is more than {_MAX_CORES:,} cores")
     return int(milli) / 1000
+
+
+def parse_time(value: Any) -> datetime:
+    """An ISO 8601 time with its zone, in UTC."""
+    text = value.isoformat() if isinstance(value, datetime) else str(value).strip()
+    try:
+        time = datetime.fromisoformat(re.sub(r" ?(UTC|GMT|z)$", "Z", text[:80]))
+    except ValueError:
+        raise ValueError(
+            f"{quoted(text)} is not a time: write it like 2027-01-10T02:00:00Z"
+        ) from None
+    if time.tzinfo is None:
+        raise ValueError(
+            f"{quoted(text)} has no time zone: write {time.isoformat()}Z for UTC, "
+            "or end it with an offset such as +01:00"
+        )
+    if not 1970 <= time.year < 9000:
+        raise ValueError(f"the year {time.year} is out of range")
+    return time.astimezone(UTC)
 
 
 def parse_share(value: Any) -> int | str:
@@ -109,12 +141,23 @@ def share_of(share: int | str, total: int) -> int:
     return max(1, math.floor(total * percent / 100)) if percent else 0
 
 
+def within(low: float, high: float, show: Callable[[Any], str]) -> AfterValidator:
+    """Bounds that are reported in the field's own units."""
+
+    def check(value: float) -> float:
+        if not low <= value <= high:
+            raise ValueError(f"must be from {show(low)} to {show(high)}")
+        return value
+
+    return AfterValidator(check)
+
+
 def _as_text(value: Any) -> Any:
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int | float):
         return str(value)
-    if isinstance(value, str) and re.search("[\x00\ud800-\udfff]", value):
+    if isinstance(value, str) and _UNSTORABLE.search(value):
         raise ValueError("text cannot hold a NUL character or half of a surrogate pair")
     return value
 
@@ -129,3 +172,6 @@ Duration = Annotated[
 ]
 Cores = Annotated[float, BeforeValidator(parse_cores), _TEXT_OR_NUMBER]
 Share = Annotated[int | str, BeforeValidator(parse_share)]
+
+# For waits of which zero makes no sense.
+Timeout = Annotated[Duration, within(0.001, _MAX_SECONDS, format_duration)]

@@ -1,0 +1,118 @@
+"""Rules that span several fields of a task."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from .formats import path_parts
+from .mistakes import Location, Mistake, quoted, repeats, suggest
+from .references import Path, placeholder_paths, template_paths
+
+if TYPE_CHECKING:
+    from .task import TaskSpec
+
+
+def task_mistakes(spec: "TaskSpec") -> Iterator[Mistake]:
+    yield from _program(spec)
+    yield from _ports(spec)
+    yield from _references(spec)
+    yield from _variables(spec)
+    yield from _paths(spec)
+
+
+def port_name(ports: Mapping[str, int | str], given: str | None) -> str:
+    """The declared port that a name or a number means. None means the only one."""
+    if given is None:
+        if len(ports) == 1:
+            return next(iter(ports))
+        if not ports:
+            raise ValueError("the job has no port to check: add ports: {http: auto}")
+        raise ValueError(f"say which port to check: {', '.join(ports)}")
+    if given in ports:
+        return given
+    for name, number in ports.items():
+        if number != "auto" and str(number) == given:
+            return name
+    raise ValueError(_undeclared("ports", given, ports))
+
+
+def undeclared_in(spec: "TaskSpec", location: Location, paths: Iterable[Path]) -> Iterator[Mistake]:
+    """The ports and volumes that are referred to but not declared."""
+    for path in dict.fromkeys(path[:2] for path in paths):
+        if len(path) == 2 and path[0] in ("ports", "volumes"):
+            field, name = path
+            if name not in getattr(spec, field):
+                yield location, _undeclared(field, name, getattr(spec, field))
+
+
+def _undeclared(field: str, name: str, declared: Collection[str]) -> str:
+    advice = suggest(name, declared) if declared else "declare it there"
+    return f"{quoted(name)} is not among the job's {field}: {advice}"
+
+
+def _program(spec: "TaskSpec") -> Iterator[Mistake]:
+    if spec.command and not spec.command[0].strip():
+        yield ("command", 0), "the program's name is empty"
+    if spec.host_mounts and spec.type != "system":
+        yield ("host_mounts",), "is only for jobs with type: system; use a volume"
+    if spec.image is not None:
+        return
+    if not spec.command:
+        yield (), "a job needs a command or an image"
+    if spec.user is not None:
+        yield ("user",), "needs an image: a plain process runs as the user that its agent chooses"
+    if spec.host_mounts:
+        yield ("host_mounts",), "needs an image: a plain process sees the host's files already"
+    for name in spec.files:
+        if name.startswith("/"):
+            yield ("files", name), "an absolute path needs an image: leave out the first /"
+
+
+def _ports(spec: "TaskSpec") -> Iterator[Mistake]:
+    fixed = ((name, number) for name, number in spec.ports.items() if number != "auto")
+    for name, first in repeats(fixed):
+        yield ("ports", name), f"{spec.ports[name]} is already the port {first}"
+    if spec.health and spec.health.command is None:
+        field = "port" if spec.health.http else "tcp"
+        try:
+            port_name(spec.ports, getattr(spec.health, field))
+        except ValueError as error:
+            yield ("health", field), str(error)
+
+
+def _references(spec: "TaskSpec") -> Iterator[Mistake]:
+    commands: dict[Location, list[str]] = {("command",): spec.command, ("args",): spec.args}
+    if spec.health and spec.health.command:
+        commands["health", "command"] = spec.health.command
+    for location, words in commands.items():
+        for position, word in enumerate(words):
+            yield from undeclared_in(spec, (*location, position), placeholder_paths(word))
+    for name, value in spec.env.items():
+        yield from undeclared_in(spec, ("env", name), placeholder_paths(value))
+    for name, file in spec.files.items():
+        if file.template:
+            yield from undeclared_in(spec, ("files", name, "text"), template_paths(file.text))
+
+
+def _variables(spec: "TaskSpec") -> Iterator[Mistake]:
+    taken = set(spec.env)
+    for name, use in spec.secrets.items():
+        if use.env in taken:
+            yield ("secrets", name, "env"), f"{use.env} is already set by env or another secret"
+        elif use.env:
+            taken.add(use.env)
+
+
+def _paths(spec: "TaskSpec") -> Iterator[Mistake]:
+    """No two things lie at one path, and nothing lies inside a file."""
+    files: dict[Location, str] = {("files", name): name for name in spec.files}
+    files |= {("secrets", name, "file"): u.file for name, u in spec.secrets.items() if u.file}
+    paths = files | {("volumes", name, "path"): v.path for name, v in spec.volumes.items()}
+    paths |= {("host_mounts", path): path for path in spec.host_mounts}
+    keys = {at: (path.startswith("/"), *path_parts(path)) for at, path in paths.items()}
+    for location, first in repeats(keys.items()):
+        yield location, f"{quoted(paths[location])} is already used under {first[0]}"
+    file_at = {keys[location]: path for location, path in files.items()}
+    for location, key in keys.items():
+        for length in range(2, len(key)):
+            if file := file_at.get(key[:length]):
+                yield location, f"lies inside {quoted(file)}, which is a file"
