@@ -30,10 +30,12 @@ _REGISTRY_IMAGE = (
 
 
 def _form(pattern: str, complaint: str, max_length: int = 255) -> AfterValidator:
+    matches = re.compile(pattern).fullmatch
+
     def check(text: str) -> str:
         if len(text) > max_length:
             raise ValueError(f"{quoted(text)} is longer than {max_length} characters")
-        if not re.fullmatch(pattern, text):
+        if not matches(text):
             raise ValueError(f"{quoted(text)} {complaint}")
         return text
 
@@ -142,6 +144,13 @@ User = Annotated[
     Text,
     _form(rf"{_ACCOUNT}(:{_ACCOUNT})?", "is not a user: write USER or USER:GROUP, by name or id"),
     AfterValidator(_check_ids),
+]
+Address = Annotated[
+    Text,
+    _form(
+        r"[A-Za-z0-9_][A-Za-z0-9_.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*",
+        "is not an address: use an IP address or a DNS name, without a port",
+    ),
 ]
 Signal = Annotated[Text, AfterValidator(_check_signal)]
 Image = Annotated[Text, AfterValidator(_check_image)]
