@@ -111,7 +111,8 @@ def database(database_url):
     """A `Database` of this test's own, freshly migrated."""
     from opentwine.store.database import Database
 
-    return Database(database_url)
+    with contextlib.closing(Database(database_url)) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

@@ -117,7 +117,7 @@ class _Gateway(grpc.GenericRpcHandler):
         except Exception:
             log.exception("the gateway failed on %r", path[:200])
             status, message = StatusCode.INTERNAL, "the gateway failed: see the server's log"
-        await context.abort(status, message[:1000], tuple(details))
+        return await context.abort(status, message[:1000], tuple(details))
 
     async def _pass_on(self, path: str, body: bytes, context: Context) -> bytes:
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}

@@ -1,5 +1,6 @@
 """The parts of a dev stack, and how each is started, awaited and killed."""
 
+import contextlib
 import json
 import sys
 import threading
@@ -13,7 +14,7 @@ import httpx
 import psycopg
 
 from ...host.power import kill_tasks
-from ...schemas.errors import BadInput, Unavailable
+from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
 from ...schemas.names import host_queue
 from ...store import migrate
@@ -166,7 +167,8 @@ class DevStack:
         migrate.upgrade(self.postgres.url(_DATABASE))
         hosts = [self._facts(name, number) for number, name in enumerate(self.agents, 1)]
         hosts += self.simulated
-        with Database(self.postgres.url(_DATABASE)).transaction() as tx:
+        database = Database(self.postgres.url(_DATABASE))
+        with contextlib.closing(database), database.transaction() as tx:
             import_hosts(tx, [*hosts, *inventory], "tw dev")
             state.admin_token = state.admin_token or create_token(tx, role="admin", name="dev")
             for name in (host.name for host in hosts if host.name not in state.host_tokens):
@@ -188,7 +190,7 @@ class DevStack:
         if self.network.hosts:
             env["TW_ALLOW_PLAINTEXT"] = "true"
         self.processes.start(name, _module("server"), env)
-        self._await(name, lambda: self._get(name, "/healthz") is not None, self._stores_are_up)
+        self._await(name, partial(self._is_serving, name), self._stores_are_up)
 
     def _start_scheduler(self, name: str, shard: str) -> None:
         since = time.time()
@@ -216,7 +218,7 @@ class DevStack:
             # `ip netns exec` would also mount a new /sys, in which runc finds no cgroups.
             command = ["nsenter", f"--net={place.namespace}", *command]
         self.processes.start(name, command, env)
-        self._await(name, partial(self._checked_in, [name], since), self._a_server_is_up)
+        self._await_hosts(name, [name], since)
 
     def _start_simulator(self) -> None:
         since = time.time()
@@ -231,8 +233,7 @@ class DevStack:
             "TW_TEMPORAL_ADDRESS": self._address("server/gateway"),
         }
         self.processes.start(_SIMULATOR, [*_module("simulated"), str(listing)], env)
-        names = [host.name for host in self.simulated]
-        self._await(_SIMULATOR, partial(self._checked_in, names, since), self._a_server_is_up)
+        self._await_hosts(_SIMULATOR, [host.name for host in self.simulated], since)
 
     def _await(self, name: str, ready: Callable[[], bool], possible: Callable[[], bool]) -> None:
         """A part cannot get ready while what it stands on is crashed: then running is enough."""
@@ -245,35 +246,33 @@ class DevStack:
         return self._stores_are_up() and not self.processes.killed.issuperset(self.servers)
 
     def _shard_seen(self, shard: str, since: float) -> bool:
-        query = "SELECT 1 FROM shards WHERE name = %s AND seen_at >= to_timestamp(%s)"
+        return self._exists("shards WHERE name = %s AND seen_at >= %s", shard, since) is True
+
+    def _await_hosts(self, process: str, names: list[str], since: float) -> None:
+        silent = list(names)
+        unhealthy = "hosts WHERE name = ANY(%s) AND state IN ('expected', 'suspect', 'lost')"
+
+        def checked_in() -> bool:
+            # A poll shows that "healthy" is not left over from an earlier agent.
+            while silent and (self.temporal.last_poll(host_queue(silent[-1])) or 0) >= since:
+                silent.pop()
+            return not silent and self._exists(unhealthy, names) is False
+
+        self._await(process, checked_in, self._a_server_is_up)
+
+    def _exists(self, rows: str, *parameters: object) -> bool | None:
+        """None while PostgreSQL does not answer."""
         try:
             with psycopg.connect(self.postgres.url(_DATABASE), connect_timeout=5) as connection:
-                return connection.execute(query, [shard, since]).fetchone() is not None
+                return bool(connection.execute(f"SELECT 1 FROM {rows}", parameters).fetchone())
         except psycopg.OperationalError:
-            return False
-
-    def _checked_in(self, waiting: list[str], since: float) -> bool:
-        """Shortens `waiting`. The poll shows that "healthy" is not left from an earlier agent."""
-        while waiting and (self.temporal.last_poll(host_queue(waiting[-1])) or 0) >= since:
-            answers = (self._get(s, f"/api/v1/hosts/{waiting[-1]}") for s in self.servers)
-            answer = next(filter(None, answers), None)
-            # An operator may have drained or fenced it, which no waiting will change.
-            if answer is None or answer.json()["state"] in ("new", "suspect", "lost"):
-                return False
-            waiting.pop()
-        return not waiting
-
-    def _get(self, server: str, path: str) -> httpx.Response | None:
-        headers = {"Authorization": f"Bearer {self.state.admin_token}"}
-        try:
-            answer = self._http.get(self.url(server) + path, headers=headers)
-        except httpx.TransportError:
             return None
-        if answer.status_code == httpx.codes.UNAUTHORIZED:
-            raise Unavailable(
-                f"the stack's admin token was revoked: remove it from {self.folder / 'state.json'}"
-            )
-        return answer if answer.is_success else None
+
+    def _is_serving(self, server: str) -> bool:
+        try:
+            return self._http.get(f"{self.url(server)}/healthz").is_success
+        except httpx.TransportError:
+            return False
 
     def _facts(self, name: str, number: int) -> HostFacts:
         place = self.network.hosts.get(name)
