@@ -1,0 +1,1 @@
+"""Runs tasks as OCI containers: skopeo and umoci for images, runc and conmon to run them."""

@@ -1,0 +1,129 @@
+"""The OCI runtime configuration of one task."""
+
+import os
+import resource
+from pathlib import Path
+from typing import Any
+
+from ...schemas.units import MIB
+from ..driver import SetupError, TaskPlan
+from . import cgroups
+from .contents import Contents
+from .gpus import DRIVER_FOLDER, GpuAccess
+from .paths import ROOT, Account, View, find_account
+from .pull import ImageConfig
+from .seccomp import default_filter
+from .settings import ContainerSettings
+
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_BIND_LOW_PORTS = "CAP_NET_BIND_SERVICE"
+# What an entrypoint needs to set up its files and then become another user. The network is the
+# host's, so there is no CAP_NET_RAW.
+_CAPABILITIES = [
+    *("CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_KILL"),
+    *("CAP_SETGID", "CAP_SETUID", "CAP_SETPCAP", _BIND_LOW_PORTS),
+]
+_MASKED = [
+    *("/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kcore", "/proc/keys"),
+    *("/proc/latency_stats", "/proc/sched_debug", "/proc/scsi", "/proc/timer_list"),
+    *("/sys/devices/virtual/powercap", "/sys/firmware"),
+]
+_READ_ONLY = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]
+_MOST_OPEN_FILES = 2**20
+
+
+def build_bundle(
+    plan: TaskPlan,
+    image: ImageConfig,
+    rootfs: Path,
+    memory: Path,
+    gpus: GpuAccess,
+    settings: ContainerSettings,
+) -> dict[str, Any]:
+    """Places the task's files in `rootfs` and `memory`, and returns runc's config.json."""
+    view = View(rootfs)
+    view.check_kernel_folders()
+    account = find_account(view, plan.spec.user or image.user or "")
+    workdir = image.workdir or "/"
+    contents = Contents(view, account, workdir, memory)
+    logins = [settings.auth_file] if settings.auth_file else []
+    contents.place(plan, gpus.files, [*settings.protected, *logins])
+
+    env = {"PATH": _DEFAULT_PATH, "HOME": account.home}
+    env |= {name: value for name, _, value in (line.partition("=") for line in image.env or [])}
+    env |= plan.env | gpus.env | contents.env
+    if gpus.files:
+        env["PATH"] += f":{DRIVER_FOLDER}/bin"
+        libraries = (env.get("LD_LIBRARY_PATH"), f"{DRIVER_FOLDER}/lib64")
+        env["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
+    for name, value in env.items():
+        # runc would refuse it too, but quote the value, which may be a secret.
+        if not name or "\0" in name + value:
+            raise SetupError(f"the variable {name!r} has no name or holds a NUL character")
+
+    open_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MOST_OPEN_FILES)
+    allowed_devices = [
+        {"allow": True, "access": "rw"} | {key: node[key] for key in ("type", "major", "minor")}
+        for node in gpus.devices
+    ]
+    return {
+        "ociVersion": "1.0.2",
+        "root": {"path": str(rootfs)},
+        "hostname": os.uname().nodename,
+        "process": {
+            "args": command_line(plan.command, plan.args, image),
+            "env": [f"{name}={value}" for name, value in env.items()],
+            "cwd": str(view.resolve(ROOT / workdir)),
+            "user": {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups},
+            "capabilities": _capabilities(plan, account),
+            "noNewPrivileges": True,
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
+            # The agent may be shielded from the out-of-memory killer. Its tasks are not.
+            "oomScoreAdj": max(int(Path("/proc/self/oom_score_adj").read_text()), 0),
+        },
+        "mounts": [*_kernel_mounts(plan.spec.resources.memory or 64 * MIB), *contents.mounts],
+        "linux": {
+            "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount", "cgroup")],
+            "cgroupsPath": cgroups.cgroups_path(plan.folders.id),
+            "resources": cgroups.limits(plan.spec.resources)
+            | {"devices": [{"allow": False, "access": "rwm"}, *allowed_devices]},
+            "devices": gpus.devices,
+            "seccomp": default_filter(),
+            "maskedPaths": [*_MASKED, *contents.masked],
+            "readonlyPaths": _READ_ONLY,
+        },
+    }
+
+
+def command_line(command: list[str], args: list[str], image: ImageConfig) -> list[str]:
+    """As in Kubernetes: a `command` drops the image's arguments along with its entrypoint."""
+    line = [*command, *args] if command else [*(image.entrypoint or []), *(args or image.cmd or [])]
+    if not line:
+        raise SetupError("the image has no entrypoint, and the job has no command")
+    return line
+
+
+def _capabilities(plan: TaskPlan, account: Account) -> dict[str, list[str]]:
+    if account.uid == 0:
+        return dict.fromkeys(("bounding", "permitted", "effective"), _CAPABILITIES)
+    low_port = any(port != "auto" and port < 1024 for port in plan.spec.ports.values())
+    kept = [_BIND_LOW_PORTS] if low_port else []
+    return dict.fromkeys(("bounding", "permitted", "effective", "inheritable", "ambient"), kept)
+
+
+def _kernel_mounts(shared_memory: int) -> list[dict[str, Any]]:
+    inert = "nosuid noexec nodev"
+    table = [
+        ("/proc", "proc", inert),
+        ("/dev", "tmpfs", "nosuid mode=755 size=64m"),
+        ("/dev/pts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
+        # It counts towards the memory limit, so it needs no smaller one of its own.
+        ("/dev/shm", "tmpfs", f"{inert} mode=1777 size={shared_memory}"),
+        ("/dev/mqueue", "mqueue", inert),
+        ("/sys", "sysfs", f"{inert} ro"),
+        ("/sys/fs/cgroup", "cgroup", f"{inert} ro"),
+    ]
+    return [
+        {"destination": path, "type": kind, "source": kind, "options": options.split()}
+        for path, kind, options in table
+    ]

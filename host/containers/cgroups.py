@@ -1,0 +1,79 @@
+"""Which cgroups this host has, a task's limits in them, and what it has used."""
+
+from pathlib import Path
+from typing import Any
+
+from ...schemas.task import Resources
+from ..driver import Consumption
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+SLICE = "opentwine.slice"
+_PERIOD_MICROSECONDS = 100_000
+
+
+def is_unified() -> bool:
+    return (CGROUP_ROOT / "cgroup.controllers").exists()
+
+
+def systemd_runs() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def cgroups_path(container: str) -> str:
+    """Without systemd it is relative, so that tasks stay within the limits set for the agent."""
+    return f"{SLICE}:opentwine:{container}" if systemd_runs() else f"opentwine-{container}"
+
+
+def limits(resources: Resources) -> dict[str, Any]:
+    """The `linux.resources` of the runtime's configuration."""
+    settings: dict[str, Any] = {"pids": {"limit": resources.pids}}
+    if resources.cpu_milli:
+        settings["cpu"] = {
+            "shares": min(max(resources.cpu_milli * 1024 // 1000, 2), 262_144),
+            # The kernel takes no less than a millisecond.
+            "quota": max(resources.cpu_milli * _PERIOD_MICROSECONDS // 1000, 1000),
+            "period": _PERIOD_MICROSECONDS,
+        }
+    if resources.memory:
+        settings["memory"] = {"limit": resources.memory}
+        # `swap` counts memory and swap together, so this allows none.
+        if is_unified() or (CGROUP_ROOT / "memory/memory.memsw.limit_in_bytes").exists():
+            settings["memory"]["swap"] = resources.memory
+    if is_unified():
+        # A task that has lost one process to the limit is better restarted whole.
+        settings["unified"] = {"memory.oom.group": "1"}
+    return settings
+
+
+def cgroup_of(pid: int, controller: str) -> Path:
+    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers if is_unified() else controller in controllers.split(","):
+            return CGROUP_ROOT / controllers / path.lstrip("/")
+    raise FileNotFoundError(f"this host has no {controller} cgroup")
+
+
+def consumption(cpu: Path, memory: Path) -> Consumption:
+    """Memory is the working set: it leaves out the cache that the kernel would drop first."""
+    statistics = counters(memory / "memory.stat")
+    if is_unified():
+        seconds = counters(cpu / "cpu.stat")["usage_usec"] / 1e6
+        used = int((memory / "memory.current").read_text()) - statistics["inactive_file"]
+    else:
+        seconds = int((cpu / "cpuacct.usage").read_text()) / 1e9
+        used = int((memory / "memory.usage_in_bytes").read_text())
+        used -= statistics["total_inactive_file"]
+    return Consumption(seconds, max(used, 0))
+
+
+def oom_kills(memory: Path) -> int:
+    """0 if the cgroup is gone."""
+    try:
+        events = counters(memory / ("memory.events" if is_unified() else "memory.oom_control"))
+    except OSError:
+        return 0
+    return events.get("oom_kill", 0)
+
+
+def counters(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}

@@ -1,0 +1,112 @@
+"""Puts a task's volumes, files and host mounts into a fresh root filesystem."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..driver import ENDPOINTS_NAME, SetupError, TaskFile, TaskPlan, VolumeMount
+from .paths import ROOT, Account, View, find_account
+
+_ENDPOINTS_FOLDER = "/run/opentwine"
+_NAME_FILES = ("/etc/hosts", "/etc/resolv.conf")
+
+
+class Contents:
+    """Each target is resolved as runc will find it, given the mounts before it."""
+
+    def __init__(self, view: View, account: Account, workdir: str, memory: Path) -> None:
+        self._view = view
+        self._account = account
+        self._workdir = ROOT / workdir
+        self._memory = memory
+        self.mounts: list[dict[str, Any]] = []
+        self.masked: list[str] = []
+        self.env: dict[str, str] = {}
+
+    def place(self, plan: TaskPlan, gpu_files: dict[str, Path], protected: Sequence[Path]) -> None:
+        self._make_folder(self._view.resolve(self._workdir), self._account)
+        root = Account(0, 0, [], "/")
+        for path in filter(os.path.exists, _NAME_FILES):
+            self._place_file(TaskFile(path, Path(path).read_bytes()), root)
+        self._place_file(TaskFile("/etc/hostname", f"{os.uname().nodename}\n".encode()), root)
+
+        # Owners are the image's: a volume at /etc must not redefine them.
+        owners = {volume.name: self._owner(volume) for volume in plan.volumes}
+        for volume in sorted(plan.volumes, key=lambda each: len(self._absolute(each.path).parts)):
+            if not any(volume.source.iterdir()):
+                os.chown(volume.source, owners[volume.name].uid, owners[volume.name].gid)
+            self._bind(volume.source, self._target(volume.path), "rw")
+        for path, source in sorted(plan.spec.host_mounts.items()):
+            self._mount_host(Path(os.path.realpath(source)), self._target(path), protected)
+        for path, file in gpu_files.items():
+            self._bind(file, self._target(path), "ro")
+        for task_file in plan.files:
+            self._place_file(task_file, self._account)
+        if plan.endpoints_folder:
+            self._bind(plan.endpoints_folder, self._target(_ENDPOINTS_FOLDER), "ro")
+            self.env["TW_ENDPOINTS_FILE"] = f"{_ENDPOINTS_FOLDER}/{ENDPOINTS_NAME}"
+
+    def _owner(self, volume: VolumeMount) -> Account:
+        return find_account(self._view, volume.owner) if volume.owner else self._account
+
+    def _absolute(self, path: str) -> PurePosixPath:
+        if ".." in PurePosixPath(path).parts:
+            raise SetupError(f"the path {path} must not contain '..'")
+        return self._workdir / path
+
+    def _target(self, path: str) -> PurePosixPath:
+        target = self._view.resolve(self._absolute(path))
+        if target == ROOT:
+            raise SetupError(f"{path} would replace the container's whole root")
+        return target
+
+    def _bind(self, source: Path, target: PurePosixPath, *options: str) -> None:
+        self._view.mounts.append((target, source))
+        self.mounts.append(
+            {
+                "destination": str(target),
+                "type": "bind",
+                "source": str(source),
+                "options": ["rbind", "rprivate", "nosuid", "nodev", *options],
+            }
+        )
+
+    def _mount_host(self, source: Path, target: PurePosixPath, protected: Sequence[Path]) -> None:
+        if not source.exists():
+            raise SetupError(f"the host mount {source} does not exist on this host")
+        for secret in (path.resolve() for path in protected):
+            if source.is_relative_to(secret):
+                raise SetupError(f"the host mount {source} belongs to the agent")
+            if secret.is_relative_to(source):
+                self.masked.append(str(target / secret.relative_to(source)))
+        # `rro` covers the filesystems mounted below the source as well.
+        self._bind(source, target, "ro", "rro")
+
+    def _place_file(self, file: TaskFile, owner: Account) -> None:
+        """Secrets stay in memory, and nothing is written into a volume: both are mounted."""
+        target = self._target(file.path)
+        if self._view.on_host(target).is_dir():
+            raise SetupError(f"the file {file.path} would replace a folder")
+        if file.secret or self._view.is_mounted(target):
+            path = self._memory / f"file-{len(self.mounts)}"
+            self._bind(path, target, "ro")
+        else:
+            self._make_folder(target.parent, owner)
+            path = self._view.on_host(target)
+        # What the image has there may be a device node or a pipe.
+        path.unlink(missing_ok=True)
+        with path.open("xb") as stream:
+            os.fchown(stream.fileno(), owner.uid, owner.gid)
+            os.fchmod(stream.fileno(), file.mode & 0o777)
+            stream.write(file.content)
+
+    def _make_folder(self, resolved: PurePosixPath, owner: Account) -> None:
+        for step in (*reversed(resolved.parents), resolved):
+            path = self._view.on_host(step)
+            if not path.exists():
+                path.mkdir()
+                path.chmod(0o755)
+                os.chown(path, owner.uid, owner.gid)
+            elif not path.is_dir():
+                raise SetupError(f"{step} is a file in the image, not a folder")

@@ -1,0 +1,178 @@
+"""Runs a task that has an image."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...schemas.units import KIB, MIB
+from ..driver import Consumption, ExecCommand, Exit, Handle, SetupError, TaskFolders, TaskPlan
+from . import cgroups, log_parts
+from .bundle import build_bundle
+from .gpus import gpu_access
+from .images import Image, ImageStore
+from .mounts import mount, remove_tree, unmount
+from .rootfs import RootFilesystem
+from .runtime import Container
+from .settings import ContainerSettings
+from .tools import ToolError, tool_environment
+
+# How often a running task's log is looked at. An exit is noticed at once.
+_WATCH_SECONDS = 1.0
+# conmon writes up to 8 KiB at a time.
+_SMALLEST_LOG = 16 * KIB
+
+
+class ContainerDriver:
+    """Every run gets a fresh root filesystem: only volumes outlast a crash."""
+
+    def __init__(self, images: ImageStore, settings: ContainerSettings | None = None) -> None:
+        self._images = images
+        self._settings = settings or ContainerSettings()
+
+    async def prepare(self, plan: TaskPlan) -> None:
+        container = Container(plan.folders)
+        if container.monitor() is None:
+            await self._make_root(plan, container)
+
+    async def start(self, plan: TaskPlan) -> Handle:
+        container = Container(plan.folders)
+        image = await self._make_root(plan, container)
+        (container.memory / "unused").unlink()
+        # Not in `prepare`: the slot's older attempt could then change links in the volumes.
+        await asyncio.to_thread(self._write_bundle, plan, container, image)
+        log_parts.begin_run(plan.folders.log_file, plan.spec.logs)
+        try:
+            pid = await container.create(max(plan.spec.logs.max_size, _SMALLEST_LOG))
+            handle: Handle = {
+                "pid": pid,
+                "started": _start_time(pid),
+                "cpu": str(cgroups.cgroup_of(pid, "cpuacct")),
+                "memory": str(cgroups.cgroup_of(pid, "memory")),
+            }
+            container.handle_file.write_text(json.dumps(handle))
+            await container.begin()
+        except (SetupError, OSError):
+            container.handle_file.unlink(missing_ok=True)
+            await container.destroy()
+            raise
+        return handle
+
+    async def recover(self, folders: TaskFolders) -> Handle | None:
+        """The run that an agent started, but died before it could record."""
+        container = Container(folders)
+        try:
+            handle: Handle = json.loads(container.handle_file.read_bytes())
+        except (OSError, ValueError):
+            return None
+        # Fails, harmlessly, if the command is running already or has ended.
+        with contextlib.suppress(ToolError):
+            await container.begin()
+        return handle
+
+    async def attach(self, plan: TaskPlan, handle: Handle) -> bool:
+        return _is_alive(handle)
+
+    async def wait(self, plan: TaskPlan, handle: Handle) -> Exit:
+        container = Container(plan.folders)
+        # conmon ends last, once the log and the exit code are written. If it has been killed,
+        # the task may run on without it.
+        while pid := container.monitor() or (_is_alive(handle) and _pid(handle)):
+            await _until_exit(pid, _WATCH_SECONDS)
+            log_parts.keep_parts(plan.folders.log_file, plan.spec.logs)
+        log_parts.end_run(plan.folders.log_file, plan.spec.logs)
+        ending = await container.exit(Path(str(handle["memory"])))
+        await container.destroy()
+        container.handle_file.unlink(missing_ok=True)
+        return ending
+
+    async def signal(self, plan: TaskPlan, handle: Handle, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            process = os.pidfd_open(_pid(handle))
+            try:
+                if _is_alive(handle):
+                    signal.pidfd_send_signal(process, number)
+            finally:
+                os.close(process)
+
+    async def kill(self, folders: TaskFolders) -> None:
+        await Container(folders).destroy()
+
+    async def exec_command(
+        self, plan: TaskPlan, handle: Handle, command: Sequence[str]
+    ) -> ExecCommand:
+        container = Container(plan.folders)
+        return ExecCommand(container.runc("exec", "--", container.id, *command), tool_environment())
+
+    async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
+        if _is_alive(handle):
+            with contextlib.suppress(OSError):
+                return cgroups.consumption(Path(str(handle["cpu"])), Path(str(handle["memory"])))
+        return None
+
+    async def tear_down(self, folders: TaskFolders) -> None:
+        container = Container(folders)
+        await container.destroy()
+        await RootFilesystem(container.folder).remove()
+        unmount(container.memory)
+        await remove_tree(container.folder)
+        self._images.release(container.id)
+
+    async def _make_root(self, plan: TaskPlan, container: Container) -> Image:
+        image = await self._images.get(plan.spec.image or "", plan.image_digest)
+        container.folder.mkdir(mode=0o700, exist_ok=True)
+        self._images.hold(image, container.id, container.folder)
+        unused = container.memory / "unused"
+        if not unused.exists():
+            await container.destroy()
+            await RootFilesystem(container.folder).make(image.rootfs, plan.spec.resources.disk)
+            unmount(container.memory)
+            container.memory.mkdir(exist_ok=True)
+            size = 16 * MIB + sum(len(file.content) + 64 * KIB for file in plan.files)
+            mount("tmpfs", container.memory, "tmpfs", options=f"mode=700,size={size}")
+            unused.touch()
+        return image
+
+    def _write_bundle(self, plan: TaskPlan, container: Container, image: Image) -> None:
+        gpus = gpu_access(plan.gpus, required=not self._settings.dev)
+        rootfs = RootFilesystem(container.folder).path
+        config = build_bundle(plan, image.config, rootfs, container.memory, gpus, self._settings)
+        (container.memory / "config.json").write_text(json.dumps(config))
+
+
+def _pid(handle: Handle) -> int:
+    return int(handle["pid"] or 0)
+
+
+def _start_time(pid: int) -> int | None:
+    """In clock ticks since the boot, which tells a process from a later one with its id."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    state, threads, started = fields[0], int(fields[17]), int(fields[19])
+    return None if state in b"ZX" and threads <= 1 else started
+
+
+def _is_alive(handle: Handle) -> bool:
+    return handle["started"] is not None and _start_time(_pid(handle)) == handle["started"]
+
+
+async def _until_exit(pid: int, timeout: float) -> None:
+    try:
+        process = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
+    loop.add_reader(process, ended.set)
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await ended.wait()
+    finally:
+        loop.remove_reader(process)
+        os.close(process)

@@ -1,0 +1,60 @@
+"""Mounts and btrfs subvolumes in the agent's folder."""
+
+import ctypes
+import errno
+import os
+from pathlib import Path
+
+from .tools import ToolError, run_tool
+
+MS_NOSUID, MS_NODEV, MS_REMOUNT, MS_BIND = 2, 4, 32, 4096
+_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
+_BTRFS_MAGIC = 0x9123683E
+_SUBVOLUME_INODE = 256
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount(source: str, target: Path, kind: str, flags: int = 0, options: str = "") -> None:
+    """Setuid bits and device nodes never work on what this mounts."""
+    names = (os.fsencode(text) for text in (source, target, kind))
+    if _libc.mount(*names, ctypes.c_ulong(flags | MS_NOSUID | MS_NODEV), os.fsencode(options)):
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot mount {kind}: {os.strerror(code)}", str(target))
+
+
+def unmount(target: Path) -> None:
+    """Does nothing where nothing is mounted."""
+    if not target.exists():
+        return
+    while _libc.umount2(os.fsencode(target), _MNT_DETACH | _UMOUNT_NOFOLLOW) == 0:
+        pass
+    code = ctypes.get_errno()
+    if code not in (errno.EINVAL, errno.ENOENT):
+        raise OSError(code, f"cannot unmount: {os.strerror(code)}", str(target))
+
+
+def on_btrfs(path: Path) -> bool:
+    answer = (ctypes.c_long * 32)()
+    return _libc.statfs(os.fsencode(path), answer) == 0 and answer[0] & 0xFFFFFFFF == _BTRFS_MAGIC
+
+
+def is_subvolume(path: Path) -> bool:
+    return path.exists() and path.lstat().st_ino == _SUBVOLUME_INODE and on_btrfs(path)
+
+
+async def remove_tree(path: Path) -> None:
+    """Removes a folder or a subvolume whose contents are not to be trusted."""
+    if is_subvolume(path):
+        # A task can make subvolumes of its own, which only `rm` gets rid of.
+        try:
+            await run_tool("btrfs", "subvolume", "delete", path)
+        except ToolError:
+            await _remove(path)
+    elif os.path.lexists(path):
+        await _remove(path)
+
+
+async def _remove(path: Path) -> None:
+    # Unlike shutil.rmtree, `rm` copes with folders nested to any depth.
+    await run_tool("rm", "-rf", "--", path, timeout=1800)

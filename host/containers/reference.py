@@ -1,0 +1,84 @@
+"""What a job's `image` names, and whether this host may read it."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..driver import SetupError
+from .settings import ContainerSettings
+
+DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+_HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
+_PART = r"[a-z0-9][a-z0-9._-]*"
+_NAME = re.compile(rf"(?P<name>(?:{_HOST}/)?{_PART}(?:/{_PART})*)(?::(?P<tag>\w[\w.-]*))?", re.A)
+
+
+class ImageError(SetupError):
+    """Trying again may help."""
+
+
+class BadImage(ImageError):
+    """Trying again cannot help."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    transport: Literal["docker", "oci", "docker-archive"]
+    # The repository's name, or the real path of a local image.
+    location: str
+    tag: str = ""
+    digest: str | None = None
+    plain_http: bool = False
+
+    def __str__(self) -> str:
+        """As skopeo takes it."""
+        separator = "://" if self.transport == "docker" else ":"
+        return f"{self.transport}{separator}{self.location}{self.tag and ':'}{self.tag}"
+
+
+def parse_reference(image: str, settings: ContainerSettings) -> Reference:
+    name, at, digest = image.rpartition("@")
+    if not at or "/" in digest:
+        name, digest = image, ""
+    elif not DIGEST.fullmatch(digest):
+        raise BadImage("its digest is not sha256: and 64 hexadecimal digits")
+
+    transport, _, rest = name.partition(":")
+    if transport in ("oci", "docker-archive"):
+        path, _, tag = rest.partition(":")
+        location = _allowed_path(path, settings)
+        return Reference(
+            "oci" if transport == "oci" else "docker-archive", location, tag, digest or None
+        )
+
+    match = _NAME.fullmatch(name.removeprefix("docker://"))
+    if not match:
+        raise BadImage(
+            "that is not an image's name: write REGISTRY/NAME:TAG in lower case, oci:PATH:TAG "
+            "or docker-archive:PATH"
+        )
+    registry, slash, _ = match["name"].partition("/")
+    plain_http = bool(slash) and (registry in settings.insecure_registries or _is_local(registry))
+    return Reference("docker", match["name"], match["tag"] or "", digest or None, plain_http)
+
+
+def _is_local(registry: str) -> bool:
+    host = re.sub(r":[0-9]+$", "", registry).strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _allowed_path(path: str, settings: ContainerSettings) -> str:
+    if not os.path.isabs(path):
+        raise BadImage("the path of a local image must be absolute: it is read on each host")
+    real = Path(os.path.realpath(path))
+    allowed = any(real.is_relative_to(folder.resolve()) for folder in settings.image_folders)
+    # skopeo would cut the path at a colon, and read another one than was checked.
+    if not (allowed or settings.dev) or ":" in str(real):
+        raise BadImage("it is outside the folders in which this host's operator allows images")
+    return str(real)

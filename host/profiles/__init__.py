@@ -1,0 +1,1 @@
+"""Applies a host profile: kernel settings, kernel arguments and the data filesystem."""

@@ -1,0 +1,136 @@
+"""The filesystem that holds the host's volumes."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Protocol
+
+from .commands import run
+from .kernel import ProfileError
+
+_FORCE = {"btrfs": "-f", "xfs": "-f", "ext4": "-F"}
+_NOTHING_FOUND = 2
+
+
+class DataDisk(Protocol):
+    def mount(self) -> None:
+        """Puts the filesystem that is on the device, if any, under the volumes' folder."""
+
+    def kind(self) -> str | None:
+        """The filesystem that volumes are on now."""
+
+    def check(self, kind: str) -> None:
+        """Raises unless `format` may go ahead."""
+
+    def format(self, kind: str) -> None: ...
+
+
+class Device:
+    """The one block device that the operator has given to the agent to format."""
+
+    def __init__(self, device: Path, volumes: Path) -> None:
+        self._device = device
+        self._volumes = volumes
+
+    def mount(self) -> None:
+        if self._is_mounted() or (found := self._signature()) not in _FORCE:
+            return
+        _refuse_if_holding(self._volumes, f"mount {self._device} over {self._volumes}")
+        self._volumes.mkdir(parents=True, exist_ok=True)
+        mode = self._volumes.stat().st_mode
+        # Should the device ever be missing, no task can start on an empty folder in its stead.
+        run("chattr", "+i", self._volumes, check=False)
+        run("mount", "-t", found, "-o", "nosuid,nodev", self._device, self._volumes)
+        self._volumes.chmod(mode & 0o777)
+
+    def kind(self) -> str | None:
+        return self._signature() if self._is_mounted() else None
+
+    def check(self, kind: str) -> None:
+        if not shutil.which(f"mkfs.{kind}"):
+            raise ProfileError(f"mkfs.{kind} is not installed")
+        if (found := self._signature()) and found not in _FORCE:
+            raise ProfileError(f"{self._device} holds {found}: wipe it if the agent may have it")
+        self.mount()
+        _refuse_if_holding(self._volumes, f"change the filesystem to {kind}")
+
+    def format(self, kind: str) -> None:
+        self.check(kind)
+        if self._is_mounted():
+            run("umount", self._volumes)
+        try:
+            try:
+                os.close(os.open(self._device, os.O_RDONLY | os.O_EXCL))
+            except OSError as error:
+                raise ProfileError(f"{self._device} is in use: {error.strerror}") from None
+            run("wipefs", "--all", self._device)
+            run(f"mkfs.{kind}", "-q", _FORCE[kind], self._device)
+        finally:
+            self.mount()
+
+    def _is_mounted(self) -> bool:
+        if not os.path.ismount(self._volumes):
+            return False
+        source = run("findmnt", "-nv", "-o", "SOURCE", "--mountpoint", self._volumes).stdout.strip()
+        if Path(source).resolve() != self._device.resolve():
+            raise ProfileError(f"{self._volumes} is on {source}, not on {self._device}")
+        return True
+
+    def _signature(self) -> str:
+        """Empty only for a device that is certainly blank."""
+        if not self._device.is_block_device():
+            raise ProfileError(f"the data device {self._device} is not a block device")
+        probe = run("blkid", "--probe", "--output", "export", self._device, check=False)
+        if probe.returncode == _NOTHING_FOUND and not probe.stderr:
+            return ""
+        tags = dict(line.partition("=")[::2] for line in probe.stdout.splitlines())
+        if probe.returncode:
+            raise ProfileError(f"cannot tell what {self._device} holds: {probe.stderr.strip()}")
+        return "a partition table" if "PTTYPE" in tags else tags.get("TYPE", "")
+
+
+class NoDevice:
+    """A profile's filesystem holds only if volumes are on that kind already."""
+
+    def __init__(self, volumes: Path) -> None:
+        self._volumes = volumes
+
+    def mount(self) -> None:
+        pass
+
+    def kind(self) -> str | None:
+        folder = next(path for path in (self._volumes, *self._volumes.parents) if path.exists())
+        return run("findmnt", "-n", "-o", "FSTYPE", "--target", folder).stdout.split()[-1]
+
+    def check(self, kind: str) -> None:
+        raise ProfileError(f"the agent was given no data device on which to make {kind}")
+
+    def format(self, kind: str) -> None:
+        self.check(kind)
+
+
+class SimulatedDevice:
+    """Only notes the kind, under the same rule about volumes."""
+
+    def __init__(self, note: Path, volumes: Path) -> None:
+        self._note = note
+        self._volumes = volumes
+
+    def mount(self) -> None:
+        pass
+
+    def kind(self) -> str | None:
+        return self._note.read_text().strip() if self._note.exists() else None
+
+    def check(self, kind: str) -> None:
+        _refuse_if_holding(self._volumes, f"change the filesystem to {kind}")
+
+    def format(self, kind: str) -> None:
+        self.check(kind)
+        self._note.write_text(f"{kind}\n")
+
+
+def _refuse_if_holding(volumes: Path, action: str) -> None:
+    for entry in volumes.iterdir() if volumes.exists() else ():
+        if entry.name != "lost+found" or any(entry.iterdir()):
+            raise ProfileError(f"cannot {action} while it holds a volume ({entry.name})")

@@ -1,0 +1,184 @@
+"""Takes a host from one profile to another, and back if that fails. Every call blocks."""
+
+import time
+from pathlib import Path
+
+from ...schemas.host_steps import ApplyProfile
+from ...schemas.pool import ProfileSpec
+from ..folder import write_atomically
+from .boot import Boot
+from .data_disk import DataDisk
+from .kernel import Kernel, ProfileError
+from .knobs import PARTNERS, Knob, knobs_of, sysctl_knobs, turn
+from .state import ProfileState, Reboot
+
+_FAULTS = (ProfileError, OSError, ValueError)
+
+
+class Switch:
+    """A request reboots the host at most twice: once to go forward, and once to go back."""
+
+    def __init__(
+        self, file: Path, kernel: Kernel, boot: Boot, disk: DataDisk, reboot_timeout: float
+    ) -> None:
+        self._file = file
+        self._kernel = kernel
+        self._boot = boot
+        self._disk = disk
+        self._reboot_timeout = reboot_timeout
+        saved = file.read_bytes() if file.exists() else b"{}"
+        self.state = ProfileState.model_validate_json(saved)
+
+    def begin(self, request: ApplyProfile) -> None:
+        self.state.request, self.state.settled, self.state.failure = request, False, None
+        self._save()
+
+    def advance(self) -> bool:
+        """Whether the request's profile holds now, and only waits for `finish`."""
+        state = self.state
+        if state.settled or state.request is None:
+            return False
+        if state.failure is None:
+            try:
+                return self._go_forward(state.request)
+            except _FAULTS as error:
+                self.fail(str(error))
+        self._go_back(state.request.generation)
+        return False
+
+    def finish(self) -> None:
+        if self.state.request:
+            self.state.applied, self.state.settled = self.state.request.profile, True
+            self._save()
+
+    def fail(self, reason: str) -> None:
+        self.state.failure = reason
+        self._save()
+
+    def mend(self) -> str | None:
+        """Puts the applied profile back, short of a reboot or a format. Returns what is amiss."""
+        profile, faults = self.state.applied, []
+        for step in (self._disk.mount, lambda: self._set_knobs(profile), self._check_the_rest):
+            try:
+                step()
+            except _FAULTS as error:
+                faults.append(str(error))
+        return "; ".join(faults) or None
+
+    def _check_the_rest(self) -> None:
+        profile = self.state.applied
+        if missing := self._missing(profile):
+            raise ProfileError(f"the kernel was booted without {' '.join(missing)}")
+        if profile and profile.filesystem and self._disk.kind() != profile.filesystem:
+            raise ProfileError(f"volumes are not on {profile.filesystem}")
+
+    def _go_forward(self, request: ApplyProfile) -> bool:
+        profile = request.profile
+        self._disk.mount()
+        kind = profile.filesystem if profile else None
+        # What can be refused at once is, so that a slip of the pen costs no reboot.
+        if profile:
+            sysctl_knobs(profile, self._kernel)
+        if kind and self._disk.kind() != kind:
+            self._disk.check(kind)
+        if not self._set_arguments(profile, request.generation):
+            return False
+        self._set_knobs(profile)
+        # Last, as it alone cannot be undone.
+        self._set_filesystem(kind)
+        return True
+
+    def _go_back(self, generation: int) -> None:
+        state, faults = self.state, []
+        try:
+            self._set_knobs(state.applied)
+            self._set_filesystem(state.applied.filesystem if state.applied else None)
+        except _FAULTS as error:
+            faults.append(str(error))
+        try:
+            if not self._set_arguments(state.applied, generation, repair=False):
+                return
+        except _FAULTS as error:
+            faults.append(str(error))
+        if faults:
+            state.failure = f"{state.failure}; going back failed too: {'; '.join(faults)}"
+        state.settled = True
+        self._save()
+
+    def _set_filesystem(self, kind: str | None) -> None:
+        if kind and self._disk.kind() != kind:
+            self._disk.format(kind)
+            if self._disk.kind() != kind:
+                raise ProfileError(f"the data filesystem is not {kind} after the format")
+
+    def _set_knobs(self, profile: ProfileSpec | None) -> None:
+        kernel, originals = self._kernel, self.state.originals
+        knobs = knobs_of(profile, kernel)
+        held = {knob.path for knob in knobs}
+        held |= {PARTNERS[path] for path in held if path in PARTNERS}
+
+        # A setting goes away with its network interface or its kernel module.
+        released = [path for path in originals if path not in held]
+        turn([Knob(f"/{at}", at, originals[at]) for at in released if kernel.exists(at)], kernel)
+        new = {path: kernel.read(path) for path in held if path not in originals}
+        if new or released:
+            self.state.originals = {at: originals[at] for at in originals if at in held} | new
+            self._save()
+        turn(knobs, kernel)
+
+    def _missing(self, profile: ProfileSpec | None) -> list[str]:
+        running = self._boot.arguments() if _arguments(profile) else []
+        return [word for word in _arguments(profile) if word not in running]
+
+    def _set_arguments(
+        self, profile: ProfileSpec | None, generation: int, *, repair: bool = True
+    ) -> bool:
+        """False while a reboot is under way."""
+        state = self.state
+        if state.reboot:
+            reboot = state.reboot
+            booted = self._boot.id() != reboot.from_boot
+            if not booted and time.time() - reboot.asked_at < self._reboot_timeout:
+                return False
+            # Saved with the verdict, so that a crash in between cannot ask for another reboot.
+            state.reboot = None
+            if reboot.generation == generation:
+                self._check_boot(profile, reboot, booted)
+                return True
+
+        missing = self._missing(profile)
+        added = [word for word in _arguments(profile) if word in (*missing, *state.kernel_args)]
+        if set(added) == set(state.kernel_args) and not (missing and repair):
+            return True
+        if not self._boot.possible:
+            raise ProfileError("kernel arguments need a reboot command, and the agent has none")
+        before = state.kernel_args
+        state.kernel_args = added
+        state.reboot = Reboot(
+            generation=generation,
+            from_boot=self._boot.id(),
+            asked_at=time.time(),
+            dropped=[word for word in before if word not in added],
+        )
+        self._save()
+        try:
+            self._boot.reboot(added, before)
+        except ProfileError:
+            state.kernel_args, state.reboot = before, None
+            raise
+        return False
+
+    def _check_boot(self, profile: ProfileSpec | None, reboot: Reboot, booted: bool) -> None:
+        if not booted:
+            raise ProfileError(f"the host did not reboot within {self._reboot_timeout:.0f} s")
+        if missing := self._missing(profile):
+            raise ProfileError(f"the kernel came up without {' '.join(missing)}")
+        if left := [word for word in reboot.dropped if word in self._boot.arguments()]:
+            raise ProfileError(f"the kernel came up with {' '.join(left)} still set")
+
+    def _save(self) -> None:
+        write_atomically(self._file, self.state.model_dump_json().encode())
+
+
+def _arguments(profile: ProfileSpec | None) -> list[str]:
+    return " ".join(profile.kernel_args).split() if profile else []
