@@ -1,0 +1,136 @@
+"""`tw agent`: the process that runs tasks on a host."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..schemas.errors import BadInput
+
+if TYPE_CHECKING:
+    from ..host.readiness import Readiness
+
+
+def _setting(variable: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, envvar=variable, show_default=False)
+
+
+def _fact(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="What the host is", show_default=False)
+
+
+def agent(
+    url: Annotated[str | None, _setting("TW_URL", "Servers, separated by commas.")] = None,
+    token: Annotated[
+        str | None, _setting("TW_TOKEN", "The host's token. Other users can read a flag.")
+    ] = None,
+    temporal_address: Annotated[
+        str | None, _setting("TW_TEMPORAL_ADDRESS", "Gateways, if not on the servers' machines.")
+    ] = None,
+    ca_file: Annotated[Path | None, _setting("TW_CA_FILE", "Trust this authority.")] = None,
+    name: Annotated[str | None, _setting("TW_AGENT_NAME", "Default: the host name.")] = None,
+    folder: Annotated[
+        Path | None, _setting("TW_AGENT_DIR", "Default: /var/lib/opentwine-agent.", "--dir")
+    ] = None,
+    address: Annotated[
+        str | None, _setting("TW_AGENT_ADDRESS", "Where other hosts reach its tasks.")
+    ] = None,
+    process_driver: Annotated[
+        bool,
+        _setting(
+            "TW_AGENT_PROCESS_DRIVER", "Also run jobs that have no image.", "--process-driver"
+        ),
+    ] = False,
+    process_user: Annotated[
+        str | None, _setting("TW_AGENT_PROCESS_USER", "Whom those run as. Default: nobody.")
+    ] = None,
+    actions: Annotated[
+        Path | None, _setting("TW_AGENT_ACTIONS", "A folder of executables for maintenances.")
+    ] = None,
+    region: Annotated[str | None, _fact("Its region.")] = None,
+    datacenter: Annotated[str | None, _fact("Its data center.")] = None,
+    power_domain: Annotated[str | None, _fact("Its power domain.")] = None,
+    rack: Annotated[str | None, _fact("Its rack.")] = None,
+    hardware: Annotated[str | None, _fact("Its type of hardware.", "--type")] = None,
+    cpu: Annotated[str | None, _fact("Cores to offer. Default: all.")] = None,
+    memory: Annotated[str | None, _fact("Memory to offer, such as 60Gi. Default: all.")] = None,
+    disk: Annotated[str | None, _fact("Disk to offer. Default: all of the folder's.")] = None,
+    label: Annotated[list[str] | None, _fact("KEY=VALUE. Repeat it for more.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Only say what the host lacks.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --check: print JSON.")] = False,
+) -> None:
+    """Run this host's tasks. Stopping the agent stops none of them.
+
+    Example: TW_TOKEN=... tw agent --url https://tw.example.com:7700 --datacenter dc-1 --rack r12
+    """
+    from ..host.settings import AgentSettings
+
+    flags = {
+        "TW_URL": url,
+        "TW_TOKEN": token,
+        "TW_TEMPORAL_ADDRESS": temporal_address,
+        "TW_CA_FILE": ca_file,
+        "TW_AGENT_NAME": name,
+        "TW_AGENT_DIR": folder,
+        "TW_AGENT_ADDRESS": address,
+        "TW_AGENT_PROCESS_DRIVER": process_driver,
+        "TW_AGENT_PROCESS_USER": process_user,
+        "TW_AGENT_ACTIONS": actions,
+    }
+    place = {"region": region, "datacenter": datacenter, "power_domain": power_domain, "rack": rack}
+    facts = {**place, "type": hardware, "labels": _labels(label or []), **_sizes(cpu, memory, disk)}
+    settings = AgentSettings.read(
+        {**os.environ, **{key: str(value) for key, value in flags.items() if value}},
+        {key: value for key, value in facts.items() if value is not None},
+    )
+    if check:
+        from ..host.readiness import check_host
+
+        readiness = check_host(settings)
+        _show(readiness, as_json)
+        raise typer.Exit(1 if readiness.problems else 0)
+
+    from ..workers.agent import run_until_signalled, serve
+
+    run_until_signalled(serve(settings))
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if pair.find("=") < 1:
+            raise BadInput(f"--label {pair!r} is not like disk=ssd")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _sizes(cpu: str | None, memory: str | None, disk: str | None) -> dict[str, int | None]:
+    from ..schemas.units import parse_bytes, parse_cores
+
+    try:
+        return {
+            "cpu_milli": None if cpu is None else round(parse_cores(cpu) * 1000),
+            "memory": None if memory is None else parse_bytes(memory),
+            "disk": None if disk is None else parse_bytes(disk),
+        }
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def _show(readiness: "Readiness", as_json: bool) -> None:
+    facts = readiness.facts
+    if as_json:
+        print(json.dumps({**vars(readiness), "facts": facts.model_dump()}, indent=2))
+        return
+    memory, disk = ((size or 0) / 1024**3 for size in (facts.memory, facts.disk))
+    print(
+        f"{facts.name} at {facts.address}: {(facts.cpu_milli or 0) / 1000:g} cores, "
+        f"{memory:.1f} GiB of memory, {disk:.0f} GiB of disk, {facts.gpus} GPUs"
+    )
+    print(f"Drivers: {', '.join(readiness.drivers) or 'none'}")
+    print(f"Actions: {', '.join(readiness.actions) or 'none'}")
+    for lack in readiness.containers_lack:
+        print(f"No containers: {lack}")
+    for problem in readiness.problems:
+        print(f"Problem: {problem}")
+    print("This host is not ready." if readiness.problems else "This host is ready.")

@@ -1,0 +1,148 @@
+"""A real host: its drivers, supervisor, images, profiles and actions, put together."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Awaitable, Callable
+
+from .. import __version__
+from ..schemas.agent_api import PROTOCOL, Enrolment
+from ..schemas.host_steps import FetchedImage, FetchImage
+from .actions import Actions
+from .attempt import Surroundings
+from .containers.check import missing_for_containers
+from .containers.driver import ContainerDriver
+from .containers.images import ImageStore
+from .driver import Driver
+from .endpoints import EndpointFiles
+from .facts import with_detected
+from .folder import AgentFolder, describe
+from .heartbeat import Session
+from .link import ServerLink
+from .logs import KEEP_SECONDS, collect_logs
+from .monitored import kernel_boot_id
+from .process_driver import STANDARD_PATH, ProcessDriver
+from .profiles.manager import Mode, ProfileManager
+from .relay import TaskAnswers, serve_questions
+from .settings import AgentSettings
+from .supervisor import Supervisor
+from .templates import Templates
+from .usage import UsageMeter
+
+log = logging.getLogger(__name__)
+
+_DRIFT_SECONDS = 3.0
+_TIDY_SECONDS = 60.0
+
+
+def _profile_mode(settings: AgentSettings) -> Mode:
+    if not settings.dev:
+        return "real"
+    # A dev host that was started in a network namespace of its own may change that one.
+    with contextlib.suppress(OSError):
+        own, *others = (os.readlink(f"/proc/{pid}/ns/net") for pid in ("self", os.getppid(), 1))
+        if own not in others:
+            return "namespace"
+    return "private"
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except Exception as error:  # No chore is worth the end of supervision.
+            log.warning("%s: %s", chore.__name__.strip("_").replace("_", " "), describe(error))
+
+
+class Machine:
+    def __init__(self, settings: AgentSettings, folder: AgentFolder, link: ServerLink) -> None:
+        self._folder = folder
+        facts = with_detected(settings.facts, folder.root)
+        boot_id = folder.simulated_boot_id if settings.dev else kernel_boot_id()
+        self._images = ImageStore(folder.images, settings.containers)
+        self._lacks = missing_for_containers(folder.root, settings.containers)
+        # Even a host that can start no container now must watch those that it has.
+        drivers: dict[str, Driver] = {
+            "container": ContainerDriver(self._images, settings.containers)
+        }
+        if settings.dev:
+            drivers["process"] = ProcessDriver(path=os.environ.get("PATH", STANDARD_PATH))
+        elif settings.process_driver:
+            drivers["process"] = ProcessDriver(settings.process_owner())
+        if self._lacks:
+            log.warning("this host cannot run containers: %s", "; ".join(self._lacks))
+        actions = Actions(settings.actions, folder.actions, boot_id)
+        self._profiles = ProfileManager(
+            folder.profile,
+            mode=_profile_mode(settings),
+            volumes=folder.volumes,
+            data_device=settings.data_device,
+            reboot_command=settings.reboot_command,
+            memory=facts.memory,
+            clear=self._clear,
+        )
+        enrolment = Enrolment.model_validate(
+            {
+                "protocol": PROTOCOL,
+                "version": __version__,
+                "agent_id": folder.agent_id,
+                "facts": facts,
+                "drivers": [kind for kind in drivers if kind == "process" or not self._lacks],
+                "actions": list(actions.available()),
+            }
+        )
+        self.session = Session(link, enrolment, boot_id)
+        self._endpoints = EndpointFiles(self.session)
+        around = Surroundings(folder, self.session, drivers, self._endpoints, Templates())
+        self.tasks = Supervisor(around)
+        self.run_action = actions.run
+        self.apply_profile = self._profiles.apply
+
+    async def resume(self) -> None:
+        """Needs no server. After a boot, the profile and the volumes' disk come before any task."""
+        await self._maintain_profile()
+        self.tasks.resume()
+
+    async def fetch_image(self, request: FetchImage) -> FetchedImage:
+        if self._lacks:
+            return FetchedImage(error=f"this host cannot run containers: {'; '.join(self._lacks)}")
+        return await self._images.fetch(request)
+
+    async def keep_in_touch(self) -> None:
+        """Call it once enrolled."""
+        meter = UsageMeter(self.tasks.attempts)
+        async with asyncio.TaskGroup() as duties:
+            duties.create_task(self.session.keep_beating(self.tasks, meter.measure))
+            duties.create_task(self._endpoints.run())
+            duties.create_task(serve_questions(self.session, TaskAnswers(self.tasks, self._folder)))
+
+    async def keep_house(self) -> None:
+        await asyncio.gather(
+            _every(_DRIFT_SECONDS, self._maintain_profile),
+            _every(_TIDY_SECONDS, self._collect_garbage),
+        )
+
+    async def _maintain_profile(self) -> None:
+        try:
+            self.session.profile_fault = await self._profiles.maintain()
+        except OSError as error:
+            self.session.profile_fault = describe(error)
+
+    async def _collect_logs(self, seconds: float) -> None:
+        live = {attempt.folders.logs.name for attempt in self.tasks.attempts()}
+        await asyncio.to_thread(collect_logs, self._folder.logs, live, seconds)
+
+    async def _collect_garbage(self) -> None:
+        self.tasks.tidy()
+        await self._collect_logs(KEEP_SECONDS)
+        await self._images.collect_garbage()
+
+    async def _clear(self) -> None:
+        await self._collect_logs(0)
+        await self._images.clear()
+
+    async def close(self) -> None:
+        await self.tasks.close()
+        await self._images.close()

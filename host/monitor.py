@@ -1,0 +1,241 @@
+"""The parent of one plain process: it keeps the logs, reaps the whole tree, and notes the exit.
+
+It runs as a script under `python -I -S`, once for each task, and outlives the agent. So it imports
+next to nothing: even `signal`, `ctypes` and `json` would each add milliseconds to every start.
+
+Standard input holds its orders, marshalled. It answers `running PID` or `failed WHY` on standard
+output, and keeps `running PID` or `exited CODE` in its status file. SIGUSR1 says that the task is
+being stopped, so that its children may outlive it; SIGUSR2 says "kill them all".
+"""
+
+import _ctypes
+import _signal  # type: ignore[import-not-found]
+import marshal
+import os
+import select
+import sys
+import time
+
+# Notes are overwritten in place at this size, which works on a full disk too.
+NOTE_BYTES = 128
+_LONGEST_LINE = 8192
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
+
+
+def write_note(path: str, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, text.encode().ljust(NOTE_BYTES))
+    finally:
+        os.close(descriptor)
+
+
+def process_fields(pid: int) -> list[bytes]:
+    """/proc/PID/stat from the state onwards, or nothing if there is no such process."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def all_processes() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _children(pid: int) -> list[int]:
+    found: list[int] = []
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                found += map(int, file.read().split())
+    except OSError:
+        pass
+    return found
+
+
+def descendants(pid: int) -> list[int]:
+    by_parent: dict[int, list[int]] | None = None
+    if not os.path.exists("/proc/thread-self/children"):  # An option of the kernel's build.
+        by_parent = {}
+        for other in all_processes():
+            if fields := process_fields(other):
+                by_parent.setdefault(int(fields[1]), []).append(other)
+    found = [pid]
+    for parent in found:
+        found.extend(_children(parent) if by_parent is None else by_parent.get(parent, []))
+    return found[1:]
+
+
+def signal_each(pids: list[int], number: int) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except OSError:
+            continue
+
+
+class _Log:
+    def __init__(self, path: str, max_size: int, max_files: int) -> None:
+        self.path, self.max_size, self.max_files = path, max_size, max_files
+        self.descriptor = -1
+        self.size = 0
+        self.torn = False
+
+    def write(self, stream: bytes, data: bytes) -> None:
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        moment = b"%04d-%02d-%02dT%02d:%02d:%02d" % time.gmtime(seconds)[:6]
+        prefix = b"%b.%09d+00:00 %b " % (moment, nanoseconds, stream)
+        *lines, rest = data.split(b"\n")
+        records = [prefix + b"F " + line + b"\n" for line in lines]
+        if rest:
+            records.append(prefix + b"P " + rest + b"\n")
+        try:
+            self._append(records)
+        except OSError:  # On a full disk output is dropped: the task must not wait.
+            return
+
+    def _append(self, records: list[bytes]) -> None:
+        if self.descriptor < 0:
+            self._open()
+        batch = bytearray()
+        for record in records:
+            used = self.size + len(batch)
+            if used and used + len(record) > self.max_size:
+                self._flush(batch)
+                self._rotate()
+            batch += record
+        self._flush(batch)
+
+    def _flush(self, batch: bytearray) -> None:
+        if self.torn:
+            batch[:0] = b"\n"
+        written = os.write(self.descriptor, batch)
+        self.size += written
+        self.torn = written < len(batch)
+        batch.clear()
+
+    def _open(self) -> None:
+        self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self.size = os.fstat(self.descriptor).st_size
+
+    def _rotate(self) -> None:
+        os.close(self.descriptor)
+        self.descriptor = -1
+        names = [self.path, *(f"{self.path}.{age}" for age in range(1, self.max_files))]
+        if os.path.exists(names[-1]):
+            os.unlink(names[-1])
+        for age in reversed(range(1, len(names))):
+            if os.path.exists(names[age - 1]):
+                os.rename(names[age - 1], names[age])
+        self._open()
+
+
+def _switch_on(option: int) -> None:
+    prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined,arg-type,unused-ignore]
+    _ctypes.call_function(prctl, (option, 1, 0, 0, 0))
+
+
+def _spawn(
+    argv: list[bytes], env: dict[bytes, bytes], cwd: str, user: tuple[int, int] | None
+) -> tuple[int, dict[int, bytes], bytes]:
+    """The pid, the pipes that carry its output, and why it could not start, if so."""
+    out, err, failure = os.pipe(), os.pipe(), os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        step = f"cannot work in {cwd}"
+        try:
+            os.setsid()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(out[1], 1)
+            os.dup2(err[1], 2)
+            for number in _signal.valid_signals():
+                if _signal.getsignal(number) == _signal.SIG_IGN:
+                    _signal.signal(number, _signal.SIG_DFL)
+            if user:
+                for stream in (1, 2):  # Or else the task could not open /dev/stdout.
+                    os.fchown(stream, *user)
+                os.setgroups([])
+                os.setgid(user[1])
+                os.setuid(user[0])
+                _switch_on(_PR_SET_NO_NEW_PRIVS)
+            os.chdir(cwd)
+            step = f"cannot run {argv[0].decode(errors='replace')[:200]!r}"
+            _execute(argv, env)
+        except (OSError, ValueError) as error:
+            os.write(failure[1], f"{step}: {getattr(error, 'strerror', error)}".encode())
+        finally:
+            os._exit(127)
+    for pipe in (out, err, failure):
+        os.close(pipe[1])
+    return pid, {out[0]: b"stdout", err[0]: b"stderr"}, os.read(failure[0], 4096)
+
+
+def _execute(argv: list[bytes], env: dict[bytes, bytes]) -> None:
+    """Like `os.execvpe`, which imports a module that the task's user may not be able to read."""
+    program = argv[0]
+    if b"/" not in program:
+        places = (os.path.join(folder, program) for folder in env[b"PATH"].split(b":"))
+        program = next((p for p in places if os.access(p, os.X_OK) and os.path.isfile(p)), b"")
+    os.execve(program, argv, env)
+
+
+def _watch(task: int, streams: dict[int, bytes], log: _Log, alarm: int, heard: set[int]) -> int:
+    """Copies output until no descendant is left. Returns the task's exit code."""
+    code = None
+    alone = False
+    while True:
+        killing = _signal.SIGUSR2 in heard or (code is not None and _signal.SIGUSR1 not in heard)
+        if killing and not alone:
+            signal_each(descendants(os.getpid()), _signal.SIGKILL)
+        patience = 0 if alone else 0.05 if killing else None
+        ready = select.select([alarm, *streams], [], [], patience)[0]
+        if alone and not ready:
+            return code or 0
+        for descriptor in ready:
+            data = os.read(descriptor, _LONGEST_LINE)
+            if descriptor == alarm:
+                continue
+            if data:
+                log.write(streams[descriptor], data)
+            else:
+                del streams[descriptor]
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == task:
+                    code = os.waitstatus_to_exitcode(reaped[1])
+                    code = code if code >= 0 else 128 - code
+        except ChildProcessError:
+            alone = True
+
+
+def main() -> None:
+    heard: set[int] = set()
+    alarm, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    _signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
+    for name in ("SIGCHLD", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP"):
+        _signal.signal(getattr(_signal, name), lambda number, _: heard.add(number))
+    argv, env, cwd, user, status, log = marshal.loads(sys.stdin.buffer.read())
+    _switch_on(_PR_SET_CHILD_SUBREAPER)
+    task, streams, failure = _spawn(argv, env, cwd, user)
+    if failure:
+        os.waitpid(task, 0)
+        os.write(1, b"failed " + failure)
+        return
+    for tell in (
+        lambda: write_note(status, f"running {task}"),
+        lambda: os.write(1, b"running %d" % task),
+    ):
+        try:
+            tell()  # type: ignore[no-untyped-call]
+        except OSError:  # The disk is full, or the agent has died. The task goes on.
+            continue
+    os.close(1)
+    code = _watch(task, streams, _Log(*log), alarm, heard)
+    write_note(status, f"exited {code}")
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Turns a launch into a plan for a driver: placeholders, templates, secrets and folders."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ..schemas.agent_api import Launch
+from ..schemas.references import PLACEHOLDER
+from .driver import SetupError, TaskFile, TaskPlan, VolumeMount
+from .folder import PASSABLE, AgentFolder, make_folder
+from .templates import Templates
+
+
+def discovered_jobs(launch: Launch) -> list[str]:
+    return sorted({*launch.spec.discover, *launch.jobs})
+
+
+def _volumes(launch: Launch, folder: AgentFolder) -> list[VolumeMount]:
+    home = folder.of_volumes(launch.job, launch.index, launch.volume_id)
+    return [
+        VolumeMount(name, home / name, volume.path, volume.owner, volume.size)
+        for name, volume in launch.spec.volumes.items()
+    ]
+
+
+def context_of(launch: Launch, folder: AgentFolder) -> dict[str, Any]:
+    return {
+        "task": launch.model_dump(include={"index", "replacement", "joining"}),
+        "host": {"name": launch.host, "address": launch.address},
+        "volumes": {
+            volume.name: volume.path if launch.spec.image else str(volume.source)
+            for volume in _volumes(launch, folder)
+        },
+        **launch.model_dump(include={"ports", "tasks", "jobs"}),
+    }
+
+
+def substitute(text: str, context: dict[str, Any]) -> str:
+    def value_of(match: re.Match[str]) -> str:
+        value: Any = context
+        for key in match[1].split("."):
+            if key not in value:
+                raise SetupError(f"{match[0]} has no value: there is no {key!r}")
+            value = value[key]
+        return str(value)
+
+    return PLACEHOLDER.sub(value_of, text)
+
+
+def _secret(launch: Launch, name: str) -> str:
+    if name not in launch.secrets:
+        raise SetupError(f"the secret {name!r} is not set")
+    return launch.secrets[name]
+
+
+def plan_of(launch: Launch, folder: AgentFolder) -> TaskPlan:
+    """Without the files, which only preparing needs. Touches no disk."""
+    spec, context = launch.spec, context_of(launch, folder)
+    folders = folder.of_attempt(launch.job, launch.index, launch.generation)
+    env = {key: substitute(value, context) for key, value in spec.env.items()}
+    env |= {use.env: _secret(launch, name) for name, use in spec.secrets.items() if use.env}
+    return TaskPlan(
+        folders=folders,
+        spec=spec,
+        image_digest=launch.image_digest,
+        command=[substitute(word, context) for word in spec.command],
+        args=[substitute(word, context) for word in spec.args],
+        env=env,
+        files=[],
+        volumes=_volumes(launch, folder),
+        gpus=launch.gpus,
+        endpoints_folder=folder.endpoints / folders.root.name if discovered_jobs(launch) else None,
+    )
+
+
+async def files_of(launch: Launch, folder: AgentFolder, templates: Templates) -> list[TaskFile]:
+    files = []
+    for path, file in launch.spec.files.items():
+        text = file.text
+        if file.template:
+            text = await templates.render(path, text, context_of(launch, folder))
+        if not re.fullmatch("(0o?)?[0-7]{3}", file.mode):
+            raise SetupError(f"the mode {file.mode!r} of {path!r} is not like 0644")
+        files.append(TaskFile(path, text.encode(), int(file.mode, 8)))
+    for name, use in launch.spec.secrets.items():
+        if use.file:
+            files.append(TaskFile(use.file, _secret(launch, name).encode(), 0o400, secret=True))
+    return files
+
+
+def make_folders(plan: TaskPlan) -> None:
+    # A container's user needs no way in from the host, and a plain process must not find one.
+    way_in = 0o700 if plan.spec.image else PASSABLE
+    wanted: list[tuple[Path, int]] = [(plan.folders.root, way_in), (plan.folders.logs, 0o700)]
+    for volume in plan.volumes:
+        wanted += [(volume.source.parent, way_in), (volume.source, 0o755)]
+    if plan.endpoints_folder:
+        wanted.append((plan.endpoints_folder, 0o755))
+    for path, mode in wanted:
+        make_folder(path, mode)
+    if plan.volumes:
+        plan.volumes[0].source.parent.chmod(way_in)

@@ -1,0 +1,31 @@
+"""A power cut for one agent's tasks, without the agent."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .actions import action_monitor
+from .containers.driver import ContainerDriver
+from .containers.images import ImageStore
+from .containers.runtime import Container
+from .folder import AgentFolder
+from .monitored import Monitored
+
+
+def kill_tasks(agent_dir: Path) -> None:
+    """Kills every task and action of that folder, and undoes its mounts. Kill the agent first."""
+    with ThreadPoolExecutor(1) as thread:  # The caller may have an event loop of its own.
+        thread.submit(asyncio.run, _kill_all(AgentFolder(Path(agent_dir)))).result()
+
+
+async def _kill_all(folder: AgentFolder) -> None:
+    monitors = [action_monitor(run) for run in folder.actions.glob("*")]
+    containers = []
+    for root in folder.attempts.glob("*.*.*"):
+        job, index, generation = root.name.split(".")
+        folders = folder.of_attempt(job, int(index), int(generation))
+        if Container(folders).folder.exists():
+            containers.append(ContainerDriver(ImageStore(folder.images)).tear_down(folders))
+        else:
+            monitors.append(Monitored(root, folders.id))
+    await asyncio.gather(*containers, *(monitor.cut_power() for monitor in monitors))

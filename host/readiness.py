@@ -1,0 +1,44 @@
+"""`tw agent --check`: what a host has and lacks. It calls no server."""
+
+import os
+from dataclasses import dataclass
+
+from ..schemas.errors import BadInput
+from ..schemas.inventory import HostFacts
+from .actions import Actions
+from .containers.check import missing_for_containers
+from .facts import with_detected
+from .folder import AgentFolder
+from .settings import AgentSettings
+
+
+@dataclass(frozen=True)
+class Readiness:
+    facts: HostFacts
+    drivers: list[str]
+    actions: list[str]
+    # What keeps the agent from working at all, or as it is set up.
+    problems: list[str]
+    containers_lack: list[str]
+
+
+def check_host(settings: AgentSettings) -> Readiness:
+    folder = settings.folder
+    problems = []
+    lacks = missing_for_containers(folder, settings.containers)
+    drivers = [] if lacks else ["container"]
+    try:
+        if settings.process_driver and (settings.dev or settings.process_owner()):
+            drivers.append("process")
+    except BadInput as error:
+        problems.append(str(error))
+    if not drivers:
+        problems.append("no task can run: containers do not work, and the process driver is off")
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        problems.append(f"the agent cannot write to {existing}")
+    if "process" in drivers and not settings.dev:
+        closed = [p for p in (existing, *existing.parents) if not p.stat().st_mode & 0o001]
+        problems += [f"the user {settings.process_user} cannot pass through {p}" for p in closed]
+    actions = Actions(settings.actions, AgentFolder(folder).actions, boot_id="").available()
+    return Readiness(with_detected(settings.facts, folder), drivers, list(actions), problems, lacks)

@@ -1,0 +1,204 @@
+"""Collects the server's questions (logs, exec, probes) and answers them."""
+
+import asyncio
+import base64
+import contextlib
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+
+import httpx
+
+from ..schemas.errors import Refusal
+from ..schemas.relay import (
+    ANSWER_PATH,
+    MAX_CHUNK_BYTES,
+    POLL_PATH,
+    Answer,
+    Ask,
+    Chunk,
+    Exec,
+    Heard,
+    HttpProbe,
+    Poll,
+    Question,
+    Questions,
+    ReadLogs,
+    Stream,
+)
+from ..schemas.units import check_name, format_duration
+from .attempt import Attempt
+from .commands import exit_code, running
+from .driver import SetupError
+from .folder import AgentFolder, describe
+from .health import authority, port_of, request_target
+from .heartbeat import Session, wait_for_event
+from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE, http_client
+from .logs import LogReader, Piece
+from .plans import context_of, substitute
+from .supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+MAX_QUESTIONS = 256
+MAX_PROBE_BYTES = 4 * 1024**2
+_STILL_WORKING_SECONDS = 2.0
+_FOLLOW_PAUSE = 0.1
+
+Emit = Callable[[Stream, bytes], Awaitable[None]]
+# Does what was asked, emits its output, and returns its code.
+Answerer = Callable[[Ask, Emit], Awaitable[int | None]]
+
+
+class _Outbox:
+    """Holds about one answer's worth of output, and makes a faster writer wait."""
+
+    def __init__(self) -> None:
+        self.news = asyncio.Event()
+        self._room = asyncio.Event()
+        self._pieces: list[Piece] = []
+        self._size = 0
+
+    async def emit(self, stream: Stream, data: bytes) -> None:
+        step = MAX_CHUNK_BYTES // 4
+        for part in (data[start : start + step] for start in range(0, len(data), step)):
+            while (self._size + len(part)) * 4 // 3 >= MAX_CHUNK_BYTES:
+                self._room.clear()
+                await self._room.wait()
+            self._pieces.append((stream, part))
+            self._size += len(part)
+            self.news.set()
+
+    def take(self) -> list[Chunk]:
+        pieces, self._pieces, self._size = self._pieces, [], 0
+        self.news.clear()
+        self._room.set()
+        return [
+            Chunk(stream=stream, data=base64.b64encode(b"".join(data for _, data in run)).decode())
+            for stream, run in itertools.groupby(pieces, key=lambda piece: piece[0])
+        ]
+
+
+async def serve_questions(session: Session, answerer: Answerer) -> None:
+    under_way: set[asyncio.Task[None]] = set()
+
+    async def refuse(ask: Ask, emit: Emit) -> None:
+        raise SetupError(f"the host is answering {MAX_QUESTIONS} requests already")
+
+    try:
+        while True:
+            try:
+                poll = Poll(host=session.host)
+                batch = await session.link.call(POLL_PATH, poll, Questions, LONG_POLL_TIMEOUT)
+            except Refusal:
+                await asyncio.sleep(RETRY_PAUSE)
+                continue
+            for question in batch.questions:
+                how = answerer if len(under_way) < MAX_QUESTIONS else refuse
+                task = asyncio.create_task(_answer(session, question, how))
+                under_way.add(task)
+                task.add_done_callback(under_way.discard)
+    finally:
+        for task in under_way:
+            task.cancel()
+
+
+async def _answer(session: Session, question: Question, answerer: Answerer) -> None:
+    outbox = _Outbox()
+    work = asyncio.ensure_future(answerer(question.ask, outbox.emit))
+    work.add_done_callback(lambda _: outbox.news.set())
+    try:
+        while True:
+            await wait_for_event(outbox.news, _STILL_WORKING_SECONDS)
+            answer = Answer(host=session.host, id=question.id, chunks=outbox.take())
+            if work.done():
+                error = work.exception()
+                answer.done = True
+                answer.error = describe(error) if error else None
+                answer.code = None if error else work.result()
+            heard = await session.link.call(ANSWER_PATH, answer, Heard, LONG_POLL_TIMEOUT)
+            if answer.done or not heard.wanted:
+                return
+    except Refusal as error:
+        log.warning("cannot send an answer about %s: %s", question.ask.job, error)
+    finally:
+        work.cancel()
+
+
+class TaskAnswers:
+    def __init__(self, supervisor: Supervisor, folder: AgentFolder) -> None:
+        self._supervisor = supervisor
+        self._folder = folder
+
+    async def __call__(self, ask: Ask, emit: Emit) -> int | None:
+        attempt = self._supervisor.find(ask.job, ask.index, ask.generation)
+        if isinstance(ask, ReadLogs):
+            await self._logs(ask, attempt, emit)
+            return None
+        if attempt is None or attempt.record.handle is None:
+            raise SetupError(f"task {ask.index} of {ask.job} is not running")
+        try:
+            async with asyncio.timeout(ask.timeout):
+                if isinstance(ask, Exec):
+                    return await self._exec(ask, attempt, emit)
+                return await self._probe(ask, attempt, emit)
+        except TimeoutError:
+            limit = format_duration(ask.timeout or 0)
+            raise SetupError(f"it did not finish within {limit}") from None
+
+    async def _logs(self, ask: ReadLogs, attempt: Attempt | None, emit: Emit) -> None:
+        folder = self._folder.of_attempt(check_name(ask.job), ask.index, ask.generation).logs
+        if attempt is None and not folder.exists():
+            raise SetupError("this host has no logs of that attempt: they may have been collected")
+        with contextlib.closing(LogReader(folder, ask.stream)) as reader:
+            if ask.tail is not None:
+                await asyncio.to_thread(reader.skip_to_last, max(0, ask.tail))
+            while True:
+                last_look = not ask.follow or attempt is None or attempt.exited.is_set()
+                while pieces := await asyncio.to_thread(reader.read):
+                    for piece in pieces:
+                        await emit(*piece)
+                if last_look:
+                    return
+                await asyncio.sleep(_FOLLOW_PAUSE)
+
+    async def _exec(self, ask: Exec, attempt: Attempt, emit: Emit) -> int:
+        if not ask.command:
+            raise SetupError("there is no command to run")
+        context = context_of(attempt.launch, self._folder)
+        command = await attempt.exec_command([substitute(word, context) for word in ask.command])
+
+        async def copy(source: asyncio.StreamReader, stream: Stream) -> None:
+            while data := await source.read(64 * 1024):
+                await emit(stream, data)
+
+        async with running(command) as process:
+            assert process.stdin and process.stdout and process.stderr
+            process.stdin.write(base64.b64decode(ask.stdin))
+            process.stdin.close()
+            await asyncio.gather(copy(process.stdout, "stdout"), copy(process.stderr, "stderr"))
+            return await exit_code(process)
+
+    async def _probe(self, ask: HttpProbe, attempt: Attempt, emit: Emit) -> int:
+        launch = attempt.launch
+        if ask.port not in launch.ports:
+            raise SetupError(f"the task has no port {ask.port!r}")
+        place = authority(launch.address, port_of(launch, ask.port))
+        headers = {"Accept-Encoding": "identity"}
+        if ask.body.lstrip().startswith(("{", "[")):
+            headers["Content-Type"] = "application/json"
+        url = f"http://{place}{request_target(ask.path)}"
+        try:
+            async with (
+                http_client([url]) as http,
+                http.stream(
+                    ask.method, url, content=ask.body, headers=headers, timeout=None
+                ) as response,
+            ):
+                async for data in response.aiter_raw():
+                    if response.num_bytes_downloaded > MAX_PROBE_BYTES:
+                        raise SetupError(f"its answer is over {MAX_PROBE_BYTES // 1024**2} MiB")
+                    await emit("stdout", data)
+                return response.status_code
+        except httpx.HTTPError as error:
+            raise SetupError(f"{ask.method} {url} failed: {describe(error)}") from None

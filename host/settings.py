@@ -1,0 +1,155 @@
+"""The agent's settings, each read from a variable. Flags are turned into the same variables."""
+
+import json
+import os
+import pwd
+import shlex
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from ..schemas.errors import BadInput
+from ..schemas.inventory import HostFacts
+from .containers.settings import ContainerSettings
+
+DEFAULT_FOLDER = "/var/lib/opentwine-agent"
+# Where the systemd unit keeps the token.
+_CONFIGURATION = Path("/etc/opentwine")
+
+
+def _listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def server_urls(text: str) -> list[str]:
+    urls = [url.rstrip("/") for url in _listed(text)]
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            sound = False
+        if not sound:
+            raise BadInput(f"TW_URL: {url!r} is not an address like https://tw.example.com:7700")
+    return urls
+
+
+def _switch(env: Mapping[str, str], name: str) -> bool:
+    word = env.get(name, "0").lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise BadInput(f"{name} must be 1 or 0, not {word!r}")
+    return word in ("1", "true", "yes", "on")
+
+
+def _path(env: Mapping[str, str], name: str) -> Path | None:
+    if name not in env:
+        return None
+    if not Path(env[name]).exists():
+        raise BadInput(f"{name}: {env[name]} does not exist")
+    return Path(env[name]).absolute()
+
+
+def _facts(env: Mapping[str, str], flags: Mapping[str, Any]) -> HostFacts:
+    try:
+        said = {**json.loads(env.get("TW_AGENT_FACTS", "{}"))}
+        labels = {**said.get("labels", {}), **flags.get("labels", {})}
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"TW_AGENT_FACTS is not a JSON object of facts: {error}") from None
+    if unknown := sorted(said.keys() - HostFacts.model_fields.keys()):
+        known = ", ".join(HostFacts.model_fields)
+        raise BadInput(f"TW_AGENT_FACTS has no key {unknown[0]!r}: its keys are {known}")
+    said |= {**flags, "labels": labels}
+    said["name"] = (
+        env.get("TW_AGENT_NAME") or said.get("name") or socket.gethostname().split(".")[0].lower()
+    )
+    said["address"] = env.get("TW_AGENT_ADDRESS") or said.get("address")
+    try:
+        return HostFacts.model_validate(said)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first["msg"].removeprefix("Value error, ")
+        raise BadInput(f"the host's {first['loc'][0]}: {cause}") from None
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    urls: list[str]
+    token: str = field(repr=False)
+    # Empty: each server's own machine, at the port that enrolment tells.
+    gateways: list[str]
+    ca_file: Path | None
+    folder: Path
+    # What the operator has said. It overrides what is detected.
+    facts: HostFacts
+    process_driver: bool
+    process_user: str
+    actions: Path | None
+    dev: bool
+    containers: ContainerSettings
+    # Given to OpenTwine for volumes: a profile may format it.
+    data_device: Path | None
+    # Installs a profile's kernel arguments, and reboots.
+    reboot_command: list[str]
+
+    @classmethod
+    def read(cls, variables: Mapping[str, str], facts: Mapping[str, Any] | None = None) -> Self:
+        env = {name: value.strip() for name, value in variables.items() if value.strip()}
+        dev = _switch(env, "TW_AGENT_DEV")
+        token = env.get("TW_TOKEN", "")
+        if not (token.isascii() and token.isprintable()):
+            raise BadInput("TW_TOKEN holds characters that no token has")
+        folder = Path(env.get("TW_AGENT_DIR", DEFAULT_FOLDER)).resolve()
+        logins = _path(env, "TW_AGENT_REGISTRY_AUTH")
+        containers = ContainerSettings(
+            auth_file=logins,
+            insecure_registries=tuple(_listed(env.get("TW_AGENT_INSECURE_REGISTRIES", ""))),
+            image_folders=tuple(map(Path, _listed(env.get("TW_AGENT_IMAGE_FOLDERS", "")))),
+            dev=dev,
+            protected=tuple(path for path in (folder, _CONFIGURATION, logins) if path),
+        )
+        try:
+            reboot_command = shlex.split(env.get("TW_AGENT_REBOOT_COMMAND", ""))
+        except ValueError as error:
+            raise BadInput(f"TW_AGENT_REBOOT_COMMAND: {error}") from None
+        return cls(
+            urls=server_urls(env.get("TW_URL", "")),
+            token=token,
+            gateways=_listed(env.get("TW_TEMPORAL_ADDRESS", "")),
+            ca_file=_path(env, "TW_CA_FILE"),
+            folder=folder,
+            facts=_facts(env, facts or {}),
+            process_driver=dev or _switch(env, "TW_AGENT_PROCESS_DRIVER"),
+            process_user=env.get("TW_AGENT_PROCESS_USER", "nobody"),
+            actions=_path(env, "TW_AGENT_ACTIONS"),
+            dev=dev,
+            containers=containers,
+            data_device=_path(env, "TW_AGENT_DATA_DEVICE"),
+            reboot_command=reboot_command,
+        )
+
+    def require_server(self) -> None:
+        if not self.urls:
+            raise BadInput("the agent needs a server's address: set TW_URL or pass --url")
+        if not self.token:
+            raise BadInput(
+                "the agent needs its token in TW_TOKEN: make one with "
+                f"`tw token create --role host --host {self.facts.name}`"
+            )
+
+    def process_owner(self) -> tuple[int, int]:
+        """The uid and gid of plain processes outside the dev stack."""
+        if os.geteuid() != 0:
+            raise BadInput("the process driver needs root, to run tasks as another user")
+        name = self.process_user
+        try:
+            user = pwd.getpwuid(int(name)) if name.isdigit() else pwd.getpwnam(name)
+        except KeyError:
+            raise BadInput(f"TW_AGENT_PROCESS_USER: this host has no user {name!r}") from None
+        if user.pw_uid == 0:
+            raise BadInput("TW_AGENT_PROCESS_USER must be an unprivileged user, not root")
+        return user.pw_uid, user.pw_gid

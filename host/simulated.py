@@ -1,0 +1,123 @@
+"""A host that starts no process. `SIMULATE` in a task's `env` makes it `crash` or `unhealthy`."""
+
+import hashlib
+from typing import Any
+
+from .. import __version__
+from ..schemas.agent_api import PROTOCOL, AttemptReport, Enrolment, Launch
+from ..schemas.host_steps import (
+    ActionOutcome,
+    ApplyProfile,
+    Attempts,
+    FetchedImage,
+    FetchImage,
+    Leftover,
+    ProfileOutcome,
+    RunAction,
+    StepDone,
+    StopAttempts,
+    TearDown,
+    TornDown,
+)
+from ..schemas.inventory import HostFacts
+from .heartbeat import Session, next_serial
+from .link import ServerLink
+
+
+def _fate(launch: Launch) -> dict[str, Any]:
+    trouble = launch.spec.env.get("SIMULATE")
+    crash = {"exit_code": 1, "reason": "It exited with code 1 (simulated)."}
+    if trouble == "unhealthy":
+        return {"state": "running", "reason": "Its health check fails (simulated)."}
+    if launch.spec.type == "batch":
+        return {"state": "exited", **(crash if trouble == "crash" else {"exit_code": 0})}
+    if trouble == "crash":
+        return {"state": "backoff", "restarts": 1, **crash}
+    return {"state": "running", "healthy": True}
+
+
+class SimulatedTasks:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._slots: dict[tuple[str, int], AttemptReport] = {}
+        self._floors: dict[tuple[str, int], int] = {}
+
+    def reports(self) -> list[AttemptReport]:
+        return list(self._slots.values())
+
+    def _tell(self, job: str, index: int, generation: int, **fields: Any) -> AttemptReport:
+        last = self._slots.get((job, index))
+        serial = next_serial(last.serial if last else 0)
+        report = AttemptReport(job=job, index=index, generation=generation, serial=serial, **fields)
+        if last is None or last.generation <= generation:
+            self._slots[job, index] = report
+        self._session.publish(report)
+        return report
+
+    def _end_up_to(self, job: str, index: int, generation: int) -> None:
+        self._floors[job, index] = max(generation, self._floors.get((job, index), -1))
+        last = self._slots.get((job, index))
+        if last and last.generation <= generation and last.state != "exited":
+            self._tell(job, index, last.generation, state="exited", exit_code=0)
+
+    async def make_root_filesystem(self, request: Attempts) -> StepDone:
+        return StepDone()
+
+    async def start(self, request: Attempts) -> StepDone:
+        for launch in await self._session.launches(request):
+            slot, generation = (launch.job, launch.index), launch.generation
+            if slot in self._slots and self._slots[slot].generation == generation:
+                continue
+            if generation <= self._floors.get(slot, -1):
+                self._tell(*slot, generation, state="exited")
+                continue
+            self._end_up_to(*slot, generation - 1)
+            self._tell(*slot, generation, **_fate(launch))
+        return StepDone()
+
+    async def stop(self, request: StopAttempts) -> StepDone:
+        for one in request.attempts:
+            self._end_up_to(request.job, one.index, one.generation)
+            last = self._slots.get((request.job, one.index))
+            if last and last.generation == one.generation:
+                self._session.publish(last)
+            else:
+                self._tell(request.job, one.index, one.generation, state="exited")
+        return StepDone()
+
+    async def discard(self, leftovers: list[Leftover]) -> None:
+        for leftover in leftovers:
+            slot = (leftover.job, leftover.index)
+            self._end_up_to(*slot, leftover.generation)
+            if slot in self._slots and self._slots[slot].generation <= leftover.generation:
+                del self._slots[slot]
+
+    async def tear_down(self, request: TearDown) -> TornDown:
+        await self.discard(request.leftovers)
+        return TornDown(gone=request.leftovers)
+
+
+class SimulatedHost:
+    def __init__(self, facts: HostFacts, link: ServerLink) -> None:
+        enrolment = Enrolment(
+            protocol=PROTOCOL,
+            version=__version__,
+            agent_id=f"simulated-{facts.name}",
+            facts=facts.model_copy(
+                update={"kind": "simulated", "address": facts.address or "127.0.0.1"}
+            ),
+            drivers=["process", "container"],
+        )
+        # Its tasks last only as long as this object, so each one is a new boot.
+        self.session = Session(link, enrolment, boot_id=str(next_serial(0)))
+        self.tasks = SimulatedTasks(self.session)
+
+    async def fetch_image(self, request: FetchImage) -> FetchedImage:
+        made_up = f"sha256:{hashlib.sha256(request.image.encode()).hexdigest()}"
+        return FetchedImage(digest=request.digest or made_up)
+
+    async def apply_profile(self, request: ApplyProfile) -> ProfileOutcome:
+        return ProfileOutcome(state="verified", private=True)
+
+    async def run_action(self, request: RunAction) -> ActionOutcome:
+        return ActionOutcome(state="succeeded", detail="simulated")

@@ -1,0 +1,142 @@
+"""Every slot on this host, and the orders that the control plane gives about them."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterable
+
+from ..schemas.agent_api import AttemptReport
+from ..schemas.errors import Refusal, Unavailable
+from ..schemas.host_steps import Attempts, Leftover, StepDone, StopAttempts, TearDown, TornDown
+from ..schemas.units import check_name
+from .attempt import Attempt, Surroundings
+from .folder import describe, remove_tree
+from .records import Intent, SlotRecord, read_slots
+from .slot import Slot
+
+log = logging.getLogger(__name__)
+
+# How long a step waits for its outcome before it leaves the rest to heartbeats.
+PATIENCE = 2.0
+# A late command must also get a launch from the server, so tombstones need not last for ever.
+TOMBSTONE_SECONDS = 30 * 86400
+
+
+class Supervisor:
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._slots: dict[tuple[str, int], Slot] = {}
+        self._removals: dict[tuple[str, int, int, int | None], asyncio.Task[bool]] = {}
+
+    def resume(self) -> None:
+        """Carries on with whatever is on the disk."""
+        for record in read_slots(self._around.folder):
+            self._slots[record.job, record.index] = Slot(record, self._around)
+
+    def _slot(self, job: str, index: int) -> Slot:
+        if (job, index) not in self._slots:
+            record = SlotRecord(job=check_name(job), index=index)
+            self._slots[job, index] = Slot(record, self._around)
+        return self._slots[job, index]
+
+    def attempts(self) -> list[Attempt]:
+        return [attempt for slot in self._slots.values() for attempt in slot.attempts.values()]
+
+    def find(self, job: str, index: int, generation: int) -> Attempt | None:
+        slot = self._slots.get((job, index))
+        return slot.attempts.get(generation) if slot else None
+
+    def reports(self) -> list[AttemptReport]:
+        return [attempt.record.report for attempt in self.attempts()]
+
+    async def make_root_filesystem(self, request: Attempts) -> StepDone:
+        done = await self._admit(request, "prepare")
+        found = (self.find(request.job, one.index, one.generation) for one in request.attempts)
+        attempts = [attempt for attempt in found if attempt]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE):
+                for attempt in attempts:
+                    await attempt.tried.wait()
+        return StepDone(error=done.error or next((a.fault for a in attempts if a.fault), None))
+
+    async def start(self, request: Attempts) -> StepDone:
+        return await self._admit(request, "run")
+
+    async def _admit(self, request: Attempts, intent: Intent) -> StepDone:
+        job = request.job
+        new = [a for a in request.attempts if self._slot(job, a.index).needs_launch(a.generation)]
+        if new:
+            try:
+                launches = await self._around.session.launches(Attempts(job=job, attempts=new))
+            except Unavailable:
+                raise
+            except Refusal as error:
+                return StepDone(error=f"the server gave no launch: {describe(error)}")
+            for launch in launches:
+                self._slot(launch.job, launch.index).admit(launch, intent)
+        return await self._record(self._slot(job, one.index) for one in request.attempts)
+
+    async def stop(self, request: StopAttempts) -> StepDone:
+        for one in request.attempts:
+            self._slot(request.job, one.index).stop(one.generation, request.kill_after)
+            if attempt := self.find(request.job, one.index, one.generation):
+                report = attempt.record.report
+                if report.state == "exited":  # The asker has evidently not heard.
+                    self._around.session.publish(report)
+        return await self._record(self._slot(request.job, one.index) for one in request.attempts)
+
+    async def _record(self, slots: Iterable[Slot]) -> StepDone:
+        outcomes = await asyncio.gather(*(slot.save() for slot in slots), return_exceptions=True)
+        return StepDone(error=next((describe(error) for error in outcomes if error), None))
+
+    async def discard(self, leftovers: list[Leftover]) -> None:
+        for leftover in leftovers:
+            self._removal(leftover)
+
+    async def tear_down(self, request: TearDown) -> TornDown:
+        removals = [(leftover, self._removal(leftover)) for leftover in request.leftovers]
+        if removals:
+            await asyncio.wait([task for _, task in removals], timeout=PATIENCE)
+        return TornDown(gone=[one for one, task in removals if task.done() and task.result()])
+
+    def _removal(self, leftover: Leftover) -> asyncio.Task[bool]:
+        key = (leftover.job, leftover.index, leftover.generation, leftover.delete_volume)
+        if key not in self._removals or self._removals[key].done():
+            slot = self._slot(leftover.job, leftover.index)
+            slot.remove_up_to(leftover.generation)
+            self._removals[key] = asyncio.create_task(self._remove(slot, leftover))
+        return self._removals[key]
+
+    async def _remove(self, slot: Slot, leftover: Leftover) -> bool:
+        if lives := [life for known, life in slot.lives.items() if known <= leftover.generation]:
+            await asyncio.wait(lives)
+        launches = [record.launch for record in slot.record.attempts.values() if record.launch]
+        in_use = {launch.volume_id for launch in launches if launch.spec.volumes}
+        try:
+            if leftover.delete_volume is not None and leftover.delete_volume not in in_use:
+                folder = self._around.folder
+                volumes = folder.of_volumes(leftover.job, leftover.index, leftover.delete_volume)
+                await asyncio.to_thread(remove_tree, volumes)
+            await slot.save()
+        except OSError as error:
+            log.warning("cannot tear down %s.%d: %s", leftover.job, leftover.index, describe(error))
+            return False
+        return True
+
+    def tidy(self) -> None:
+        self._removals = {key: task for key, task in self._removals.items() if not task.done()}
+        for key, slot in list(self._slots.items()):
+            with contextlib.suppress(OSError):
+                if (
+                    not slot.attempts
+                    and time.time() - slot.path.stat().st_mtime > TOMBSTONE_SECONDS
+                ):
+                    slot.path.unlink()
+                    del self._slots[key]
+
+    async def close(self) -> None:
+        for removal in self._removals.values():
+            removal.cancel()
+        await asyncio.gather(*(slot.close() for slot in self._slots.values()))
+        self._around.templates.close()

@@ -1,0 +1,64 @@
+"""Sandboxed Jinja, with bounds on time, memory and the size of the result."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from .driver import SetupError
+
+MAX_BYTES = 4 * 1024**2
+CPU_SECONDS = 2
+_IDLE_SECONDS = 30
+_RENDERER = Path(__file__).with_name("template_renderer.py")
+
+
+class Templates:
+    """Keeps one renderer while there is work for it."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self._renderer: asyncio.subprocess.Process | None = None
+        self._idle: asyncio.TimerHandle | None = None
+
+    async def render(self, name: str, text: str, context: dict[str, Any]) -> str:
+        async with self._turn:
+            if self._idle:
+                self._idle.cancel()
+            try:
+                answer = await self._ask([text, context, MAX_BYTES, CPU_SECONDS])
+            except BaseException:
+                self.close()
+                raise
+            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
+        if "error" in answer:
+            raise SetupError(f"the template {name!r} cannot be rendered: {answer['error']}")
+        return answer["text"]
+
+    async def _ask(self, request: list[Any]) -> dict[str, str]:
+        if self._renderer is None or self._renderer.returncode is not None:
+            self._renderer = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", _RENDERER),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                env={k: v for k, v in os.environ.items() if not k.startswith("TW_")},
+                limit=8 * MAX_BYTES,
+            )
+        renderer = self._renderer
+        assert renderer.stdin and renderer.stdout
+        renderer.stdin.write(json.dumps(request).encode() + b"\n")
+        if line := await renderer.stdout.readline():
+            return dict(json.loads(line))
+        if await renderer.wait() == -signal.SIGXCPU:
+            return {"error": f"it takes more than {CPU_SECONDS} s of CPU time"}
+        return {"error": f"the renderer ended with code {renderer.returncode}"}
+
+    def close(self) -> None:
+        if self._renderer:
+            with contextlib.suppress(ProcessLookupError):
+                self._renderer.kill()
+            self._renderer = None
