@@ -1,0 +1,285 @@
+"""Stock clients and raw calls, through the gateway to a real Temporal."""
+
+import asyncio
+import json
+import uuid
+from datetime import timedelta
+
+import pytest
+import temporalio.api.workflowservice.v1 as api
+from grpc import StatusCode
+from temporalio import activity, workflow
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.common import RawValue, RetryPolicy, WorkflowIDConflictPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from opentwine.schemas.names import CALLER_HEADER
+from opentwine.web.gateway.server import MAX_HOST_CALLS, MAX_REQUEST_BYTES
+from opentwine.workers.dev.tools import TEMPORAL, find_tool
+from support.gateway import CALLERS, running_gateway
+from support.waiting import eventually
+
+METHODS = [name for name in vars(api.WorkflowServiceServicer) if name[0].isupper()]
+
+
+@workflow.defn(name="JobRollout")
+class Rollout:
+    """Calls one activity if given a queue, or else waits to be promoted."""
+
+    def __init__(self):
+        self.promoted = False
+
+    @workflow.run
+    async def run(self, order: dict) -> dict:
+        outcome = {"caller": json.loads(workflow.info().headers[CALLER_HEADER].data)}
+        if "queue" not in order:
+            await workflow.wait_condition(lambda: self.promoted)
+            return outcome
+        try:
+            reply = await workflow.execute_activity(
+                "Work",
+                order.get("do"),
+                task_queue=order["queue"],
+                result_type=RawValue,
+                schedule_to_close_timeout=timedelta(minutes=2),
+                retry_policy=RetryPolicy(maximum_attempts=1),
+            )
+        except ActivityError as error:
+            return outcome | {"error": str(error.cause)}
+        return outcome | {"reply": reply.payload.data.decode()}
+
+    @workflow.update
+    def promote(self) -> str:
+        self.promoted = True
+        return "promoted"
+
+    @workflow.query
+    def progress(self) -> str:
+        return "waiting"
+
+
+@activity.defn(name="Work")
+async def work(do: str) -> str:
+    activity.heartbeat("working")
+    if do == "fail":
+        raise ApplicationError("it broke")
+    return "x" * 1_500_000 if do == "ramble" else "done"
+
+
+@pytest.fixture
+async def gateway(temporal, claims):
+    async with running_gateway(temporal.address, claims.port()) as running:
+        yield running
+
+
+@pytest.fixture
+async def scheduler(temporal):
+    client = await Client.connect(temporal.address)
+    runner = UnsandboxedWorkflowRunner()
+    async with Worker(client, task_queue="opentwine", workflows=[Rollout], workflow_runner=runner):
+        yield
+
+
+async def start(gateway, order, token="red-operator", **options):
+    client = await gateway.client(token)
+    options.setdefault("id", f"rollout/red/{uuid.uuid4()}")
+    return await client.start_workflow("JobRollout", order, task_queue="opentwine", **options)
+
+
+def poll(queue):
+    return api.PollActivityTaskQueueRequest(namespace="default", task_queue={"name": queue})
+
+
+async def take_task(gateway, token, queue):
+    reply = await gateway.call(token, "PollActivityTaskQueue", poll(queue), timeout=70)
+    return api.PollActivityTaskQueueResponse.FromString(reply).task_token
+
+
+async def test_a_stock_client_starts_follows_and_updates_a_rollout(gateway, scheduler):
+    rollout = await start(gateway, {})
+    assert (await rollout.describe()).status == WorkflowExecutionStatus.RUNNING
+    assert await rollout.query("progress") == "waiting"
+    assert await rollout.execute_update("promote") == "promoted"
+    assert await rollout.result() == {"caller": "id-red-operator"}
+    paged = [event async for event in rollout.fetch_history_events(page_size=1)]
+    assert paged == list((await rollout.fetch_history()).events)
+    assert len(paged) > 5
+
+
+async def test_a_second_start_cannot_terminate_the_first(gateway, scheduler):
+    rollout = await start(gateway, {})
+    terminate = WorkflowIDConflictPolicy.TERMINATE_EXISTING
+    with pytest.raises(WorkflowAlreadyStartedError) as refusal:
+        await start(gateway, {}, id=rollout.id, id_conflict_policy=terminate)
+    assert refusal.value.run_id == rollout.result_run_id
+    assert (await rollout.describe()).status == WorkflowExecutionStatus.RUNNING
+
+
+async def test_another_team_is_told_that_it_may_not(gateway, scheduler):
+    rollout = await start(gateway, {})
+    theirs = (await gateway.client("blue-operator")).get_workflow_handle(rollout.id)
+    for attempt in (theirs.describe, theirs.fetch_history, lambda: theirs.execute_update("abort")):
+        with pytest.raises(RPCError, match=r"\(for blue\) may not"):
+            await attempt()
+
+
+@pytest.mark.parametrize(
+    ("token", "queue"), [("host-1", "host/host-1"), ("red-controller", "controller/red/db")]
+)
+async def test_a_stock_worker_answers_fails_and_shuts_down(gateway, scheduler, token, queue):
+    async def outcome(do):
+        return await (await start(gateway, {"queue": queue, "do": do})).result()
+
+    async with Worker(await gateway.client(token), task_queue=queue, activities=[work]):
+        assert (await outcome("answer"))["reply"] == '"done"'
+        assert (await outcome("fail"))["error"] == "it broke"
+        assert "the limit is 1048576" in (await outcome("ramble"))["error"]
+
+
+async def test_a_task_can_be_answered_on_another_server_but_not_by_another_host(
+    gateway, scheduler, temporal, claims
+):
+    rollout = await start(gateway, {"queue": "host/host-2"})
+    reply = api.RespondActivityTaskCompletedRequest(
+        namespace="default", task_token=await take_task(gateway, "host-2", "host/host-2")
+    )
+    method = "RespondActivityTaskCompleted"
+    async with running_gateway(temporal.address, claims.port()) as other:
+        assert await other.status("host-1", method, reply) == StatusCode.PERMISSION_DENIED
+        assert await other.status("host-2", method, reply) == StatusCode.OK
+    assert (await rollout.result())["reply"] == ""
+
+
+UNDECODABLE = {"payloads": [{"metadata": {"encoding": b"who/knows"}, "data": b"?"}] * 2}
+
+
+@pytest.mark.parametrize(
+    ("method", "fields", "expected"),
+    [
+        ("RespondActivityTaskCompleted", {"result": UNDECODABLE}, {"reply": "?"}),
+        (
+            "RespondActivityTaskFailed",
+            {"failure": {"message": "odd", "application_failure_info": {"details": UNDECODABLE}}},
+            {"error": "odd"},
+        ),
+    ],
+)
+async def test_an_undecodable_answer_wedges_no_workflow(
+    gateway, scheduler, method, fields, expected
+):
+    rollout = await start(gateway, {"queue": "controller/red/odd"})
+    task = await take_task(gateway, "red-controller", "controller/red/odd")
+    reply = getattr(api, f"{method}Request")(namespace="default", task_token=task, **fields)
+    await gateway.call("red-controller", method, reply)
+    assert await asyncio.wait_for(rollout.result(), 60) == {"caller": "id-red-operator"} | expected
+
+
+async def test_every_method_with_every_role(gateway):
+    """No request names a queue, a workflow or a task, so nothing that needs one may pass."""
+    everyone = {"GetSystemInfo", "DescribeNamespace"}
+    workers = {"RecordWorkerHeartbeat", "ShutdownWorker"}
+    admins = {
+        "CountWorkflowExecutions",
+        "DescribeSchedule",
+        "DescribeTaskQueue",
+        "DescribeWorkflowExecution",
+        "GetWorkflowExecutionHistory",
+        "ListClosedWorkflowExecutions",
+        "ListOpenWorkflowExecutions",
+        "ListSchedules",
+        "ListWorkflowExecutions",
+        "PollWorkflowExecutionUpdate",
+        "QueryWorkflow",
+    }
+    assert len(METHODS) > 100
+    for token, caller in CALLERS.items():
+        passed = set()
+        for method in METHODS:
+            request = getattr(api, f"{method}Request", api.GetSystemInfoRequest)()
+            if hasattr(request, "namespace"):
+                request.namespace = "default"
+            if await gateway.status(token, method, request) != StatusCode.PERMISSION_DENIED:
+                passed.add(method)
+        expected = everyone | (set() if caller.role == "reader" else workers)
+        assert passed == expected | (admins if caller.role == "admin" else set()), token
+    for token in (None, "unknown"):
+        statuses = {await gateway.status(token, method, b"") for method in METHODS}
+        assert statuses == {StatusCode.UNAUTHENTICATED}
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "status"),
+    [
+        (
+            "/temporal.api.operatorservice.v1.OperatorService/DeleteNamespace",
+            b"",
+            "PERMISSION_DENIED",
+        ),
+        ("/other.Service/GetSystemInfo", b"", "PERMISSION_DENIED"),
+        ("StartWorkflowExecution", b"\xff\xff", "INVALID_ARGUMENT"),
+        ("StartWorkflowExecution", bytes(MAX_REQUEST_BYTES + 1), "RESOURCE_EXHAUSTED"),
+    ],
+    ids=["operator service", "unknown service", "not protobuf", "too large"],
+)
+async def test_odd_calls_are_refused_even_for_an_admin(gateway, method, body, status):
+    assert await gateway.status("admin", method, body) == StatusCode[status]
+
+
+async def test_a_host_cannot_hold_more_calls_than_its_limit(gateway):
+    polls = [
+        gateway.call("host-1", "PollActivityTaskQueue", poll("host/host-1"), timeout=70)
+        for _ in range(MAX_HOST_CALLS + 1)
+    ]
+    refused, *_ = await eventually(lambda: [call for call in polls if call.done()])
+    assert await refused.code() == StatusCode.RESOURCE_EXHAUSTED
+    assert await gateway.status("host-2", "GetSystemInfo", b"") == StatusCode.OK
+    for call in polls:
+        call.cancel()
+    await eventually(lambda: gateway.status("host-1", "GetSystemInfo", b""), holds=is_ok)
+
+
+async def test_outages_are_told_as_passing_and_do_pass(gateway, temporal):
+    gateway.database_is_up = False
+    assert await gateway.status("admin", "GetSystemInfo", b"") == StatusCode.UNAVAILABLE
+    gateway.database_is_up = True
+    assert await gateway.status("admin", "GetSystemInfo", b"") == StatusCode.OK
+    temporal.stop()
+    try:
+        assert await gateway.status("admin", "GetSystemInfo", b"") == StatusCode.UNAVAILABLE
+    finally:
+        temporal.start()
+    await eventually(lambda: gateway.status("admin", "GetSystemInfo", b""), holds=is_ok)
+
+
+def is_ok(status):
+    return status == StatusCode.OK
+
+
+async def test_the_temporal_cli_works(gateway, scheduler, tmp_path):
+    program = find_tool(TEMPORAL)
+
+    async def cli(*arguments, token="red-operator"):
+        process = await asyncio.create_subprocess_exec(
+            *[program, "workflow", *arguments],
+            *["--address", gateway.address, "--api-key", token, "--tls=false"],
+            env={"HOME": str(tmp_path)},
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        output = (await process.communicate())[0].decode()
+        assert process.returncode == 0, output
+        return output
+
+    rollout = ["--type", "JobRollout", "--task-queue", "opentwine", "--input"]
+    first = ["--workflow-id", "rollout/red/cli"]
+    await cli("start", *first, *rollout, "{}")
+    assert "JobRollout" in await cli("describe", *first)
+    assert "waiting" in await cli("query", *first, "--name", "progress")
+    assert "promoted" in await cli("update", "execute", *first, "--name", "promote")
+    assert "id-red-operator" in await cli("show", *first, "--follow")
+    async with Worker(await gateway.client("host-1"), task_queue="host/host-1", activities=[work]):
+        order = '{"queue": "host/host-1", "do": "answer"}'
+        assert "COMPLETED" in await cli("execute", *first, *rollout, order)
+    assert "rollout/red/cli" in await cli("list", token="admin")
