@@ -13,16 +13,16 @@ files:
       data='{{ volumes.data }}/etcd'
       peer='http://{{ host.address }}:{{ ports.peer }}'
       client='http://{{ host.address }}:{{ ports.client }}'
-      {% if task.joining and tasks | length > 1 %}
-      state=existing
-      # Scale-in keeps volumes, so a slot that is added again finds the data of a removed member.
       others='{% for t in tasks if t.index != task.index %}{{ t.address }}:{{ t.ports.client }}{{ "" if loop.last else "," }}{% endfor %}'
-      if [ -d "$data" ] && etcdctl --endpoints "$others" member list | grep -qF "unstarted, , $peer,"; then
+      state={{ "existing" if task.joining and tasks | length > 1 else "new" }}
+      # If the cluster expects a new member here, the data is that of a removed one, such as a
+      # scale-in leaves behind. It is set aside, not deleted.
+      if [ -d "$data" ] && [ -n "$others" ] &&
+        etcdctl --endpoints "$others" --dial-timeout 1s --command-timeout 1s member list 2>&1 |
+        grep -qF "unstarted, , $peer,"; then
         mv "$data" "$data.removed-$(date +%s)"
+        state=existing
       fi
-      {% else %}
-      state=new
-      {% endif %}
       # The controller checks the quorum itself. etcd's stricter check would refuse to replace
       # one lost member while a second is down.
       exec etcd --name 'etcd-{{ task.index }}' --data-dir "$data" \

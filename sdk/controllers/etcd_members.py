@@ -4,6 +4,7 @@ Everything is worked out from the list as it stands, so a change that was cut sh
 acknowledgement was refused, is finished by the next call and never made twice.
 """
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
@@ -25,7 +26,7 @@ class Member(Message):
 
 @dataclass(frozen=True)
 class Change:
-    verb: Literal["add", "remove", "promote"]
+    verb: Literal["add", "remove", "promote", "update"]
     body: dict[str, object]
 
 
@@ -66,7 +67,7 @@ def changes_for(request: Request, view: View, roster: Roster, operation: Operati
 
 
 def overdue_changes(request: Request, view: View, roster: Roster) -> list[Change]:
-    """Promote a learner that has caught up, or seat a task that was moved without asking."""
+    """Promote a learner that has caught up, or follow a task whose place changed without asking."""
     slots = roster.slots(request, view.leader)
     for member in roster.members:
         if member.learner and slots.get(member.id) in view.caught_up:
@@ -75,12 +76,18 @@ def overdue_changes(request: Request, view: View, roster: Roster) -> list[Change
         return []
     decided = {op.task for op in request.pending if op.kind == "move" or leaves(op)}
     for task in request.tasks:
-        stranded = task.index in request.unhealthy and task.index not in view.answering | decided
-        if stranded and not any(_peer_port(member, task) for member in roster.members):
-            try:
+        if task.index in decided or any(_peer_port(member, task) for member in roster.members):
+            continue
+        with contextlib.suppress(Unsafe):
+            url = _peer_url(request, view, roster, task)
+            host_part = url.rpartition(":")[0] + ":"
+            for member in roster.members:
+                same_host = any(old.startswith(host_part) for old in member.peer_urls)
+                if same_host and member.name and slots.get(member.id) == task.index:
+                    # Only the port has changed, so the member still has its data.
+                    return [Change("update", {"ID": str(member.id), "peerURLs": [url]})]
+            if task.index in request.unhealthy and task.index not in view.answering:
                 return _seat(request, view, roster, task.index, task)
-            except Unsafe:
-                continue
     return []
 
 

@@ -75,7 +75,7 @@ def plan_stops(request: Request, answers: Mapping[int, Answer], draining: bool =
         index, answer = operation.task, answers[operation.task]
         # What is down and silent may be an earlier task that is still restarting.
         ranked = answer.primary or answer.order is not None
-        earlier = {i for i in down if answers[i].rank < answer.rank} if not dead else dead
+        earlier = dead or {i for i in down if answers[i].rank < answer.rank}
         repair = index in down and not answer.primary
         if answer.rank > first and not repair:
             continue

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from ...schemas.taskcontrol import Request, Response, Task
 from ..access import TaskAccess
-from ..controller import Controller, approve, hold
+from ..controller import Controller, approve
 from . import wire
-from .quorum import LOOK_AGAIN, Unsafe, View, changes_membership, next_turn
+from .quorum import LOOK_AGAIN, Turn, Unsafe, View, changes_membership, next_turn
 from .zookeeper_members import Change, Ensemble
 
 LOOK_TIMEOUT = 2.0
@@ -49,31 +49,39 @@ class ZooKeeper(Controller):
     async def decide(self, request: Request) -> Response:
         if request.count == 0:
             return approve(request.pending)
-        try:
-            return await self._take_turn(request)
-        except (Unsafe, wire.NoAnswer) as obstacle:
-            return hold(str(obstacle), retry_after=LOOK_AGAIN)
-
-    async def _take_turn(self, request: Request) -> Response:
         view, statuses = await self._look(request)
         turn = next_turn(request, view)
-        # Repairs in place need no membership, and may be what makes it readable again.
-        repairs = turn.operations and all(
-            op.task not in view.serving and not changes_membership(op) for op in turn.operations
-        )
-        if self.reconfig and view.leader is not None and not repairs:
-            tasks = {task.index: task for task in request.tasks}
-            ensemble = await _ensemble(tasks[view.leader], statuses)
-            if overdue := ensemble.overdue_change(request, view):
-                await self._change(tasks, view, statuses, overdue)
-                return hold(f"task {overdue.index} has just joined", retry_after=LOOK_AGAIN)
-            if len(request.tasks) > request.count:
-                view = replace(view, members=view.members.intersection(ensemble.servers))
-                turn = next_turn(request, view)
-            for operation in filter(changes_membership, turn.operations):
-                if change := ensemble.change_for(view, operation):
-                    await self._change(tasks, view, statuses, change)
+        if self.reconfig and view.leader is not None:
+            try:
+                turn = await self._keep_membership(request, view, statuses)
+            except (Unsafe, wire.NoAnswer) as obstacle:
+                # A repair or a new release may be just what makes reconfig work again.
+                cures = tuple(
+                    op
+                    for op in turn.operations
+                    if op.kind == "restart"
+                    and (op.cause == "rollout" or op.task not in view.serving)
+                )
+                turn = Turn(cures, str(obstacle))
         return approve(turn.operations, turn.reason, retry_after=LOOK_AGAIN)
+
+    async def _keep_membership(
+        self, request: Request, view: View, statuses: dict[int, _Status]
+    ) -> Turn:
+        """The next turn, with the change of membership that it needs already made."""
+        assert view.leader is not None
+        tasks = {task.index: task for task in request.tasks}
+        ensemble = await _ensemble(tasks[view.leader], statuses)
+        if overdue := ensemble.overdue_change(request, view):
+            await self._change(tasks, view, statuses, overdue)
+            return Turn((), f"the ensemble has just taken in task {overdue.index}")
+        if len(request.tasks) > request.count:
+            view = replace(view, members=view.members.intersection(ensemble.servers))
+        turn = next_turn(request, view)
+        for operation in filter(changes_membership, turn.operations):
+            if change := ensemble.change_for(view, operation):
+                await self._change(tasks, view, statuses, change)
+        return turn
 
     async def _look(self, request: Request) -> tuple[View, dict[int, _Status]]:
         statuses = await self._statuses(request.tasks)
