@@ -14,8 +14,7 @@ JOB = """
 kind: job
 name: sleeper
 count: 1
-task:
-  command: [sh, -c, "(setsid sleep 3000 &); exec sleep 3001"]
+command: [sh, -c, "(setsid sleep 3000 &); exec sleep 3001"]
 """
 
 
@@ -107,6 +106,7 @@ def test_a_killed_stack_is_cleaned_up_and_a_stopped_one_leaves_nothing(new_stack
     env, orphans = stack.env, everything_in(stack)
     assert task in orphans
     stack.down(signal.SIGKILL)
+    wait_until(lambda: not (stack.folder / "env").exists())
 
     stack.options = {}
     stack.up()

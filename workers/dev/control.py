@@ -34,7 +34,10 @@ def ask(folder: Path, command: str, **arguments: Any) -> Any:
 
 
 @contextlib.contextmanager
-def serving(folder: Path, commands: dict[str, Callable[..., Any]]) -> Iterator[None]:
+def serving(folder: Path, *handlers: Callable[..., Any]) -> Iterator[None]:
+    """Each handler is a command, under its own name."""
+    commands = {handler.__name__: handler for handler in handlers}
+
     def answer(connection: socket.socket) -> None:
         with contextlib.suppress(OSError), connection, connection.makefile("rb") as requests:
             try:

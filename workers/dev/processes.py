@@ -147,6 +147,15 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def remove_at_death(path: Path) -> None:
+    """Also after SIGKILL: a shell waits for the end of a pipe that only this process holds."""
+    watched, _held = os.pipe()
+    command = ["/bin/sh", "-c", 'read _; rm -f "$0"', str(path)]
+    actions = [(os.POSIX_SPAWN_DUP2, watched, 0)]
+    os.posix_spawn(command[0], command, {"PATH": os.defpath}, file_actions=actions, setsid=True)
+    os.close(watched)
+
+
 def kill_descendants() -> None:
     # Again and again, since one may fork while the others are being killed.
     for _ in range(20):

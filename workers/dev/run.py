@@ -17,7 +17,7 @@ from ...schemas.inventory import HostFacts
 from . import control
 from .claims import Claims
 from .hosts import DEFAULT_HOSTS, MAX_FLEET_AGENTS, plan_hosts
-from .processes import Processes, Stopping, adopt_orphans, write_privately
+from .processes import Processes, Stopping, adopt_orphans, remove_at_death, write_privately
 from .stack import DevStack, cut_all_power
 from .state import Network, Options, State
 
@@ -55,8 +55,8 @@ def _serve(stack: DevStack, inventory: list[HostFacts]) -> None:
     began = time.monotonic()
     _say(f"Starting the dev stack in {stack.folder}")
     stack.start_all(inventory)
-    commands = {"crash": stack.crash, "start": stack.start, "pids": stack.pids}
-    with control.serving(stack.folder, commands):
+    with control.serving(stack.folder, stack.crash, stack.start, stack.pids):
+        remove_at_death(stack.folder / "env")
         env = stack.env()
         write_privately(stack.folder / "env", "".join(f"{k}={v}\n" for k, v in env.items()))
         _say(

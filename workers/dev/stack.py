@@ -203,8 +203,7 @@ class DevStack:
         facts = self._facts(name, number)
         folder = self.folder / "hosts" / name
         folder.mkdir(parents=True, exist_ok=True)
-        env = plain_environment() | {
-            "TW_URL": self._urls(first=number - 1),
+        env = self._host_environment(first_server=number - 1) | {
             "TW_TOKEN": self.state.host_tokens[name],
             "TW_AGENT_NAME": name,
             "TW_AGENT_DIR": str(folder),
@@ -228,10 +227,7 @@ class DevStack:
             for host in self.simulated
         ]
         write_privately(listing, json.dumps(hosts))
-        env = plain_environment() | {
-            "TW_URL": self._urls(first=0),
-            "TW_TEMPORAL_ADDRESS": self._address("server/gateway"),
-        }
+        env = self._host_environment(first_server=0)
         self.processes.start(_SIMULATOR, [*_module("simulated"), str(listing)], env)
         self._await_hosts(_SIMULATOR, [host.name for host in self.simulated], since)
 
@@ -282,9 +278,13 @@ class DevStack:
     def _address(self, listener: str) -> str:
         return f"{self.network.address}:{self.state.ports[listener]}"
 
-    def _urls(self, first: int) -> str:
-        first %= len(self.servers)
-        return ",".join(map(self.url, self.servers[first:] + self.servers[:first]))
+    def _host_environment(self, first_server: int) -> dict[str, str]:
+        first = first_server % len(self.servers)
+        servers = self.servers[first:] + self.servers[:first]
+        return plain_environment() | {
+            "TW_URL": ",".join(map(self.url, servers)),
+            "TW_TEMPORAL_ADDRESS": ",".join(self._address(f"{name}/gateway") for name in servers),
+        }
 
     def _shared_settings(self) -> dict[str, str]:
         return {
