@@ -5,6 +5,7 @@ down. A second name for the file keeps what was replaced, until the agent files 
 """
 
 import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def keep_parts(log: Path, limits: Logs) -> None:
         if spare.exists() and not (log.exists() and spare.samefile(log)):
             names = [spare, *(log.with_name(f"{log.name}.{n}") for n in range(1, limits.max_files))]
             names[-1].unlink(missing_ok=True)
-            for newer, older in reversed(list(zip(names, names[1:], strict=False))):
+            for newer, older in reversed(list(itertools.pairwise(names))):
                 if newer.exists():
                     newer.rename(older)
         if not spare.exists():

@@ -58,7 +58,6 @@ class _Platform(Message):
 class _Descriptor(Message):
     digest: str = Field(pattern=f"^{DIGEST.pattern}$")
     size: int = 0
-    media_type: str = Field(default="", alias="mediaType")
     urls: list[str] | None = None
     platform: _Platform = Field(default_factory=_Platform)
 
@@ -79,7 +78,6 @@ class Pull:
         self._scratch = scratch
         self._settings = settings
         self._source = str(reference)
-        self._layers: list[_Descriptor] = []
         self._digest = ""
 
     async def resolve(self) -> str:
@@ -96,16 +94,15 @@ class Pull:
             manifest = await self._select(fitting[0].digest)
         if manifest.config is None:
             raise BadImage("its manifest is neither OCI nor Docker's version 2: push it again")
-        self._layers = manifest.layers or []
-        if any(part.urls for part in (manifest.config, *self._layers)):
+        layers = manifest.layers or []
+        if any(part.urls for part in (manifest.config, *layers)):
             raise BadImage("it has layers that are to be fetched from other addresses")
-        return sum(max(layer.size, 0) for layer in self._layers)
+        return sum(max(layer.size, 0) for layer in layers)
 
     async def unpack(self) -> ImageConfig:
-        # umoci cannot read zstd.
-        zstd = any("zstd" in layer.media_type for layer in self._layers)
-        packing = "--dest-compress-format=gzip" if zstd else "--dest-oci-accept-uncompressed-layers"
-        options = ["--quiet", "--remove-signatures", packing, *self._access("src-")]
+        # umoci reads only gzip reliably. Layers that come that way are copied as they are.
+        packing = ["--dest-compress-format=gzip", "--dest-compress-level=1"]
+        options = ["--quiet", "--remove-signatures", *packing, *self._access("src-")]
         await self._skopeo(
             "copy", *options, self._source, "oci:layout:image", timeout=_LONGEST_PULL
         )

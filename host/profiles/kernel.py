@@ -5,9 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from ...schemas.units import KIB
-
 CPU = "sys/devices/system/cpu"
+ONLY_IN_THE_FIRST_NAMESPACE = Path("/proc/sys/net/core/netdev_max_backlog")
 _MADE_UP_CPUFREQ = {
     "boost": "1",
     "policy0/affected_cpus": "0",
@@ -24,8 +23,9 @@ class ProfileError(Exception):
 class Kernel:
     """Paths are relative, such as `proc/sys/vm/swappiness`."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, memory: int | None = None) -> None:
         self.root = root
+        self.memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def read(self, path: str) -> str:
         """Of a choice such as `always [madvise] never`, the chosen word."""
@@ -54,14 +54,13 @@ class PrivateKernel(Kernel):
     """Copies each file from the machine when it is first used, and never writes to the machine.
 
     It refuses what the kernel plainly would: unknown and read-only settings, text for a number,
-    a choice that is not on offer, more huge pages than there is memory.
+    and a choice that is not on offer.
     """
 
     def __init__(self, root: Path, memory: int | None = None) -> None:
-        super().__init__(root)
+        super().__init__(root, memory)
         if root.resolve() == Path("/"):
             raise ValueError("a private copy of /proc/sys and /sys needs a folder of its own")
-        self._memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         machine = Kernel(Path("/"))
         policies = machine.find(f"{CPU}/cpufreq/policy*/scaling_governor")
         for path in policies:
@@ -88,8 +87,6 @@ class PrivateKernel(Kernel):
             valid = True
         if not valid:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        if pages := re.search(r"hugepages-([0-9]+)kB/nr_hugepages$", path):
-            value = str(max(min(int(value), self._memory // (int(pages[1]) * KIB)), 0))
         file.write_text(f"{value}\n")
 
     def _file(self, path: str) -> Path:
@@ -110,7 +107,7 @@ class NamespaceKernel(PrivateKernel):
     """For a test host in a network namespace: `net.*` is real, and the rest is private."""
 
     def __init__(self, root: Path, memory: int | None = None) -> None:
-        if os.readlink("/proc/self/ns/net") == os.readlink("/proc/1/ns/net"):
+        if ONLY_IN_THE_FIRST_NAMESPACE.exists():
             raise ValueError("this process has no network namespace of its own")
         super().__init__(root, memory)
 

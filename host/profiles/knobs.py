@@ -9,6 +9,7 @@ from ...schemas.units import KIB, parse_bytes
 from .kernel import CPU, Kernel, ProfileError
 
 _SYSCTL = re.compile(r"[\w-]+([./][\w@:+-]+)+", re.ASCII)
+_LARGEST_HUGE_SHARE = 0.98
 # Setting one of a pair zeroes the other, and only setting that other one again undoes it.
 _PAIRS = [
     ("dirty_bytes", "dirty_ratio"),
@@ -50,6 +51,9 @@ def knobs_of(profile: ProfileSpec | None, kernel: Kernel) -> list[Knob]:
         path = f"sys/kernel/mm/hugepages/hugepages-{parse_bytes(size) // KIB}kB/nr_hugepages"
         if not kernel.exists(path):
             raise ProfileError(f"this host has no huge pages of {size}")
+        # The kernel would take every free page before it gave up, and starve the agent.
+        if count * parse_bytes(size) > kernel.memory * _LARGEST_HUGE_SHARE:
+            raise ProfileError(f"{count} huge pages of {size} would leave this host no memory")
         knobs.append(Knob(f"the number of {size} huge pages", path, str(count)))
     if profile.transparent_hugepages:
         path = "sys/kernel/mm/transparent_hugepage/enabled"

@@ -11,7 +11,7 @@ from .data_disk import DataDisk, Device, NoDevice, SimulatedDevice
 from .kernel import Kernel, NamespaceKernel, PrivateKernel
 from .switch import Switch
 
-# real: changes the machine. private: changes a copy under `root`, and simulates reboots and formats.
+# real: changes the machine. private: changes a copy under `root`, simulating reboots and formats.
 # namespace: as private, but `net.*` is set in the network namespace that the agent runs in.
 Mode = Literal["real", "private", "namespace"]
 
