@@ -1,6 +1,7 @@
 """What each column of a fleet file means, and how its cells are read."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -30,7 +31,7 @@ class Column:
 
 
 def _text(cell: str, _: ReadNumber) -> Value:
-    return cell
+    return unicodedata.normalize("NFC", cell)
 
 
 def _lower(cell: str, _: ReadNumber) -> Value:

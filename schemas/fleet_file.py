@@ -23,6 +23,8 @@ MAX_FLEET_BYTES = 256 * MIB
 MAX_HOSTS = 2_000_000
 
 _MAX_COLUMNS = 1000
+# Two spellings of one place would count as two failure domains.
+_PLACES = ("datacenter", "power_domain", "rack")
 # How much more than its own size a file may come to through aliases.
 _MAX_EXPANSION = 20
 
@@ -49,7 +51,12 @@ def iter_fleet(data: bytes, filename: str) -> Iterator[HostFacts]:
     problems = Problems(filename)
     rows = _table_rows if _is_table(data, filename) else _tree_rows
     first_lines: dict[str, int] = {}
+    spellings: dict[tuple[str, str], str] = {}
     for line, fields in rows(data, problems):
+        for field in _PLACES:
+            place = fields.get(field, "")
+            if (first := spellings.setdefault((field, place.lower()), place)) != place:
+                problems.add(line, f"{field}: {quoted(place)} is spelt {quoted(first)} above")
         try:
             host = HostFacts.model_validate(fields)
         except ValidationError as error:

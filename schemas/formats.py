@@ -101,8 +101,8 @@ def _check_image(text: str) -> str:
     if len(text) > 1024:
         raise ValueError("an image's reference may have 1,024 characters")
     if colon and transport in _LOCAL_TRANSPORTS:
-        if not rest or rest[0] in "-:" or rest.startswith("//") or _CONTROL.search(rest):
-            raise ValueError(f"{quoted(text)} needs a path on the host, as in {transport}:/srv/app")
+        if not re.match("/[^/]", rest) or _CONTROL.search(rest):
+            raise ValueError(f"{quoted(text)} needs an absolute path, as in {transport}:/srv/app")
     elif rest.startswith("//"):
         raise ValueError(f"leave the scheme out: did you mean {quoted(rest[2:])}?")
     elif colon and transport in _OTHER_TRANSPORTS:
@@ -135,11 +135,6 @@ EnvName = Annotated[
     ),
 ]
 FileMode = Annotated[Text, _form(r"(0o?)?[0-7]{3}", "is not a mode: write it like 0644 or 0755")]
-Owner = Annotated[
-    Text,
-    _form(r"[0-9]+(:[0-9]+)?", "is not an owner: use numbers, as UID or UID:GID"),
-    AfterValidator(_check_ids),
-]
 User = Annotated[
     Text,
     _form(rf"{_ACCOUNT}(:{_ACCOUNT})?", "is not a user: write USER or USER:GROUP, by name or id"),

@@ -9,12 +9,15 @@ from .encoding import decode, tidy
 from .mistakes import quoted
 from .problems import Problems
 
+MAX_DEPTH = 32
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+
 # Kind, line, text (a scalar's, or an alias's name) and anchor. `bare` is a scalar without quotes.
-Kind = Literal["map", "list", "end", "bare", "quoted", "alias"]
+Kind = Literal["map", "list", "end", "bare", "quoted", "null", "alias"]
 Event = tuple[Kind, int, str, str | None]
 
 _JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[\[\]{}\n]|[^\s,:\[\]{}"]+')
-_JSON_BRACKETS: dict[str, Kind] = {"{": "map", "[": "list", "}": "end", "]": "end"}
+_JSON_KINDS: dict[str, Kind] = {"{": "map", "[": "list", "}": "end", "]": "end", "null": "null"}
 _BLANKS = re.compile(r"[ \t\n]*")
 
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
@@ -26,6 +29,7 @@ _HINTS = (
     (r"^ *\t", "indent with spaces, not tabs"),
     (f"[{_CURLY_QUOTES}]", _USE_STRAIGHT_QUOTES),
     (f"[{_ODD_SPACES}]", _USE_PLAIN_SPACES),
+    (r"^```", "remove the Markdown fence around the document"),
     (r"^(<{7}|>{7})", "a merge conflict is left in the file"),
     (r'"[^"]*\\[^"\\nt]', "inside double quotes write \\\\ for a backslash, or use single quotes"),
     (r"\$\{|\{\{|[ \[,][*&@`%:]|^[^{\[]*: [^{\[]*: ", _USE_QUOTES),
@@ -54,7 +58,8 @@ def _refusing_damage(events: Iterator[Event], problems: Problems) -> Iterator[Ev
 
 def _is_json(text: str, problems: Problems) -> bool:
     """True for one JSON value or several in a row."""
-    if not re.match(r"\s*[\[{]", text):
+    must_be = problems.filename.lower().endswith(".json") and not re.search("(?m)^---", text)
+    if not must_be and not re.match(r"\s*[\[{]", text):
         return False
     checker = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)
     position = 0
@@ -65,7 +70,7 @@ def _is_json(text: str, problems: Problems) -> bool:
         # Too deep for any limit, which the reader of the events will report with its line.
         return False
     except json.JSONDecodeError as error:
-        if problems.filename.lower().endswith(".json") and "\n---" not in text:
+        if must_be:
             cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
             problems.stop(error.lineno, f"not valid JSON: {cause}{_json_hint(text, error.pos)}")
         return False
@@ -96,7 +101,7 @@ def _json_events(text: str) -> Iterator[Event]:
         elif token == "\n":
             line += 1
         else:
-            yield _JSON_BRACKETS.get(token, "bare"), line, token, None
+            yield _JSON_KINDS.get(token, "bare"), line, token, None
 
 
 def _yaml_events(text: str, problems: Problems) -> Iterator[Event]:
@@ -148,7 +153,11 @@ def _explain(error: Any, text: str) -> tuple[int, str]:
     context = error.context or ""
     # An unclosed quote or bracket, or a missing colon, is noticed only on a later line.
     at = began if re.search("quoted|flow [sm]|simple key", context) else noticed
-    suspects = [lines[noticed][:2000], lines[at][:2000]]
+    if "nesting depth" in error.problem:
+        return at + 1, TOO_DEEP
+    suspects = [lines[number][:2000] for number in (noticed, at)]
+    if ":\u00a0" in lines[at - 1] and at:
+        return at, _USE_PLAIN_SPACES
     hints = (hint for pattern, hint in _HINTS if any(re.search(pattern, s) for s in suspects))
     hint = next(hints, "check the indentation, and that quotes and brackets are closed")
     later = f" on line {noticed + 1}" if at != noticed else ""

@@ -23,6 +23,7 @@ _MAX_TITLE_ROWS = 50
 _MAX_COLUMNS = 1000
 
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_TOTAL = re.compile("(?=[A-Z])(?i:(grand |sub)?totals?|sum):?")
 _LEADING_NUMBER = re.compile("[0-9.,]+")
 # What Excel writes in Western locales, by the code that "surrogateescape" gives each byte.
 _WINDOWS_1252 = {
@@ -123,12 +124,18 @@ class Table:
         try:
             for start, end, cells in _rows(self._text, self._separator, skip=self._header_end):
                 line = end
-                is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
                 # Files that were joined together repeat their header.
-                if any(cells) and not is_comment and cells != self.titles:
+                if any(cells) and cells != self.titles and not _is_remark(cells):
                     yield start, cells
         except csv.Error as error:
             self._problems.stop(line + 1, f"not valid CSV ({error}): check the row's quotes")
+
+
+def _is_remark(cells: list[str]) -> bool:
+    """A comment, or a row of sums."""
+    if cells[0].startswith("#"):
+        return not any(cells[1:])
+    return bool(_TOTAL.fullmatch(cells[0])) and all(_readings(c) for c in cells[1:] if c)
 
 
 # The first line, the last line and the cells.

@@ -15,7 +15,6 @@ from .formats import (
     Image,
     Line,
     MountPath,
-    Owner,
     Signal,
     UrlPath,
     User,
@@ -116,7 +115,7 @@ class SecretUse(Spec):
 class Volume(Spec):
     path: MountPath
     size: _Size = 0
-    owner: Owner | None = None
+    owner: User | None = None
     movable: bool = False
 
 

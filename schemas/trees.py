@@ -6,15 +6,17 @@ from typing import Any
 
 from .mistakes import Location, describe
 from .problems import Problems
-from .syntax import Event, read_events
-
-MAX_DEPTH = 32
+from .syntax import MAX_DEPTH, TOO_DEEP, Event, read_events
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 
 
 class Blank(str):
     """An unquoted `null`, `~` or nothing: text in a text field, and "not said" elsewhere."""
+
+
+class JsonNull(Blank):
+    """Usually written by a program that had no value, so it is text only in a list or a mapping."""
 
 
 class _Map(dict[str, Any]):
@@ -87,7 +89,7 @@ def _expanded(events: Iterator[Event], problems: Problems, limits: Limits) -> It
                 values += 1
                 characters += len(event[2])
             if depth > MAX_DEPTH:
-                problems.stop(line, f"nested deeper than the limit of {MAX_DEPTH} levels")
+                problems.stop(line, TOO_DEEP)
             if values > limits.values or characters > limits.characters:
                 problems.stop(
                     line,
@@ -115,6 +117,8 @@ class _Builder:
             return self._map(line, location)
         if kind == "list":
             return self._list(line, location)
+        if kind == "null":
+            return JsonNull(text)
         if kind == "bare" and text in _NULLS:
             return Blank(text)
         return self._words.setdefault(text, text)

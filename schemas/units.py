@@ -92,10 +92,10 @@ def format_duration(seconds: float) -> str:
 
 def parse_cores(value: Any) -> float:
     text = str(value).strip()
-    match = re.fullmatch(_NUMBER + "(m?)", text)
+    match = re.fullmatch(_NUMBER + "([eE][+-]?[0-9]{1,2})?(m?)", text)
     if not match:
         raise ValueError(f"{text[:40]!r} is not a number of cores: write it like 2, 0.5 or 500m")
-    milli = Decimal(match[1]) * (1 if match[2] else 1000)
+    milli = Decimal(match[1] + (match[2] or "")) * (1 if match[3] else 1000)
     if milli != int(milli):
         raise ValueError(f"{text} is finer than a thousandth of a core")
     if milli > _MAX_CORES * 1000:

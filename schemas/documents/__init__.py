@@ -15,7 +15,8 @@ from ..maintenance import MaintenanceSpec
 from ..mistakes import MAX_MISTAKES, Mistakes, describe, quoted, suggest
 from ..pool import EntitlementSpec, ProfileSpec
 from ..problems import Problems
-from ..trees import MAX_DEPTH, Limits, Tree, read_trees
+from ..syntax import MAX_DEPTH, TOO_DEEP
+from ..trees import Limits, Tree, read_trees
 from ..units import KIB, MIB
 from .validation import validate
 
@@ -138,7 +139,7 @@ def _check_shape(document: object) -> None:
             raise Mistakes([((), _TOO_LARGE)])
         if isinstance(value, dict | list):
             if depth > MAX_DEPTH:
-                raise Mistakes([((), f"nested deeper than the limit of {MAX_DEPTH} levels")])
+                raise Mistakes([((), TOO_DEEP)])
             pending += ((item, depth + 1) for item in value)
         if isinstance(value, dict):
             pending += ((item, depth + 1) for item in value.values())

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ..base import Spec
 from ..mistakes import MAX_MISTAKES, Location, Mistake, Mistakes, closest, quoted, suggest
 from ..problems import cause_of
-from ..trees import Blank
+from ..trees import Blank, JsonNull
 
 _Model = TypeVar("_Model", bound=Spec)
 
@@ -96,8 +96,9 @@ class _Cleaner:
                 if NoneType in forms or field.default_factory is not None:
                     continue
                 # An empty `count:` is more likely a variable that was not set than a wish for 1.
-                if not item or forms != (str,):
-                    self.mistakes.append((location, "has no value: give it one, or leave it out"))
+                if not item or isinstance(item, JsonNull) or forms != (str,):
+                    advice = "give it one" + ("" if field.is_required() else ", or leave it out")
+                    self.mistakes.append((location, f"has no value: {advice}"))
                     continue
             cleaned[key] = self.clean(item, field.annotation, location)
         return cleaned
