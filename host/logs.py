@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..schemas.relay import Stream
+from .containers.log_parts import SPARE_NAME
 from .driver import LOG_NAME
 from .folder import remove_tree
 
@@ -57,11 +58,12 @@ class LogReader:
     def _open_newer(self) -> bool:
         known = {os.fstat(file.fileno()).st_ino for file in self._files}
         newer: dict[int, BinaryIO] = {}
-        for age in itertools.count():
+        newest = (LOG_NAME, SPARE_NAME)
+        for name in itertools.chain(newest, (f"{LOG_NAME}.{age}" for age in itertools.count(1))):
             try:
-                file = (self._folder / (f"{LOG_NAME}.{age}" if age else LOG_NAME)).open("rb")
+                file = (self._folder / name).open("rb")
             except FileNotFoundError:
-                if age:
+                if name not in newest:
                     break
                 continue
             inode = os.fstat(file.fileno()).st_ino

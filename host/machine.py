@@ -1,7 +1,6 @@
 """A real host: its drivers, supervisor, images, profiles and actions, put together."""
 
 import asyncio
-import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable
@@ -39,12 +38,7 @@ _TIDY_SECONDS = 60.0
 def _profile_mode(settings: AgentSettings) -> Mode:
     if not settings.dev:
         return "real"
-    # A dev host that was started in a network namespace of its own may change that one.
-    with contextlib.suppress(OSError):
-        own, *others = (os.readlink(f"/proc/{pid}/ns/net") for pid in ("self", os.getppid(), 1))
-        if own not in others:
-            return "namespace"
-    return "private"
+    return "namespace" if settings.own_network else "private"
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:

@@ -90,6 +90,8 @@ class AgentSettings:
     process_user: str
     actions: Path | None
     dev: bool
+    # A dev host in a network namespace of its own, where profiles really set `net.*`.
+    own_network: bool
     containers: ContainerSettings
     # Given to OpenTwine for volumes: a profile may format it.
     data_device: Path | None
@@ -127,6 +129,7 @@ class AgentSettings:
             process_user=env.get("TW_AGENT_PROCESS_USER", "nobody"),
             actions=_path(env, "TW_AGENT_ACTIONS"),
             dev=dev,
+            own_network=_switch(env, "TW_AGENT_OWN_NETWORK"),
             containers=containers,
             data_device=_path(env, "TW_AGENT_DATA_DEVICE"),
             reboot_command=reboot_command,

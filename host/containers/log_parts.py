@@ -10,10 +10,13 @@ import os
 from pathlib import Path
 
 from ...schemas.task import Logs
+from ..driver import LOG_NAME
+
+SPARE_NAME = f".{LOG_NAME}.spare"
 
 
 def keep_parts(log: Path, limits: Logs) -> None:
-    spare = log.with_name(f".{log.name}.spare")
+    spare = log.with_name(SPARE_NAME)
     # A full disk must not end the watch on the task.
     with contextlib.suppress(OSError):
         if spare.exists() and not (log.exists() and spare.samefile(log)):
@@ -37,4 +40,4 @@ def begin_run(log: Path, limits: Logs) -> None:
 
 def end_run(log: Path, limits: Logs) -> None:
     keep_parts(log, limits)
-    log.with_name(f".{log.name}.spare").unlink(missing_ok=True)
+    log.with_name(SPARE_NAME).unlink(missing_ok=True)

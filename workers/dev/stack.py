@@ -216,6 +216,7 @@ class DevStack:
         if place := self.network.hosts.get(name):
             # `ip netns exec` would also mount a new /sys, in which runc finds no cgroups.
             command = ["nsenter", f"--net={place.namespace}", *command]
+            env["TW_AGENT_OWN_NETWORK"] = "1"
         self.processes.start(name, command, env)
         self._await_hosts(name, [name], since)
 
