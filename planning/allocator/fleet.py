@@ -3,54 +3,40 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
+from .index import Index
 from .model import Choice, Demand, Host, Shape
-from .tables import Codes, Ints, grown
+from .packing import Waste, Workload
+from .tables import GPU_PART, GPUS, KIND, OWNER, PROFILE, WHOLE_GPU, Codes, Ints, grown
+from .traits import Kinds, Owners, Places
 
-WHOLE_GPU = 1000
-# Columns of `Fleet.room` and `Fleet.size`.
-CPU, MEMORY, DISK = range(3)
-# Columns of `Fleet.traits`.
-OWNER, KIND, PROFILE, CLOSED, DOMAIN, RACK = range(6)
-# The code of no owner.
-FREE = 0
-
-_CHUNK = 8192
-
-
-class Kind(NamedTuple):
-    """What like hosts have in common."""
-
-    labels: tuple[tuple[str, str], ...]
-    drivers: frozenset[str]
-    gpu_model: str
-    gpus: int
+_CHUNK = 4096
 
 
 class Fleet:
-    """Hosts by name. Use it from one thread at a time."""
+    """Hosts by name. Use it from one thread at a time. `seed` breaks ties among equal hosts."""
 
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed
         self.rows: dict[str, int] = {}
         self.names: list[str] = []
+        # By row; tables.py names the columns.
         self.size: Ints = np.zeros((0, 3), np.int64)
-        self.room: Ints = np.zeros((0, 3), np.int64)
-        self.gpu_room: Ints = np.zeros((0, 0), np.int16)
+        self.room: Ints = np.zeros((0, 5), np.int64)
         self.traits: Ints = np.zeros((0, 6), np.int32)
-        self.owners: Codes[tuple[str | None, str | None]] = Codes((None, None))
-        self.kinds: Codes[Kind] = Codes()
+        self.gpu_room: Ints = np.zeros((0, 0), np.int16)
+        self.owners = Owners()
+        self.kinds = Kinds()
+        self.places = Places()
         self.profiles: Codes[str | None] = Codes()
         self.closures: Codes[str] = Codes("")
-        self.datacenters: Codes[str] = Codes()
-        self.domains: Codes[tuple[str, str]] = Codes()
-        self.racks: Codes[tuple[int, str]] = Codes()
-        self.datacenter_of: Ints = np.zeros(0, np.int32)
-        self.workload: Counter[Shape] = Counter()
+        self.index = Index()
         self._vacant: list[int] = []
+        self._workload = Workload()
+        self._hosts_of_kind: Ints = np.zeros(0, np.int64)
+        self._waste: Waste | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,20 +52,26 @@ class Fleet:
 
     def remove(self, names: Iterable[str]) -> None:
         """Forgets hosts. Unknown names are ignored."""
-        self._vacant += [self.rows.pop(name) for name in list(names) if name in self.rows]
+        rows = [self.rows.pop(name) for name in list(names) if name in self.rows]
+        np.subtract.at(self._hosts_of_kind, self.traits[rows, KIND], 1)
+        self.index.drop(rows)
+        self._vacant += rows
+        for row in rows:
+            self.names[row] = ""
 
     def observe(self, shape: Shape, count: int = 1) -> None:
         """Records submitted tasks, so that packing leaves room for more of their like."""
-        self.workload[shape] += count
+        if self._workload.add(shape, count):
+            self._waste = None
 
     def host(self, name: str) -> Host:
         row = self.rows[name]
         owner, kind_code, profile, closed, domain, rack = self.traits[row].tolist()
-        kind = self.kinds.values[kind_code]
+        kind = self.kinds.codes.values[kind_code]
         cpu, memory, disk = self.size[row].tolist()
-        cpu_used, memory_used, disk_used = (self.size[row] - self.room[row]).tolist()
-        user, lender = self.owners.values[owner]
-        datacenter, power_domain = self.domains.values[domain]
+        cpu_used, memory_used, disk_used = (self.size[row] - self.room[row, :3]).tolist()
+        user, lender = self.owners.codes.values[owner]
+        datacenter, power_domain = self.places.domains.values[domain]
         return Host(
             name=name,
             cpu=cpu,
@@ -87,8 +79,8 @@ class Fleet:
             disk=disk,
             datacenter=datacenter,
             power_domain=power_domain,
-            rack=self.racks.values[rack][1],
-            labels=dict(kind.labels),
+            rack=self.places.racks.values[rack][1],
+            labels=self.kinds.labels(kind_code, row),
             gpu_model=kind.gpu_model,
             gpus_used=tuple((WHOLE_GPU - self.gpu_room[row, : kind.gpus]).tolist()),
             cpu_used=cpu_used,
@@ -103,57 +95,68 @@ class Fleet:
 
     def take(self, demand: Demand, choices: Sequence[Choice]) -> None:
         """Applies an allocation: the hosts join the pool, take its profile and hold the tasks."""
+        if not choices:
+            return
         shape = demand.shape
-        rows = np.array([self.rows[choice.host] for choice in choices], np.intp)
-        np.subtract.at(self.room, rows, (shape.cpu, shape.memory, shape.disk))
+        tasks = Counter(self.rows[choice.host] for choice in choices)
+        rows = np.array(list(tasks), np.intp)
+        self.room[rows, :3] -= np.outer(list(tasks.values()), (shape.cpu, shape.memory, shape.disk))
         if shape.gpu:
-            for row, choice in zip(rows, choices, strict=True):
-                self.gpu_room[row, list(choice.gpus)] -= min(shape.gpu, WHOLE_GPU)
-        self.traits[rows, OWNER] = self.owners.code((demand.pool, None))
+            for choice in choices:
+                for gpu in choice.gpus:
+                    self.gpu_room[self.rows[choice.host], gpu] -= min(shape.gpu, WHOLE_GPU)
+            self._sum_up_gpus(rows)
+        self.traits[rows, OWNER] = self.owners.encode([(demand.pool, None)])[0]
         self.traits[rows, PROFILE] = self.profiles.code(demand.profile)
+        self.index.file(rows, self.traits, self.room)
 
     def find(self, names: Iterable[str]) -> Ints:
         """The rows of those of the hosts that are known."""
         rows = self.rows
         return np.array([rows[name] for name in names if name in rows], np.intp)
 
+    def present(self, rows: Ints) -> Ints:
+        """The rows without those of removed hosts."""
+        return rows[~np.isin(rows, self._vacant)] if self._vacant else rows
+
+    def waste(self) -> Waste:
+        """The packing policy's estimates for the workload known so far."""
+        kinds = self.kinds.codes.values
+        if self._waste is None or not self._waste.covers(len(kinds), len(self)):
+            self._waste = Waste(self._workload, kinds, self._hosts_of_kind[: len(kinds)])
+        return self._waste
+
     def _write(self, hosts: list[Host]) -> None:
+        # Whatever a bad host can make fail comes before the first change.
         amounts = np.array(
             [(h.cpu, h.memory, h.disk, h.cpu_used, h.memory_used, h.disk_used) for h in hosts],
             np.int64,
         )
-        traits = self._encode(hosts)
+        gpu_room = _gpu_room(hosts)
+        np.subtract.at(self._hosts_of_kind, self.traits[self.find(h.name for h in hosts), KIND], 1)
         rows = np.array([self._row(host.name) for host in hosts], np.intp)
-        self._reserve(max(len(host.gpus_used) for host in hosts))
-        self.size[rows] = amounts[:, :3]
-        self.room[rows] = amounts[:, :3] - amounts[:, 3:]
-        self.traits[rows] = traits
-        if width := self.gpu_room.shape[1]:
-            absent = (WHOLE_GPU,) * width
-            used = [(*host.gpus_used, *absent)[:width] for host in hosts]
-            self.gpu_room[rows] = WHOLE_GPU - np.array(used, np.int16)
-
-    def _encode(self, hosts: list[Host]) -> Ints:
-        known = len(self.domains)
-        domains = self.domains.encode([(h.datacenter, h.power_domain) for h in hosts])
-        if added := self.domains.values[known:]:
-            codes = self.datacenters.encode(datacenter for datacenter, _ in added)
-            self.datacenter_of = np.append(self.datacenter_of, codes)
-        kinds = [
-            Kind(
-                tuple(sorted(h.labels.items())), frozenset(h.drivers), h.gpu_model, len(h.gpus_used)
-            )
-            for h in hosts
-        ]
         columns = [
             self.owners.encode([(h.user, h.lender) for h in hosts]),
-            self.kinds.encode(kinds),
+            self.kinds.encode(hosts, rows),
             self.profiles.encode([h.profile for h in hosts]),
             self.closures.encode([h.closed for h in hosts]),
-            domains,
-            self.racks.encode(zip(domains, [h.rack for h in hosts], strict=True)),
+            *self.places.encode(hosts),
         ]
-        return np.array(columns, np.int32).T
+        self._reserve(gpus=gpu_room.shape[1])
+        self.traits[rows] = np.array(columns, np.int32).T
+        np.add.at(self._hosts_of_kind, self.traits[rows, KIND], 1)
+        self.size[rows] = amounts[:, :3]
+        self.room[rows, :3] = amounts[:, :3] - amounts[:, 3:]
+        if self.gpu_room.shape[1]:
+            self.gpu_room[rows] = 0
+            self.gpu_room[rows, : gpu_room.shape[1]] = gpu_room
+            self._sum_up_gpus(rows)
+        self.index.file(rows, self.traits, self.room)
+
+    def _sum_up_gpus(self, rows: Ints) -> None:
+        gpu_room = self.gpu_room.take(rows, 0)
+        self.room[rows, GPU_PART] = gpu_room.max(1)
+        self.room[rows, GPUS] = (gpu_room == WHOLE_GPU).sum(1)
 
     def _row(self, name: str) -> int:
         row = self.rows.get(name)
@@ -171,5 +174,17 @@ class Fleet:
         rows = len(self.names)
         self.size, self.room = grown(self.size, rows), grown(self.room, rows)
         self.traits, self.gpu_room = grown(self.traits, rows), grown(self.gpu_room, rows)
+        self._hosts_of_kind = grown(self._hosts_of_kind, len(self.kinds.codes))
         if gpus > self.gpu_room.shape[1]:
             self.gpu_room = np.pad(self.gpu_room, ((0, 0), (0, gpus - self.gpu_room.shape[1])))
+
+
+def _gpu_room(hosts: list[Host]) -> Ints:
+    """What is left of each GPU, with zeros where a host has fewer than the others."""
+    width = max([len(host.gpus_used) for host in hosts])
+    used = np.full((len(hosts), width), WHOLE_GPU, np.int64)
+    if width:
+        for position, host in enumerate(hosts):
+            if host.gpus_used:
+                used[position, : len(host.gpus_used)] = host.gpus_used
+    return WHOLE_GPU - np.minimum(np.maximum(used, 0), WHOLE_GPU)

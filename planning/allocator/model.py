@@ -86,3 +86,5 @@ class Allocation:
     refusals: dict[str, int] = field(default_factory=dict)
     # How many more hosts the quota would have to allow for the rest to fit, if that would help.
     hosts_over_quota: int = 0
+    # For a gang that was refused: how many of its tasks there is room for.
+    gang_room: int = 0

@@ -1,4 +1,4 @@
-"""Growable arrays, and small integer codes for values that many hosts share."""
+"""The layout of the allocator's arrays, and the few tools that work on all of them."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
@@ -9,6 +9,12 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
+
+WHOLE_GPU = 1000
+# Columns of a table of room: what is left, then the most left of one GPU and the untouched GPUs.
+CPU, MEMORY, DISK, GPU_PART, GPUS = range(5)
+# Columns of a table of traits, all codes.
+OWNER, KIND, PROFILE, CLOSED, DOMAIN, RACK = range(6)
 
 Value = TypeVar("Value", bound=Hashable)
 
@@ -61,3 +67,32 @@ def sum_before(amounts: Ints, starts: Mask) -> Ints:
     """For each entry, the sum of the earlier ones in its run. No amount may be negative."""
     before: Ints = np.cumsum(amounts) - amounts
     return before - np.maximum.accumulate(before * starts)
+
+
+def magnitude(amounts: Ints) -> Ints:
+    """Equal for amounts within the same power of two."""
+    exponents: Ints = np.frexp(np.maximum(amounts, 0))[1]
+    return exponents
+
+
+def noise(keys: Ints, seed: int) -> Ints:
+    """Sixteen bits for each key, which look random and differ from seed to seed."""
+    mixed = (keys.astype(np.int64) + (seed * 0x9E3779B1 + 1) % 2**32) * 0x2545F4914F6CDD1D
+    return ((mixed ^ (mixed >> 29)) * 0x5851F42D4C957F2D >> 47) & 0xFFFF
+
+
+class Tally:
+    """Sums of counts by key, looked up for many keys at once."""
+
+    def __init__(self, keys: Ints, counts: Ints) -> None:
+        self._keys, self._sums = keys, counts
+        if len(keys):
+            self._keys, position = np.unique(keys, return_inverse=True)
+            self._sums = np.bincount(position, counts).astype(np.int64)
+
+    def of(self, keys: Ints) -> Ints:
+        if not len(self._keys):
+            return np.zeros(len(keys), np.int64)
+        position = np.minimum(self._keys.searchsorted(keys), len(self._keys) - 1)
+        sums: Ints = self._sums[position] * (self._keys[position] == keys)
+        return sums
