@@ -13,7 +13,7 @@ from ..schemas.agent_api import Launch
 from .driver import Driver, ExecCommand, Exit, Handle, SetupError, TaskFolders, TaskPlan
 from .endpoints import EndpointFiles
 from .folder import AgentFolder, describe, remove_tree
-from .health import port_of, probe_command, probe_http, probe_tcp, watch_health
+from .health import probe_command, probe_http, probe_tcp, watch_health
 from .heartbeat import Session, next_serial, wait_for_event
 from .plans import context_of, discovered_jobs, files_of, make_folders, plan_of, substitute
 from .ports import ports_in_use
@@ -60,18 +60,6 @@ class Home(Protocol):
     def save_soon(self) -> None: ...
 
     async def save(self) -> None: ...
-
-
-def signal_number(name: str) -> int:
-    name = name.strip().upper()
-    try:
-        return signal.Signals(int(name)) if name.isdigit() else signal.Signals[_full_name(name)]
-    except (KeyError, ValueError):
-        raise SetupError(f"stop.signal {name!r} is not a signal") from None
-
-
-def _full_name(name: str) -> str:
-    return "SIG" + name.removeprefix("SIG")
 
 
 def _account_of(ending: Exit) -> str:
@@ -244,7 +232,6 @@ class Attempt:
         if self._prepared and self._prepared[0] == launch:
             return
         driver = self.driver
-        signal_number(launch.spec.stop.signal)
         files = await files_of(launch, around.folder, around.templates)
         plan = dataclasses.replace(plan_of(launch, around.folder), files=files)
         make_folders(plan)
@@ -347,7 +334,7 @@ class Attempt:
         # A deadline leaves at least half of its time for the task to shut down in.
         await wait_until(lambda: min(began + stop.delay, (began + kill_by()) / 2))
         if record.signalled_at is None:
-            await self.driver.signal(self.plan, handle, signal_number(stop.signal))
+            await self.driver.signal(self.plan, handle, signal.Signals[f"SIG{stop.signal}"])
         signalled = record.signalled_at = record.signalled_at or time.monotonic()
         self._home.save_soon()
         await wait_until(lambda: min(signalled + stop.timeout, kill_by()))
@@ -368,10 +355,10 @@ class Attempt:
         async def probe() -> str | None:
             if health.command:
                 return await probe_command(await self.exec_command([*map(resolve, health.command)]))
-            if health.http is not None:
-                port = port_of(launch, health.port)
-                return await probe_http(launch.address, port, resolve(health.http))
-            return await probe_tcp(launch.address, port_of(launch, health.tcp or health.port))
+            port = launch.ports[health.tcp or health.port or ""]
+            if health.http is None:
+                return await probe_tcp(launch.address, port)
+            return await probe_http(launch.address, port, health.http)
 
         def tell(healthy: bool, reason: str) -> None:
             self._tell(healthy=healthy, reason=reason)

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from subprocess import DEVNULL, STDOUT
 from urllib.parse import quote
 
-from ..schemas.agent_api import Launch
 from ..schemas.task import Health
 from ..schemas.units import format_duration
 from .commands import exit_code, running
@@ -21,16 +20,6 @@ _GROWTH = 1.25
 
 # Returns what is wrong, or None.
 Probe = Callable[[], Awaitable[str | None]]
-
-
-def port_of(launch: Launch, name: str | None) -> int:
-    if name is None and launch.ports:
-        name = "http" if "http" in launch.ports else next(iter(launch.ports))
-    if name in launch.ports:
-        return launch.ports[name]
-    if name and name.isdigit():
-        return int(name)
-    raise SetupError(f"the task has no port {name!r}")
 
 
 def authority(address: str, port: int) -> str:

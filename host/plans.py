@@ -79,8 +79,6 @@ async def files_of(launch: Launch, folder: AgentFolder, templates: Templates) ->
         text = file.text
         if file.template:
             text = await templates.render(path, text, context_of(launch, folder))
-        if not re.fullmatch("(0o?)?[0-7]{3}", file.mode):
-            raise SetupError(f"the mode {file.mode!r} of {path!r} is not like 0644")
         files.append(TaskFile(path, text.encode(), int(file.mode, 8)))
     for name, use in launch.spec.secrets.items():
         if use.file:

@@ -72,10 +72,6 @@ class ProcessDriver:
         self._path = path
 
     async def prepare(self, plan: TaskPlan) -> None:
-        if not plan.command and not plan.args:
-            raise SetupError("the job has neither an image nor a command")
-        if plan.spec.host_mounts:
-            raise SetupError("host_mounts need an image")
         await asyncio.to_thread(self._prepare, plan)
 
     def _prepare(self, plan: TaskPlan) -> None:

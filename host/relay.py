@@ -31,7 +31,7 @@ from .attempt import Attempt
 from .commands import exit_code, running
 from .driver import SetupError
 from .folder import AgentFolder, describe
-from .health import authority, port_of, request_target
+from .health import authority, request_target
 from .heartbeat import Session, wait_for_event
 from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE, http_client
 from .logs import LogReader, Piece
@@ -183,7 +183,7 @@ class TaskAnswers:
         launch = attempt.launch
         if ask.port not in launch.ports:
             raise SetupError(f"the task has no port {ask.port!r}")
-        place = authority(launch.address, port_of(launch, ask.port))
+        place = authority(launch.address, launch.ports[ask.port])
         headers = {"Accept-Encoding": "identity"}
         if ask.body.lstrip().startswith(("{", "[")):
             headers["Content-Type"] = "application/json"

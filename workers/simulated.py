@@ -1,6 +1,6 @@
 """Many simulated hosts in one process: `python -m opentwine.workers.simulated FILE`.
 
-FILE is JSON: `[{"facts": {"name": ...}, "token": ...}]`. The server is found as `tw agent` finds it.
+FILE is JSON: `[{"facts": {"name": ...}, "token": ...}]`. TW_URL names the server.
 """
 
 import asyncio

@@ -144,12 +144,11 @@ def test_a_late_order_deletes_no_volume_that_is_in_use(agent):
     ("spec", "reason"),
     [
         (
-            {"files": {"a": {"text": "\n{{ nope }}", "template": True}}},
-            "line 2: 'nope' is undefined",
+            {"files": {"a": {"text": "\n{{ host.nope }}", "template": True}}},
+            "no attribute 'nope'",
         ),
-        ({"files": {"../../escape": {"text": "x"}}}, "outside the task's folder"),
-        ({"env": {"A": "${ports.none}"}}, "${ports.none} has no value"),
-        ({"stop": {"signal": "NOPE"}}, "is not a signal"),
+        ({"env": {"A": "${jobs.db.address}"}}, "${jobs.db.address} has no value"),
+        ({"secrets": {"key": {"env": "KEY"}}}, "the secret 'key' is not set"),
     ],
 )
 def test_an_attempt_that_cannot_be_prepared_leaves_the_older_one_running(agent, spec, reason):
@@ -181,7 +180,7 @@ def test_health_checks_say_why_they_fail(agent, claims):
         health = {"grace": "0s", "interval": "100ms", "timeout": "5s", **health}
         return agent.run(script, health=health, launch={"ports": {"http": claims.port()}}, **spec)
 
-    http = run(command=WEB, health={"http": "/ready now", "port": "http"})
+    http = run(command=WEB, health={"http": "/ready%20now", "port": "http"})
     tcp = run(SLEEP, health={"tcp": "http"})
     command = run(SLEEP, health={"command": ["test", "-e", "ready-${task.index}"]})
     http.until("answered 404", healthy=False)

@@ -1,4 +1,4 @@
-"""A real agent process on a real Temporal queue, with a small stand-in for the server's HTTP side."""
+"""A real agent process on a real Temporal queue, with a stand-in for the server's HTTP side."""
 
 import asyncio
 import base64
@@ -244,9 +244,16 @@ class AgentRig:
         job = job or f"job-{next(self._jobs)}"
         if script:
             spec["command"] = ["sh", "-c", script]
+        spec.setdefault("ports", dict.fromkeys((launch or {}).get("ports", ()), "auto"))
         self.server.launches[job, index, generation] = {
-            **{"job": job, "index": index, "generation": generation, "revision": 1, "spec": spec},
-            **{"host": self.name, "address": "127.0.0.1", **(launch or {})},
+            "job": job,
+            "index": index,
+            "generation": generation,
+            "revision": 1,
+            "spec": spec,
+            "host": self.name,
+            "address": "127.0.0.1",
+            **(launch or {}),
         }
         return Task(self, job, index, generation)
 
