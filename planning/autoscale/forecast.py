@@ -22,7 +22,7 @@ COVERAGE = 0.9975
 # Looking hours ahead serves to recall loans early. A miss there only makes the recall later.
 CURVE_COVERAGE = 0.95
 # Fewer steps say too little about the errors.
-FEWEST_STEPS = 48
+FEWEST_STEPS = 24
 # Headroom never reaches further than this above the largest demand on record.
 MOST_OVER_PEAK = 1.25
 

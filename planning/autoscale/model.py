@@ -38,14 +38,10 @@ class Policy:
     @classmethod
     def from_spec(cls, spec: Autoscale, cpu_request: int) -> "Policy":
         """`cpu_request` is one task's request in thousandths of a core."""
-        try:
-            target = float(spec.target.strip().removesuffix("%"))
-        except ValueError:
-            raise BadInput(f"the autoscale target {spec.target!r} is not a number") from None
         return cls(
             min=spec.min,
             max=spec.max,
-            target=target * cpu_request / 100 if spec.metric == "cpu" else target,
+            target=spec.target_value * (cpu_request if spec.metric == "cpu" else 1),
             forecast=spec.forecast,
             scale_in_after=spec.scale_in_after,
             survive_power_domain=spec.buffer == "power_domain",

@@ -157,7 +157,7 @@ class Board:
 
     def movable_on(self, host: int) -> Ints:
         tasks = self.tasks_on[host]
-        return tasks[self.movable[tasks]]
+        return np.compress(self.movable[tasks], tasks)
 
     def vacatable(self, host: int) -> bool:
         """Whether moving its tasks would leave nothing of its owner's on it."""
@@ -176,7 +176,8 @@ class Board:
     def neighbours(self, hosts: Ints, level: int) -> Ints:
         """For each host, how many entries of `hosts` lie in its domain of that level."""
         place = self.place[level]
-        return np.bincount(place[hosts], minlength=len(place))[place]
+        counts: Ints = np.bincount(place[hosts], minlength=len(place))[place]
+        return counts
 
     def excess(self) -> Floats:
         """Each open host's use above its limit."""

@@ -7,7 +7,8 @@ from .board import CPU, FREE, HOST, RACK, TINY, Board, Floats, Ints, Mask
 
 def use_after(board: Board, task: int) -> Floats:
     """Each host's use if the task joined it."""
-    return board.use + board.load[:, task, None] * board.per_unit
+    added: Floats = board.load[:, task, None] * board.per_unit
+    return board.use + added
 
 
 def allowed(board: Board, task: int, *, claim: bool, within_power: bool = True) -> Mask:
@@ -53,7 +54,8 @@ def watts_saved(board: Board, tasks: Ints) -> Floats:
     hosts = board.at[tasks]
     use = board.use[CPU, hosts]
     without = use - board.load[CPU, tasks] * board.per_unit[CPU, hosts]
-    return (np.minimum(use, 1) - np.minimum(without, 1)) * board.watts_range[hosts]
+    freed: Floats = np.minimum(use, 1) - np.minimum(without, 1)
+    return freed * board.watts_range[hosts]
 
 
 def crowding_changes(board: Board, task: int) -> list[Ints]:

@@ -29,7 +29,16 @@ def describe(board: Board, level: int, domain: int) -> str:
 def shed_tasks(board: Board, *, keep_spread: bool) -> None:
     for level, domain in overloaded(board):
         inside = board.place[level] == domain
-        tasks = np.flatnonzero(board.movable & inside[board.at])
+        takers = board.open & ~inside & (board.over[level][board.place[level]] < 0)
+        owners = set(board.owner[takers].tolist())
+        # The tasks of a pool with no host to turn to need not be tried one by one.
+        hopeful = [
+            pool in owners or (FREE in owners and board.claimable[pool] > 0)
+            for pool in board.pool_of
+        ]
+        tasks = np.flatnonzero(
+            board.movable & inside[board.at] & np.array(hopeful, bool)[board.job]
+        )
         saved = watts_saved(board, tasks)
         for task in tasks[np.argsort(-saved, kind="stable")].tolist():
             if not board.budget or board.over[level][domain] <= TINY:

@@ -137,7 +137,7 @@ def _crowded(board: Board, job: int, stuck: Mask) -> Ints:
         uneven |= neighbours[hosts] >= neighbours[offered].min(initial=len(tasks)) + 2
         counts.append(-neighbours[hosts])
     order = np.lexsort(counts[::-1])
-    return order[(candidates & uneven)[order]]
+    return np.compress((candidates & uneven)[order], order)
 
 
 def _spread_one(board: Board, task: int) -> bool:
