@@ -192,6 +192,10 @@ class TaskSpec(Spec):
         return self.on_host_lost == "wait" if self.on_host_lost else bool(self.volumes)
 
     @property
+    def driver(self) -> str:
+        return "container" if self.image else "process"
+
+    @property
     def movable(self) -> bool:
         return all(volume.movable for volume in self.volumes.values())
 
