@@ -10,6 +10,9 @@ from ..schemas.tables.fleet import Host
 from ..schemas.units import format_bytes
 from .database import Transaction
 
+# SQL for the pool whose tasks may run on the host `h`.
+USER = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
+
 _IMPORT_BATCH = 10_000
 _PLAIN_FACTS = (
     "address",
@@ -42,6 +45,10 @@ _WHY_CLOSED = """CASE
             WHEN 'profile' THEN 'held for its profile' ELSE 'being emptied' END
         FROM holds WHERE host = name AND phase != 'ended' AND phase != 'notice' ORDER BY id LIMIT 1
     ), '') END"""
+
+
+def matchable_labels(labels: dict[str, str], hardware_type: str) -> dict[str, str]:
+    return labels | {"type": hardware_type} if hardware_type else labels
 
 
 def lock_hosts(tx: Transaction, names: Collection[str]) -> list[str]:
@@ -81,7 +88,7 @@ def wake_jobs_on(tx: Transaction, names: Collection[str]) -> None:
 
 
 def wake_system_jobs(tx: Transaction) -> None:
-    """Their slots follow the hosts, so they look again whenever one comes, goes or changes hands."""
+    """Their slots follow the hosts: they look again when one comes, goes or changes hands."""
     tx.wake("job", tx.values("SELECT name FROM jobs WHERE type = 'system' AND NOT gone"))
 
 

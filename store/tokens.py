@@ -11,6 +11,7 @@ from ..schemas.errors import BadInput, NotFound, Unauthenticated
 from ..schemas.tables.control import Token
 from .database import Transaction
 
+REVOKED_CHANNEL = "opentwine_revoked"
 _FORM = re.compile(r"twt_([0-9a-f]{12})_([0-9a-f]{48})")
 
 
@@ -61,6 +62,7 @@ def revoke_token(tx: Transaction, token_id: str, author: str) -> None:
     if token.revoked_at is None:
         token.revoked_at = tx.now
         tx.save(token)
+        tx.notify(REVOKED_CHANNEL, [token_id])
         tx.record("token.revoked", f"revoked the token {token.name}", author=author)
 
 

@@ -1,0 +1,122 @@
+"""The budget, and the one place where an operation is let through."""
+
+from collections.abc import Iterable
+
+from .lifecycle import begin_attempt
+from .progress import advance
+from .records import Operation
+from .rollout import canary_allowance
+from .state import ROLLING, Event, JobState, name_tasks
+
+
+def ready(state: JobState) -> list[Operation]:
+    """In the built-in order: repairs first, then by deadline, the fleet's needs before the job's."""
+
+    def order(op: Operation) -> tuple[bool, float, bool, int]:
+        up = state.is_up(state.tasks[op.index])
+        return (up, op.deadline or float("inf"), op.cause in ROLLING, op.index)
+
+    return sorted((op for op in state.pending() if op.ready_since is not None), key=order)
+
+
+def costs_budget(state: JobState, op: Operation) -> bool:
+    task = state.tasks[op.index]
+    if not op.gated or op.spare is not None or task.role != "regular":
+        return False
+    return state.spec.type != "batch" and state.is_up(task)
+
+
+def limit_for(state: JobState, op: Operation) -> int:
+    # With `max_unavailable: 0` a rollout gets here only if there is no room to surge.
+    return max(state.max_unavailable, 1 if op.cause in ROLLING else 0)
+
+
+def budget(state: JobState, offered: list[Operation]) -> int:
+    """How many more tasks may go down now, those that the job no longer needs included."""
+    limit = max((limit_for(state, op) for op in offered), default=state.max_unavailable)
+    free = sum(state.is_up(state.tasks[op.index]) and not costs_budget(state, op) for op in offered)
+    return max(0, limit - len(state.down())) + free
+
+
+def commit(state: JobState, wanted: Iterable[Operation], by: str, reason: str = "") -> bool:
+    """Lets operations through in order, as far as budget and canary allow. True if all went."""
+    wanted = list(wanted)
+    if not wanted:
+        return True
+    down, canary = len(state.down()), canary_allowance(state)
+    approved = []
+    for op in wanted:
+        cost = costs_budget(state, op)
+        updates = op.cause == "rollout" and op.kind != "start" and op.spare is None
+        if (cost and down >= limit_for(state, op)) or (updates and canary == 0):
+            continue
+        down += cost
+        if updates and canary is not None:
+            canary -= 1
+        _begin(state, op)
+        approved.append(op)
+    _finish_commit(state, approved, "operations.approved", by, reason)
+    return len(approved) == len(wanted)
+
+
+def enforce_deadlines(state: JobState) -> None:
+    """A deadline overrules the controller and the budget. What cannot move by then is stopped."""
+    forced = []
+    for op in state.pending():
+        if op.deadline is None:
+            continue
+        task = state.tasks[op.index]
+        # A recall's deadline is for being gone, so the grace period comes out of the time before.
+        stop = state.spec_of(task).stop
+        due = op.deadline - (stop.delay + stop.timeout if op.cause == "recall" else 0)
+        if due > state.now:
+            state.look_within(due - state.now)
+            continue
+        if task.home and op.blocked:
+            continue
+        if op.ready_since is None or op.kind == "restart":
+            op.kind, op.to_host, op.spare = "stop", None, None
+        op.forced = True
+        _begin(state, op)
+        forced.append(op)
+    _finish_commit(state, forced, "operations.forced", "the deadline", "")
+
+
+def _begin(state: JobState, op: Operation) -> None:
+    task = state.tasks[op.index]
+    op.approved_at, op.reason = state.now, ""
+    if op.spare is not None:
+        spare = state.tasks[op.spare]
+        task.role, spare.role, spare.request = "leaving", "regular", None
+    if op.kind in ("start", "restart"):
+        if op.kind == "restart" and task.request and task.request.get("kind") == "restart":
+            task.request = None
+        begin_attempt(state, task, op)
+    elif op.leave:
+        op.state, op.reason = "left", "left running through the maintenance"
+    else:
+        op.state, task.serving, task.sent_at = "stopping", False, 0
+
+
+def _finish_commit(
+    state: JobState, approved: list[Operation], event: str, by: str, reason: str
+) -> None:
+    groups: dict[tuple[str, str], list[int]] = {}
+    for op in approved:
+        groups.setdefault(("leave" if op.leave else op.kind, op.cause), []).append(op.index)
+    for (kind, cause), indexes in groups.items():
+        what = f"{kind} of {name_tasks(indexes)} ({cause})"
+        verb = "forced" if event == "operations.forced" else "approved"
+        message = f"{by} {verb} the {what}" if by else f"began the {what}"
+        data = {"kind": kind, "cause": cause, "tasks": indexes[:100], "by": by, "reason": reason}
+        state.events.append(Event(event, message + (f": {reason}" if reason else ""), data))
+    state.approved += approved
+    advance(state, approved)
+
+
+def budget_reason(state: JobState) -> str:
+    down, limit = state.down(), state.max_unavailable
+    if not down:
+        return f"max_unavailable is {limit}, and there is no room to start a replacement first"
+    verb = "is" if len(down) == 1 else "are"
+    return f"the budget is used up: {name_tasks(down)} {verb} down and max_unavailable is {limit}"

@@ -1,0 +1,122 @@
+"""What to send to which host. Derived from what is unconfirmed, so nothing stays lost."""
+
+from ...schemas import host_steps
+from ...schemas.control import Cleanup, Fetch, RoundInput, RoundResult, Start, Stop
+from .readiness import needs_fetch
+from .records import Leftover, Task
+from .state import JobState
+
+# Temporal allows a workflow 2,000 pending activities, and slows down well before.
+MOST_HOSTS_IN_FLIGHT = 200
+MOST_FETCHES_IN_FLIGHT = 50
+_RESEND = 10.0
+_RESEND_SOON = 1.0
+
+
+def record_deliveries(state: JobState, given: RoundInput) -> None:
+    cleaned = {
+        (cleanup.host, leftover.index, leftover.generation)
+        for cleanup in given.news.cleaned
+        for leftover in cleanup.leftovers
+    }
+    state.leftovers = [
+        leftover
+        for leftover in state.leftovers
+        if (leftover.host, leftover.index, leftover.generation) not in cleaned
+    ]
+    unreached = set(given.news.unreached)
+    for task in state.tasks.values() if unreached else ():
+        if task.host in unreached and _is_unconfirmed(state, task):
+            task.sent_at = min(task.sent_at, state.now - _RESEND + _RESEND_SOON)
+
+
+def _is_unconfirmed(state: JobState, task: Task) -> bool:
+    attempt = state.attempts.get(task.index)
+    if attempt is None:
+        return False
+    return attempt.serial == 0 if task.serving else attempt.state not in ("stopping", "exited")
+
+
+def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> None:
+    tasks: dict[str, list[Task]] = {}
+    for task in state.tasks.values():
+        if task.host and _is_unconfirmed(state, task):
+            wait = 0 if given.resend else task.sent_at + _RESEND - state.now
+            if _is_due(state, task.host, wait):
+                tasks.setdefault(task.host, []).append(task)
+    leftovers: dict[str, list[Leftover]] = {}
+    for leftover in state.leftovers:
+        if _is_due(state, leftover.host, leftover.sent_at + _RESEND_SOON - state.now):
+            leftovers.setdefault(leftover.host, []).append(leftover)
+
+    busy = set(given.busy)
+    wanted = list(dict.fromkeys([*tasks, *leftovers]))
+    chosen = [host for host in wanted if host not in busy][
+        : max(0, MOST_HOSTS_IN_FLIGHT - len(busy))
+    ]
+    result.held_back = len(chosen) < len(wanted)
+    for host in chosen:
+        _command_tasks(state, host, tasks.get(host, []), result)
+        if host in leftovers:
+            result.cleanups.append(_cleanup(state, host, leftovers[host]))
+    result.fetches = _fetches(state, set(given.fetching))
+
+
+def _is_due(state: JobState, host: str, wait: float) -> bool:
+    # A lost host's return wakes the job.
+    if state.hosts[host].lost:
+        return False
+    state.look_within(wait if wait > 0 else _RESEND)
+    return wait <= 0
+
+
+def _command_tasks(state: JobState, host: str, tasks: list[Task], result: RoundResult) -> None:
+    for task in tasks:
+        task.sent_at = state.now
+    if starting := [task for task in tasks if task.serving]:
+        containers = any(state.spec_of(task).image for task in starting)
+        result.starts.append(Start(host=host, attempts=_ids(starting), containers=containers))
+    if stopping := [task for task in tasks if not task.serving]:
+        recalls = [
+            h.deadline for h in state.hosts[host].holds if h.cause == "recall" and h.deadline
+        ]
+        kill_after = max(0, min(recalls) - state.now) if recalls else None
+        result.stops.append(Stop(host=host, attempts=_ids(stopping), kill_after=kill_after))
+
+
+def _ids(tasks: list[Task]) -> list[host_steps.AttemptId]:
+    return [host_steps.AttemptId(index=task.index, generation=task.generation) for task in tasks]
+
+
+def as_message(job: str, leftover: Leftover) -> host_steps.Leftover:
+    return host_steps.Leftover(
+        job=job,
+        index=leftover.index,
+        generation=leftover.generation,
+        delete_volume=leftover.delete_volume,
+    )
+
+
+def _cleanup(state: JobState, host: str, leftovers: list[Leftover]) -> Cleanup:
+    for leftover in leftovers:
+        leftover.sent_at = state.now
+    return Cleanup(host=host, leftovers=[as_message(state.job.name, each) for each in leftovers])
+
+
+def _fetches(state: JobState, fetching: set[str]) -> list[Fetch]:
+    fetches = []
+    for op in state.pending():
+        if op.to_host is None or op.to_host in fetching or not needs_fetch(state, op):
+            continue
+        revision, host = state.revisions[op.revision], state.hosts[op.to_host]
+        # One host resolves the tag, so that all get the same image.
+        most = MOST_FETCHES_IN_FLIGHT if revision.image_digest else 1
+        if op.retry_at > state.now:
+            state.look_within(op.retry_at - state.now)
+        elif len(fetching) < most and host.ready and not host.silent and revision.spec.image:
+            request = host_steps.FetchImage(
+                job=state.job.name, image=revision.spec.image, digest=revision.image_digest
+            )
+            fetches.append(Fetch(host=host.name, revision=revision.number, request=request))
+            fetching.add(host.name)
+    return fetches

@@ -1,0 +1,289 @@
+"""What each task needs next, and the one open operation that stands for it."""
+
+from dataclasses import dataclass, replace
+
+from ...schemas.taskcontrol import Action, Cause, Kind
+from ...schemas.units import share_of
+from . import batch
+from .inputs import Inputs
+from .progress import fence_reason
+from .records import Hold, Host, Operation, Task
+from .rollout import misplaced, suits
+from .state import JobState
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    kind: Kind
+    cause: Cause
+    revision: int
+    # What to do instead if there is no room for that.
+    otherwise: Kind | None = None
+    gated: bool = True
+    hold: int | None = None
+    leave: bool = False
+    discard: bool = False
+    start_first: bool = False
+    only_host: str | None = None
+    blocked: str = ""
+
+
+def propose(state: JobState) -> None:
+    needs = _Needs(state)
+    for task in state.tasks.values():
+        op = state.operations.get(task.index)
+        if op and op.state in ("stopping", "left"):
+            continue
+        if task.request and task.request.get("expires", state.now) < state.now:
+            task.request = None
+        intent = needs.of(task)
+        if op and op.state == "starting":
+            # A task that is not coming up must not keep its own repair waiting.
+            if intent is None or intent.blocked or state.is_healthy(task):
+                continue
+            if intent.cause == "restart" and intent.kind == "restart" and not task.has_run:
+                continue
+            state.end(op, "cancelled")
+        elif op and not (intent and _same(state, op, intent)):
+            state.end(op, "cancelled")
+        if intent:
+            _write(state, task, intent)
+
+
+def _same(state: JobState, op: Operation, intent: Intent) -> bool:
+    revisions = state.revisions
+    return (
+        (op.cause, op.hold, op.gated) == (intent.cause, intent.hold, intent.gated)
+        and (op.kind == "start") == (intent.kind == "start")
+        and op.discard == intent.discard
+        and revisions[op.revision].task_version == revisions[intent.revision].task_version
+    )
+
+
+def _write(state: JobState, task: Task, intent: Intent) -> None:
+    op = state.operations.get(task.index)
+    if op is None:
+        state.job.operations_made += 1
+        op = Operation(
+            state.job.operations_made,
+            task.index,
+            intent.kind,
+            intent.cause,
+            intent.revision,
+            state.now,
+            hold=intent.hold,
+            gated=intent.gated,
+            discard=intent.discard,
+            start_first=intent.start_first,
+        )
+        state.operations[task.index] = op
+    kind, only_host = intent.kind, intent.only_host
+    if intent.kind == "stop":
+        op.start_first, op.spare = False, None
+    if op.spare is not None:
+        kind = "move" if op.hold or op.cause == "rebalance" else "stop"
+    elif op.fallback and intent.otherwise:
+        kind = intent.otherwise
+        if kind == intent.kind:
+            only_host = task.host
+    if kind == "restart" or (kind == "start" and task.host):
+        only_host = task.host
+    if (kind, only_host, intent.leave) != (op.kind, op.only_host, op.leave):
+        op.to_host, op.ready_since, op.fetched = None, None, False
+    op.kind, op.only_host, op.leave = kind, only_host, intent.leave
+    op.from_host, op.revision, op.blocked = task.host, intent.revision, intent.blocked
+    op.deadline = _deadline(state.host_of(task)) if state.is_live(task) else None
+
+
+def _deadline(host: Host | None) -> float | None:
+    if host is None or not host.holds:
+        return None
+    return min((h.deadline for h in host.holds if h.drains and h.deadline), default=None)
+
+
+class _Needs:
+    def __init__(self, state: JobState) -> None:
+        self.state = state
+        self.misplaced = misplaced(state)
+        self.inputs = Inputs(state)
+        self.gang_is_broken = batch.gang_is_broken(state)
+        spec = state.spec
+        # A spare runs beside the task that it replaces, under another index.
+        interchangeable = spec.type == "service" and not (
+            spec.volumes or spec.waits_for_fence or state.target.references.lists_tasks
+        )
+        self.surges = interchangeable and share_of(spec.update.max_surge, state.job.count) > 0
+        # A controller may know tasks by their index, so it gets spares only if the job asks.
+        self.moves_start_first = self.surges or (interchangeable and spec.controller is None)
+
+    def of(self, task: Task) -> Intent | None:
+        """The most pressing need that can be met, or else the most pressing one."""
+        state, host = self.state, self.state.host_of(task)
+        if task.role == "retired":
+            return None
+        if task.role in ("leaving", "dropped"):
+            gated = task.role == "leaving" and state.spec.type != "system"
+            return Intent("stop", "scale", task.revision, gated=gated)
+        if task.outcome:
+            stop = Intent("stop", "failure", task.revision, gated=False)
+            return stop if state.is_live(task) else None
+        if host is None:
+            return self._first_start(task)
+        hold = self._hold_on(host)
+        if host.lost and (host.fenced or not hold or state.is_live(task)):
+            return self._after_loss(task, host)
+        if hold:
+            urgent = self._for_hold(task, host, hold)
+            if not (urgent and urgent.blocked and task.serving) or _deadline(host):
+                return urgent
+            other = self._while_running(task)
+            return other if other and not other.blocked else urgent
+        if not task.serving:
+            return self._start_in_place(task, host)
+        return self._while_running(task)
+
+    def _hold_on(self, host: Host) -> Hold | None:
+        hold = host.drain
+        # A change of profile or of user does not take the machine away from its system tasks.
+        spared = hold and self.state.spec.type == "system" and hold.cause != "maintenance"
+        return None if spared else hold
+
+    def _start_cause(self, task: Task) -> Cause:
+        if task.has_run:
+            return "failure"
+        if task.role == "spare":
+            return (task.request or {}).get("cause", "rollout")  # type: ignore[no-any-return]
+        return "rollout" if self.state.rolling_out and not task.joining else "scale"
+
+    def _first_start(self, task: Task) -> Intent:
+        only_host = task.home or (task.request or {}).get("to")
+        gated = task.joining and task.role == "regular"
+        cause = self._start_cause(task)
+        return Intent("start", cause, task.revision, gated=gated, only_host=only_host)
+
+    def _start_in_place(self, task: Task, host: Host) -> Intent:
+        state = self.state
+        if task.request and task.request.get("discard"):
+            return self._requested(task)
+        if state.is_live(task):
+            # Its stop was given up on, and the host has come back since.
+            return Intent("stop", "failure", task.revision, gated=False)
+        unsuited = state.spec.type == "service" and not suits(state, host)
+        if unsuited and state.is_current(task.revision) and state.may_move(task):
+            return Intent("move", "rollout", task.revision)
+        placement = state.placement_of(task)
+        cause = "maintenance" if placement and placement.cleared_for else self._start_cause(task)
+        op = state.operations.get(task.index)
+        if op and op.kind == "start":
+            cause = op.cause
+        return Intent("start", cause, task.revision, gated=task.joining and not task.has_run)
+
+    def _after_loss(self, task: Task, host: Host) -> Intent | None:
+        state = self.state
+        if state.spec.type == "system":
+            return None
+        discard = bool(task.request and task.request.get("discard"))
+        blocked = ""
+        if state.is_live(task) and state.spec_of(task).waits_for_fence and not host.fenced:
+            blocked = fence_reason(host.name)
+        elif not discard and not state.may_move(task):
+            blocked = f"waits for {host.name} to return: {self._stuck_volume(task)}"
+        if state.spec.type == "batch":
+            return Intent("stop", "failure", task.revision, blocked=blocked)
+        return Intent("move", "failure", task.revision, discard=discard, blocked=blocked)
+
+    def _stuck_volume(self, task: Task) -> str:
+        command = f"tw job replace {self.state.job.name} --task {task.index} --discard-volume"
+        return f"its volume is not movable. To give up its data, run `{command}`"
+
+    def _for_hold(self, task: Task, host: Host, hold: Hold) -> Intent | None:
+        state = self.state
+        live, kind = state.is_live(task), state.spec.type
+        stop = Intent("stop", hold.cause, task.revision, hold=hold.id)
+        discard = bool(task.request and task.request.get("discard"))
+        stuck = hold.destroys_state and not discard and not state.may_move(task)
+        if kind == "system":
+            if hold.impact == "network":
+                return replace(stop, leave=True, gated=False) if live else None
+            blocked = f"stops last, once {host.name} is empty" if host.others_remain else ""
+            return replace(stop, gated=False, blocked=blocked) if live else None
+        if stuck:
+            blocked = f"{hold.owner} would destroy it, and {self._stuck_volume(task)}"
+            return replace(stop, kind="move", blocked=blocked)
+        if kind == "batch":
+            return stop if live or hold.destroys_state else None
+        action = "move" if discard else self._action(task, hold)
+        if action != "move":
+            return replace(stop, leave=action == "leave") if live else None
+        return replace(
+            stop,
+            kind="move",
+            otherwise="stop" if live and not hold.destroys_state else None,
+            discard=discard,
+            start_first=self.moves_start_first and live,
+        )
+
+    def _action(self, task: Task, hold: Hold) -> Action:
+        state = self.state
+        if hold.destroys_state or hold.cause == "recall":
+            return "move"
+        chosen = task.choices.get(str(hold.id)) or hold.action
+        if chosen and (chosen != "move" or state.may_move(task)):
+            return chosen
+        if not state.holds_volume(task):
+            return "move"
+        return "leave" if hold.impact == "network" else "stop_in_place"
+
+    def _while_running(self, task: Task) -> Intent | None:
+        state = self.state
+        if task.role == "spare":
+            return None
+        if state.spec.type == "batch":
+            return self._for_running_batch(task)
+        if task.request and task.request["cause"] == "restart":
+            return self._requested(task)
+        roams = state.spec.type == "service" and not state.holds_volume(task)
+        if task.index in self.misplaced:
+            blocked = ""
+            if not state.may_move(task):
+                blocked = f"the new revision rules {task.host} out, and {self._stuck_volume(task)}"
+            start_first = self.moves_start_first
+            return Intent(
+                "move", "rollout", state.job.revision, start_first=start_first, blocked=blocked
+            )
+        if state.rolling_out and not state.is_current(task.revision):
+            otherwise: Kind | None = "move" if roams else None
+            return Intent(
+                "restart", "rollout", state.job.revision, otherwise, start_first=self.surges
+            )
+        stale = self.inputs.digest(task.revision) not in (None, task.inputs)
+        if stale or task.generation < state.job.restart_before:
+            return Intent("restart", "restart", task.revision, start_first=self.surges)
+        return self._requested(task) if task.request else None
+
+    def _for_running_batch(self, task: Task) -> Intent | None:
+        if self.gang_is_broken:
+            return Intent("stop", "failure", task.revision, gated=False)
+        if task.generation < self.state.job.restart_before or task.request:
+            cause: Cause = "restart" if self.state.is_current(task.revision) else "rollout"
+            return Intent("stop", cause, task.revision)
+        return None
+
+    def _requested(self, task: Task) -> Intent:
+        """`tw job restart --task`, `tw job replace`, or a move by the rebalancer."""
+        state, request = self.state, task.request or {}
+        revision = task.revision
+        if request["cause"] == "rebalance":
+            start_first = self.moves_start_first
+            only_host = request["to"]
+            return Intent(
+                "move", "rebalance", revision, only_host=only_host, start_first=start_first
+            )
+        if state.spec.type == "batch":
+            return Intent("stop", "restart", revision)
+        if request.get("kind") == "restart":
+            return Intent("restart", "restart", revision)
+        if task.index in self.misplaced:
+            revision = state.job.revision
+        discard = bool(request.get("discard"))
+        return Intent("move", "restart", revision, "move", discard=discard, only_host=task.home)

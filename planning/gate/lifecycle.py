@@ -1,0 +1,76 @@
+"""The changes that a slot goes through: beginning an attempt, and giving a placement back."""
+
+from ..accounts import exact_placement
+from .records import Attempt, Leftover, Operation, Task
+from .state import JobState
+
+
+def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
+    assert op.to_host is not None
+    placement = state.placements[task.index, op.to_host]
+    placement.charged = True
+    task.host, task.revision = op.to_host, op.revision
+    task.generation = state.next_generation()
+    task.attached, task.serving, task.sent_at = True, True, 0
+    op.state = "starting"
+    state.attempts.pop(task.index, None)
+    if not state.hosts[op.to_host].agentless:
+        attempt = Attempt(
+            task.index, task.generation, task.host, task.revision, placement.ports, placement.gpus
+        )
+        state.attempts[task.index] = attempt
+        state.begun.append(attempt)
+
+
+def leave_behind(state: JobState, task: Task, *, delete_volume: bool) -> None:
+    """Has the task's host remove what is left of its attempts, whenever it can be reached."""
+    placement, host = state.placement_of(task), state.host_of(task)
+    if placement and host and not host.agentless:
+        volume = placement.volume_id if delete_volume and placement.volume_id else None
+        attempt = state.attempts.get(task.index)
+        may_run = attempt is not None and attempt.state != "exited"
+        state.leftovers.append(
+            Leftover(task.index, state.next_generation(), host.name, volume, may_run)
+        )
+    task.attached = task.serving = False
+    state.attempts.pop(task.index, None)
+
+
+def vacate(state: JobState, task: Task, *, keep_volume: bool) -> None:
+    """Frees what the task has on its host. Only once it is known to be gone, or given up."""
+    placement = state.placement_of(task)
+    leave_behind(state, task, delete_volume=not keep_volume)
+    if placement and placement.volume_id and keep_volume:
+        placement.shape, placement.cpu, placement.memory = "", 0, 0
+        placement.disk -= min(placement.disk, state.spec_of(task).resources.disk)
+        # `ports` stays, so that the slot gets the same ones back if they are still free.
+        placement.gpus, placement.gpu_shares, placement.taken_ports = [], [], []
+        return
+    if placement:
+        del state.placements[task.index, placement.host]
+    task.host = None
+
+
+def remove_slot(state: JobState, task: Task) -> None:
+    vacate(state, task, keep_volume=not state.job.delete_volumes)
+    task.role, task.request = "retired", None
+    if task.host is None:
+        del state.tasks[task.index]
+
+
+def tidy_placements(state: JobState) -> None:
+    """Drops reservations that no operation needs, and shrinks the rest to what runs in them."""
+    for (index, host), placement in list(state.placements.items()):
+        task, op = state.tasks.get(index), state.operations.get(index)
+        reserved = op is not None and op.to_host == host and op.state != "starting"
+        if task is None or task.host != host:
+            if not reserved:
+                del state.placements[index, host]
+            continue
+        attempt = state.attempts.get(index)
+        # While an attempt is being prepared, its predecessor may still run.
+        if attempt and attempt.state in ("running", "backoff") and not reserved:
+            revision = state.revisions[task.revision]
+            exact_placement(placement, revision, attempt.ports, attempt.gpus)
+        elif not attempt and not task.serving and not reserved and placement.shape:
+            vacate(state, task, keep_volume=True)

@@ -1,0 +1,165 @@
+"""Moves approved operations along, from what the hosts have reported."""
+
+from . import batch
+from .lifecycle import begin_attempt, leave_behind, remove_slot, vacate
+from .records import Attempt, Operation, Task
+from .state import JobState
+
+_PORT_RETRY = 3.0
+
+
+def settle(state: JobState) -> None:
+    for index, attempt in list(state.attempts.items()):
+        task = state.tasks[index]
+        if attempt.started_at is not None:
+            task.has_run = True
+        if attempt.state == "exited" and task.serving:
+            _exited_unasked(state, task, attempt)
+    advance(state, list(state.operations.values()))
+
+
+def advance(state: JobState, operations: list[Operation]) -> None:
+    for op in operations:
+        if op.state == "pending":
+            continue
+        task = state.tasks[op.index]
+        if op.state == "left":
+            _advance_left(state, task, op)
+        elif op.state == "stopping":
+            _advance_stop(state, task, op)
+        if op.state == "starting":
+            _advance_start(state, task, op)
+
+
+def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
+    """Unhealthy past the progress deadline, by its host's own reports: silence proves nothing."""
+    attempt, host = state.attempts.get(task.index), state.host_of(task)
+    if not attempt or not host or not attempt.serial or attempt.healthy or not task.serving:
+        return False
+    op = state.operations.get(task.index)
+    if attempt.started_at is None:
+        stop = state.spec_of(task).stop
+        since = attempt.changed_at + stop.delay + stop.timeout
+    else:
+        # A task that keeps turning healthy for a moment does not restart the clock.
+        since = attempt.started_at if op and op.state == "starting" else attempt.changed_at
+    due = max(since, not_from_before) + state.spec.update.progress_deadline
+    if host.seen_at < due:
+        state.look_within(max(due - state.now, 1))
+    return host.seen_at >= due
+
+
+def _exited_unasked(state: JobState, task: Task, attempt: Attempt) -> None:
+    task.serving = False
+    op = state.operations.get(task.index)
+    if op and op.state == "starting":
+        state.end(op, "done" if attempt.started_at and state.spec.type == "batch" else "failed")
+    if attempt.ports_in_use:
+        _avoid_ports(state, task, attempt)
+    elif state.spec.type == "batch":
+        batch.record_exit(state, task, attempt)
+    else:
+        state.note("task.vanished", f"task {task.index} ended on {attempt.host}: {attempt.reason}")
+        task.not_before = (attempt.started_at or state.now) + _PORT_RETRY
+
+
+def _avoid_ports(state: JobState, task: Task, attempt: Attempt) -> None:
+    spec, placement = state.spec_of(task), state.placement_of(task)
+    numbers = ", ".join(str(attempt.ports.get(name, name)) for name in attempt.ports_in_use)
+    state.note(
+        "task.port_in_use",
+        f"something else uses port {numbers} on {attempt.host}; task {task.index} will try again",
+    )
+    if any(spec.ports.get(name) != "auto" for name in attempt.ports_in_use):
+        task.not_before = state.now + _PORT_RETRY
+        if spec.type != "batch":
+            task.failures += 1
+        if spec.type != "system" and not state.holds_volume(task):
+            vacate(state, task, keep_volume=False)
+    elif placement:
+        # They stay in `taken_ports` for now, so that the next pick differs.
+        placement.ports = {
+            name: port for name, port in placement.ports.items() if name not in attempt.ports_in_use
+        }
+        placement.shape = "ports"
+
+
+def _advance_left(state: JobState, task: Task, op: Operation) -> None:
+    host = state.host_of(task)
+    hold = host.drain if host else None
+    if not host or not hold or hold.id != op.hold or host.fenced or task.role != "regular":
+        state.end(op, "done")
+
+
+def _advance_stop(state: JobState, task: Task, op: Operation) -> None:
+    host = state.host_of(task)
+    given_up = False
+    if host and state.is_live(task):
+        if not host.lost:
+            op.reason = f"waits for it to exit on {host.name}"
+            return
+        if state.spec_of(task).waits_for_fence and not host.fenced:
+            op.reason = fence_reason(host.name)
+            return
+        given_up = True
+    op.reason = ""
+    if task.role in ("leaving", "dropped"):
+        state.end(op, "done")
+        remove_slot(state, task)
+    elif state.spec.type == "batch":
+        state.end(op, "done")
+        batch.requeue(state, task)
+    elif op.kind == "move":
+        _arrive(state, task, op)
+    else:
+        state.end(op, "failed" if given_up else "done")
+
+
+def fence_reason(host: str) -> str:
+    return (
+        f"waiting for fencing: {host} is lost and may still run it. "
+        f"Once it is surely off, run `tw host fence {host}`"
+    )
+
+
+def _arrive(state: JobState, task: Task, op: Operation) -> None:
+    assert op.to_host is not None
+    destination = state.hosts[op.to_host]
+    if destination.lost or destination.drain:
+        # The source is still whole, so nothing is lost by trying again.
+        state.end(op, "failed")
+        return
+    if op.to_host != task.host:
+        vacate(state, task, keep_volume=False)
+    else:
+        leave_behind(state, task, delete_volume=True)
+        placement = state.placements[task.index, op.to_host]
+        placement.volume_id = state.next_generation() if placement.volume_id else 0
+    task.replacement = task.joining = True
+    task.request = None
+    begin_attempt(state, task, op)
+
+
+def _advance_start(state: JobState, task: Task, op: Operation) -> None:
+    attempt, host = state.attempts.get(task.index), state.host_of(task)
+    assert host is not None
+    if attempt is None or (state.spec.type == "batch" and attempt.started_at):
+        state.end(op, "done")
+        return
+    if state.is_healthy(task):
+        remaining = attempt.changed_at + state.spec.update.min_healthy - state.now
+        if remaining <= 0:
+            task.failures = 0
+            state.end(op, "done")
+            return
+        op.reason = "healthy; waits for min_healthy to pass"
+        state.look_within(remaining)
+    elif host.silent:
+        op.reason = f"waits for {host.name}, which is not answering"
+    else:
+        op.reason = "waits for it to become healthy" + (
+            f": {attempt.reason}" if attempt.reason else ""
+        )
+    judged_by_rollout = state.rolling_out and state.is_current(task.revision)
+    if host.lost or (not judged_by_rollout and overdue(state, task)):
+        state.end(op, "failed")

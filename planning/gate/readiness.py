@@ -1,0 +1,95 @@
+"""Which pending operations could run now, and for each of the others, why not."""
+
+from ...schemas.control import Fetched
+from .inputs import Inputs
+from .records import Operation
+from .rollout import canary_allowance, fail
+from .room import all_or_nothing, is_paused, needs_destination
+from .spares import goes_alone
+from .state import JobState
+
+_FETCH_RETRY = 3.0
+
+
+def review(state: JobState) -> None:
+    inputs, held_by_canary = Inputs(state), canary_allowance(state) == 0
+    pending = state.pending()
+    for op in pending:
+        op.reason = _why_held(state, op, held_by_canary) or _why_unprepared(state, op, inputs)
+    together = [op for op in pending if all_or_nothing(state, op)]
+    straggler = next((op for op in together if op.reason), None)
+    for op in together:
+        if straggler and not op.reason:
+            op.reason = f"starts together with task {straggler.index}, which {straggler.reason}"
+    for op in pending:
+        if op.reason:
+            op.ready_since = None
+        elif op.ready_since is None:
+            op.ready_since = state.job.sequence
+
+
+def _why_held(state: JobState, op: Operation, held_by_canary: bool) -> str:
+    task, job = state.tasks[op.index], state.job.name
+    host = state.host_of(task)
+    if op.blocked:
+        return op.blocked
+    if is_paused(state, op):
+        return f"the job is paused; run `tw job resume {job}`"
+    if held_by_canary and op.cause == "rollout" and op.kind != "start" and op.spare is None:
+        return f"waits for the canary to be promoted with `tw job promote {job}`"
+    if host and host.silent and not host.lost and (state.is_live(task) or op.kind != "move"):
+        state.look_within(1)
+        return f"waits for {host.name}, which is not answering"
+    if task.not_before > state.now and op.kind == "start":
+        state.look_within(task.not_before - state.now)
+        return "waits a moment before its next try"
+    if op.spare is not None:
+        up = state.is_up(state.tasks[op.spare])
+        return "" if up else f"waits for its replacement, task {op.spare}, to be healthy"
+    if not goes_alone(state, op):
+        return "waits for its turn to have a replacement started first"
+    return ""
+
+
+def _why_unprepared(state: JobState, op: Operation, inputs: Inputs) -> str:
+    if not needs_destination(state, op):
+        return ""
+    if op.to_host is None:
+        return f"cannot be placed: {op.no_room}" if op.no_room else "waits for a host"
+    host = state.hosts[op.to_host]
+    if host.silent:
+        state.look_within(1)
+        return f"waits for {host.name}, which is not answering"
+    if not host.ready and not state.tasks[op.index].home:
+        return f"waits for {host.name} to be set up with its profile"
+    if needs_fetch(state, op):
+        trouble = f"; the last try failed: {op.fetch_error}" if op.fetch_error else ""
+        return f"waits for {host.name} to fetch the image{trouble}"
+    return inputs.unresolved(op.revision)
+
+
+def needs_fetch(state: JobState, op: Operation) -> bool:
+    if op.fetched or op.to_host is None or state.hosts[op.to_host].agentless:
+        return False
+    return state.revisions[op.revision].spec.image is not None
+
+
+def record_fetches(state: JobState, fetches: list[Fetched]) -> None:
+    for fetched in fetches:
+        asked, result = state.revisions.get(fetched.revision), fetched.result
+        if asked is None:
+            continue
+        error = result.error or ("" if result.digest else "the host gave no digest")
+        alike = {n: r for n, r in state.revisions.items() if r.task_version == asked.task_version}
+        for revision in alike.values():
+            if not error and revision.image_digest is None:
+                revision.image_digest = result.digest
+        for op in state.pending():
+            if op.to_host == fetched.host and op.revision in alike:
+                op.fetched = not error and result.digest == asked.image_digest
+                op.fetch_error, op.retry_at = error, state.now + _FETCH_RETRY if error else 0
+        if error and state.rollout and state.is_current(asked.number):
+            # A registry that is down, or a full disk, gets until the deadline to recover.
+            late = state.now - state.rollout.started_at > state.spec.update.progress_deadline
+            if result.permanent or (late and fetched.answered):
+                fail(state, f"{fetched.host} cannot fetch {asked.spec.image}: {error}")

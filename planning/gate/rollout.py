@@ -1,0 +1,170 @@
+"""What a rollout asks for, how far it may go, and when it has succeeded or failed."""
+
+from collections import Counter
+
+from ...schemas.units import format_duration, share_of
+from .progress import overdue
+from .records import Host, Task
+from .state import JobState
+
+# Starts in a row that found a fixed port in use.
+_MOST_PORT_CONFLICTS = 10
+
+
+def canary_allowance(state: JobState) -> int | None:
+    """How many more tasks may take the new revision before it is promoted. None: all."""
+    rollout = state.rollout
+    cap = share_of(state.spec.update.canary, state.job.count)
+    if not cap or not rollout or not state.rolling_out or rollout.promoted or rollout.is_revert:
+        return None
+    members = [task for task in state.tasks.values() if task.role in ("regular", "spare")]
+    outdated = sum(not state.is_current(task.revision) and task.has_run for task in members)
+    if not outdated:
+        return None
+    updated = sum(
+        state.is_current(task.revision) and (task.serving or task.has_run or task.role == "spare")
+        for task in members
+    )
+    moving = sum(
+        op.state == "stopping" and op.cause == "rollout" and op.kind == "move"
+        for op in state.operations.values()
+    )
+    return max(0, cap - updated - moving)
+
+
+def revision_for_new_slots(state: JobState) -> int:
+    """A revision that is on trial, or has failed, is not given more tasks."""
+    job, rollout = state.job, state.rollout
+    failed = rollout is not None and rollout.state in ("failed", "reverting")
+    on_trial = state.rolling_out and (job.paused or canary_allowance(state) is not None)
+    if job.stable_revision is None or state.is_current(job.stable_revision):
+        return job.revision
+    same_team = state.revisions[job.stable_revision].spec.entitlement == job.entitlement
+    held = (failed or on_trial) and same_team and state.spec.type != "batch"
+    return job.stable_revision if held else job.revision
+
+
+def suits(state: JobState, host: Host) -> bool:
+    """The target revision's hard rules allow this host."""
+    spec = state.spec
+    models = spec.resources.gpu_models if spec.resources.gpu else ()
+    return (
+        host.user == state.pools[spec.entitlement]
+        and spec.driver in host.drivers
+        and host.matches(spec.placement.require)
+        and (not models or host.gpu_model in models)
+    )
+
+
+def misplaced(state: JobState) -> set[int]:
+    """Tasks that the target revision does not allow where they are."""
+    if not state.rolling_out or state.spec.type != "service":
+        return set()
+    rules = state.spec.placement
+    allowed = {name: suits(state, host) for name, host in state.hosts.items()}
+    per_host: Counter[str] = Counter()
+    per_rack: Counter[tuple[str, str, str]] = Counter()
+    found = set()
+    for task in sorted(state.regular(), key=lambda task: task.index):
+        op = state.operations.get(task.index)
+        if task.host is None or (op and op.state == "stopping"):
+            continue
+        host = state.hosts[task.host]
+        rack = (host.datacenter, host.power_domain, host.rack)
+        if (
+            not allowed[host.name]
+            or (rules.max_per_host and per_host[host.name] >= rules.max_per_host)
+            or (rules.max_per_rack and host.rack and per_rack[rack] >= rules.max_per_rack)
+        ):
+            found.add(task.index)
+        else:
+            per_host[host.name] += 1
+            per_rack[rack] += 1
+    return found
+
+
+def fail(state: JobState, reason: str) -> None:
+    rollout, stable = state.rollout, state.job.stable_revision
+    if rollout is None or not state.rolling_out:
+        return
+    reverts = state.spec.update.auto_revert and not rollout.is_revert
+    if reverts and stable not in (None, state.job.revision):
+        rollout.state = "reverting"
+    else:
+        rollout.state, rollout.ended_at = "failed", state.now
+    rollout.reason = reason
+    state.note("rollout.failed", f"revision {state.job.revision} failed: {reason}")
+
+
+def judge_failure(state: JobState) -> None:
+    if not state.rollout or not state.rolling_out or state.job.paused:
+        return
+    for task in _on_trial(state):
+        attempt = state.attempts.get(task.index)
+        if state.spec.type != "batch" and task.failures >= _MOST_PORT_CONFLICTS:
+            fail(state, f"task {task.index} keeps finding its fixed port in use")
+        elif attempt and overdue(state, task, not_from_before=state.rollout.started_at):
+            deadline = format_duration(state.spec.update.progress_deadline)
+            why = f": {attempt.reason}" if attempt.reason else ""
+            fail(state, f"task {task.index} on {task.host} was not healthy within {deadline}{why}")
+
+
+def judge_success(state: JobState) -> None:
+    rollout, job = state.rollout, state.job
+    if not rollout or not state.rolling_out:
+        return
+    if state.spec.type == "batch":
+        _judge_batch(state)
+        return
+    unsettled = {task.index for task in _on_trial(state) if not state.is_up(task)}
+    rollout.updated = sum(
+        state.is_current(task.revision) and task.generation > 0 and task.index not in unsettled
+        for task in state.regular()
+    )
+    unfinished = [
+        op
+        for op in state.operations.values()
+        if op.cause in ("rollout", "scale") or op.kind == "start"
+    ]
+    outdated = any(not state.is_current(task.revision) for task in state.regular())
+    if not (unsettled or unfinished or outdated):
+        _succeed(state)
+        return
+    under_way = any(op.state != "pending" or op.spare is not None for op in unfinished)
+    held = canary_allowance(state) == 0 and not unsettled and not under_way
+    if held and rollout.state != "canary":
+        state.note("rollout.canary", f"revision {job.revision}'s canary is healthy")
+    rollout.state = "canary" if held else "running"
+
+
+def _judge_batch(state: JobState) -> None:
+    """A batch revision is rolled out once every task has been started with it."""
+    assert state.rollout is not None
+    tasks = list(state.regular())
+    state.rollout.updated = sum(
+        state.is_current(task.revision)
+        and task.generation >= state.job.restart_before
+        and (task.has_run or task.outcome is not None or state.is_up(task))
+        for task in tasks
+    )
+    if state.spec.schedule or state.rollout.updated == len(tasks):
+        _succeed(state)
+
+
+def _succeed(state: JobState) -> None:
+    assert state.rollout is not None
+    state.rollout.state, state.rollout.ended_at = "succeeded", state.now
+    state.job.stable_revision = state.job.revision
+    state.job.settled_generation = state.job.generation
+    state.note("rollout.succeeded", f"revision {state.job.revision} is rolled out")
+
+
+def _on_trial(state: JobState) -> list[Task]:
+    """Tasks that have been started with the target revision since the job was last settled."""
+    return [
+        task
+        for task in state.tasks.values()
+        if task.generation > state.job.settled_generation
+        and task.role in ("regular", "spare")
+        and state.is_current(task.revision)
+    ]

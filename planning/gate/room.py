@@ -1,0 +1,176 @@
+"""Which operations need the allocator, and what its answer does to them."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from ...schemas.job import JobSpec
+from ..accounts import EntitlementAccount
+from ..allocator.model import Demand, Shape
+from .records import Operation, Placement, Revision
+from .rollout import canary_allowance
+from .spares import goes_alone
+from .state import ROLLING, JobState
+
+# Destinations that one job may hold for moves that are not approved yet.
+MOVE_WINDOW = 200
+_RETRY = 1.0
+
+
+def needs_destination(state: JobState, op: Operation) -> bool:
+    return op.kind != "stop" and goes_alone(state, op)
+
+
+def is_paused(state: JobState, op: Operation) -> bool:
+    return state.job.paused and op.cause in ROLLING and op.kind != "start"
+
+
+def review_destinations(state: JobState) -> None:
+    """Gives up reservations that have gone bad, and uses the task's own place where it serves."""
+    for op in state.pending():
+        task, revision = state.tasks[op.index], state.revisions[op.revision]
+        if op.blocked or not needs_destination(state, op):
+            op.to_host = None
+        elif op.to_host and op.to_host != task.host:
+            host = state.hosts[op.to_host]
+            taken = not task.home and host.user != state.pools[revision.spec.entitlement]
+            if host.closed or taken:
+                op.to_host, op.fetched, op.ready_since = None, False, None
+        elif op.only_host and op.only_host == task.host:
+            placement = state.placement_of(task)
+            op.to_host = task.host if placement and placement.shape == revision.shape else None
+
+
+def wanting_room(state: JobState) -> list[Operation]:
+    """The operations for the allocator to try now, most pressing first."""
+    pending = state.pending()
+    held_by_canary = canary_allowance(state) == 0
+    wanting = [
+        op
+        for op in pending
+        if op.to_host is None
+        and not op.blocked
+        and needs_destination(state, op)
+        and not is_paused(state, op)
+        and not (held_by_canary and op.cause == "rollout" and op.kind != "start")
+    ]
+    if state.spec.gang and any(state.is_live(task) for task in state.tasks.values()):
+        return []
+    window = MOVE_WINDOW - sum(op.kind == "move" and op.to_host is not None for op in pending)
+    due = []
+    for op in sorted(
+        wanting, key=lambda op: (op.cause != "failure", op.cause in ROLLING, op.index)
+    ):
+        not_before = state.tasks[op.index].not_before
+        if not_before > state.now:
+            state.look_within(not_before - state.now)
+        elif op.retry_at <= state.now and (op.kind != "move" or window > 0):
+            window -= op.kind == "move"
+            due.append(op)
+    return due
+
+
+def demand_for(
+    state: JobState,
+    revision: Revision,
+    operations: list[Operation],
+    pool: EntitlementAccount,
+    refused: Mapping[str, Collection[str]],
+    failing: Collection[str],
+) -> Demand:
+    spec, rules = revision.spec, state.spec.placement
+    staying: Counter[str] = Counter()
+    leaving: Counter[str] = Counter()
+    for (index, host), placement in state.placements.items():
+        task, op = state.tasks[index], state.operations.get(index)
+        outgoing = task.role not in ("regular", "spare") or (
+            op is not None
+            and host == task.host
+            and op.to_host != host
+            and (op.kind == "move" or op.start_first or op.spare is not None)
+        )
+        if placement.shape or task.role == "regular":
+            (leaving if outgoing else staying)[host] += 1
+    only_host = operations[0].only_host
+    has_fixed_port = any(port != "auto" for port in spec.ports.values())
+    return Demand(
+        shape=shape_of(spec),
+        count=len(operations),
+        pool=pool.spec.name,
+        claimable=pool.claimable,
+        opportunistic=pool.spec.opportunistic,
+        profile=pool.spec.profile,
+        driver=spec.driver,
+        require=pool.spec.require | rules.require,
+        prefer=rules.prefer,
+        spread=rules.spread,
+        max_per_host=1 if has_fixed_port else rules.max_per_host,
+        max_per_rack=rules.max_per_rack,
+        gang=all_or_nothing(state, operations[0]),
+        staying=staying,
+        leaving=leaving,
+        refused=refused,
+        failing={*failing, *(op.from_host for op in operations if op.from_host)},
+        only=[only_host] if only_host else None,
+    )
+
+
+def shape_of(spec: JobSpec) -> Shape:
+    resources = spec.resources
+    return Shape(
+        resources.cpu_milli,
+        resources.memory,
+        spec.disk,
+        resources.gpu_milli,
+        tuple(resources.gpu_models),
+    )
+
+
+def all_or_nothing(state: JobState, op: Operation) -> bool:
+    if op.kind != "start" or op.gated or state.spec.type == "system":
+        return False
+    lists_tasks = state.revisions[op.revision].references.lists_tasks
+    return state.spec.gang or (lists_tasks and not state.tasks[op.index].has_run)
+
+
+def present_placement(state: JobState, op: Operation, host: str) -> Placement:
+    """What the slot has on that host already: usually nothing."""
+    present = state.placements.get((op.index, host))
+    if present:
+        return present
+    revision, source = state.revisions[op.revision], state.placement_of(state.tasks[op.index])
+    return Placement(
+        op.index,
+        host,
+        revision.spec.entitlement,
+        tenant=revision.spec.type != "system",
+        charged=not is_prepaid(revision, source) and not revision.spec.placement.whole_fleet,
+    )
+
+
+def is_prepaid(revision: Revision, source: Placement | None) -> bool:
+    """A move stops its task before it starts it, so the quota need cover only one of the two."""
+    return (
+        source is not None
+        and source.shape == revision.shape
+        and source.entitlement == revision.spec.entitlement
+    )
+
+
+def grant(state: JobState, op: Operation, placement: Placement) -> None:
+    if state.revisions[op.revision].spec.volumes and not placement.volume_id:
+        placement.volume_id = state.next_generation()
+    state.placements[op.index, placement.host] = placement
+    op.to_host, op.no_room, op.fetched, op.retry_at = placement.host, "", False, 0
+
+
+def refuse(state: JobState, op: Operation, reason: str) -> None:
+    task = state.tasks[op.index]
+    if op.cause == "rebalance" and task.role == "regular":
+        task.request = None
+    if op.kind == "start":
+        op.retry_at = state.now + _RETRY
+    else:
+        # A second choice, if there is one, is tried at once; then the first again, after a pause.
+        op.retry_at = state.now + _RETRY if op.no_room else 0
+        op.fallback = not op.fallback
+    op.no_room = reason

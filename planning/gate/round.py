@@ -1,0 +1,158 @@
+"""One round of the gate: settle, propose, prepare, commit, offer, carry out."""
+
+from ...schemas.control import Offer, RoundInput, RoundResult
+from ...schemas.names import controller_queue
+from . import approval, commands, negotiation, readiness, rollout, room, spares
+from .inputs import Inputs, update_places
+from .intents import propose
+from .lifecycle import tidy_placements, vacate
+from .progress import settle
+from .slots import resize
+from .state import JobState, name_tasks
+
+_SLOWEST_POLL = 60.0
+
+
+def run_round(state: JobState, given: RoundInput) -> RoundResult:
+    """Changes `state` in place. The store commits it before anything in the result is acted on."""
+    answer = given.news.answer
+    readiness.record_fetches(state, given.news.fetched)
+    commands.record_deliveries(state, given)
+    settle(state)
+    rollout.judge_failure(state)
+    if answer:
+        negotiation.apply_choices(state, answer)
+    prepare(state)
+
+    if answer:
+        negotiation.commit_answer(state, answer)
+    _commit_the_rest(state)
+    if state.approved:
+        _stamp_inputs(state)
+        prepare(state)
+        _commit_the_rest(state)
+        _stamp_inputs(state)
+    rollout.judge_success(state)
+
+    result = RoundResult(allocate=bool(room.wanting_room(state)))
+    if state.spec.controller:
+        # What the allocator is about to make ready belongs in the same offer.
+        incomplete = any(not op.no_room and op.gated for op in room.wanting_room(state))
+        result.offer = _offer(state, calling=given.calling or incomplete)
+    else:
+        state.ended, state.job.offer, state.job.controller_fault = [], None, ""
+    commands.add_commands(state, given, result)
+    _conclude(state)
+    result.again = state.again
+    return result
+
+
+def prepare(state: JobState) -> None:
+    """Derives the operations, and finds which of them are ready."""
+    resize(state)
+    propose(state)
+    if spares.drop_unwanted(state):
+        resize(state)
+        propose(state)
+    if spares.add_spares(state):
+        propose(state)
+    room.review_destinations(state)
+    readiness.review(state)
+
+
+def _commit_the_rest(state: JobState) -> None:
+    """Everything that does not wait for a controller's answer."""
+    approval.enforce_deadlines(state)
+    ready = approval.ready(state)
+    approval.commit(state, [op for op in ready if not op.gated], by="")
+    gated = [op for op in ready if op.gated]
+    if state.spec.controller:
+        all_went = approval.commit(state, [op for op in gated if op.overridden], "an operator")
+    else:
+        all_went = approval.commit(state, gated, "the budget")
+    if not all_went:
+        state.job.gate_reason = approval.budget_reason(state)
+    elif all(op.state != "pending" for op in gated):
+        state.job.gate_reason = ""
+
+
+def _stamp_inputs(state: JobState) -> None:
+    inputs = Inputs(state)
+    for op in state.approved:
+        if op.state == "starting" and op.index in state.tasks:
+            state.tasks[op.index].inputs = inputs.digest(op.revision) or ""
+
+
+def _offer(state: JobState, *, calling: bool) -> Offer | None:
+    controller = state.spec.controller
+    request = negotiation.next_request(state, calling=calling)
+    if request is None or controller is None:
+        return None
+    queue = controller_queue(state.job.entitlement, controller.name) if controller.name else None
+    return Offer(request=request, queue=queue, timeout=controller.timeout)
+
+
+def _conclude(state: JobState) -> None:
+    _clear_holds(state)
+    tidy_placements(state)
+    update_places(state)
+    job = state.job
+    if job.goal == "delete":
+        unfinished = any(task.role != "retired" for task in state.tasks.values())
+        sweeping = any(not state.hosts[each.host].silent for each in state.leftovers)
+        if not job.gone and not unfinished and not sweeping:
+            job.gone = True
+            state.note("job.deleted", "the job is deleted")
+    waiting = _waiting(state)
+    if not waiting:
+        job.waiting_since = None
+    elif state.approved or job.waiting_since is None:
+        job.waiting_since = state.now
+    job.waiting = waiting
+    if state.operations or state.rolling_out:
+        # Wake-ups bring nearly all news. This is the net under them, and it slackens with time.
+        waited = state.now - (job.waiting_since or state.now)
+        state.look_within(min(max(waited / 5, 2), _SLOWEST_POLL))
+
+
+def _clear_holds(state: JobState) -> None:
+    """Tells the holds' owners, through the placements, which slots are out of their way."""
+    for task in state.tasks.values():
+        host, placement = state.host_of(task), state.placement_of(task)
+        if not host or not placement or not (host.holds or placement.cleared_for):
+            continue
+        op, hold = state.operations.get(task.index), host.drain
+        draining = [each.id for each in host.holds if each.drains]
+        stays = task.home is not None and hold is not None and hold.cause != "maintenance"
+        cleared = stays or not state.is_live(task) or (op is not None and op.state == "left")
+        placement.cleared_for = draining if cleared else []
+        # A task that a deadline stopped has no claim on a host that it will not come back to.
+        evicted = hold is not None and (hold.destroys_state or hold.cause == "recall")
+        idle = task.role == "regular" and not state.is_live(task) and not task.home
+        if evicted and idle and state.may_move(task) and (op is None or op.to_host is None):
+            if op:
+                state.end(op, "cancelled")
+            vacate(state, task, keep_volume=False)
+            task.replacement = task.joining = state.spec.type == "service"
+            state.look_within(0)
+
+
+def _waiting(state: JobState) -> str:
+    """The job's one sentence on what it waits for: what needs a person comes first."""
+    pending = state.pending()
+    is_ready = any(op.ready_since is not None for op in pending)
+    if is_ready and state.job.controller_fault:
+        return state.job.controller_fault
+    stuck = [op for op in pending if op.blocked or (op.no_room and op.reason) or op.fetch_error]
+    under_way = [op for op in state.operations.values() if op.state != "pending"]
+    if not stuck and is_ready and (state.spec.controller or not under_way):
+        return state.job.gate_reason
+    for group in (stuck, under_way, pending):
+        if group:
+            first = min(group, key=lambda op: op.index)
+            alike = [op.index for op in group if op.reason == first.reason]
+            return f"{name_tasks(sorted(alike), most=3)}: {first.reason}" if first.reason else ""
+    if state.rolling_out:
+        behind = [t.index for t in state.regular() if not state.is_up(t) and not t.outcome]
+        return f"waits for {name_tasks(behind)} to be up" if behind else ""
+    return ""

@@ -1,0 +1,154 @@
+"""One job at one moment, and the questions that every step asks of it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...schemas.agent_api import ReferencedJob
+from ...schemas.job import JobSpec
+from ...schemas.taskcontrol import Cause, Outcome
+from ...schemas.units import share_of
+from .records import (
+    Attempt,
+    Host,
+    Job,
+    Leftover,
+    Operation,
+    Placement,
+    Revision,
+    Rollout,
+    Task,
+)
+
+# The causes that replace tasks at their owner's wish, and that pausing the job holds.
+ROLLING: tuple[Cause, ...] = ("rollout", "restart")
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    message: str
+    data: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class JobState:
+    now: float
+    job: Job
+    revisions: dict[int, Revision]
+    # The latest, open or not.
+    rollout: Rollout | None = None
+    tasks: dict[int, Task] = field(default_factory=dict)
+    # Each task's current attempt and open operation, by index.
+    attempts: dict[int, Attempt] = field(default_factory=dict)
+    operations: dict[int, Operation] = field(default_factory=dict)
+    # Ended operations that the controller has yet to hear of.
+    ended: list[Operation] = field(default_factory=list)
+    placements: dict[tuple[int, str], Placement] = field(default_factory=dict)
+    leftovers: list[Leftover] = field(default_factory=list)
+    hosts: dict[str, Host] = field(default_factory=dict)
+    # Entitlement to the pool whose hosts it runs on.
+    pools: dict[str, str] = field(default_factory=dict)
+    referenced: dict[str, ReferencedJob] = field(default_factory=dict)
+
+    # What this round has produced, besides changes to the above.
+    events: list[Event] = field(default_factory=list)
+    begun: list[Attempt] = field(default_factory=list)
+    approved: list[Operation] = field(default_factory=list)
+    again: float | None = None
+
+    @property
+    def target(self) -> Revision:
+        return self.revisions[self.job.revision]
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.target.spec
+
+    @property
+    def rolling_out(self) -> bool:
+        return self.rollout is not None and self.rollout.state in ("running", "canary")
+
+    @property
+    def max_unavailable(self) -> int:
+        return share_of(self.spec.update.max_unavailable, self.job.count)
+
+    def regular(self) -> Iterator[Task]:
+        return (task for task in self.tasks.values() if task.role == "regular")
+
+    def pending(self) -> list[Operation]:
+        return [op for op in self.operations.values() if op.state == "pending"]
+
+    def spec_of(self, task: Task) -> JobSpec:
+        return self.revisions[task.revision].spec
+
+    def host_of(self, task: Task) -> Host | None:
+        return self.hosts[task.host] if task.host else None
+
+    def placement_of(self, task: Task) -> Placement | None:
+        return self.placements.get((task.index, task.host)) if task.host else None
+
+    def is_current(self, revision: int) -> bool:
+        return self.revisions[revision].task_version == self.target.task_version
+
+    def is_live(self, task: Task) -> bool:
+        """A process of it may exist."""
+        attempt = self.attempts.get(task.index)
+        # On a host without an agent a task has no attempt, and is only ever placed.
+        return attempt.state != "exited" if attempt else task.serving
+
+    def is_healthy(self, task: Task) -> bool:
+        if not task.serving or not task.host or self.hosts[task.host].silent:
+            return False
+        attempt = self.attempts.get(task.index)
+        return attempt is None or (attempt.healthy and attempt.state == "running")
+
+    def is_up(self, task: Task) -> bool:
+        op = self.operations.get(task.index)
+        return (op is None or op.state == "pending") and self.is_healthy(task)
+
+    def down(self) -> list[int]:
+        """The slots that count against the budget."""
+        return sorted(
+            task.index
+            for task in self.regular()
+            if task.has_run and not task.outcome and not self.is_up(task)
+        )
+
+    def holds_volume(self, task: Task) -> bool:
+        placement = self.placement_of(task)
+        return bool(placement and placement.volume_id)
+
+    def may_move(self, task: Task) -> bool:
+        return not self.holds_volume(task) or (self.spec_of(task).movable and self.spec.movable)
+
+    def next_generation(self) -> int:
+        # Tied to the clock, so that a database restored from a backup reuses no number.
+        self.job.generation = max(self.job.generation + 1, int(self.now * 1000))
+        return self.job.generation
+
+    def operation_id(self, op: Operation) -> str:
+        return f"{self.job.name}.{op.number}"
+
+    def end(self, op: Operation, outcome: Outcome) -> None:
+        del self.operations[op.index]
+        op.outcome = "forced" if op.forced and outcome == "done" else outcome
+        op.ended_at = self.now
+        was_seen = op.state != "pending" or op.ready_since is not None
+        if self.spec.controller and was_seen:
+            self.ended.append(op)
+
+    def look_within(self, seconds: float) -> None:
+        seconds = max(seconds, 0.01)
+        self.again = seconds if self.again is None else min(self.again, seconds)
+
+    def note(self, kind: str, message: str, **data: Any) -> None:
+        self.events.append(Event(kind, message, data))
+
+
+def name_tasks(indexes: Iterable[int], most: int = 8) -> str:
+    """`task 3`, or `tasks 1, 2 and 40 more`."""
+    ordered = list(indexes)
+    shown = ", ".join(map(str, ordered[:most]))
+    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return f"task{'s' if len(ordered) != 1 else ''} {shown}{more}"

@@ -1,0 +1,71 @@
+"""PostgreSQL's LISTEN, shared by a process. A notification is a hint: waiters also poll."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import psycopg
+
+from .database import Database
+
+log = logging.getLogger(__name__)
+
+
+class Notifications:
+    def __init__(self, database: Database, channels: Iterable[str]) -> None:
+        self._database = database
+        self._channels = list(channels)
+        self._handlers: dict[str, list[Callable[[str], None]]] = defaultdict(list)
+        self._waiters: dict[tuple[str, str], set[asyncio.Event]] = defaultdict(set)
+
+    def on(self, channel: str, handler: Callable[[str], None]) -> None:
+        self._handlers[channel].append(handler)
+
+    @contextmanager
+    def watch(self, channel: str, payloads: Iterable[str]) -> Iterator["Watch"]:
+        """Enter before reading, so that a change between the read and the wait is not missed."""
+        event, keys = asyncio.Event(), {(channel, payload) for payload in payloads}
+        for key in keys:
+            self._waiters[key].add(event)
+        try:
+            yield Watch(event)
+        finally:
+            for key in keys:
+                self._waiters[key].discard(event)
+                if not self._waiters[key]:
+                    del self._waiters[key]
+
+    async def run(self) -> None:
+        while True:
+            try:
+                async with await self._database.listen(self._channels) as connection:
+                    for waiters in self._waiters.values():
+                        _wake(waiters)
+                    async for notice in connection.notifies():
+                        _wake(self._waiters.get((notice.channel, notice.payload), ()))
+                        for handler in self._handlers[notice.channel]:
+                            handler(notice.payload)
+            except psycopg.Error as error:
+                log.debug("not listening to the database: %s", error)
+                await asyncio.sleep(0.5)
+
+
+class Watch:
+    def __init__(self, event: asyncio.Event) -> None:
+        self._event = event
+
+    async def wait(self, timeout: float) -> bool:
+        """False if the time ran out first."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._event.wait()
+        notified = self._event.is_set()
+        self._event.clear()
+        return notified
+
+
+def _wake(waiters: Iterable[asyncio.Event]) -> None:
+    for event in waiters:
+        event.set()

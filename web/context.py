@@ -1,0 +1,80 @@
+"""What request handlers share: the database, Temporal, notifications and the caller's identity."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from hashlib import sha256
+from typing import Annotated, Concatenate
+
+from fastapi import Depends, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from temporalio.client import Client
+
+from ..schemas.access import Caller
+from ..schemas.errors import Unauthenticated
+from ..schemas.settings import Settings
+from ..store import tokens
+from ..store.database import Arguments, Database, Result, Transaction
+from ..store.notifications import Notifications
+
+# Hosts call too often to look their token up each time. This bounds how long a revoked one works
+# if the notification of that is lost.
+_HOST_TOKEN_TRUST = 60.0
+_OTHER_TOKEN_TRUST = 1.0
+
+
+class Services:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        temporal: Client,
+        notifications: Notifications,
+    ) -> None:
+        self.settings = settings
+        self.database = database
+        self.temporal = temporal
+        self.notifications = notifications
+        self._threads = ThreadPoolExecutor(settings.database_connections)
+        self._callers: dict[bytes, tuple[Caller, float]] = {}
+        notifications.on(tokens.REVOKED_CHANNEL, lambda _: self._callers.clear())
+
+    async def run(
+        self,
+        work: Callable[Concatenate[Transaction, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """Runs a store function in a transaction, off the event loop."""
+        call = partial(self.database.run, work, *arguments, **keywords)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+
+    async def authenticate(self, bearer: str) -> Caller:
+        key = sha256(bearer.encode(errors="replace")).digest()
+        caller, until = self._callers.get(key, (None, 0.0))
+        if caller is None or until < time.monotonic():
+            self._callers.pop(key, None)
+            caller = await self.run(tokens.authenticate, bearer)
+            trust = _HOST_TOKEN_TRUST if caller.role == "host" else _OTHER_TOKEN_TRUST
+            self._callers[key] = (caller, time.monotonic() + trust)
+        return caller
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+ServicesDep = Annotated[Services, Depends(_services)]
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+async def _caller(services: ServicesDep, credentials: _Bearer) -> Caller:
+    if credentials is None:
+        raise Unauthenticated("send a token in the header `Authorization: Bearer TOKEN`")
+    return await services.authenticate(credentials.credentials)
+
+
+CallerDep = Annotated[Caller, Depends(_caller)]

@@ -1,0 +1,23 @@
+"""Blocking reads of jobs' endpoints."""
+
+import time
+from collections.abc import Mapping
+
+from ..schemas.agent_api import Endpoints
+from ..store.discovery import ENDPOINTS_CHANNEL, endpoints_of
+from .context import Services
+
+
+async def watch_endpoints(
+    services: Services, known: Mapping[str, str], timeout: float
+) -> list[Endpoints]:
+    """The jobs whose endpoints differ from the known version, as soon as any does; else none."""
+    deadline = time.monotonic() + timeout
+    with services.notifications.watch(ENDPOINTS_CHANNEL, known) as watch:
+        while True:
+            current = await services.run(endpoints_of, list(known))
+            changed = [each for each in current if each.version != known[each.job]]
+            remaining = deadline - time.monotonic()
+            if changed or remaining <= 0:
+                return changed
+            await watch.wait(remaining)
