@@ -55,7 +55,8 @@ def watts_saved(board: Board, tasks: Ints) -> Floats:
     use = board.use[CPU, hosts]
     without = use - board.load[CPU, tasks] * board.per_unit[CPU, hosts]
     freed: Floats = np.minimum(use, 1) - np.minimum(without, 1)
-    return freed * board.watts_range[hosts]
+    freed *= board.watts_range[hosts]
+    return freed
 
 
 def crowding_changes(board: Board, task: int) -> list[Ints]:
