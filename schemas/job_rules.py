@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from .mistakes import Mistake, repeats
+from .mistakes import Location, Mistake, repeats
 from .references import controller_commands, placeholder_paths, references
 from .task_rules import undeclared_in
 from .units import MIB, share_of
@@ -55,8 +55,11 @@ def _surge(job: "JobSpec") -> Iterator[Mistake]:
         yield ("update", "max_surge"), cause
     elif not share_of(job.update.max_unavailable, 1):
         used = references(job)
-        if used.lists_tasks or job.name in used.listed_jobs:
-            cause = "must be above 0: a job whose templates list its tasks cannot surge"
+        if used.lists_tasks or job.name in used.listed_jobs or job.waits_for_fence:
+            cause = (
+                "must be above 0: a job cannot surge if its templates list its tasks, "
+                "or with on_host_lost: wait"
+            )
             yield ("update", "max_unavailable"), cause
 
 
@@ -67,5 +70,5 @@ def _controller(job: "JobSpec") -> Iterator[Mistake]:
     yield from undeclared_in(job, ("controller", "port"), ports)
     for location, words in controller_commands(job.controller).items():
         for position, word in enumerate(words):
-            at = ("controller", *location, position)
+            at: Location = ("controller", *location, position)
             yield from undeclared_in(job, at, placeholder_paths(word))

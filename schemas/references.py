@@ -109,37 +109,37 @@ def template_paths(text: str) -> tuple[Path, ...]:
         if isinstance(node, nodes.Filter) and node.name not in environment.filters:
             advice = suggest(node.name, environment.filters)
             raise ValueError(f"{where}: {quoted(node.name)} is not a filter: {advice}")
-        path = _spelled_path(node)
-        if path is None:
-            pending.extend(node.iter_child_nodes())
+        base, keys = _split_keys(node)
+        if not isinstance(base, nodes.Name):
+            pending += [base] if keys else node.iter_child_nodes()
             continue
+        path = (base.name, *keys)
         if path == ("jobs",):
             raise ValueError(
                 f'{where}: name the job, as in jobs.db or jobs["my-db"]; '
                 "`jobs` cannot be listed, assigned or indexed by a variable"
             )
-        if not (isinstance(node, nodes.Name) and node.ctx != "load"):
+        if base.ctx == "load":
             paths.append(path)
     return tuple(paths)
 
 
 def _is_cut_at_hyphen(subtraction: "nodes.Sub") -> bool:
     """Jinja reads `jobs.my-db` as `jobs.my - db`, and the task would wait for a job `my`."""
-    path = _spelled_path(subtraction.left)
-    return path is not None and len(path) == 2 and path[0] in ("jobs", "volumes")
+    base, keys = _split_keys(subtraction.left)
+    return len(keys) == 1 and getattr(base, "name", None) in ("jobs", "volumes")
 
 
-def _spelled_path(node: "nodes.Node") -> Path | None:
-    """The path of `a.b["c"]`, or None for any other expression."""
+def _split_keys(node: "nodes.Node") -> tuple["nodes.Node", Path]:
+    """`a.b["c"]` as the expression `a` and the keys that are spelled out after it."""
     from jinja2 import nodes
 
     keys: list[str] = []
-    while not isinstance(node, nodes.Name):
+    while True:
         if isinstance(node, nodes.Getattr):
             keys.append(node.attr)
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
             keys.append(str(node.arg.value))
         else:
-            return None
+            return node, tuple(reversed(keys))
         node = node.node
-    return (node.name, *reversed(keys))

@@ -109,7 +109,7 @@ def _yaml_events(text: str, problems: Problems) -> Iterator[Event]:
 
     try:
         for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 1
             tag = getattr(event, "tag", None)
             if tag is not None and tag not in _HARMLESS_TAGS:
                 problems.add(line, f"{quoted(tag)} reads as a YAML tag: put the value in quotes")
