@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import functools
 import logging
 import signal
 import time
@@ -86,6 +85,8 @@ class Attempt:
         self._prepared: tuple[Launch, TaskPlan] | None = None
         self._poked = asyncio.Event()
         self._crashes = 0
+        # Set when the present run ends, and then replaced.
+        self.run_over = asyncio.Event()
 
     @property
     def launch(self) -> Launch:
@@ -150,7 +151,9 @@ class Attempt:
     async def _live(self, inherited: bool) -> None:
         record = self.record
         if record.report.state != "exited":
-            if record.launch and (not inherited or await self._take_over()):
+            if record.launch is None:
+                await self._undo_set_up()
+            elif not inherited or await self._take_over():
                 await self._keep_running()
             if not self._barred():  # It has ended by itself, and "exited" speaks for the slot.
                 self._home.stop_up_to(self.generation)
@@ -162,10 +165,15 @@ class Attempt:
         endpoints = self._around.folder.endpoints / self.folders.root.name
         self._around.endpoints.forget(endpoints)
         await self._until(lambda: record.intent == "remove")
-        if self.folders.root.exists():
-            await self.driver.tear_down(self.folders)
+        await self._undo_set_up()
         for path in (endpoints, self.folders.root):
             await asyncio.to_thread(remove_tree, path)
+
+    async def _undo_set_up(self) -> None:
+        if self.folders.root.exists():
+            # Where the record was lost, nothing says which driver made the folder.
+            for driver in [self.driver] if self.record.launch else self._around.drivers.values():
+                await driver.tear_down(self.folders)
 
     async def _take_over(self) -> bool:
         """Picks up after an earlier agent. Returns whether the attempt can go on."""
@@ -174,12 +182,12 @@ class Attempt:
         booted = record.boot_id != session.boot_id
         if booted:
             record.handle = record.stop_began = record.signalled_at = record.kill_by = None
-        if record.handle is None and self.folders.root.exists():
+        if self.folders.root.exists():
             if not booted and isinstance(self.driver, Recovering):
-                record.handle = await self.driver.recover(self.folders)
-            if record.handle:
-                self._note_start(record.handle)
-            else:
+                found = await self.driver.recover(self.folders)
+                if found and found != record.handle:
+                    self._note_start(found)
+            if record.handle is None:
                 await self.driver.kill(self.folders)
         if record.handle:
             if folder := self.plan.endpoints_folder:
@@ -187,9 +195,11 @@ class Attempt:
             if not await self.driver.attach(self.plan, record.handle):
                 self._tell(healthy=False)
             return True
+        if self._barred():
+            return False
         if batch and (booted or record.has_run):
-            if booted and record.report.exit_code is None:
-                self._tell(reason="Its host restarted.")
+            if record.report.exit_code is None:
+                self._tell(reason="Its host restarted." if booted else _account_of(Exit(None)))
             return False
         if booted:
             self._tell(state="backoff" if record.has_run else "preparing", healthy=False, pid=None)
@@ -274,14 +284,13 @@ class Attempt:
         record, spec = self.record, self.launch.spec
         again = record.has_run and spec.type != "batch"
         record.handle, record.has_run, record.started_at = handle, True, time.monotonic()
+        waiting = "Waiting for its health check to pass." if spec.health else ""
         self._tell(
             state="running",
             pid=handle["pid"],
             restarts=record.report.restarts + again,
             healthy=not spec.health and not again,
-            reason=record.report.reason
-            if again
-            else "Waiting for its health check to pass." * bool(spec.health),
+            reason=record.report.reason if again else waiting,
         )
 
     async def _watch(self) -> str:
@@ -305,6 +314,8 @@ class Attempt:
         finally:
             ended.cancel()
             gave_up.cancel()
+        self.run_over.set()
+        self.run_over = asyncio.Event()
         reason = _account_of(ending)
         if unhealthy:
             reason = f"{record.report.reason} It was restarted for that."
@@ -350,11 +361,12 @@ class Attempt:
             self._tell(healthy=True, reason="")
             await asyncio.Event().wait()
             return
-        resolve = functools.partial(substitute, context=context_of(launch, self._around.folder))
+        context = context_of(launch, self._around.folder)
 
         async def probe() -> str | None:
             if health.command:
-                return await probe_command(await self.exec_command([*map(resolve, health.command)]))
+                words = [substitute(word, context) for word in health.command]
+                return await probe_command(await self.exec_command(words))
             port = launch.ports[health.tcp or health.port or ""]
             if health.http is None:
                 return await probe_tcp(launch.address, port)

@@ -119,6 +119,11 @@ class AgentFolder:
     def simulated_boot_id(self) -> str:
         return self._kept("boot_id", str(uuid.uuid4()))
 
+    def attempts_present(self) -> list[tuple[str, int, int]]:
+        """The job, index and generation of each attempt that has a folder."""
+        names = (path.name.split(".") for path in self.attempts.glob("*.[0-9]*.[0-9]*"))
+        return [(job, int(index), int(generation)) for job, index, generation in names]
+
     def of_attempt(self, job: str, index: int, generation: int) -> TaskFolders:
         name = f"{job}.{index}.{generation}"
         # Several agents may share a machine, and its cgroups and container names.

@@ -70,7 +70,7 @@ async def _fault(probe: Probe, timeout: float) -> str | None:
     except TimeoutError:
         return f"no answer within {format_duration(timeout)}"
     except OSError as error:
-        return os.strerror(error.errno).lower() if (error.errno or 0) > 0 else str(error)
+        return os.strerror(error.errno).lower() if error.errno and error.errno > 0 else str(error)
     except (SetupError, ValueError) as error:
         return str(error)
 

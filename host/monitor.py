@@ -1,6 +1,6 @@
 """The parent of one plain process: it keeps the logs, reaps the whole tree, and notes the exit.
 
-It runs as a script under `python -I -S`, once for each task, and outlives the agent. So it imports
+It runs by itself under `python -I -S`, once for each task, and outlives the agent. So it imports
 next to nothing: even `signal`, `ctypes` and `json` would each add milliseconds to every start.
 
 Standard input holds its orders, marshalled. It answers `running PID` or `failed WHY` on standard
@@ -228,14 +228,10 @@ def main() -> None:
         lambda: os.write(1, b"running %d" % task),
     ):
         try:
-            tell()  # type: ignore[no-untyped-call]
+            tell()
         except OSError:  # The disk is full, or the agent has died. The task goes on.
             continue
     os.close(1)
     code = _watch(task, streams, _Log(*log), alarm, heard)
     write_note(status, f"exited {code}")
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -21,6 +21,10 @@ MARKER = "OPENTWINE_RUN"
 # Positions in `monitor.process_fields`.
 _STATE, _SESSION, _CPU_TICKS, _START_TIME, _RESIDENT_PAGES = 0, 3, slice(11, 15), 19, 21
 
+# Imported and not run as a script, so that its cached bytecode is used.
+_LAUNCHER = "import sys; sys.path.append(sys.argv[1]); import monitor; monitor.main()"
+_MONITOR = (sys.executable, "-I", "-S", "-c", _LAUNCHER)
+
 # Our own children, kept until they are reaped.
 _spawned: dict[int, subprocess.Popen[bytes]] = {}
 
@@ -69,7 +73,7 @@ class Monitored:
         with ours:
             with theirs:
                 child = subprocess.Popen(
-                    [sys.executable, "-I", "-S", monitor.__file__, self._name],
+                    [*_MONITOR, str(Path(__file__).parent), self._name],
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=subprocess.DEVNULL,

@@ -21,11 +21,10 @@ def kill_tasks(agent_dir: Path) -> None:
 async def _kill_all(folder: AgentFolder) -> None:
     monitors = [action_monitor(run) for run in folder.actions.glob("*")]
     containers = []
-    for root in folder.attempts.glob("*.*.*"):
-        job, index, generation = root.name.split(".")
-        folders = folder.of_attempt(job, int(index), int(generation))
+    for attempt in folder.attempts_present():
+        folders = folder.of_attempt(*attempt)
         if Container(folders).folder.exists():
             containers.append(ContainerDriver(ImageStore(folder.images)).tear_down(folders))
         else:
-            monitors.append(Monitored(root, folders.id))
+            monitors.append(Monitored(folders.root, folders.id))
     await asyncio.gather(*containers, *(monitor.cut_power() for monitor in monitors))

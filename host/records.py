@@ -47,5 +47,5 @@ def read_slots(folder: AgentFolder) -> list[SlotRecord]:
         try:
             slots.append(SlotRecord.model_validate_json(path.read_bytes()))
         except ValidationError:  # Its text could quote secrets.
-            log.error("%s is damaged, so its slot is not supervised", path)
+            log.error("%s is damaged: its task is left as it is until the next order", path)
     return slots

@@ -172,12 +172,24 @@ class TaskAnswers:
             while data := await source.read(64 * 1024):
                 await emit(stream, data)
 
-        async with running(command) as process:
-            assert process.stdin and process.stdout and process.stderr
-            process.stdin.write(base64.b64decode(ask.stdin))
-            process.stdin.close()
-            await asyncio.gather(copy(process.stdout, "stdout"), copy(process.stderr, "stderr"))
-            return await exit_code(process)
+        async def run() -> int:
+            async with running(command) as process:
+                assert process.stdin and process.stdout and process.stderr
+                process.stdin.write(base64.b64decode(ask.stdin))
+                process.stdin.close()
+                await asyncio.gather(copy(process.stdout, "stdout"), copy(process.stderr, "stderr"))
+                return await exit_code(process)
+
+        work, task_ended = asyncio.create_task(run()), asyncio.create_task(attempt.run_over.wait())
+        try:
+            await asyncio.wait([work, task_ended], return_when=asyncio.FIRST_COMPLETED)
+            # A command that itself shuts the task down may still have something to say.
+            if not (await asyncio.wait([work], timeout=1))[0]:
+                raise SetupError("the task ended before the command did")
+            return work.result()
+        finally:
+            work.cancel()
+            task_ended.cancel()
 
     async def _probe(self, ask: HttpProbe, attempt: Attempt, emit: Emit) -> int:
         launch = attempt.launch

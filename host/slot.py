@@ -24,6 +24,9 @@ class Slot:
         self.attempts: dict[int, Attempt] = {}
         self.lives: dict[int, asyncio.Task[None]] = {}
         self.path = around.folder.slots / f"{record.job}.{record.index}.json"
+        # Generations that have a folder but no record, which a full or faulty disk can cause.
+        # They are left running until an order says what is to become of them.
+        self.unrecorded: set[int] = set()
         self._around = around
         self._writing = asyncio.Lock()
         self._written = b""
@@ -56,7 +59,8 @@ class Slot:
         boot_id = self._around.session.boot_id
         record = AttemptRecord(report=report, intent=intent, launch=launch, boot_id=boot_id)
         self.record.attempts[generation] = record
-        self._bring_to_life(record, inherited=False)
+        self._bring_to_life(record, inherited=generation in self.unrecorded)
+        self.unrecorded.discard(generation)
 
     def needs_launch(self, generation: int) -> bool:
         known = self.record.attempts.get(generation)
@@ -94,6 +98,8 @@ class Slot:
         return [record for known, record in self.record.attempts.items() if known <= generation]
 
     def _advance(self, generation: int, intent: Intent) -> None:
+        for lost in [lost for lost in self.unrecorded if lost <= generation]:
+            self._add(lost, intent, None)
         for record in self._up_to(generation):
             record.intent = max(record.intent, intent, key=_ORDER.index)
         self._raise_floor(generation)

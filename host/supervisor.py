@@ -33,6 +33,9 @@ class Supervisor:
         """Carries on with whatever is on the disk."""
         for record in read_slots(self._around.folder):
             self._slots[record.job, record.index] = Slot(record, self._around)
+        for job, index, generation in self._around.folder.attempts_present():
+            if self.find(job, index, generation) is None:
+                self._slot(job, index).unrecorded.add(generation)
 
     def _slot(self, job: str, index: int) -> Slot:
         if (job, index) not in self._slots:
@@ -139,4 +142,4 @@ class Supervisor:
         for removal in self._removals.values():
             removal.cancel()
         await asyncio.gather(*(slot.close() for slot in self._slots.values()))
-        self._around.templates.close()
+        await self._around.templates.aclose()

@@ -32,9 +32,9 @@ class Templates:
             try:
                 answer = await self._ask([text, context, MAX_BYTES, CPU_SECONDS])
             except BaseException:
-                self.close()
+                self._dismiss()
                 raise
-            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
+            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._dismiss)
         if "error" in answer:
             raise SetupError(f"the template {name!r} cannot be rendered: {answer['error']}")
         return answer["text"]
@@ -57,7 +57,12 @@ class Templates:
             return {"error": f"it takes more than {CPU_SECONDS} s of CPU time"}
         return {"error": f"the renderer ended with code {renderer.returncode}"}
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        if renderer := self._renderer:
+            self._dismiss()
+            await renderer.communicate()
+
+    def _dismiss(self) -> None:
         if self._renderer:
             with contextlib.suppress(ProcessLookupError):
                 self._renderer.kill()

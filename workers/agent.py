@@ -135,8 +135,8 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("httpx").setLevel(logging.WARNING)
     # Each task takes a few descriptors here, and inherits this limit.
-    ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(ceiling, 2**20), ceiling))
+    files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(ceiling, 2**16)), ceiling))
     loop = asyncio.new_event_loop()
     task = loop.create_task(work)
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -94,6 +94,21 @@ def test_without_a_server_tasks_restart_except_those_that_could_have_been_fenced
     assert len(starts(batch)) == 1
 
 
+def test_a_task_whose_record_is_lost_never_runs_twice(new_agent):
+    agent = new_agent().start_agent()
+    same, replaced = agent.run(NOTE_STARTS), agent.run(NOTE_STARTS)
+    (kept,), (old,) = starts(same), starts(replaced)
+    agent.kill_agent()
+    for record in agent.folder.glob("slots/*.json"):
+        record.write_text("{")
+    agent.server.reports.clear()
+    agent.start_agent()
+    same.start().until(state="running", pid=kept)
+    assert is_alive(old)
+    agent.run(SLEEP, job=replaced.job, generation=2).until(state="running")
+    assert not is_alive(old) and starts(same) == [kept]
+
+
 def test_the_agent_turns_to_the_next_server(new_agent):
     agent = new_agent()
     with contextlib.closing(StandInServer(agent.server.gateway_port)) as first:
@@ -122,7 +137,7 @@ def test_an_action_runs_once_and_outlasts_the_agent_and_a_reboot(new_agent, tmp_
     scripts = {
         "patch": f"env >> {tmp_path}/env; until test -e {tmp_path}/go; do sleep 0.05; done",
         "reboot": SLEEP,
-        "broken": "echo no mirror >&2; exit 9",
+        "broken": "echo no net >&2; exit 9",
     }
     for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
@@ -137,7 +152,7 @@ def test_an_action_runs_once_and_outlasts_the_agent_and_a_reboot(new_agent, tmp_
 
     assert outcome("broken") == {
         "state": "failed",
-        "detail": "broken exited with code 9: no mirror",
+        "detail": "broken exited with code 9: no net",
     }
     assert "defines no action" in outcome("../patch")["detail"]
     assert poll("patch")["state"] == poll("reboot")["state"] == "running"
@@ -222,3 +237,12 @@ def test_the_process_driver_is_off_unless_it_is_turned_on(new_agent):
     agent = new_agent(TW_AGENT_DEV="0").start_agent()
     agent.run(SLEEP).until("process driver is off", state="backoff")
     assert "process" not in agent.server.enrolments[0]["drivers"]
+
+
+def test_a_folder_of_the_first_format_is_carried_on_from(new_agent):
+    agent = new_agent()
+    shutil.copytree(Path(__file__).with_name("agent_folder_1"), agent.folder)
+    agent.start_agent().task(SLEEP, job="store", generation=3).until(healthy=True, restarts=1)
+    wait_until((agent.folder / "volumes/store.0.1/data/seen").read_text, ignoring=OSError)
+    agent.run(SLEEP, job="store", generation=2).until(state="exited", pid=None)
+    assert agent.server.enrolments[0]["agent_id"] == (agent.folder / "agent_id").read_text().strip()

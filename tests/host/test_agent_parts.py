@@ -89,7 +89,7 @@ async def test_a_template_is_stopped_at_each_bound_and_the_next_one_still_render
         "a\n{{ nope }}": "line 2: 'nope' is undefined",
     }
     context = {"ports": {"items": 10}}
-    with contextlib.closing(Templates()) as templates:
+    async with contextlib.aclosing(Templates()) as templates:
         for text, reason in refusals.items():
             with pytest.raises(SetupError, match=reason):
                 await templates.render("a.conf", text, context)

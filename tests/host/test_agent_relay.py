@@ -51,6 +51,16 @@ def test_a_command_ends_at_its_time_limit_or_when_its_asker_has_gone(agent):
     wait_until(lambda: not is_alive(pid))
 
 
+def test_a_command_does_not_outlive_its_task(agent):
+    task = agent.run(SLEEP)
+    task.until(state="running")
+    command = task.ask("exec", command=["sh", "-c", f"echo $$; {SLEEP}"])
+    pid = int(wait_until(command.text))
+    task.stop()
+    assert "the task ended" in command.finish().error
+    wait_until(lambda: not is_alive(pid))
+
+
 def test_a_probe_reaches_only_the_tasks_ports_and_follows_no_redirect(agent, claims):
     task = agent.run(
         command=[sys.executable, "-m", "http.server", "${ports.http}", "--bind", "127.0.0.1"],
