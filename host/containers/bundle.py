@@ -70,6 +70,7 @@ def build_bundle(
         "ociVersion": "1.0.2",
         "root": {"path": str(rootfs)},
         "hostname": os.uname().nodename,
+        "annotations": cgroups.scope_properties(),
         "process": {
             "args": command_line(plan.command, plan.args, image),
             "env": [f"{name}={value}" for name, value in env.items()],

@@ -21,7 +21,18 @@ def systemd_runs() -> bool:
 
 def cgroups_path(container: str) -> str:
     """Without systemd it is relative, so that tasks stay within the limits set for the agent."""
-    return f"{SLICE}:opentwine:{container}" if systemd_runs() else f"opentwine-{container}"
+    if not systemd_runs():
+        return f"opentwine-{container}"
+    return f"{own_slice(container).name if is_unified() else SLICE}:opentwine:{container}"
+
+
+def own_slice(container: str) -> Path:
+    """systemd removes an empty scope at once, often before conmon has seen an out-of-memory kill.
+
+    On cgroup v2 a slice around the scope keeps the count.
+    """
+    # In a slice's name, each hyphen is one level.
+    return CGROUP_ROOT / SLICE / f"opentwine-{container.replace('-', '_')}.slice"
 
 
 def limits(resources: Resources) -> dict[str, Any]:
@@ -43,6 +54,11 @@ def limits(resources: Resources) -> dict[str, Any]:
         # A task that has lost one process to the limit is better restarted whole.
         settings["unified"] = {"memory.oom.group": "1"}
     return settings
+
+
+def scope_properties() -> dict[str, str]:
+    """Annotations for what runc does not tell systemd, which would undo it at its next reload."""
+    return {"org.systemd.property.MemorySwapMax": "uint64 0"} if is_unified() else {}
 
 
 def cgroup_of(pid: int, controller: str) -> Path:

@@ -84,7 +84,7 @@ class ContainerDriver:
             await _until_exit(pid, _WATCH_SECONDS)
             log_parts.keep_parts(plan.folders.log_file, plan.spec.logs)
         log_parts.end_run(plan.folders.log_file, plan.spec.logs)
-        ending = await container.exit(Path(str(handle["memory"])))
+        ending = container.exit(Path(str(handle["memory"])))
         await container.destroy()
         container.handle_file.unlink(missing_ok=True)
         return ending
@@ -104,8 +104,7 @@ class ContainerDriver:
     async def exec_command(
         self, plan: TaskPlan, handle: Handle, command: Sequence[str]
     ) -> ExecCommand:
-        container = Container(plan.folders)
-        return ExecCommand(container.runc("exec", "--", container.id, *command), tool_environment())
+        return ExecCommand(Container(plan.folders).exec_line(command), tool_environment())
 
     async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
         if _is_alive(handle):

@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..driver import Exit, SetupError, TaskFolders
@@ -19,6 +20,17 @@ _START_SECONDS = 120
 # How long conmon gets to write down the exit of a container that has been killed.
 _MONITOR_SECONDS = 10
 _KILLED = 128 + signal.SIGKILL
+# runc passes SIGTERM to the command alone. This ends its whole process group, or health checks that
+# hang would pile up inside the task. $0 is the file in which runc notes the command's process id.
+_EXEC_SCRIPT = """
+trap 'sleep 0.2; read -r pid <"$0"; kill -s KILL -- "-$pid"; rm -f "$0"; exit 143' TERM
+exec 3<&0
+"$@" <&3 3<&- &
+wait $!
+code=$?
+rm -f "$0"
+exit $code
+"""
 
 
 class Container:
@@ -34,8 +46,16 @@ class Container:
         self._monitor_pid = self.memory / "conmon.pid"
 
     def runc(self, *arguments: str) -> list[str]:
-        manager = ["--systemd-cgroup"] if cgroups.systemd_runs() else []
-        return [shutil.which("runc") or "runc", f"--root={self._state}", *manager, *arguments]
+        # Errors still go to the standard error. Warnings would end up in the task's log.
+        options = [f"--root={self._state}", "--log=/dev/null"]
+        if cgroups.systemd_runs():
+            options.append("--systemd-cgroup")
+        return [shutil.which("runc") or "runc", *options, *arguments]
+
+    def exec_line(self, command: Sequence[str]) -> list[str]:
+        note = self.memory / f"exec-{secrets.token_hex(8)}.pid"
+        runc = self.runc("exec", f"--pid-file={note}", "--", self.id, *command)
+        return ["/bin/sh", "-c", _EXEC_SCRIPT, str(note), *runc]
 
     async def create(self, log_limit: int) -> int:
         """Sets the container up, short of running its command. Returns its first process."""
@@ -82,30 +102,20 @@ class Container:
             return None
         return pid if f"--cid={self.id}".encode() in arguments else None
 
-    async def exit(self, memory_cgroup: Path) -> Exit:
+    def exit(self, memory_cgroup: Path) -> Exit:
         """How the last run ended. Ask before `destroy`, which removes the evidence."""
         # The copy in memory is there even if the disk is full, and the other after a reboot.
         for file in (self.memory / "exit", self._exits / self.id):
             with contextlib.suppress(OSError, ValueError):
                 code = int(file.read_text())
-                return Exit(code, code == _KILLED and await self._ran_out(memory_cgroup))
+                return Exit(code, code == _KILLED and self._ran_out(memory_cgroup))
         return Exit(None)
 
-    async def _ran_out(self, memory_cgroup: Path) -> bool:
+    def _ran_out(self, memory_cgroup: Path) -> bool:
         marker = self.memory / "oom"
-        if not marker.exists() and (
-            cgroups.oom_kills(memory_cgroup) or await self._scope_ran_out()
-        ):
+        if any(map(cgroups.oom_kills, (memory_cgroup, cgroups.own_slice(self.id)))):
             marker.touch()
         return marker.exists()
-
-    async def _scope_ran_out(self) -> bool:
-        """systemd may remove an empty cgroup before conmon has looked at it."""
-        if cgroups.systemd_runs():
-            with contextlib.suppress(ToolError):
-                scope = f"opentwine-{self.id}.scope"
-                return b"oom-kill" in await run_tool("systemctl", "show", "-p", "Result", scope)
-        return False
 
     async def destroy(self) -> None:
         """Ends every process, and removes the cgroups. Covers a start that is still under way."""
@@ -119,23 +129,25 @@ class Container:
                     if time.monotonic() > deadline:
                         raise
             elif monitor is None:
-                return
+                break
             elif time.monotonic() > deadline:
                 # With the runc that it may still be waiting for.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(os.getpgid(monitor), signal.SIGKILL)
             else:
                 await asyncio.sleep(0.01)
+        if (own_slice := cgroups.own_slice(self.id)).exists():
+            await run_tool("systemctl", "stop", own_slice.name)
 
     def _monitor_command(self, log_limit: int) -> list[str]:
-        runc, root, *manager = self.runc()
+        runc, *options = self.runc()
         command = [
             "conmon",
             f"--cid={self.id}",
             f"--cuuid={self.id}",
             f"--name={self.id}",
             f"--runtime={runc}",
-            f"--runtime-arg={root}",
+            *(f"--runtime-arg={option}" for option in options),
             f"--bundle={self.memory}",
             f"--container-pidfile={self.memory / 'container.pid'}",
             f"--conmon-pidfile={self._monitor_pid}",
@@ -145,9 +157,8 @@ class Container:
             f"--log-size-max={log_limit}",
             "--full-attach",
             "--no-sync-log",
-            *manager,
         ]
-        if not manager:
+        if not cgroups.systemd_runs():
             return command
         # Out of the agent's unit, all of whose processes systemd ends when it restarts.
         unit = f"--unit=opentwine-monitor-{self.id}-{secrets.token_hex(3)}"

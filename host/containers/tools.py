@@ -25,6 +25,7 @@ async def run_tool(*argv: str | Path, cwd: Path | None = None, timeout: float = 
         process = await asyncio.create_subprocess_exec(
             *argv,
             cwd=cwd,
+            umask=0o022,  # Folders that an image's layers only imply get their mode from it.
             env=tool_environment(),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,

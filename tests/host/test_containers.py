@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from opentwine.host.commands import running
 from opentwine.host.containers.bundle import command_line
 from opentwine.host.containers.check import missing_for_containers
 from opentwine.host.containers.gpus import gpu_access
@@ -20,9 +21,11 @@ from opentwine.schemas.units import KIB, MIB
 from support.containers import ContainerHost, cgroups_of, log_of
 from support.images import (
     Registry,
+    build_image,
     busybox_image,
     entry,
     folder,
+    layer,
     link,
     loop_mount,
     mounts_under,
@@ -84,6 +87,18 @@ async def test_a_task_runs_as_its_image_says_and_the_job_overrides(host, tmp_pat
     assert await host.output(image=image) == ["1000 1000 50 /srv/app /home/app image x=y ."]
     overridden = await host.output(image=image, user="7:staff", env={"A": "job"})
     assert overridden == ["7 50 /srv/app / job x=y ."]
+
+
+async def test_the_agents_umask_does_not_lock_a_user_out(any_host, tmp_path):
+    shell = entry("deep/down/sh", Path(shutil.which("busybox")).read_bytes(), mode=0o755)
+    image = build_image(tmp_path / "image", layer(shell), Entrypoint=["/deep/down/sh"], User="7")
+    before = os.umask(0o077)
+    try:
+        files = [TaskFile("/run/secrets/script", b"echo ran", 0o400, secret=True)]
+        lines = await any_host.output(image=image, args=["/run/secrets/script"], files=files)
+    finally:
+        os.umask(before)
+    assert lines == ["ran"]
 
 
 async def test_what_cannot_start_says_why(host):
@@ -289,6 +304,19 @@ async def test_a_new_agent_adopts_a_task_and_stops_it(host):
     await host.driver.signal(plan, handle, signal.SIGTERM)
 
 
+async def test_a_command_that_is_given_up_leaves_no_process_in_the_task(host):
+    plan = host.plan(SERVICE)
+    handle = await host.start(plan)
+    stubborn = ["sh", "-c", "trap '' TERM; echo begun; sleep 555; true"]
+    async with running(await host.driver.exec_command(plan, handle, stubborn)) as process:
+        assert await process.stdout.readline() == b"begun\n"
+    await eventually(
+        lambda: host.execute(plan, handle, "ps"),
+        holds=lambda done: "sleep 1000" in done.stdout and "sleep 555" not in done.stdout,
+        timeout=20,
+    )
+
+
 async def test_a_task_whose_monitor_is_killed_is_still_followed(host):
     plan = host.plan("echo up; exec sleep 1000")
     handle = await host.start(plan)
@@ -311,15 +339,15 @@ async def test_each_run_has_a_fresh_root_and_nothing_is_left(any_host):
             unmount(Path(mount))
     assert log_of(plan) == [host.root_kind] * 3
 
-    running = host.plan(SERVICE)
-    handle = await host.start(running)
-    assert cgroups_of(running)
+    service = host.plan(SERVICE)
+    handle = await host.start(service)
+    assert cgroups_of(service)
     await host.images.clear()
-    assert (await host.execute(running, handle, "ls", "/bin/sh")).returncode == 0
-    for each in (plan, running, running, host.plan("never prepared")):
+    assert (await host.execute(service, handle, "ls", "/bin/sh")).returncode == 0
+    for each in (plan, service, service, host.plan("never prepared")):
         await host.driver.tear_down(each.folders)
         assert (list(each.folders.root.iterdir()), cgroups_of(each)) == ([], [])
-    assert not await host.driver.attach(running, handle)
+    assert not await host.driver.attach(service, handle)
     await host.images.clear()
     assert (mounts_under(host.folder), list(host.images.folder.iterdir())) == ([], [])
 

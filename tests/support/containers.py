@@ -30,7 +30,7 @@ class ContainerHost:
 
     def plan(self, script=None, *, image=None, files=(), gpus=(), endpoints=None, **fields):
         image = image or self.image
-        name = fields.pop("name", f"test.0.{len(self.plans)}.{secrets.token_hex(4)}")
+        name = fields.pop("name", f"a-test.0.{len(self.plans)}.{secrets.token_hex(4)}")
         folders = TaskFolders(name, self.folder / name, self.folder / "logs" / name)
         folders.root.mkdir(exist_ok=True)
         folders.logs.mkdir(parents=True, exist_ok=True)
@@ -87,5 +87,12 @@ def log_of(plan, suffix=""):
 
 
 def cgroups_of(plan):
-    found = ["find", "/sys/fs/cgroup", "-type", "d", "-name", f"*{plan.folders.id}*"]
+    found = [
+        "find",
+        "/sys/fs/cgroup",
+        "-type",
+        "d",
+        "-name",
+        f"*{plan.folders.id.replace('-', '?')}*",
+    ]
     return subprocess.run(found, capture_output=True, text=True).stdout.split()
