@@ -1,8 +1,8 @@
 """HTTP calls to whichever server answers."""
 
-import asyncio
+import json
 import ssl
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,45 +12,50 @@ from pydantic import BaseModel, ValidationError
 from ..schemas.errors import Refusal, Unavailable
 
 Reply = TypeVar("Reply", bound=BaseModel)
+# From an address, a body, headers and a time-out to a status and a body.
+Post = Callable[[str, bytes, Mapping[str, str], float], Awaitable[tuple[int, bytes]]]
 
 RETRY_PAUSE = 0.4
 # The server holds a long poll for up to 30 s.
 LONG_POLL_TIMEOUT = 45.0
+# Idle connections are dropped before a server would drop them, which can race with a request.
+IDLE_SECONDS = 4.0
+
+
+def trust_for(urls: Sequence[str], ca_file: Path | None) -> ssl.SSLContext:
+    if any(url.startswith("https:") for url in urls):
+        return ssl.create_default_context(cafile=ca_file)
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the system's authorities is slow.
 
 
 def http_client(urls: Sequence[str], ca_file: Path | None = None) -> httpx.AsyncClient:
-    # Loading the system's certificates takes longer than the rest of the agent's start.
-    secure = any(url.startswith("https:") for url in urls)
-    trust = (
-        ssl.create_default_context(cafile=ca_file)
-        if secure
-        else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    )
-    # Idle connections are dropped before a server would drop them, which can race with a request.
-    limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
-    return httpx.AsyncClient(verify=trust, trust_env=False, limits=limits)
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS)
+    return httpx.AsyncClient(verify=trust_for(urls, ca_file), trust_env=False, limits=limits)
 
 
-def _message(response: httpx.Response) -> str:
+def posting_with(http: httpx.AsyncClient) -> Post:
+    async def post(
+        url: str, body: bytes, headers: Mapping[str, str], timeout: float
+    ) -> tuple[int, bytes]:
+        limits = httpx.Timeout(timeout, connect=min(timeout, 2.0))
+        response = await http.post(url, content=body, headers=headers, timeout=limits)
+        return response.status_code, response.content
+
+    return post
+
+
+def _message(url: str, status: int, body: bytes) -> str:
     try:
-        return str(response.json()["error"]["message"])
+        return str(json.loads(body)["error"]["message"])
     except (ValueError, KeyError, TypeError):
-        return f"{response.url} answered {response.status_code} {response.reason_phrase}"
+        return f"{url} answered with status {status}"
 
 
 class ServerLink:
-    def __init__(
-        self,
-        http: httpx.AsyncClient,
-        urls: Sequence[str],
-        token: str,
-        turns: asyncio.Semaphore | None = None,
-    ) -> None:
-        """`turns` bounds the calls in flight, for links that share a client."""
-        self._http = http
+    def __init__(self, post: Post, urls: Sequence[str], token: str) -> None:
+        self._post = post
         self._urls = list(urls)
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        self._turns = turns or asyncio.Semaphore(1000)
         # The server that answered last.
         self.url = self._urls[0]
 
@@ -64,27 +69,22 @@ class ServerLink:
         self, path: str, request: BaseModel, reply: type[Reply], timeout: float = 10.0
     ) -> Reply:
         """Tries each server once. Raises `Unavailable`, or `Refusal` if a server says no."""
-        body = request.model_dump_json()
+        question = request.model_dump_json().encode()
         faults = []
         for url in self.urls:
             try:
-                async with self._turns:
-                    response = await self._http.post(
-                        url + path,
-                        content=body,
-                        headers=self._headers,
-                        timeout=httpx.Timeout(timeout, connect=min(timeout, 2.0)),
-                    )
-                if response.status_code >= 500 or response.status_code in (408, 429):
-                    faults.append(_message(response))
+                status, body = await self._post(url + path, question, self._headers, timeout)
+                if status >= 500 or status in (408, 429):
+                    faults.append(_message(url + path, status, body))
                     continue
-                if not response.is_success:
-                    raise Refusal(_message(response))
-                answer = reply.model_validate_json(response.content)
-            except httpx.HTTPError as error:
+                if status >= 300:
+                    raise Refusal(_message(url + path, status, body))
+                answer = reply.model_validate_json(body)
+            except (httpx.HTTPError, OSError) as error:
                 faults.append(f"{url}: {str(error) or type(error).__name__}")
-            except ValidationError:
-                faults.append(f"{url}: the answer is not that of an OpenTwine server")
+            except ValidationError as error:
+                field = ".".join(map(str, error.errors()[0]["loc"])) or "its body"
+                faults.append(f"{url}: this release cannot read {field} in the answer")
             else:
                 if faults:
                     self.url = url

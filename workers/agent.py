@@ -22,7 +22,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 from ..activities.host import host_activities
 from ..host.folder import AgentFolder, describe
 from ..host.health import authority
-from ..host.link import RETRY_PAUSE, ServerLink, http_client
+from ..host.link import RETRY_PAUSE, ServerLink, http_client, posting_with
 from ..host.machine import Machine
 from ..host.settings import AgentSettings
 from ..schemas.agent_api import Enrolled
@@ -112,7 +112,8 @@ async def serve(settings: AgentSettings) -> None:
     folder.open()
     with contextlib.closing(folder):
         async with http_client(settings.urls, settings.ca_file) as http:
-            machine = Machine(settings, folder, ServerLink(http, settings.urls, settings.token))
+            link = ServerLink(posting_with(http), settings.urls, settings.token)
+            machine = Machine(settings, folder, link)
             await machine.resume()
             duties = [asyncio.create_task(machine.keep_house())]
             try:

@@ -4,7 +4,6 @@ FILE is JSON: `[{"facts": {"name": ...}, "token": ...}]`. TW_URL names the serve
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import sys
@@ -26,7 +25,8 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.service import ConnectConfig, RPCError, ServiceClient, WorkflowService
 
 from ..activities.host import Step, host_steps
-from ..host.link import RETRY_PAUSE, ServerLink, http_client
+from ..host.light_http import LightHttp
+from ..host.link import RETRY_PAUSE, ServerLink, trust_for
 from ..host.settings import AgentSettings
 from ..host.simulated import SimulatedHost
 from ..schemas.agent_api import Enrolled
@@ -38,9 +38,8 @@ from .agent import gateway_addresses, gateway_tls, run_until_signalled
 
 log = logging.getLogger("opentwine.simulated")
 
-# A client's cost per request grows with its open connections, so each has only a few.
+# A proxy may allow only 100 open calls on one HTTP/2 connection.
 _HOSTS_PER_CONNECTION = 64
-_CALLS_IN_FLIGHT = 2
 _POLL_TIMEOUT = timedelta(seconds=70)
 
 
@@ -57,7 +56,7 @@ class SimulatedFleet:
     """`async with SimulatedFleet(...)` enrols every host, and runs them until the block ends.
 
     Hosts share connections and poll by plain calls: a Temporal worker for each would cost
-    a connection and about a megabyte.
+    a connection, and the memory of its own pollers.
     """
 
     def __init__(
@@ -67,24 +66,19 @@ class SimulatedFleet:
         gateways: Sequence[str] = (),
         ca_file: Path | None = None,
     ) -> None:
-        self.hosts: dict[str, SimulatedHost] = {}
+        self._http = LightHttp(trust_for(urls, ca_file))
+        self.hosts = {
+            one.facts.name: SimulatedHost(one.facts, ServerLink(self._http.post, urls, one.token))
+            for one in entries
+        }
         self._entries = {entry.facts.name: entry for entry in entries}
         self._urls, self._gateways, self._ca_file = urls, gateways, ca_file
-        self._groups: dict[str, int] = {}
+        self._groups = {name: n // _HOSTS_PER_CONNECTION for n, name in enumerate(self.hosts)}
         self._enrolled: dict[str, Enrolled] = {}
         self._services: dict[tuple[int, str], WorkflowService] = {}
         self._lives: dict[str, list[asyncio.Task[None]]] = {}
-        self._opened = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        for position, (name, entry) in enumerate(self._entries.items()):
-            self._groups[name], place = divmod(position, _HOSTS_PER_CONNECTION)
-            if place == 0:
-                client = http_client(self._urls, self._ca_file)
-                http = await self._opened.enter_async_context(client)
-                turns = asyncio.Semaphore(_CALLS_IN_FLIGHT)
-            link = ServerLink(http, self._urls, entry.token, turns)
-            self.hosts[name] = SimulatedHost(entry.facts, link)
         joining = [asyncio.create_task(self._join(name)) for name in self.hosts]
         try:
             await asyncio.gather(*joining)
@@ -97,7 +91,7 @@ class SimulatedFleet:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.gather(*map(self.silence, list(self._lives)))
-        await self._opened.aclose()
+        self._http.close()
 
     async def _join(self, name: str) -> None:
         self._enrolled[name] = await self.hosts[name].session.enrol()

@@ -11,8 +11,7 @@ pytestmark = needs_containers()
 
 def test_a_container_lasts_through_an_agents_restart_a_power_cut_and_an_update(new_agent, tmp_path):
     agent = new_agent().start_agent()
-    built = busybox_image(tmp_path)
-    image = f"oci:{built.layout}:{built.tag}"
+    image = busybox_image(tmp_path).name
     digest = agent.call("FetchImage", job="store", image=image)["digest"]
 
     def attempt(generation):

@@ -223,6 +223,7 @@ class AgentRig:
         if self.process:
             self.process.kill()
             self.process.wait()
+            self.server.questions = queue.Queue()  # Out of reach of its last, open poll.
 
     def cut_power(self):
         self.kill_agent()
