@@ -66,11 +66,14 @@ class News(Message):
     unreached: list[str] = Field(default_factory=list)
 
 
-class RoundInput(Message):
+class JobControlInput(Message):
     job: str
-    shard_epoch: int = 0
     shard: str = ""
+    shard_epoch: int = 0
     news: News = Field(default_factory=News)
+
+
+class RoundInput(JobControlInput):
     # A call to the controller is in flight.
     calling: bool = False
     # Hosts that are fetching an image, and hosts with any other command in flight.

@@ -11,7 +11,7 @@ WORKFLOW = "JobRollout"
 SUBMIT_ROLLOUT = "SubmitRollout"
 CHECK_ROLLOUT = "CheckRollout"
 STEER_ROLLOUT = "SteerRollout"
-# Carries a `Submission` as JSON when its transaction commits.
+# Notified with the workflow's id once it has recorded its input.
 SUBMITTED_CHANNEL = "opentwine_submitted"
 
 
@@ -33,7 +33,6 @@ class RolloutInput(Spec):
 
 
 class SubmitRollout(Message):
-    input: Any
     caller: str | None
     workflow_id: str
     request_id: str

@@ -39,6 +39,9 @@ class Settings(BaseSettings):
     heartbeat_interval: Duration = 5.0
     suspect_after: Duration = 20.0
     lost_after: Duration = 60.0
+    # No host is declared lost while more than this share of them, and at least three, are silent.
+    brake_share: float = 0.4
+    hosts_lost_per_minute: int = 120
 
     # Continue as new after this many history events, sooner than Temporal suggests.
     history_limit: int | None = None

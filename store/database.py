@@ -3,12 +3,14 @@
 Locks are taken in one order everywhere: jobs, entitlements, hosts, wakes; within a table, by name.
 """
 
+import asyncio
 import json
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psycopg
@@ -51,6 +53,10 @@ class Transaction:
     @cached_property
     def now(self) -> float:
         return float(self.value(f"SELECT {NOW}"))
+
+    def skip_flush_to_disk(self) -> None:
+        """For writes whose loss in a crash of PostgreSQL would cost nothing."""
+        self.execute("SET LOCAL synchronous_commit = off")
 
     def execute(self, sql: str, /, **parameters: Any) -> int:
         """Returns the number of rows affected."""
@@ -186,6 +192,7 @@ class Database:
                 "the database's URL must look like postgresql://USER@HOST/NAME"
             ) from None
         self._conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
+        self._threads = ThreadPoolExecutor(connections, "database")
         self.engine = sqlalchemy.create_engine(
             parsed,
             pool_size=connections,
@@ -227,6 +234,16 @@ class Database:
                 time.sleep(random.uniform(0.01, 0.1))
         with self.transaction() as transaction:
             return work(transaction, *arguments, **keywords)
+
+    async def call(
+        self,
+        work: Callable[Concatenate[Transaction, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """`run`, off the event loop."""
+        call = partial(self.run, work, *arguments, **keywords)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     async def listen(self, channels: Iterable[str]) -> psycopg.AsyncConnection[Any]:
         connection = await psycopg.AsyncConnection.connect(

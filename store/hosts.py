@@ -87,6 +87,22 @@ def wake_jobs_on(tx: Transaction, names: Collection[str]) -> None:
     tx.wake("job", jobs)
 
 
+def wake_holders(tx: Transaction, names: Collection[str]) -> bool:
+    """Wakes the owners of holds that drain these hosts. True if there are any.
+
+    An owner is written `KIND/KEY`, after the wake that its workflow answers to.
+    """
+    owners = tx.values(
+        "SELECT DISTINCT owner FROM holds WHERE host = ANY(%(names)s) AND phase != 'ended' "
+        "AND phase IN ('draining', 'handed_over')",
+        names=list(names),
+    )
+    for owner in owners:
+        kind, _, key = owner.partition("/")
+        tx.wake(kind, key)
+    return bool(owners)
+
+
 def wake_system_jobs(tx: Transaction) -> None:
     """Their slots follow the hosts: they look again when one comes, goes or changes hands."""
     tx.wake("job", tx.values("SELECT name FROM jobs WHERE type = 'system' AND NOT gone"))

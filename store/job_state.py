@@ -203,16 +203,7 @@ class StoredJob:
         self._placements.write(tx, changes)
         ledger.commit()
         touched = {each.host for pair in changes for each in pair if each}
-        watchers = {
-            hold.owner
-            for name in touched & state.hosts.keys()
-            for hold in state.hosts[name].holds
-            if hold.drains
-        }
-        for owner in watchers:
-            kind, _, key = owner.partition("/")
-            tx.wake(kind, key)
-        if watchers and state.spec.type != "system":
+        if touched and hosts.wake_holders(tx, touched) and state.spec.type != "system":
             hosts.wake_system_jobs(tx)
 
     def _save_leftovers(self) -> None:

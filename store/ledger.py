@@ -10,7 +10,7 @@ from ..planning.gate.records import Placement, Revision
 from ..schemas.pool import EntitlementSpec
 from . import hosts
 from .database import Transaction
-from .ownership import Ownership, Owners
+from .ownership import Owners, Ownership
 from .tracking import column_list
 
 _USAGE = ("cpu_used", "memory_used", "disk_used", "gpus_used", "tenants")

@@ -4,12 +4,13 @@ import uuid
 from dataclasses import dataclass, field
 
 from ..schemas.access import SYSTEM, Caller
-from ..schemas.errors import Conflict, Forbidden, NotFound
+from ..schemas.documents import parse_job
+from ..schemas.errors import BadInput, Conflict, Forbidden, NotFound
 from ..schemas.job import JobSpec
 from ..schemas.names import rollout_prefix
 from ..schemas.references import references
-from ..schemas.rollout import Progress, Revert, Submission
-from ..schemas.tables.jobs import Job, Revision, Rollout
+from ..schemas.rollout import SUBMITTED_CHANNEL, Progress, Revert, RolloutInput, Submission
+from ..schemas.tables.jobs import Job, Receipt, Revision, Rollout
 from . import admission, wakes
 from .database import Transaction
 from .jobs import commit_change, next_generation, require_job, require_revision, spec_of
@@ -36,6 +37,48 @@ class Origin:
             )
 
 
+def carry_out(tx: Transaction, origin: Origin, wish: RolloutInput) -> Submission:
+    """A workflow's first step. Repeated, it gives the first answer and changes nothing."""
+    row = {"request_id": origin.request_id, "workflow_id": origin.workflow_id}
+    tx.insert("submissions", [row], "ON CONFLICT DO NOTHING")
+    receipt = tx.get(Receipt, origin.request_id, lock=True)
+    assert receipt is not None
+    if receipt.result:
+        return Submission.model_validate(receipt.result)
+    if wish.spec is not None:
+        submission = submit(tx, origin, parse_job(wish.spec), wish.if_revision)
+    elif wish.revert:
+        submission = revert(tx, origin, wish.revert)
+    elif wish.resume:
+        submission = resume(tx, origin, wish.resume)
+    else:
+        raise BadInput('JobRollout takes one argument: {"spec": <the job as JSON>}')
+    submission.workflow_id = origin.workflow_id
+    receipt.result = submission.model_dump()
+    tx.save(receipt)
+    tx.notify(SUBMITTED_CHANNEL, [origin.workflow_id])
+    return submission
+
+
+def submitted_by(tx: Transaction, workflow_id: str) -> Submission | None:
+    result = tx.value("SELECT result FROM submissions WHERE workflow_id = %(id)s", id=workflow_id)
+    return Submission.model_validate(result) if result else None
+
+
+def precheck(
+    tx: Transaction, caller: Caller, spec: JobSpec | None, wish: RolloutInput
+) -> tuple[str, str]:
+    """Refuses early what the workflow would refuse. Returns the job's name and entitlement."""
+    if spec is None:
+        assert wish.revert is not None
+        job = require_job(tx, caller, wish.revert.job)
+        caller.require_manager(job.entitlement)
+        return job.name, job.entitlement
+    admission.admit(tx, caller, spec, tx.get(Job, spec.name))
+    admission.secret_versions(tx, spec)
+    return spec.name, spec.entitlement
+
+
 def submit(
     tx: Transaction, origin: Origin, spec: JobSpec, if_revision: int | None = None
 ) -> Submission:
@@ -46,8 +89,6 @@ def submit(
     )
     job = tx.get(Job, spec.name, lock=True)
     assert job is not None
-    if repeated := _repeated(tx, origin):
-        return repeated
     admission.admit(tx, origin.caller, spec, job)
     if admission.is_forgotten(tx, job):
         _forget(tx, job)
@@ -138,7 +179,6 @@ def _begin(
             job=job.name,
             revision=revision.number,
             workflow_id=origin.workflow_id or own_id,
-            request_id=origin.request_id,
             author=origin.caller.name,
             is_revert=is_revert,
         )
@@ -189,20 +229,8 @@ def _forget(tx: Transaction, job: Job) -> None:
     job.created_at = tx.now
 
 
-def _repeated(tx: Transaction, origin: Origin) -> Submission | None:
-    row = tx.row(
-        "SELECT id, job, revision FROM rollouts WHERE workflow_id = %(workflow)s "
-        "AND request_id = %(request)s ORDER BY id LIMIT 1",
-        workflow=origin.workflow_id,
-        request=origin.request_id,
-    )
-    return row and Submission(job=row.job, revision=row.revision, rollout=row.id, changed=True)  # type: ignore[no-any-return]
-
-
 def revert(tx: Transaction, origin: Origin, wish: Revert) -> Submission:
     job = require_job(tx, origin.caller, wish.job, manage=True)
-    if repeated := _repeated(tx, origin):
-        return repeated
     origin.require_prefix(job.entitlement)
     number = wish.to or tx.value(
         "SELECT max(revision) FROM rollouts "
@@ -286,7 +314,7 @@ def check(tx: Transaction, rollout_id: int, workflow_id: str, stamp: int) -> Pro
         )
     if repair:
         # The revert shares this workflow, which ends only once both are over.
-        tx.execute("DELETE FROM wakes WHERE kind = 'rollout' AND key = %(key)s", key=str(repair.id))
+        wakes.drop(tx, "rollout", str(repair.id))
     wakes.end_look(tx, "rollout", str(rollout_id), stamp, progress.again)
     return progress
 

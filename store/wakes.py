@@ -12,6 +12,7 @@ from .database import Transaction
 
 # How long a signal, or a workflow's own timer, gets before the wake is delivered again.
 PATIENCE = 8.0
+CLAIM_LIMIT = 100
 _STARVED_PER_SWEEP = 20
 
 
@@ -23,13 +24,18 @@ class Due:
     shard: str | None
     shard_epoch: int | None
     workflow_id: str | None
+    # A rollout that is over: its workflow is told so, but not started for that.
+    over: bool
 
 
-def claim_due(tx: Transaction, shard: str, limit: int = 200) -> list[Due]:
+def claim_due(tx: Transaction, shard: str) -> list[Due]:
     """This shard's jobs, and wakes of any other kind."""
+    tx.skip_flush_to_disk()
     rows = tx.tuples(
         """WITH claimed AS (
-            SELECT w.kind, w.key, e.shard, e.shard_epoch, r.workflow_id FROM wakes w
+            SELECT w.kind, w.key, e.shard, e.shard_epoch, r.workflow_id,
+                w.kind = 'rollout' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS over
+            FROM wakes w
             LEFT JOIN jobs j ON w.kind = 'job' AND j.name = w.key
             LEFT JOIN entitlements e ON e.name = j.entitlement
             LEFT JOIN rollouts r ON r.id = CASE WHEN w.kind = 'rollout' THEN w.key::bigint END
@@ -39,7 +45,7 @@ def claim_due(tx: Transaction, shard: str, limit: int = 200) -> list[Due]:
         WHERE w.kind = c.kind AND w.key = c.key RETURNING c.*""",
         now=tx.now,
         shard=shard,
-        limit=limit,
+        limit=CLAIM_LIMIT,
         patience=PATIENCE,
     )
     return [Due(*row) for row in rows]
@@ -55,10 +61,13 @@ def release_claim(tx: Transaction, kind: str, key: str, after: float) -> None:
     )
 
 
+def drop(tx: Transaction, kind: str, key: str) -> None:
+    tx.execute("DELETE FROM wakes WHERE kind = %(kind)s AND key = %(key)s", kind=kind, key=key)
+
+
 def begin_look(tx: Transaction, kind: str, key: str) -> int:
     """Commit this before reading anything: from then on, each change causes a new signal."""
-    # Losing this write in a crash costs at most one more signal.
-    tx.execute("SET LOCAL synchronous_commit = off")
+    tx.skip_flush_to_disk()
     stamp: int = tx.value(
         """INSERT INTO wakes (kind, key, due) VALUES (%(kind)s, %(key)s, %(due)s)
         ON CONFLICT (kind, key) DO UPDATE SET signalled = false, due = EXCLUDED.due

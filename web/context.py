@@ -1,12 +1,8 @@
 """What request handlers share: the database, Temporal, notifications and the caller's identity."""
 
-import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from hashlib import sha256
-from typing import Annotated, Concatenate
+from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -16,7 +12,7 @@ from ..schemas.access import Caller
 from ..schemas.errors import Unauthenticated
 from ..schemas.settings import Settings
 from ..store import tokens
-from ..store.database import Arguments, Database, Result, Transaction
+from ..store.database import Database
 from ..store.notifications import Notifications
 
 # Hosts call too often to look their token up each time. This bounds how long a revoked one works
@@ -37,19 +33,9 @@ class Services:
         self.database = database
         self.temporal = temporal
         self.notifications = notifications
-        self._threads = ThreadPoolExecutor(settings.database_connections)
+        self.run = database.call
         self._callers: dict[bytes, tuple[Caller, float]] = {}
         notifications.on(tokens.REVOKED_CHANNEL, lambda _: self._callers.clear())
-
-    async def run(
-        self,
-        work: Callable[Concatenate[Transaction, Arguments], Result],
-        *arguments: Arguments.args,
-        **keywords: Arguments.kwargs,
-    ) -> Result:
-        """Runs a store function in a transaction, off the event loop."""
-        call = partial(self.database.run, work, *arguments, **keywords)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     async def authenticate(self, bearer: str) -> Caller:
         key = sha256(bearer.encode(errors="replace")).digest()

@@ -63,19 +63,9 @@ def _same(state: JobState, op: Operation, intent: Intent) -> bool:
 def _write(state: JobState, task: Task, intent: Intent) -> None:
     op = state.operations.get(task.index)
     if op is None:
-        state.job.operations_made += 1
-        op = Operation(
-            state.job.operations_made,
-            task.index,
-            intent.kind,
-            intent.cause,
-            intent.revision,
-            state.now,
-            hold=intent.hold,
-            gated=intent.gated,
-            discard=intent.discard,
-            start_first=intent.start_first,
-        )
+        op = state.new_operation(task, intent.kind, intent.cause, intent.revision)
+        op.hold, op.gated, op.discard = intent.hold, intent.gated, intent.discard
+        op.start_first = intent.start_first
         state.operations[task.index] = op
     kind, only_host = intent.kind, intent.only_host
     if intent.kind == "stop":

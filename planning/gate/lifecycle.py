@@ -12,7 +12,7 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
     task.host, task.revision = op.to_host, op.revision
     task.generation = state.next_generation()
     task.attached, task.serving, task.sent_at = True, True, 0
-    op.state = "starting"
+    task.restarts_told, op.state = 0, "starting"
     state.attempts.pop(task.index, None)
     if not state.hosts[op.to_host].agentless:
         attempt = Attempt(

@@ -13,6 +13,8 @@ def settle(state: JobState) -> None:
         task = state.tasks[index]
         if attempt.started_at is not None:
             task.has_run = True
+        if attempt.restarts > task.restarts_told:
+            _report_crash(state, task, attempt)
         if attempt.state == "exited" and task.serving:
             _exited_unasked(state, task, attempt)
     advance(state, list(state.operations.values()))
@@ -47,6 +49,17 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
     if host.seen_at < due:
         state.look_within(max(due - state.now, 1))
     return host.seen_at >= due
+
+
+def _report_crash(state: JobState, task: Task, attempt: Attempt) -> None:
+    """The agent has started it again by itself. The controller hears of that once per call."""
+    task.restarts_told = attempt.restarts
+    untold = any(op.index == task.index and op.cause == "failure" for op in state.ended)
+    if state.spec.controller and not untold:
+        op = state.new_operation(task, "start", "failure", task.revision)
+        op.from_host = op.to_host = task.host
+        op.state, op.outcome, op.ended_at = "starting", "done", state.now
+        state.ended.append(op)
 
 
 def _exited_unasked(state: JobState, task: Task, attempt: Attempt) -> None:

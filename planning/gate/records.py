@@ -104,6 +104,8 @@ class Task:
     # Meant to run and take traffic: false from the approval of a stop.
     serving: bool = False
     has_run: bool = False
+    # How many of its attempt's restarts after a crash the controller has been told of.
+    restarts_told: int = 0
     replacement: bool = False
     joining: bool = False
     # A digest of what its references resolved to when it started.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...schemas.agent_api import ReferencedJob
 from ...schemas.job import JobSpec
-from ...schemas.taskcontrol import Cause, Outcome
+from ...schemas.taskcontrol import Cause, Kind, Outcome
 from ...schemas.units import share_of
 from .records import (
     Attempt,
@@ -126,6 +126,10 @@ class JobState:
         # Tied to the clock, so that a database restored from a backup reuses no number.
         self.job.generation = max(self.job.generation + 1, int(self.now * 1000))
         return self.job.generation
+
+    def new_operation(self, task: Task, kind: Kind, cause: Cause, revision: int) -> Operation:
+        self.job.operations_made += 1
+        return Operation(self.job.operations_made, task.index, kind, cause, revision, self.now)
 
     def operation_id(self, op: Operation) -> str:
         return f"{self.job.name}.{op.number}"

@@ -73,3 +73,25 @@ class Secret(SQLModel, table=True):
     sealed: str = c.required()
     author: str = c.words()
     created_at: float = c.time_of_insert()
+
+
+class RelayQuestion(SQLModel, table=True):
+    """Unlogged, like its answers: output passes through, and stays out of the WAL and backups."""
+
+    __tablename__ = "relay_questions"
+    __table_args__ = (Index("relay_questions_by_host", "host"), {"prefixes": ["UNLOGGED"]})
+
+    id: str = c.key()
+    host: str = c.required()
+    # Emptied when the agent has collected it.
+    body: str = c.words()
+    wanted_at: float = c.time_of_insert()
+
+
+class RelayAnswer(SQLModel, table=True):
+    __tablename__ = "relay_answers"
+    __table_args__ = (Index("relay_answers_by_question", "question"), {"prefixes": ["UNLOGGED"]})
+
+    id: int = c.serial_key()
+    question: str = c.required()
+    body: str = c.words()

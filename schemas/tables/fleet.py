@@ -76,12 +76,37 @@ class Beat(SQLModel, table=True):
     """A host's last heartbeat: apart from `hosts`, so that it does not stir the caches."""
 
     __tablename__ = "beats"
+    # None on `seen_at`: without one, PostgreSQL updates these rows in place.
+    __table_args__ = (Index("beats_by_datacenter", "datacenter"),)
 
     host: str = c.key()
+    datacenter: str = c.words()
     seen_at: float = c.real()
     boot_id: str = c.words()
     usage: dict[str, Any] = c.mapping()
     profile_fault: str = c.words()
+
+
+class HealthCheck(SQLModel, table=True):
+    """When a data center's hosts were last judged. Any server may take the next turn."""
+
+    __tablename__ = "health_checks"
+
+    datacenter: str = c.key()
+    checked_at: float = c.real()
+
+
+class Listening(SQLModel, table=True):
+    """One row: since when heartbeats have been recorded without a gap, and the failover brake."""
+
+    __tablename__ = "listening"
+
+    id: int = c.key(Integer)
+    since: float = c.real()
+    until: float = c.real()
+    brake: str = c.words()
+    # Hosts that fell silent before this are let through the brake.
+    released_at: float = c.real()
 
 
 class Hold(SQLModel, table=True):

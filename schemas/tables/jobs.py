@@ -62,7 +62,6 @@ class Rollout(SQLModel, table=True):
     __tablename__ = "rollouts"
     __table_args__ = (
         Index("rollouts_by_job", "job", "id"),
-        Index("rollouts_by_workflow", "workflow_id"),
         Index("rollouts_open", "started_at", postgresql_where=text("ended_at IS NULL")),
     )
 
@@ -70,8 +69,6 @@ class Rollout(SQLModel, table=True):
     job: str = c.required()
     revision: int = c.number()
     workflow_id: str = c.required()
-    # Makes recording a rollout safe to repeat.
-    request_id: str = c.words()
     author: str = c.words()
     state: str = c.words("running")
     promoted: bool = c.flag()
@@ -82,6 +79,18 @@ class Rollout(SQLModel, table=True):
     updated: int = c.number()
     started_at: float = c.time_of_insert()
     ended_at: float | None = c.optional(Double)
+
+
+class Receipt(SQLModel, table=True):
+    """What a run of `JobRollout` was told when it submitted its input."""
+
+    __tablename__ = "submissions"
+    __table_args__ = (Index("submissions_by_workflow", "workflow_id"),)
+
+    request_id: str = c.key()
+    workflow_id: str = c.required()
+    result: dict[str, Any] = c.mapping()
+    created_at: float = c.time_of_insert()
 
 
 class Task(SQLModel, table=True):
@@ -98,6 +107,7 @@ class Task(SQLModel, table=True):
     attached: bool = c.flag()
     serving: bool = c.flag()
     has_run: bool = c.flag()
+    restarts_told: int = c.number()
     replacement: bool = c.flag()
     joining: bool = c.flag()
     inputs: str = c.words()

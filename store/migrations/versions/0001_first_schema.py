@@ -18,6 +18,7 @@ def upgrade() -> None:
         "CREATE TRIGGER mark_changed BEFORE UPDATE ON hosts "
         "FOR EACH ROW EXECUTE FUNCTION mark_changed()"
     )
+    op.execute("INSERT INTO listening (id) VALUES (1)")
     op.execute(
         "INSERT INTO entitlements (name, pool, spec) VALUES "
         "('default', 'default', jsonb_build_object('kind', 'entitlement', 'name', 'default'))"
@@ -76,12 +77,14 @@ def _create_tables() -> None:
     op.create_table(
         "beats",
         sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("datacenter", sa.Text(), server_default=sa.text("''"), nullable=False),
         sa.Column("seen_at", sa.Double(), server_default=sa.text("0"), nullable=False),
         sa.Column("boot_id", sa.Text(), server_default=sa.text("''"), nullable=False),
         sa.Column("usage", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
         sa.Column("profile_fault", sa.Text(), server_default=sa.text("''"), nullable=False),
         sa.PrimaryKeyConstraint("host"),
     )
+    op.create_index("beats_by_datacenter", "beats", ["datacenter"], unique=False)
     op.create_table(
         "entitlements",
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
@@ -115,6 +118,12 @@ def _create_tables() -> None:
     op.create_index("events_by_entitlement", "events", ["entitlement", "id"], unique=False)
     op.create_index("events_by_host", "events", ["host", "id"], unique=False)
     op.create_index("events_by_job", "events", ["job", "id"], unique=False)
+    op.create_table(
+        "health_checks",
+        sa.Column("datacenter", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("checked_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("datacenter"),
+    )
     op.create_table(
         "holds",
         sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
@@ -291,6 +300,15 @@ def _create_tables() -> None:
     )
     op.create_index("leftovers_by_host", "leftovers", ["host"], unique=False)
     op.create_table(
+        "listening",
+        sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("since", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("until", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("brake", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("released_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "operations",
         sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -379,6 +397,30 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
+        "relay_answers",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("question", sa.Text(), nullable=False),
+        sa.Column("body", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+        prefixes=["UNLOGGED"],
+    )
+    op.create_index("relay_answers_by_question", "relay_answers", ["question"], unique=False)
+    op.create_table(
+        "relay_questions",
+        sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("body", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column(
+            "wanted_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        prefixes=["UNLOGGED"],
+    )
+    op.create_index("relay_questions_by_host", "relay_questions", ["host"], unique=False)
+    op.create_table(
         "revisions",
         sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -404,7 +446,6 @@ def _create_tables() -> None:
         sa.Column("job", sa.Text(), nullable=False),
         sa.Column("revision", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("workflow_id", sa.Text(), nullable=False),
-        sa.Column("request_id", sa.Text(), server_default=sa.text("''"), nullable=False),
         sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
         sa.Column("state", sa.Text(), server_default=sa.text("'running'"), nullable=False),
         sa.Column("promoted", sa.Boolean(), server_default=sa.text("false"), nullable=False),
@@ -422,7 +463,6 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("rollouts_by_job", "rollouts", ["job", "id"], unique=False)
-    op.create_index("rollouts_by_workflow", "rollouts", ["workflow_id"], unique=False)
     op.create_index(
         "rollouts_open",
         "rollouts",
@@ -457,6 +497,20 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
+        "submissions",
+        sa.Column("request_id", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("workflow_id", sa.Text(), nullable=False),
+        sa.Column("result", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("request_id"),
+    )
+    op.create_index("submissions_by_workflow", "submissions", ["workflow_id"], unique=False)
+    op.create_table(
         "tasks",
         sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("index", sa.Integer(), autoincrement=False, nullable=False),
@@ -469,6 +523,7 @@ def _create_tables() -> None:
         sa.Column("attached", sa.Boolean(), server_default=sa.text("false"), nullable=False),
         sa.Column("serving", sa.Boolean(), server_default=sa.text("false"), nullable=False),
         sa.Column("has_run", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("restarts_told", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("replacement", sa.Boolean(), server_default=sa.text("false"), nullable=False),
         sa.Column("joining", sa.Boolean(), server_default=sa.text("false"), nullable=False),
         sa.Column("inputs", sa.Text(), server_default=sa.text("''"), nullable=False),

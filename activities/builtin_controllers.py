@@ -1,0 +1,86 @@
+"""Runs the ready-made controllers for jobs that name one."""
+
+import base64
+from contextlib import aclosing
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from ..schemas import relay as messages
+from ..schemas.control import BUILTIN_TASK_CONTROL
+from ..schemas.errors import Unavailable
+from ..schemas.job import JobSpec
+from ..schemas.tables.jobs import Job
+from ..schemas.taskcontrol import Request, Response
+from ..sdk.access import Method
+from ..sdk.controllers import builtin_controller
+from ..store import jobs, relay, rounds
+from ..store.database import Transaction
+from .context import Control, attended
+
+_MOST_OUTPUT = 8 * 1024 * 1024
+
+
+class BuiltinControllers:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+
+    @activity.defn(name=BUILTIN_TASK_CONTROL)
+    async def task_control(self, request: Request) -> Response:
+        spec, request = await attended(self._control.database.call(_load, request))
+        if spec.controller is None or spec.controller.builtin is None:
+            raise ApplicationError("the job has changed", category=ApplicationErrorCategory.BENIGN)
+        controller = builtin_controller(spec, _ThroughAgents(self._control, request.job))
+        return await attended(controller.respond(request))
+
+
+def _load(tx: Transaction, request: Request) -> tuple[JobSpec, Request]:
+    job = tx.get(Job, request.job)
+    assert job is not None
+    return jobs.spec_of(tx, job), rounds.whole_request(tx, request) if request.more else request
+
+
+class _ThroughAgents:
+    """Nothing that a team wrote runs in the control plane: the task's agent does the asking."""
+
+    def __init__(self, control: Control, job: str) -> None:
+        self._control, self._job = control, job
+
+    async def http(
+        self, index: int, port: str, path: str, method: Method, body: str, timeout: float
+    ) -> tuple[int, str]:
+        host, attempt = await self._find(index)
+        probe = {"port": port, "path": path, "method": method, "body": body, "timeout": timeout}
+        return await self._ask(host, messages.HttpProbe.model_validate(attempt | probe))
+
+    async def run(self, index: int, command: list[str], timeout: float) -> tuple[int, str]:
+        host, attempt = await self._find(index)
+        run = {"command": command, "timeout": timeout, "substitute": True}
+        return await self._ask(host, messages.Exec.model_validate(attempt | run))
+
+    async def _find(self, index: int) -> tuple[str, dict[str, object]]:
+        row = await self._control.database.call(
+            lambda tx: tx.row(
+                "SELECT t.host, t.generation FROM tasks t JOIN hosts h ON h.name = t.host "
+                "WHERE job = %(job)s AND index = %(index)s AND attached AND h.state = 'healthy'",
+                job=self._job,
+                index=index,
+            )
+        )
+        if row is None:
+            raise Unavailable(f"task {index} is not on a host that answers")
+        return row.host, {"job": self._job, "index": index, "generation": row.generation}
+
+    async def _ask(self, host: str, what: messages.Ask) -> tuple[int, str]:
+        control, output = self._control, bytearray()
+        async with aclosing(
+            relay.ask(control.database, control.notifications, host, what)
+        ) as answers:
+            async for answer in answers:
+                for chunk in answer.chunks:
+                    output += base64.b64decode(chunk.data)
+                if answer.error or len(output) > _MOST_OUTPUT:
+                    raise Unavailable(answer.error or "the task's answer is too long")
+                if answer.code is not None:
+                    return answer.code, output.decode(errors="replace")
+        raise Unavailable("the task gave no answer")

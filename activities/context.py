@@ -1,0 +1,57 @@
+"""What the control plane's activities share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from ..schemas.errors import Refusal, Unavailable
+from ..schemas.settings import Settings
+from ..store.database import Database
+from ..store.fleet_cache import FleetCache
+from ..store.notifications import Notifications
+
+Result = TypeVar("Result")
+
+# More threads only queue for the interpreter while they hold locks in PostgreSQL.
+_THREADS = 6
+
+
+@dataclass
+class Control:
+    settings: Settings
+    database: Database
+    temporal: Client
+    notifications: Notifications
+    fleet: FleetCache = field(default_factory=FleetCache)
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_THREADS))
+
+    async def in_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        loop = asyncio.get_running_loop()
+        return await attended(loop.run_in_executor(self.threads, partial(work, *arguments)))
+
+
+async def attended(work: Awaitable[Result]) -> Result:
+    """Heartbeats while it runs, so that a dead process is noticed soon. A refusal is final."""
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=1))[0]:
+            activity.heartbeat()
+        return task.result()
+    except Unavailable as error:
+        raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
+    except Refusal as refusal:
+        raise ApplicationError(
+            str(refusal),
+            type=refusal.code,
+            non_retryable=True,
+            category=ApplicationErrorCategory.BENIGN,
+        ) from None
+    finally:
+        task.cancel()

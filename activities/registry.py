@@ -1,0 +1,19 @@
+"""Every control activity, by the queue that it runs on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .builtin_controllers import BuiltinControllers
+from .context import Control
+from .gate import Gate
+from .rollouts import Rollouts
+
+
+def shard_activities(control: Control) -> list[Callable[..., Any]]:
+    gate = Gate(control)
+    return [gate.run_round, gate.allocate, BuiltinControllers(control).task_control]
+
+
+def main_activities(control: Control) -> list[Callable[..., Any]]:
+    rollouts = Rollouts(control)
+    return [rollouts.submit, rollouts.check, rollouts.steer]

@@ -1,0 +1,52 @@
+"""`JobRollout`'s activities."""
+
+import json
+
+from pydantic import ValidationError
+from temporalio import activity
+from temporalio.common import RawValue
+
+from ..schemas import rollout as r
+from ..schemas.errors import BadInput
+from ..store import job_commands, rollouts, tokens, wakes
+from ..store.database import Transaction
+from .context import Control, attended
+
+
+class Rollouts:
+    def __init__(self, control: Control) -> None:
+        self._database, self._settings = control.database, control.settings
+
+    @activity.defn(name=r.SUBMIT_ROLLOUT)
+    async def submit(self, given: RawValue, start: r.SubmitRollout) -> r.Submission:
+        def record(tx: Transaction) -> r.Submission:
+            caller = tokens.caller_by_id(tx, start.caller)
+            origin = rollouts.Origin(caller, start.workflow_id, start.request_id)
+            return rollouts.carry_out(tx, origin, _read_input(given))
+
+        return await attended(self._database.call(record))
+
+    @activity.defn(name=r.CHECK_ROLLOUT)
+    async def check(self, given: r.CheckRollout) -> r.Progress:
+        call = self._database.call
+        stamp = await attended(call(wakes.begin_look, "rollout", str(given.rollout)))
+        progress = await attended(call(rollouts.check, given.rollout, given.workflow_id, stamp))
+        progress.history_limit = self._settings.history_limit
+        return progress
+
+    @activity.defn(name=r.STEER_ROLLOUT)
+    async def steer(self, given: r.SteerRollout) -> bool:
+        def record(tx: Transaction) -> bool:
+            job_commands.steer(
+                tx, tokens.caller_by_id(tx, given.caller), given.rollout, given.action
+            )
+            return True
+
+        return await attended(self._database.call(record))
+
+
+def _read_input(given: RawValue) -> r.RolloutInput:
+    try:
+        return r.RolloutInput.model_validate(json.loads(given.payload.data))
+    except (ValidationError, ValueError, RecursionError):
+        raise BadInput('JobRollout takes one argument: {"spec": <the job as JSON>}') from None

@@ -1,0 +1,25 @@
+"""The HTTP application."""
+
+from fastapi import FastAPI
+
+from .. import __version__
+from . import agents, api
+from .context import Services, ServicesDep
+from .errors import handle_errors
+from .heartbeats import HeartbeatDesk
+
+
+def make_app(services: Services, heartbeats: HeartbeatDesk) -> FastAPI:
+    # The interactive documentation pages would load scripts from outside.
+    app = FastAPI(title="OpenTwine", version=__version__, docs_url=None, redoc_url=None)
+    app.state.services, app.state.heartbeats = services, heartbeats
+    handle_errors(app)
+    app.include_router(agents.router)
+    app.include_router(api.router)
+    app.add_api_route("/healthz", healthz, include_in_schema=False)
+    return app
+
+
+async def healthz(services: ServicesDep) -> dict[str, str]:
+    await services.run(lambda tx: tx.now)
+    return {"status": "ok", "version": __version__}

@@ -1,0 +1,11 @@
+"""Questions from the API to an agent."""
+
+from collections.abc import AsyncGenerator
+
+from ..schemas.relay import Answer, Ask
+from ..store import relay
+from .context import Services
+
+
+def ask_agent(services: Services, host: str, what: Ask) -> AsyncGenerator[Answer, None]:
+    return relay.ask(services.database, services.notifications, host, what)

@@ -1,0 +1,89 @@
+"""Delivers wakes from PostgreSQL to workflows. See `store/wakes.py`."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from datetime import timedelta
+
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
+
+from ..schemas import names, rollout
+from ..schemas.control import JobControlInput
+from ..store import shards, wakes
+from ..store.database import WAKE_CHANNEL, Database
+from ..store.notifications import Notifications
+from ..workflows.registry import WOKEN_BY_KIND
+
+log = logging.getLogger(__name__)
+
+_CALL = timedelta(seconds=5)
+_RETRY = 1.0
+# A dead scheduler holds up a workflow task that it had taken for this long.
+_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=6)
+
+
+@dataclass(frozen=True)
+class _Target:
+    workflow: str
+    id: str
+    queue: str
+    argument: object
+
+
+def _target(due: wakes.Due) -> _Target:
+    if due.kind == "job":
+        shard = due.shard or ""
+        given = JobControlInput(job=due.key, shard=shard, shard_epoch=due.shard_epoch or 0)
+        return _Target("JobControl", f"job/{due.key}", names.shard_queue(shard), given)
+    if due.kind == "rollout":
+        resume = {"resume": int(due.key)}
+        return _Target(rollout.WORKFLOW, due.workflow_id or "none", names.MAIN_QUEUE, resume)
+    return _Target(WOKEN_BY_KIND[due.kind], f"{due.kind}/{due.key}", names.MAIN_QUEUE, due.key)
+
+
+class Dispatcher:
+    def __init__(
+        self, database: Database, temporal: Client, notifications: Notifications, shard: str
+    ) -> None:
+        self._database, self._temporal, self._shard = database, temporal, shard
+        self._notifications = notifications
+        self._fleet_seen = 0
+
+    async def deliver(self) -> None:
+        with self._notifications.watch(WAKE_CHANNEL, [""]) as watch:
+            while True:
+                due = await self._database.call(wakes.claim_due, self._shard)
+                await asyncio.gather(*map(self._deliver, due))
+                if len(due) < wakes.CLAIM_LIMIT:
+                    await watch.wait(0.5)
+
+    async def _deliver(self, due: wakes.Due) -> None:
+        target = _target(due)
+        try:
+            if due.over:
+                handle = self._temporal.get_workflow_handle(target.id)
+                await handle.signal(names.LOOK_SIGNAL, rpc_timeout=_CALL)
+                await self._database.call(wakes.drop, due.kind, due.key)
+                return
+            await self._temporal.start_workflow(
+                target.workflow,
+                target.argument,
+                id=target.id,
+                task_queue=target.queue,
+                task_timeout=_WORKFLOW_TASK_TIMEOUT,
+                start_signal=names.LOOK_SIGNAL,
+                rpc_timeout=_CALL,
+            )
+        except RPCError as error:
+            if due.over and error.status == RPCStatusCode.NOT_FOUND:
+                await self._database.call(wakes.drop, due.kind, due.key)
+                return
+            log.warning("cannot wake %s: %s", target.id, error.message)
+            await self._database.call(wakes.release_claim, due.kind, due.key, _RETRY)
+
+    async def wake_starved(self) -> None:
+        """Jobs that wait for room look again whenever any host has changed."""
+        changed_at = await self._database.call(shards.fleet_changed_at)
+        if changed_at != self._fleet_seen and not await self._database.call(wakes.wake_starved):
+            self._fleet_seen = changed_at

@@ -1,0 +1,125 @@
+"""What the server and the scheduler do alike: read settings, connect, and run until told to stop."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio.client import Client, TLSConfig
+from temporalio.contrib.pydantic import pydantic_data_converter
+
+from ..schemas.errors import BadInput, Refusal, Unavailable
+from ..schemas.settings import Settings
+from ..store import migrate
+from ..store.database import Database
+
+log = logging.getLogger(__name__)
+
+
+def read_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        problems = (f"TW_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors())
+        raise BadInput("; ".join(problems)) from None
+
+
+async def open_database(settings: Settings) -> Database:
+    """Waits for PostgreSQL, so that processes can be started in any order."""
+    database = Database(settings.database_url, settings.database_connections)
+    while True:
+        try:
+            await asyncio.to_thread(migrate.require_current, database)
+        except Unavailable as error:
+            log.warning("waiting: %s", error)
+            await asyncio.sleep(1)
+        else:
+            return database
+
+
+async def connect_temporal(settings: Settings, *, lazy: bool = False) -> Client:
+    while True:
+        try:
+            return await Client.connect(
+                settings.temporal_server,
+                namespace=settings.temporal_namespace,
+                api_key=settings.temporal_api_key and settings.temporal_api_key.get_secret_value(),
+                tls=_temporal_tls(settings),
+                data_converter=pydantic_data_converter,
+                lazy=lazy,
+            )
+        except RuntimeError as error:
+            log.warning("waiting for Temporal at %s: %s", settings.temporal_server, error)
+            await asyncio.sleep(0.5)
+
+
+def _temporal_tls(settings: Settings) -> TLSConfig | bool:
+    files = (settings.temporal_tls_ca, settings.temporal_tls_cert, settings.temporal_tls_key)
+    if not settings.temporal_tls and not any(files):
+        return False
+    authority, certificate, key = map(_read, files)
+    return TLSConfig(
+        server_root_ca_cert=authority,
+        client_cert=certificate,
+        client_private_key=key,
+        domain=settings.temporal_tls_server_name,
+    )
+
+
+def _read(path: Path | None) -> bytes | None:
+    try:
+        return path.read_bytes() if path else None
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+async def repeat(what: str, period: float, step: Callable[[], Awaitable[object]]) -> None:
+    """Runs a chore for ever, whatever goes wrong in one turn."""
+    while True:
+        try:
+            await step()
+        except Unavailable as error:
+            log.warning("cannot %s: %s", what, error)
+        except Exception:
+            log.exception("cannot %s", what)
+        await asyncio.sleep(period)
+
+
+async def run_together(*parts: Coroutine[Any, Any, object]) -> None:
+    """Ends when any part does."""
+    tasks = [asyncio.create_task(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=5)
+
+
+def run_until_stopped(serve: Callable[[Settings], Coroutine[Any, Any, None]]) -> None:
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
+    )
+    for chatty in ("httpx", "alembic"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await run_together(serve(read_settings()), stop.wait())
+
+    asyncio.run(main())
+
+
+def as_program(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except Refusal as refusal:
+        print(refusal, file=sys.stderr)
+        sys.exit(2 if isinstance(refusal, BadInput) else 1)

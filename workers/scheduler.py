@@ -1,0 +1,83 @@
+"""`tw scheduler`: runs workflows and control activities, and one shard's allocator."""
+
+import gc
+import os
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from ..activities.context import Control
+from ..activities.registry import main_activities, shard_activities
+from ..schemas import names
+from ..schemas.errors import BadInput
+from ..schemas.settings import Settings
+from ..schemas.units import check_name
+from ..store import relay, shards
+from ..store.database import WAKE_CHANNEL
+from ..store.notifications import Notifications
+from ..workflows.callers import CallerInterceptor
+from ..workflows.registry import MAIN_WORKFLOWS, SHARD_WORKFLOWS
+from . import process
+from .dispatcher import Dispatcher
+
+DEFAULT_SHARD = "shard-1"
+
+
+def workflow_runner() -> SandboxedWorkflowRunner:
+    # Importing these anew for each run would cost more than the run.
+    restrictions = SandboxRestrictions.default.with_passthrough_modules(
+        "opentwine", "pydantic_core"
+    )
+    return SandboxedWorkflowRunner(restrictions=restrictions)
+
+
+def _worker(temporal: Client, queue: str, workflows: list[type], activities: list[Any]) -> Worker:
+    return Worker(
+        temporal,
+        task_queue=queue,
+        workflows=workflows,
+        activities=activities,
+        workflow_runner=workflow_runner(),
+        interceptors=[CallerInterceptor()],
+        # How long a dead process keeps its workflows from the others.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+        max_heartbeat_throttle_interval=timedelta(seconds=1),
+    )
+
+
+async def serve(shard: str, settings: Settings) -> None:
+    database = await process.open_database(settings)
+    temporal = await process.connect_temporal(settings)
+    notifications = Notifications(database, [WAKE_CHANNEL, relay.ANSWER_CHANNEL])
+    control = Control(settings, database, temporal, notifications)
+    dispatcher = Dispatcher(database, temporal, notifications, shard)
+    main_worker = _worker(temporal, names.MAIN_QUEUE, MAIN_WORKFLOWS, main_activities(control))
+    shard_worker = _worker(
+        temporal, names.shard_queue(shard), SHARD_WORKFLOWS, shard_activities(control)
+    )
+    gc.freeze()
+    await process.run_together(
+        main_worker.run(),
+        shard_worker.run(),
+        notifications.run(),
+        process.repeat("deliver wakes", 0.5, dispatcher.deliver),
+        process.repeat("wake waiting jobs", 1, dispatcher.wake_starved),
+        process.repeat("check in", 3, partial(database.call, shards.check_in, shard)),
+        process.repeat("sweep the relay", 60, partial(database.call, relay.sweep)),
+    )
+
+
+def main(shard: str | None = None) -> None:
+    try:
+        name = check_name(shard or os.environ.get("TW_SHARD") or DEFAULT_SHARD)
+    except ValueError as error:
+        raise BadInput(f"the shard: {error}") from None
+    process.run_until_stopped(partial(serve, name))
+
+
+if __name__ == "__main__":
+    process.as_program(main)
