@@ -9,6 +9,7 @@ import json
 import random
 import statistics
 import time
+import timeit
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -82,9 +83,8 @@ def place(fleet: Fleet, demand: Demand) -> float:
 
 
 def refuse(fleet: Fleet, demand: Demand) -> float:
-    began = time.thread_time()
-    allocate(fleet, demand)
-    return round(1000 * (time.thread_time() - began), 1)
+    runs = timeit.repeat(lambda: allocate(fleet, demand), timer=time.thread_time, number=1)
+    return round(1000 * statistics.median(runs), 1)
 
 
 def measure(

@@ -13,7 +13,8 @@ def explain(allocation: Allocation, demand: Demand) -> str:
         return f"the quota is short by {short} host{'' if short == 1 else 's'}"
     reasons = ", ".join(_clause(rule, hosts, demand) for rule, hosts in allocation.refusals.items())
     if allocation.gang_room:
-        return f"there is room for only {allocation.gang_room} of the gang's {demand.count} tasks: {reasons}"
+        room = f"{allocation.gang_room} of the gang's {demand.count} tasks"
+        return f"there is room for only {room}: {reasons}"
     if not reasons:
         reasons = "there are no hosts" if demand.only is None else "none that it may use is known"
     return f"no host fits: {reasons}"

@@ -20,9 +20,10 @@ _STALE_AT = 1.1
 _SHAPES_KEPT = 2048
 # Tasks rarer than about one in a hundred may never come to fill a gap that only they fit.
 _NEVER_FILLED = 0.01
-# Among equally wasteful choices, the fuller host and then the fuller GPU.
-_FULLER_HOST = 2e-3
-_FULLER_GPU = 1e-3
+# Among about equally wasteful choices, the fuller host and the fuller GPU. The second must outweigh
+# _NEVER_FILLED, which alone would make every task head for the emptiest GPU.
+_FULLER_HOST = 0.01
+_FULLER_GPU = 2 * _NEVER_FILLED
 
 
 class Workload:
@@ -70,7 +71,8 @@ class _Starvation:
         self._starved = weight[hungrier] - self._points * slope[hungrier]
 
     def __call__(self, per_gpu: Floats) -> Floats:
-        return np.interp(per_gpu, self._points, self._starved)
+        starved: Floats = np.interp(per_gpu, self._points, self._starved)
+        return starved
 
 
 class Waste:

@@ -125,12 +125,14 @@ class Rules:
         return self._standing.take(lots.traits[:, OWNER])
 
     def checks(self, lots: Lots) -> Iterator[tuple[str, Mask]]:
-        """Each rule that a first task must pass, with who passes it. A cell passes if a host may."""
+        """Each rule for a first task, with who passes it. A cell passes if a host of it may."""
         fleet, demand, shape = self.fleet, self.demand, self.demand.shape
         kind = lots.traits[:, KIND]
         yield OTHERS, self.standing(lots) != FOREIGN
-        for code, reason in enumerate(fleet.closures.values[1:], 1):
-            yield f"are {reason}", lots.traits[:, CLOSED] != code
+        if len(fleet.closures) > 1:
+            closed = lots.traits[:, CLOSED]
+            for code in sorted(set(closed[closed > 0].tolist())):
+                yield f"are {fleet.closures.values[code]}", closed != code
         if demand.driver is not None:
             yield (
                 f"lack the {demand.driver} driver",
@@ -179,7 +181,8 @@ class Rules:
         if self.demand.max_per_rack is None:
             return np.full(len(hosts.ids), self.demand.count + 1)
         present = self.present.rack.of(hosts.traits[:, RACK])
-        return np.maximum(self.demand.max_per_rack - present, 0)
+        capacity: Ints = np.maximum(self.demand.max_per_rack - present, 0)
+        return capacity
 
     def rank(self, lots: Lots) -> Ints:
         profile = self.fleet.profiles.find(self.demand.profile)

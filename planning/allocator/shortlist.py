@@ -107,7 +107,7 @@ class Shortlist:
         return bool(wanting.any() or short.any())
 
     def _group_of(self, lots: Lots) -> Ints:
-        # Where the quota may run out, hosts that need a claim must not push the others off the list.
+        # If the quota may run out, hosts that need a claim must not push others off the list.
         group = self._rules.area.take(lots.traits[:, DOMAIN]) << 1
         return group | (self._rules.standing(lots) >= FREE) if self._split else group
 
@@ -120,7 +120,7 @@ class Shortlist:
         return fit + 64 * ((room[:, CPU] < 2 * shape.cpu) | (room[:, MEMORY] < 2 * shape.memory))
 
     def _share_out(self, domain: Ints) -> None:
-        """Sets how many groups of each zone are listed, in which turn, and how many hosts of each."""
+        """Sets how many groups of a zone are listed, in which turn, and how many hosts of each."""
         rules, count = self._rules, self._rules.demand.count
         zone = rules.zone[domain]
         per_zone = -(-count // np.count_nonzero(np.bincount(zone)))

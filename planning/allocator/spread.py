@@ -15,7 +15,7 @@ from .rules import FREE, NEEDLESS_GPUS, WASTEFUL, Lots, Rules
 from .tables import CPU, DOMAIN, GPUS, KIND, MEMORY, RACK, WHOLE_GPU, Floats, Ints, Mask, noise
 
 # A pool with no limit on hosts passes over a host of its own that would strand this much more.
-_WORTH_A_CLAIM = WHOLE_GPU // 4
+_WORTH_A_CLAIM = WHOLE_GPU // 10
 # With `host` in the spread, one task on a host outweighs any rank.
 _PER_TASK = 1 << 32
 # Costs are whole numbers plus noise below one. Hosts this close in fullness count as equal.
@@ -61,8 +61,10 @@ class Plan:
         return self.rack_capacity - np.bincount(rack, self.placed).astype(np.int64)[rack]
 
     def spare(self) -> Mask:
-        """Hosts that, quota aside, could take a task, and are as good for it as any of their rank."""
-        spare = self._sound & (self.placed == 0) & (self.capacity > 0) & (self.rack_room() > 0)
+        """Hosts that, quota aside, could take a task, and suit it as well as any of their rank."""
+        spare: Mask = (
+            self._sound & (self.placed == 0) & (self.capacity > 0) & (self.rack_room() > 0)
+        )
         if self._rules.demand.spread:
             spare &= self._rules.staying.host.of(self.hosts.ids) == 0
         return spare
@@ -116,9 +118,9 @@ class Plan:
     def _place_one(self, usable: Ints) -> None:
         """What `_deal` would choose, without building its heaps."""
         zone, area, rack, host = self._tasks
-        keys = (~self._sound, zone, area, self._rank, rack, host, self._cost)
-        if not self._rules.demand.staying:
-            keys = (keys[0], self._rank, self._cost)  # type: ignore[assignment]
+        keys: list[Mask | Ints | Floats] = [~self._sound, self._rank, self._cost]
+        if self._rules.demand.staying:
+            keys = [~self._sound, zone, area, self._rank, rack, host, self._cost]
         for key in keys:
             values = key[usable]
             usable = usable[values == values.min()]
