@@ -1,36 +1,16 @@
 """The gateway's connections: TLS on both sides, cancellation, and its refusals to start."""
 
 import asyncio
-import datetime
 
 import grpc
 import pytest
 import temporalio.api.workflowservice.v1 as api
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc import StatusCode
 from temporalio.service import TLSConfig
 
 from opentwine.schemas.errors import BadInput, Conflict
+from support.certificates import self_signed
 from support.gateway import running_gateway
-
-
-def self_signed(folder, name):
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    certificate = (
-        x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    (folder / f"{name}.crt").write_bytes(certificate.public_bytes(pem))
-    (folder / f"{name}.key").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return folder / f"{name}.crt", folder / f"{name}.key"
 
 
 def stand_in(method, handler):

@@ -77,7 +77,8 @@ class HostCaller:
 
 
 class StandInServer:
-    def __init__(self, gateway_port):
+    def __init__(self, gateway_port, tls=None):
+        self.token = TOKEN
         self.gateway_port = gateway_port
         self.down = False
         self.refusal = None
@@ -113,6 +114,9 @@ class StandInServer:
         self._http.socket.listen(256)
         self._http.handle_error = lambda *_: None  # Agents are killed in mid-request.
         self.url = f"http://127.0.0.1:{self._http.server_port}"
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+            self.url = f"https://localhost:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=[0.02], daemon=True).start()
 
     def close(self):
@@ -124,7 +128,7 @@ class StandInServer:
     def _answer(self, path, authorization, request):
         if self.down:
             return 503, {"error": {"code": "unavailable", "message": "the database is down"}}
-        if self.refusal or authorization != f"Bearer {TOKEN}":
+        if self.refusal or authorization != f"Bearer {self.token}":
             return 409, {"error": {"code": "conflict", "message": self.refusal or "bad token"}}
         return 200, getattr(self, "_" + path.rpartition("/")[2] + "_call")(request)
 
