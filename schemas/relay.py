@@ -37,6 +37,8 @@ class Exec(_AboutAttempt):
     command: list[str]
     stdin: str = ""  # base64
     timeout: float | None = None
+    # Replace `${...}` in the command, as in the task's own.
+    substitute: bool = False
 
 
 class HttpProbe(_AboutAttempt):

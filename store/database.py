@@ -165,6 +165,16 @@ class Transaction:
             }
         )
 
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Whatever is done inside is rolled back, wakes and events included."""
+        wakes, events = dict(self._wakes), list(self._events)
+        self.execute("SAVEPOINT rehearsal")
+        yield
+        self.execute("ROLLBACK TO SAVEPOINT rehearsal")
+        self._session.expunge_all()
+        self._wakes, self._events = wakes, events
+
     def flush(self) -> None:
         """Writes the events and wakes gathered so far. No other lock may be taken after it."""
         self.insert("events", self._events)

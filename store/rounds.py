@@ -24,15 +24,17 @@ _MOST_REQUEST_BYTES = 1_500_000
 
 
 class StoredBooks(Ledger):
-    def __init__(self, tx: Transaction, cache: FleetCache, job: str) -> None:
+    def __init__(
+        self, tx: Transaction, cache: FleetCache, job: str, *, rehearsal: bool = False
+    ) -> None:
         super().__init__(tx)
-        self._cache, self._job = cache, job
+        self._cache, self._job, self._rehearsal = cache, job, rehearsal
 
     def propose(self, demand: Demand, *, is_new_work: bool) -> Allocation:
         # What this transaction has booked so far must be in the rows that the cache reads.
         self.commit()
         with self._cache.current(self._tx, uncommitted=self.hosts) as fleet:
-            if is_new_work:
+            if is_new_work and not self._rehearsal:
                 fleet.observe(demand.shape, demand.count)
             return allocate(fleet, demand)
 
