@@ -113,7 +113,9 @@ class SimulatedFleet:
     async def _service(self, name: str, address: str) -> WorkflowService:
         key = (self._groups[name], address)
         if key not in self._services:
-            config = ConnectConfig(address, tls=gateway_tls(self._urls, self._ca_file), lazy=True)
+            # Connecting makes one call of its own. Every later call brings its host's token.
+            tls, token = gateway_tls(self._urls, self._ca_file), self._entries[name].token
+            config = ConnectConfig(address, api_key=token, tls=tls, lazy=True)
             self._services[key] = (await ServiceClient.connect(config)).workflow_service
         return self._services[key]
 
