@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ..schemas.taskcontrol import Response as Response
     from ..schemas.taskcontrol import Task as Task
     from .access import TaskAccess as TaskAccess
+    from .client import Client as Client
     from .controller import Controller as Controller
     from .controller import approve as approve
     from .controller import hold as hold
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .worker import serve_controller as serve_controller
 
 _EXPORTS = {
+    "Client": ".client",
     "Controller": ".controller",
     "Gateway": ".worker",
     "Notice": "..schemas.taskcontrol",

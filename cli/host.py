@@ -1,0 +1,143 @@
+"""`tw host`."""
+
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import output
+from .common import HostName, Json, Limit, client, group, input_name, read_input
+from .output import cores, size
+
+if TYPE_CHECKING:
+    from ..schemas.views.hosts import HostView
+
+app = group("Look at hosts and manage them.")
+
+Filter = Annotated[str | None, typer.Option(help="Only hosts with this value.")]
+
+
+def _state(host: "HostView") -> str:
+    closed = host.closed if host.state == "healthy" else ""
+    return ", ".join(filter(None, [host.state, closed, "fenced" if host.fenced else ""]))
+
+
+@app.command("list")
+def list_hosts(
+    state: Annotated[
+        str | None, typer.Option(help="healthy, suspect, lost, expected or retired.")
+    ] = None,
+    datacenter: Filter = None,
+    power_domain: Filter = None,
+    rack: Filter = None,
+    entitlement: Filter = None,
+    lent_to: Filter = None,
+    profile: Filter = None,
+    free: Annotated[bool, typer.Option("--free", help="Only the free pool.")] = False,
+    prefix: Annotated[str | None, typer.Option(help="Only names that begin so.")] = None,
+    limit: Limit = None,
+    as_json: Json = False,
+) -> None:
+    """List hosts.
+
+    Example: tw host list --datacenter dc-1 --state lost
+    """
+    limit, most = output.rows_wanted(as_json, limit)
+    hosts = client().hosts.list(
+        state=state,
+        datacenter=datacenter,
+        power_domain=power_domain,
+        rack=rack,
+        entitlement=entitlement,
+        lent_to=lent_to,
+        profile=profile,
+        free=free,
+        prefix=prefix,
+        limit=limit,
+    )
+    columns = output.fields("name", "datacenter", "power_domain", "rack") | {"state": _state}
+    columns |= output.fields("entitlement", "profile", "lent_to")
+    columns["tasks"] = attrgetter("tenants")
+    columns["cpu"] = lambda host: f"{cores(host.cpu_used)}/{cores(host.cpu)}"
+    columns["memory"] = lambda host: f"{size(host.memory_used)}/{size(host.memory)}"
+    output.print_list(as_json, hosts, columns, "No hosts.", most)
+
+
+@app.command()
+def status(host: HostName, as_json: Json = False) -> None:
+    """Show a host, what runs on it and what holds it.
+
+    Example: tw host status host-1
+    """
+    found = client().hosts.status(host)
+    if as_json:
+        output.print_json(found)
+        return
+    place = [found.region, found.datacenter, found.power_domain, found.rack]
+    busy_cpu = f", {cores(found.usage.cpu_milli)} in use" if found.usage else ""
+    busy_memory = f", {size(found.usage.memory)} in use" if found.usage else ""
+    output.print_fields(
+        {
+            "Host": f"{found.name} ({found.kind})",
+            "State": f"{_state(found)}, for {output.age(found.state_since)}",
+            "Last heard": found.seen_at and f"{output.age(found.seen_at)} ago",
+            "Address": found.address,
+            "Place": " > ".join(filter(None, place)),
+            "Type": found.type,
+            "Labels": found.labels,
+            "Entitlement": found.entitlement or "none: in the free pool",
+            "Lent to": found.lent_to,
+            "Profile": "; ".join(filter(None, [found.profile, found.profile_fault])),
+            "CPU": f"{cores(found.cpu_used)} of {cores(found.cpu)} cores reserved{busy_cpu}",
+            "Memory": f"{size(found.memory_used)} of {size(found.memory)} reserved{busy_memory}",
+            "Disk": f"{size(found.disk_used)} of {size(found.disk)} reserved",
+            "GPUs": f"{found.gpus} {found.gpu_model}" if found.gpus else None,
+            "Drivers": found.drivers,
+            "Agent": found.agent_version,
+        }
+    )
+    columns = output.fields("job") | {"task": attrgetter("index")}
+    columns |= output.fields("state", "healthy", "ports")
+    columns |= {"cpu": lambda task: cores(task.cpu), "memory": lambda task: size(task.memory)}
+    output.print_section(found.tasks, columns)
+    columns = output.fields("phase", "impact", "starts_at", "ends_at", "deadline")
+    output.print_section(found.holds, {"held by": attrgetter("owner")} | columns)
+
+
+@app.command()
+def fence(host: HostName, as_json: Json = False) -> None:
+    """Vouch that a lost host is off, so that tasks which wait for it may start elsewhere.
+
+    If it is not off, they will run twice.
+
+    Example: tw host fence host-3
+    """
+    output.report(as_json, client().hosts.fence(host), f"host {host}: fenced")
+
+
+@app.command("release-brake")
+def release_brake(as_json: Json = False) -> None:
+    """Let failover go ahead although many hosts fell silent together.
+
+    Example: tw host release-brake
+    """
+    reply = client().hosts.release_brake()
+    lost = output.plural(len(reply.hosts), "host")
+    output.report(as_json, reply, f"the brake is released: {lost} declared lost")
+
+
+@app.command("import")
+def import_hosts(
+    file: Annotated[str, typer.Argument(help="CSV, YAML or JSON; - is standard input.")],
+    as_json: Json = False,
+) -> None:
+    """Add hosts from a file, or update them. One bad row, and none is imported.
+
+    Example: tw host import fleet.csv
+    """
+    from ..schemas.fleet_file import MAX_FLEET_BYTES, iter_fleet
+
+    hosts = iter_fleet(read_input(file, MAX_FLEET_BYTES), input_name(file))
+    reply = client().hosts.add(hosts)
+    added = output.plural(reply.added, "host")
+    output.report(as_json, reply, f"added {added} and updated {reply.updated:,}")

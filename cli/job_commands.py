@@ -1,0 +1,207 @@
+"""`tw job`: the commands that change a job."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from . import job_progress as progress
+from .common import Detach, JobName, Json, Timeout, client
+from .output import note, plural, print_json, report, say
+from .progress import Watched, exit_unless, follow
+
+if TYPE_CHECKING:
+    from ..schemas.views.jobs import JobSummary
+
+app = typer.Typer()
+
+
+def _conclude(
+    reply: Any, said: str, watched: Watched | None, timeout: float | None, as_json: bool
+) -> None:
+    if watched is None:
+        report(as_json, reply, said)
+        return
+    (note if as_json else say)(said)
+    succeeded = follow([watched], as_json=as_json, timeout=timeout)
+    if as_json:
+        print_json(watched.last.result or reply)
+    exit_unless(succeeded)
+
+
+def _see_through(
+    job: "JobSummary",
+    doing: str,
+    verdict: progress.Verdict,
+    detach: bool,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    deleting = job.state in ("deleting", "deleted")
+    watched = None if detach else progress.watch_job(job.name, verdict, deleting=deleting)
+    _conclude(job, f"job {job.name}: {doing}", watched, timeout, as_json)
+
+
+@app.command()
+def scale(
+    job: JobName,
+    count: Annotated[int, typer.Argument(min=0, metavar="COUNT")],
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Set the number of tasks. Scaling in keeps volumes.
+
+    Example: tw job scale web 12
+    """
+    reply = client().jobs.scale(job, count)
+    verdict = progress.when_scaled(grows=count > sum(reply.task_states.values()))
+    _see_through(reply, f"scaling to {plural(count, 'task')}", verdict, detach, timeout, as_json)
+
+
+@app.command()
+def restart(
+    job: JobName,
+    task: Annotated[int | None, typer.Option(min=0, help="Only this task.")] = None,
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Restart tasks as the budget and the controller allow, or run a batch job again.
+
+    Example: tw job restart web --task 3
+    """
+    doing = "restarting" if task is None else f"restarting task {task}"
+    _see_through(
+        client().jobs.restart(job, task), doing, progress.when_up, detach, timeout, as_json
+    )
+
+
+@app.command()
+def stop(
+    job: JobName, detach: Detach = False, timeout: Timeout = None, as_json: Json = False
+) -> None:
+    """Stop every task. The job and its volumes stay.
+
+    Example: tw job stop web
+    """
+    reply = client().jobs.stop(job)
+    _see_through(reply, "stopping", progress.when_settled, detach, timeout, as_json)
+
+
+@app.command()
+def start(
+    job: JobName, detach: Detach = False, timeout: Timeout = None, as_json: Json = False
+) -> None:
+    """Start a stopped job.
+
+    Example: tw job start web
+    """
+    _see_through(client().jobs.start(job), "starting", progress.when_up, detach, timeout, as_json)
+
+
+@app.command()
+def revert(
+    job: JobName,
+    to: Annotated[
+        int | None, typer.Option(min=1, metavar="REV", help="Default: the last good revision.")
+    ] = None,
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Roll an earlier revision out again, as a new one.
+
+    Example: tw job revert web --to 3
+    """
+    reply = client().jobs.revert(job, to)
+    watched = None if detach else progress.watch_rollout(reply)
+    _conclude(reply, f"job {job}: {progress.describe_submission(reply)}", watched, timeout, as_json)
+
+
+@app.command()
+def delete(
+    job: JobName,
+    volumes: Annotated[bool, typer.Option("--volumes", help="Delete its data too.")] = False,
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Stop a job and remove it. Its volumes are kept for a job of the same name.
+
+    Example: tw job delete web --volumes
+    """
+    reply = client().jobs.delete(job, volumes=volumes)
+    doing = "deleting it and its volumes" if volumes else "deleting"
+    _see_through(reply, doing, progress.when_revived, detach, timeout, as_json)
+
+
+@app.command()
+def replace(
+    job: JobName,
+    task: Annotated[int, typer.Option(min=0, help="The task's index.")],
+    discard_volume: Annotated[
+        bool, typer.Option("--discard-volume", help="Delete its data, though it is not movable.")
+    ] = False,
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Move a task to another host, where it starts with empty volumes.
+
+    Example: tw job replace store --task 2 --discard-volume
+    """
+    reply = client().jobs.replace(job, task, discard_volume=discard_volume)
+    _see_through(reply, f"replacing task {task}", progress.when_up, detach, timeout, as_json)
+
+
+@app.command()
+def pause(job: JobName, as_json: Json = False) -> None:
+    """Hold rollouts and restarts. Failover, maintenance and scaling go on.
+
+    Example: tw job pause web
+    """
+    report(as_json, client().jobs.pause(job), f"job {job}: paused")
+
+
+@app.command()
+def resume(job: JobName, as_json: Json = False) -> None:
+    """Let a paused job go on.
+
+    Example: tw job resume web
+    """
+    report(as_json, client().jobs.resume(job), f"job {job}: resumed")
+
+
+@app.command()
+def promote(job: JobName, as_json: Json = False) -> None:
+    """Let a rollout go past its canary.
+
+    Example: tw job promote web
+    """
+    reply = client().jobs.promote(job)
+    report(as_json, reply, f"job {job}: revision {reply.revision} is promoted")
+
+
+@app.command()
+def abort(job: JobName, as_json: Json = False) -> None:
+    """Fail the rollout under way. With auto_revert it is then reverted.
+
+    Example: tw job abort web
+    """
+    report(as_json, client().jobs.abort(job), f"job {job}: the rollout is aborted")
+
+
+@app.command()
+def approve(
+    job: JobName,
+    operations: Annotated[
+        list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all that wait.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Override the job's controller, on the record. The budget still holds.
+
+    Example: tw job approve store store.14
+    """
+    reply = client().jobs.approve(job, operations or ())
+    report(as_json, reply, f"job {job}: approved {plural(len(reply.operations), 'operation')}")

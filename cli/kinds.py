@@ -1,0 +1,49 @@
+"""How each kind of document is applied. To add a kind, add a row to `KINDS`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .common import client
+from .job_progress import describe_submission, watch_rollout
+from .progress import Watched
+
+if TYPE_CHECKING:
+    from ..schemas.plan import Plan
+
+
+@dataclass(frozen=True)
+class Applied:
+    text: str
+    # What --json prints, beside the document's kind and name.
+    result: dict[str, Any]
+    # What to wait for, if anything.
+    watched: Watched | None = None
+
+
+@dataclass(frozen=True)
+class Kind:
+    # Takes the document and --if-revision.
+    submit: Callable[[Any, int | None], Applied]
+    # Documents of this kind do not depend on each other, so several are sent at once.
+    concurrent: bool = False
+
+
+def _job(spec: Any, if_revision: int | None) -> Applied:
+    submission = client().jobs.apply(spec, if_revision=if_revision)
+    result = submission.model_dump(mode="json")
+    return Applied(describe_submission(submission), result, watch_rollout(submission))
+
+
+def _at_once(plan: "Plan") -> Applied:
+    done = {"create": "created", "update": "updated", "none": "unchanged"}[plan.action]
+    result = plan.model_dump(mode="json") | {"changed": plan.action != "none"}
+    return Applied("; ".join([done, *plan.notes]), result)
+
+
+# In the order in which they are applied.
+KINDS: dict[str, Kind] = {
+    "profile": Kind(lambda spec, _: _at_once(client().profiles.apply(spec))),
+    "entitlement": Kind(lambda spec, _: _at_once(client().entitlements.apply(spec))),
+    "job": Kind(_job, concurrent=True),
+}

@@ -1,0 +1,47 @@
+"""`tw server`, `tw scheduler` and `tw migrate`. Their settings are TW_ variables."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from ..schemas.errors import BadInput
+from .output import say
+
+
+def server() -> None:
+    """Run the API, the pages, the gateway and the health checks.
+
+    Example: TW_DATABASE_URL=postgresql://tw@db/tw TW_TEMPORAL_SERVER=temporal:7233 tw server
+    """
+    from ..workers.server import main
+
+    main()
+
+
+def scheduler(
+    shard: Annotated[
+        str, typer.Option(envvar="TW_SHARD", help="The shard to serve. A new name adds one.")
+    ] = "shard-1",
+) -> None:
+    """Run the workflows and the allocator of one shard.
+
+    Example: tw scheduler --shard shard-2
+    """
+    from ..sdk.client.transport import segment
+    from ..workers.scheduler import main
+
+    main(segment(shard))
+
+
+def migrate() -> None:
+    """Bring the database to this release's schema. Safe to repeat.
+
+    Example: TW_DATABASE_URL=postgresql://tw@db/tw tw migrate
+    """
+    from ..store.migrate import upgrade
+
+    if not (url := os.environ.get("TW_DATABASE_URL")):
+        raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")
+    upgrade(url)
+    say("the database's schema is up to date")

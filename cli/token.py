@@ -1,0 +1,71 @@
+"""`tw token`."""
+
+from typing import Annotated
+
+import typer
+
+from . import output
+from .common import Json, client, group, seconds
+
+app = group("Create, list and revoke tokens.")
+
+_ROLES = "admin, operator, reader, controller or host."
+
+
+@app.command()
+def create(
+    role: Annotated[str, typer.Option(help=_ROLES)],
+    entitlement: Annotated[str | None, typer.Option(help="Limit it to this team.")] = None,
+    host: Annotated[str | None, typer.Option(help="For the role host: which one.")] = None,
+    name: Annotated[str | None, typer.Option(help="Shown as the author of changes.")] = None,
+    expires_in: Annotated[
+        float | None,
+        typer.Option(parser=seconds, metavar="DURATION", help="Such as 30d. Default: never."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a token and print it, this once.
+
+    Example: tw token create --role operator --entitlement shop --name shop-ci --expires-in 90d
+    """
+    made = client().tokens.create(
+        role, name=name, entitlement=entitlement, host=host, expires_in=expires_in
+    )
+    output.report(as_json, made, made.token)
+
+
+@app.command("list")
+def list_tokens(
+    role: Annotated[str | None, typer.Option(help=_ROLES)] = None,
+    ended: Annotated[bool, typer.Option("--all", help="Also revoked and expired ones.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List tokens, without their secrets.
+
+    Example: tw token list --role operator
+    """
+    names = ["id", "name", "role", "entitlement", "host", "created_at", "expires_at"]
+    columns = output.fields(*names, *(["revoked_at"] if ended else []))
+    output.print_list(as_json, client().tokens.list(role=role, ended=ended), columns, "No tokens.")
+
+
+@app.command()
+def revoke(token_id: Annotated[str, typer.Argument(metavar="ID")], as_json: Json = False) -> None:
+    """End a token at once.
+
+    Example: tw token revoke 3f9c1a7be204
+    """
+    token = client().tokens.revoke(token_id)
+    output.report(as_json, token, f"token {token.name}: revoked")
+
+
+@app.command()
+def whoami(as_json: Json = False) -> None:
+    """Show the token in use.
+
+    Example: tw token whoami
+    """
+    token = client().tokens.whoami()
+    scope = f"entitlement {token.entitlement}" if token.entitlement else "every entitlement"
+    until = f", until {output.cell(token.expires_at)}" if token.expires_at else ""
+    output.report(as_json, token, f"{token.name} ({token.id}): {token.role} of {scope}{until}")

@@ -1,0 +1,1 @@
+"""What the JSON API takes and returns. The client, the CLI and the pages share these models."""

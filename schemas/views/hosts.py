@@ -1,0 +1,101 @@
+"""Hosts."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from ..base import Message, Spec
+from ..inventory import HostFacts
+
+MAX_IMPORT = 10_000
+
+HostState = Literal["expected", "healthy", "suspect", "lost", "retired"]
+
+
+class HostView(Message):
+    """`cpu` is in thousandths of a core, `memory` and `disk` in bytes."""
+
+    name: str
+    datacenter: str
+    power_domain: str
+    rack: str
+    state: str
+    # Its owner. None: the free pool.
+    entitlement: str | None
+    profile: str | None
+    lent_to: str | None
+    # Why nothing new may land here; empty when it is open.
+    closed: str
+    fenced: bool
+    kind: str
+    address: str
+    type: str
+    cpu: int
+    cpu_used: int
+    memory: int
+    memory_used: int
+    disk: int
+    disk_used: int
+    gpus: int
+    # Slots that are placed here, those of system jobs aside.
+    tenants: int
+
+
+class HostTask(Message):
+    job: str
+    index: int
+    entitlement: str
+    # A task's state; `reserved` if it has yet to come, `volume` if only its data is kept.
+    state: str
+    healthy: bool
+    cpu: int
+    memory: int
+    disk: int
+    ports: dict[str, int]
+
+
+class HostHold(Message):
+    owner: str
+    cause: str
+    impact: str
+    phase: str
+    starts_at: datetime
+    ends_at: datetime | None
+    deadline: datetime | None
+
+
+class HostUsage(Message):
+    cpu_milli: int = 0
+    memory: int = 0
+    network_bytes_per_second: int = 0
+
+
+class HostStatus(HostView):
+    region: str
+    labels: dict[str, str]
+    gpu_model: str
+    drivers: list[str]
+    actions: list[str]
+    agent_version: str
+    state_since: datetime
+    seen_at: datetime | None
+    usage: HostUsage | None
+    profile_fault: str
+    holds: list[HostHold]
+    # Only those that the caller may see.
+    tasks: list[HostTask]
+
+
+class ImportHosts(Spec):
+    hosts: list[HostFacts] = Field(min_length=1, max_length=MAX_IMPORT)
+
+
+class Imported(Message):
+    added: int
+    updated: int
+
+
+class BrakeReleased(Message):
+    # The hosts that were declared lost as a result.
+    hosts: list[str]

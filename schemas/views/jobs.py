@@ -1,0 +1,197 @@
+"""Jobs, their tasks, operations, rollouts and revisions."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ..base import Message, Spec
+from ..units import Text
+from .common import Id, Index
+
+JobState = Literal[
+    "deploying",
+    "canary",
+    "paused",
+    "reverting",
+    "scaling",
+    "pending",
+    "running",
+    "degraded",
+    "failed",
+    "stopping",
+    "stopped",
+    "succeeded",
+    "scheduled",
+    "deleting",
+    "deleted",
+]
+TaskState = Literal[
+    "running",
+    "starting",
+    "restarting",
+    "stopping",
+    "stopped",
+    "pending",
+    "placed",
+    "lost",
+    "succeeded",
+    "failed",
+]
+
+
+class RolloutView(Message):
+    id: int
+    job: str
+    revision: int
+    # running, canary, reverting, succeeded, failed or superseded.
+    state: str
+    # Tasks that are up with this revision.
+    updated: int
+    reason: str
+    promoted: bool
+    is_revert: bool
+    # The automatic revert that followed its failure; and for such a revert, the one that failed.
+    reverted_by: int | None
+    reverts: int | None
+    author: str
+    workflow_id: str
+    started_at: datetime
+    ended_at: datetime | None
+
+
+class JobSummary(Message):
+    name: str
+    entitlement: str
+    type: str
+    revision: int
+    count: int
+    state: str
+    paused: bool
+    healthy: int
+    # How many tasks are in each state, and how many operations have each cause.
+    task_states: dict[str, int]
+    operation_causes: dict[str, int]
+    # No rollout, operation or command is outstanding.
+    settled: bool
+    waiting: str
+    waiting_since: datetime | None
+    controller_fault: str
+    rollout: RolloutView | None
+    created_at: datetime
+
+
+class TaskView(Message):
+    index: int
+    # While it is pending: the host that is reserved for it, if any.
+    host: str | None
+    state: str
+    healthy: bool
+    revision: int
+    pid: int | None
+    address: str | None
+    ports: dict[str, int]
+    restarts: int
+    exit_code: int | None
+    reason: str
+    # regular, spare, leaving, dropped or retired.
+    role: str
+    # Names its latest attempt. 0 before the first.
+    generation: int
+    datacenter: str | None
+    rack: str | None
+    started_at: datetime | None
+
+
+class OperationView(Message):
+    id: str
+    kind: str
+    cause: str
+    task: int
+    # pending, stopping, starting, or left (keeps running through a maintenance).
+    state: str
+    reason: str
+    host: str | None
+    to: str | None
+    revision: int
+    deadline: datetime | None
+    created_at: datetime
+
+
+class JobStatus(JobSummary):
+    tasks: list[TaskView]
+    operations: list[OperationView]
+
+
+class AttemptView(Message):
+    index: int
+    generation: int
+    host: str
+    revision: int
+    state: str
+    healthy: bool
+    pid: int | None
+    ports: dict[str, int]
+    restarts: int
+    exit_code: int | None
+    reason: str
+    created_at: datetime
+    started_at: datetime | None
+
+
+class HistoryEntry(Message):
+    revision: int
+    author: str
+    created_at: datetime
+    note: str
+    # The state of its latest rollout, or `recorded` if it had none.
+    outcome: str
+    reason: str
+    ended_at: datetime | None
+    current: bool
+
+
+class RevisionView(Message):
+    job: str
+    revision: int
+    spec: dict[str, Any]
+    image_digest: str | None
+    secret_versions: dict[str, int]
+    author: str
+    note: str
+    created_at: datetime
+
+
+class ApplyJob(Spec):
+    spec: dict[str, Any] = Field(
+        description="The job document.",
+        examples=[{"kind": "job", "name": "nap", "command": ["sleep", "3600"]}],
+    )
+    if_revision: Id | None = Field(
+        default=None, description="Refuse unless this is the job's revision; 0 for a new job."
+    )
+
+
+class Scale(Spec):
+    count: Index
+
+
+class Restart(Spec):
+    task: Index | None = None
+
+
+class RevertTo(Spec):
+    to: int | None = Field(default=None, ge=1, lt=2**63)
+
+
+class Replace(Spec):
+    task: Index
+    discard_volume: bool = False
+
+
+class Approve(Spec):
+    operations: list[Text] = Field(default_factory=list, description="Default: all that wait.")
+
+
+class Approved(Message):
+    operations: list[str]

@@ -1,0 +1,79 @@
+"""The typed client of the JSON API. Each part is a `Resource` that loads on first use."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from .transport import Transport, find_server
+
+if TYPE_CHECKING:
+    from .discovery import Discovery
+    from .documents import Documents
+    from .events import Events
+    from .hosts import Hosts
+    from .jobs import Jobs, Rollouts
+    from .pools import Entitlements, Profiles
+    from .secrets import Secrets
+    from .tasks import Tasks
+    from .tokens import Tokens
+
+_RESOURCES = {
+    "discovery": ".discovery:Discovery",
+    "documents": ".documents:Documents",
+    "entitlements": ".pools:Entitlements",
+    "events": ".events:Events",
+    "hosts": ".hosts:Hosts",
+    "jobs": ".jobs:Jobs",
+    "profiles": ".pools:Profiles",
+    "rollouts": ".jobs:Rollouts",
+    "secrets": ".secrets:Secrets",
+    "tasks": ".tasks:Tasks",
+    "tokens": ".tokens:Tokens",
+}
+
+
+class Client:
+    """Talks to `url`, which may list several servers with commas. Threads may share one.
+
+    What is left out comes from TW_URL, TW_TOKEN and TW_CA_FILE, or else from the running dev
+    stack. A refusal is raised as its class in `opentwine.schemas.errors`.
+    """
+
+    discovery: "Discovery"
+    documents: "Documents"
+    entitlements: "Entitlements"
+    events: "Events"
+    hosts: "Hosts"
+    jobs: "Jobs"
+    profiles: "Profiles"
+    rollouts: "Rollouts"
+    secrets: "Secrets"
+    tasks: "Tasks"
+    tokens: "Tokens"
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        ca_file: str | Path | None = None,
+        timeout: float = 60,
+    ) -> None:
+        self.transport = Transport(find_server(url, token, ca_file), timeout)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _RESOURCES:
+                raise AttributeError(f"'Client' object has no attribute {name!r}")
+            module, resource = _RESOURCES[name].split(":")
+            return getattr(import_module(module, __name__), resource)(self.transport)
+
+    def close(self) -> None:
+        self.transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,64 @@
+"""Hosts."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from ...schemas.inventory import HostFacts
+from ...schemas.views.hosts import MAX_IMPORT, BrakeReleased, HostStatus, HostView, Imported
+from .transport import Resource, segment
+
+# Well below what a server takes in one request.
+_BATCH = MAX_IMPORT // 4
+
+
+class Hosts(Resource):
+    def list(
+        self,
+        *,
+        state: str | None = None,
+        datacenter: str | None = None,
+        power_domain: str | None = None,
+        rack: str | None = None,
+        entitlement: str | None = None,
+        lent_to: str | None = None,
+        profile: str | None = None,
+        free: bool = False,
+        prefix: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[HostView]:
+        return self._api.pages(
+            HostView,
+            "/hosts",
+            limit,
+            state=state,
+            datacenter=datacenter,
+            power_domain=power_domain,
+            rack=rack,
+            entitlement=entitlement,
+            lent_to=lent_to,
+            profile=profile,
+            free=free,
+            prefix=prefix,
+        )
+
+    def status(self, host: str) -> HostStatus:
+        return self._api.get(HostStatus, f"/hosts/{segment(host)}")
+
+    def fence(self, host: str) -> HostStatus:
+        """Vouches that nothing runs on a lost host any more."""
+        return self._api.post(HostStatus, f"/hosts/{segment(host)}/fence")
+
+    def release_brake(self) -> BrakeReleased:
+        """Lets failover go ahead although many hosts fell silent together."""
+        return self._api.post(BrakeReleased, "/failover/release")
+
+    def add(self, hosts: Iterable[HostFacts]) -> Imported:
+        """Adds or updates hosts, in batches, once all have been read. Safe to repeat."""
+        encoded = (host.model_dump_json(exclude_defaults=True).encode() for host in hosts)
+        batches = [*iter(lambda: b",".join(islice(encoded, _BATCH)), b"")]
+        total = Imported(added=0, updated=0)
+        for batch in batches:
+            imported = self._api.post(Imported, "/hosts", b'{"hosts":[%s]}' % batch)
+            total.added += imported.added
+            total.updated += imported.updated
+        return total

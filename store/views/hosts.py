@@ -1,0 +1,71 @@
+"""Hosts."""
+
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.views.common import DEFAULT_PAGE
+from ...schemas.views.hosts import HostHold, HostStatus, HostTask, HostView
+from ..database import Transaction
+from .paging import Page, Where, select, select_page
+from .tasks import TASK_JOINS
+
+_COLUMNS = """name, datacenter, power_domain, rack, state, owner AS entitlement, profile, lent_to,
+    closed, fenced, kind, address, type, cpu, cpu_used, memory, memory_used, disk, disk_used,
+    cardinality(gpus_used) AS gpus, tenants"""
+_DETAILS = """region, labels, gpu_model, drivers, actions, agent_version, state_since,
+    nullif(seen_at, 0) AS seen_at, nullif(usage, '{}') AS usage,
+    coalesce(profile_fault, '') AS profile_fault, '[]'::json AS holds, '[]'::json AS tasks"""
+_TASKS = f"""SELECT p.job, p.index, p.entitlement, p.cpu, p.memory, p.disk, p.ports,
+    CASE WHEN t.host IS DISTINCT FROM p.host THEN 'reserved' WHEN p.shape = '' THEN 'volume'
+        ELSE s.state END AS state,
+    coalesce(t.host = p.host AND s.healthy, false) AS healthy
+    FROM placements p JOIN tasks t USING (job, index) {TASK_JOINS}"""
+
+
+def list_hosts(
+    tx: Transaction,
+    caller: Caller,
+    *,
+    state: str | None = None,
+    datacenter: str | None = None,
+    power_domain: str | None = None,
+    rack: str | None = None,
+    entitlement: str | None = None,
+    lent_to: str | None = None,
+    profile: str | None = None,
+    free: bool = False,
+    prefix: str | None = None,
+    after: str | None = None,
+    limit: int = DEFAULT_PAGE,
+) -> Page[HostView]:
+    """By name. `free` keeps those that no entitlement owns or borrows."""
+    caller.require_reader()
+    where = Where().given("name > {}", after).given("starts_with(name, {})", prefix)
+    equal = {
+        "state": state,
+        "datacenter": datacenter,
+        "power_domain": power_domain,
+        "rack": rack,
+        "owner": entitlement,
+        "lent_to": lent_to,
+        "profile": profile,
+    }
+    for column, value in equal.items():
+        where.given(f"{column} = {{}}", value)
+    where.when(free, "owner IS NULL AND lent_to IS NULL")
+    query = f"SELECT {_COLUMNS} FROM hosts"
+    return select_page(tx, HostView, query, where, "name", limit, lambda host: host.name)
+
+
+def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
+    caller.require_reader()
+    query = f"SELECT {_COLUMNS}, {_DETAILS} FROM hosts LEFT JOIN beats ON host = name"
+    found = select(tx, HostStatus, f"{query} WHERE name = %(name)s", name=name)
+    if not found:
+        raise NotFound(f"there is no host {name}")
+    host = found[0]
+    holds = "SELECT * FROM holds WHERE host = %(name)s AND phase != 'ended' ORDER BY id"
+    host.holds = select(tx, HostHold, holds, name=name)
+    where = Where().given("p.host = {}", name).given("p.entitlement = {}", caller.entitlement)
+    tasks = f"{_TASKS} WHERE {where} ORDER BY p.job, p.index"
+    host.tasks = select(tx, HostTask, tasks, **where.parameters)
+    return host

@@ -1,0 +1,118 @@
+"""Jobs, summed up or in full."""
+
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.views.common import DEFAULT_PAGE
+from ...schemas.views.jobs import JobStatus, JobSummary
+from ..database import Transaction
+from ..jobs import require_job
+from .paging import Page, Where, select, select_page
+from .rollouts import ROLLOUT_COLUMNS
+from .tasks import IS_LISTED, TASK_JOINS, operations_of, tasks_of
+
+_STATE = """CASE
+    WHEN j.gone THEN 'deleted'
+    WHEN j.goal = 'delete' THEN 'deleting'
+    WHEN j.goal = 'stop' THEN CASE WHEN n.unfinished > 0 THEN 'stopping' ELSE 'stopped' END
+    WHEN j.paused THEN 'paused'
+    WHEN r.state = 'reverting' OR (r.state = 'running' AND r.is_revert) THEN 'reverting'
+    WHEN r.state = 'canary' THEN 'canary'
+    WHEN r.state = 'running' THEN 'deploying'
+    WHEN j.type = 'batch' THEN CASE
+        WHEN n.unfinished > n.pending THEN 'running'
+        WHEN n.unfinished > 0 OR j.waiting != '' THEN 'pending'
+        WHEN n.states ? 'failed' OR r.state = 'failed' THEN 'failed'
+        WHEN (SELECT spec ? 'schedule' FROM revisions WHERE (job, number) = (j.name, j.revision))
+            THEN 'scheduled'
+        ELSE 'succeeded' END
+    WHEN r.state = 'failed' THEN 'failed'
+    WHEN o.causes ? 'scale' THEN 'scaling'
+    WHEN n.up < j.count THEN 'degraded'
+    ELSE 'running' END"""
+
+_SUMMARIES = f"""SELECT j.name, j.entitlement, j.type, j.revision, j.count, j.paused, j.waiting,
+    j.waiting_since, j.controller_fault, j.created_at, {_STATE} AS state,
+    n.healthy, n.states AS task_states, o.causes AS operation_causes, to_jsonb(r) AS rollout,
+    j.waiting = '' AND o.causes = '{{}}' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS settled
+    FROM jobs j
+    LEFT JOIN LATERAL (
+        SELECT {ROLLOUT_COLUMNS} FROM rollouts r WHERE r.id = j.rollout_id LIMIT 1) r ON true
+    CROSS JOIN LATERAL (
+        SELECT coalesce(jsonb_object_agg(cause, operations), '{{}}') AS causes FROM (
+            SELECT cause, count(*) AS operations FROM operations
+            WHERE job = j.name AND outcome IS NULL GROUP BY cause) by_cause) o
+    CROSS JOIN LATERAL (
+        SELECT coalesce(jsonb_object_agg(state, tasks), '{{}}') AS states,
+            coalesce(sum(healthy), 0)::bigint AS healthy,
+            coalesce(sum(CASE state WHEN 'placed' THEN tasks ELSE healthy END), 0) AS up,
+            coalesce(sum(tasks) FILTER (WHERE state = 'pending'), 0) AS pending,
+            coalesce(sum(unfinished), 0) AS unfinished
+        FROM (
+            SELECT s.state, count(*) AS tasks, count(*) FILTER (WHERE s.healthy) AS healthy,
+                count(*) FILTER (WHERE t.role != 'retired'
+                    AND s.state NOT IN ('succeeded', 'failed')) AS unfinished
+            FROM tasks t {TASK_JOINS}
+            WHERE t.job = j.name AND {IS_LISTED.format(goal="j.goal")} GROUP BY s.state
+        ) by_state) n"""
+
+
+def list_jobs(
+    tx: Transaction,
+    caller: Caller,
+    *,
+    entitlement: str | None = None,
+    type: str | None = None,
+    state: str | None = None,
+    prefix: str | None = None,
+    waiting: bool = False,
+    deleted: bool = False,
+    after: str | None = None,
+    limit: int = DEFAULT_PAGE,
+) -> Page[JobSummary]:
+    """By name. `deleted` adds the deleted jobs that still keep volumes."""
+    caller.require_reader(entitlement)
+    kept = "EXISTS (SELECT FROM tasks WHERE job = j.name)" if deleted else "false"
+    where = Where("j.revision > 0", f"NOT j.gone OR {kept}")
+    where.given("j.entitlement = {}", entitlement or caller.entitlement).given("j.type = {}", type)
+    where.given("starts_with(j.name, {})", prefix).given(f"{_STATE} = {{}}", state)
+    where.given("j.name > {}", after).when(waiting, "j.waiting_since IS NOT NULL")
+    if state is None:
+        # Only the page's own jobs have their tasks counted.
+        names = f"SELECT name FROM jobs j WHERE {where} ORDER BY name LIMIT %(limit)s"
+        where = Where(f"j.name = ANY(ARRAY({names}))", **where.parameters)
+    return select_page(tx, JobSummary, _SUMMARIES, where, "j.name", limit, lambda job: job.name)
+
+
+def job_summary(
+    tx: Transaction, caller: Caller, name: str, *, even_if_gone: bool = False
+) -> JobSummary:
+    return _summary(tx, require_job(tx, caller, name, even_if_gone=even_if_gone).name)
+
+
+def job_status(
+    tx: Transaction, caller: Caller, name: str, *, limit: int | None = None
+) -> JobStatus:
+    """With the first `limit` tasks and operations, or with all."""
+    job = require_job(tx, caller, name)
+    return JobStatus(
+        **dict(_summary(tx, name)),
+        tasks=tasks_of(tx, job, limit=limit).items,
+        operations=operations_of(tx, job, limit=limit).items,
+    )
+
+
+def _summary(tx: Transaction, name: str) -> JobSummary:
+    return select(tx, JobSummary, f"{_SUMMARIES} WHERE j.name = %(name)s", name=name)[0]
+
+
+def task_control_request(tx: Transaction, caller: Caller, name: str, sequence: int) -> str:
+    """The whole of a TaskControl request that was cut short, as JSON."""
+    require_job(tx, caller, name)
+    body = tx.value(
+        "SELECT body FROM whole_requests WHERE job = %(job)s AND sequence = %(sequence)s",
+        job=name,
+        sequence=sequence,
+    )
+    if body is None:
+        raise NotFound(f"request {sequence} of job {name} is not kept: only its latest long one is")
+    return str(body)

@@ -1,0 +1,66 @@
+"""Rollouts and revisions."""
+
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.views.common import DEFAULT_PAGE
+from ...schemas.views.jobs import HistoryEntry, RevisionView, RolloutView
+from ..database import Transaction
+from ..jobs import require_job, require_revision
+from .paging import Page, Where, select, select_page
+
+# The fields of a RolloutView, for the rollout `r`. A revert follows its failure at once.
+ROLLOUT_COLUMNS = """r.*, CASE WHEN r.is_revert THEN (
+    SELECT CASE WHEN reverted_by = r.id THEN id END FROM rollouts
+    WHERE job = r.job AND id < r.id ORDER BY id DESC LIMIT 1) END AS reverts"""
+
+_ROLLOUTS = f"SELECT {ROLLOUT_COLUMNS} FROM rollouts r JOIN jobs j ON j.name = r.job"
+_HISTORY = """SELECT v.number AS revision, v.author, v.created_at, v.note, r.ended_at,
+    coalesce(r.state, 'recorded') AS outcome, coalesce(r.reason, '') AS reason,
+    v.number = %(current)s AS current
+    FROM revisions v LEFT JOIN LATERAL (SELECT * FROM rollouts
+        WHERE job = v.job AND revision = v.number ORDER BY id DESC LIMIT 1) r ON true"""
+
+
+def list_rollouts(
+    tx: Transaction,
+    caller: Caller,
+    *,
+    job: str | None = None,
+    under_way: bool = False,
+    after: int | None = None,
+    limit: int = DEFAULT_PAGE,
+) -> Page[RolloutView]:
+    """Newest first."""
+    caller.require_reader()
+    where = Where("NOT j.gone").given("j.entitlement = {}", caller.entitlement)
+    where.given("r.job = {}", job).given("r.id < {}", after).when(under_way, "r.ended_at IS NULL")
+    return select_page(tx, RolloutView, _ROLLOUTS, where, "r.id DESC", limit, lambda each: each.id)
+
+
+def get_rollout(tx: Transaction, caller: Caller, rollout_id: int) -> RolloutView:
+    caller.require_reader()
+    for rollout in select(tx, RolloutView, f"{_ROLLOUTS} WHERE r.id = %(id)s", id=rollout_id):
+        require_job(tx, caller, rollout.job, even_if_gone=True)
+        return rollout
+    raise NotFound(f"there is no rollout {rollout_id}")
+
+
+def job_history(
+    tx: Transaction,
+    caller: Caller,
+    name: str,
+    *,
+    after: int | None = None,
+    limit: int = DEFAULT_PAGE,
+) -> Page[HistoryEntry]:
+    """Newest first."""
+    job = require_job(tx, caller, name)
+    where = Where("v.job = %(job)s", job=name, current=job.revision).given("v.number < {}", after)
+    order = "v.number DESC"
+    return select_page(tx, HistoryEntry, _HISTORY, where, order, limit, lambda each: each.revision)
+
+
+def get_revision(tx: Transaction, caller: Caller, name: str, number: int) -> RevisionView:
+    require_job(tx, caller, name)
+    revision = require_revision(tx, name, number)
+    return RevisionView.model_validate(revision.model_dump() | {"revision": number})

@@ -1,0 +1,35 @@
+"""Tokens, without their secrets."""
+
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.views.common import DEFAULT_PAGE
+from ...schemas.views.tokens import TokenView
+from ..database import Transaction
+from .paging import Page, Where, select, select_page
+
+_TOKENS = "SELECT id, name, role, entitlement, host, created_at, expires_at, revoked_at FROM tokens"
+
+
+def list_tokens(
+    tx: Transaction,
+    caller: Caller,
+    *,
+    role: str | None = None,
+    ended: bool = False,
+    after: str | None = None,
+    limit: int = DEFAULT_PAGE,
+) -> Page[TokenView]:
+    """By id. `ended` adds those that were revoked or have expired."""
+    caller.require_admin("list tokens")
+    where = Where().given("role = {}", role).given("id > {}", after)
+    if not ended:
+        where.given("revoked_at IS NULL AND (expires_at IS NULL OR expires_at > {})", tx.now)
+    return select_page(tx, TokenView, _TOKENS, where, "id", limit, lambda token: token.id)
+
+
+def get_token(tx: Transaction, caller: Caller, token_id: str) -> TokenView:
+    if token_id != caller.token_id:
+        caller.require_admin("look at other tokens")
+    for token in select(tx, TokenView, f"{_TOKENS} WHERE id = %(id)s", id=token_id):
+        return token
+    raise NotFound(f"there is no token with the id {token_id}")

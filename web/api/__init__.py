@@ -1,0 +1,21 @@
+"""The JSON API. To add to it, write a module with a `router` and list it here."""
+
+from fastapi import APIRouter, Depends
+
+from ...schemas.views.common import API_ROOT, Error
+from . import events, hosts, job_commands, jobs, rollouts, tokens
+from .common import admit
+
+_MODULES = (jobs, job_commands, rollouts, events, hosts, tokens)
+
+router = APIRouter(
+    prefix=API_ROOT,
+    dependencies=[Depends(admit)],
+    responses={
+        "4XX": {"model": Error, "description": "Refused. Nothing was changed."},
+        503: {"model": Error, "description": "A part is down. Trying again may work."},
+    },
+    generate_unique_id_function=lambda route: route.name,
+)
+for _module in _MODULES:
+    router.include_router(_module.router)

@@ -1,0 +1,94 @@
+"""What the API's routes share: parameter types, consistent reads and paging."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Concatenate
+
+from fastapi import Depends, Path, Query, Request, Response
+
+from ...schemas.access import Caller
+from ...schemas.errors import BadInput
+from ...schemas.units import Name
+from ...schemas.views.common import MAX_PAGE, NEXT_HEADER
+from ...store.database import Arguments, Result, Transaction
+from ...store.views.paging import Item, Page, take_snapshot
+from ..context import CallerDep, Services, ServicesDep
+
+NamePath = Annotated[Name, Path(examples=["web"])]
+IdPath = Annotated[int, Path(ge=0, lt=2**63)]
+IndexPath = Annotated[int, Path(ge=0, lt=2**31)]
+
+_AFTER = f"The `{NEXT_HEADER}` header of the page before."
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+AfterName = Annotated[str | None, Query(description=_AFTER)]
+AfterNumber = Annotated[int | None, Query(ge=0, lt=2**63, description=_AFTER)]
+
+# The `responses` of a route that returns a page.
+PAGED: dict[int | str, dict[str, Any]] = {
+    200: {
+        "headers": {
+            NEXT_HEADER: {
+                "description": "If the list goes on: the next request's `after`.",
+                "schema": {"type": "string"},
+            }
+        }
+    }
+}
+
+
+async def admit(request: Request, caller: CallerDep) -> None:
+    """Runs before every route. Hosts have routes of their own."""
+    caller.require_reader()
+    for name, value in (*request.path_params.items(), *request.query_params.multi_items()):
+        if "\0" in value:
+            raise BadInput(f"{name} may not contain a NUL byte")
+
+
+class Session:
+    """Runs store functions of the form `(tx, caller, ...)` as the request's caller."""
+
+    def __init__(self, services: Services, caller: Caller, response: Response) -> None:
+        self.services = services
+        self.caller = caller
+        self._response = response
+
+    async def change(
+        self,
+        work: Callable[Concatenate[Transaction, Caller, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        return await self.services.run(lambda tx: work(tx, self.caller, *arguments, **keywords))
+
+    async def read(
+        self,
+        view: Callable[Concatenate[Transaction, Caller, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        def in_snapshot(tx: Transaction) -> Result:
+            take_snapshot(tx)
+            return view(tx, self.caller, *arguments, **keywords)
+
+        return await self.services.run(in_snapshot)
+
+    async def page(
+        self,
+        view: Callable[Concatenate[Transaction, Caller, Arguments], Page[Item]],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> list[Item]:
+        page = await self.read(view, *arguments, **keywords)
+        if page.next is not None:
+            self._response.headers[NEXT_HEADER] = page.next
+        return page.items
+
+
+async def _session(services: ServicesDep, caller: CallerDep, response: Response) -> Session:
+    # FastAPI would call the class itself on a thread.
+    return Session(services, caller, response)
+
+
+SessionDep = Annotated[Session, Depends(_session)]

@@ -1,0 +1,61 @@
+"""Hosts."""
+
+from collections import Counter
+
+from fastapi import APIRouter
+
+from ...schemas.errors import BadInput
+from ...schemas.views.common import DEFAULT_PAGE
+from ...schemas.views.hosts import HostState, HostStatus, HostView, Imported, ImportHosts
+from ...store import hosts as inventory
+from ...store.views import hosts
+from .common import PAGED, AfterName, Limit, NamePath, SessionDep
+
+router = APIRouter(tags=["hosts"])
+
+
+@router.get("/hosts", responses=PAGED)
+async def list_hosts(
+    session: SessionDep,
+    state: HostState | None = None,
+    datacenter: str | None = None,
+    power_domain: str | None = None,
+    rack: str | None = None,
+    entitlement: str | None = None,
+    lent_to: str | None = None,
+    profile: str | None = None,
+    free: bool = False,
+    prefix: str | None = None,
+    after: AfterName = None,
+    limit: Limit = DEFAULT_PAGE,
+) -> list[HostView]:
+    return await session.page(
+        hosts.list_hosts,
+        state=state,
+        datacenter=datacenter,
+        power_domain=power_domain,
+        rack=rack,
+        entitlement=entitlement,
+        lent_to=lent_to,
+        profile=profile,
+        free=free,
+        prefix=prefix,
+        after=after,
+        limit=limit,
+    )
+
+
+@router.post("/hosts")
+async def import_hosts(session: SessionDep, body: ImportHosts) -> Imported:
+    """Adds hosts, and updates known ones with what is said of them."""
+    session.caller.require_fleet_operator("import hosts")
+    name, times = Counter(host.name for host in body.hosts).most_common(1)[0]
+    if times > 1:
+        raise BadInput(f"the host {name} is listed {times} times")
+    added = await session.services.run(inventory.import_hosts, body.hosts, session.caller.name)
+    return Imported(added=added, updated=len(body.hosts) - added)
+
+
+@router.get("/hosts/{host}")
+async def host_status(session: SessionDep, host: NamePath) -> HostStatus:
+    return await session.read(hosts.host_status, host)
