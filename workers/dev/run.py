@@ -60,9 +60,8 @@ def _serve(stack: DevStack, inventory: list[HostFacts]) -> None:
         env = stack.env()
         write_privately(stack.folder / "env", "".join(f"{k}={v}\n" for k, v in env.items()))
         _say(
-            f"Ready after {time.monotonic() - began:.1f}s with {len(stack.agents)} hosts"
-            + (f" and {len(stack.simulated)} simulated ones" if stack.simulated else "")
-            + ". Ctrl-C stops everything.\n"
+            f"Ready after {time.monotonic() - began:.1f}s. Ctrl-C stops everything.\n"
+            f"  Hosts          {len(stack.agents)} real, {len(stack.simulated)} simulated\n"
             f"  Pages and API  {env['TW_URL']}\n"
             f"  Temporal's UI  {env['TW_TEMPORAL_UI_URL']}\n"
             f"  Token          TW_TOKEN in {stack.folder / 'env'}\n"
