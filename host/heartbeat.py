@@ -129,6 +129,7 @@ class Session:
             agent_id=self._enrolment.agent_id,
             boot_id=self.boot_id,
             full=full,
+            serial=next_serial(0),
             attempts=list(sent.values()),
             usage=usage,
             profile_fault=self.profile_fault,

@@ -166,7 +166,8 @@ class TaskAnswers:
         if not ask.command:
             raise SetupError("there is no command to run")
         context = context_of(attempt.launch, self._folder)
-        command = await attempt.exec_command([substitute(word, context) for word in ask.command])
+        words = [substitute(word, context) if ask.substitute else word for word in ask.command]
+        command = await attempt.exec_command(words)
 
         async def copy(source: asyncio.StreamReader, stream: Stream) -> None:
             while data := await source.read(64 * 1024):

@@ -86,6 +86,8 @@ class Heartbeat(Message):
     # With `full`, every attempt that is not torn down; otherwise those that changed since the
     # last heartbeat that was answered. Full after a start, a failed heartbeat, or when asked.
     full: bool = False
+    # On the reports' scale. A heartbeat that was delayed says nothing about later attempts.
+    serial: Int64 = 2**63 - 1
     attempts: list[AttemptReport] = Field(default_factory=list)
     # At most once per interval.
     usage: Usage | None = None

@@ -13,8 +13,8 @@ from . import hosts
 from .database import Transaction
 
 _CHUNK = 20_000
-_SELECT = f"""SELECT name, cpu, memory, disk, datacenter, power_domain, rack, labels, type, gpu_model,
-    gpus_used, cpu_used, memory_used, disk_used, {hosts.USER},
+_SELECT = f"""SELECT name, cpu, memory, disk, datacenter, power_domain, rack, labels, type,
+    gpu_model, gpus_used, cpu_used, memory_used, disk_used, {hosts.USER},
     CASE WHEN offered AND lent_to IS NULL THEN owner END, profile, drivers, closed, state, changed
     FROM hosts h"""
 
@@ -71,7 +71,8 @@ class FleetCache:
 
 
 def _host(row: tuple[Any, ...]) -> Host:
-    return Host(*row[:7], hosts.matchable_labels(row[7], row[8]), *row[9:-2])
+    fields: tuple[Any, ...] = (*row[:7], hosts.matchable_labels(row[7], row[8]), *row[9:-2])
+    return Host(*fields)
 
 
 def _observe_workload(tx: Transaction, fleet: Fleet) -> None:

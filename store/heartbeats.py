@@ -136,16 +136,17 @@ def _check_in(
 def _close_forgotten(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     """An attempt that its host once reported and no longer knows does not run."""
     reported = {(b.host, a.job, a.index, a.generation) for b in beats for a in b.attempts}
+    sent = {beat.host: beat.serial for beat in beats}
     rows = tx.tuples(
-        "SELECT host, job, index, generation FROM attempts "
+        "SELECT host, job, index, generation, serial FROM attempts "
         "WHERE host = ANY(%(names)s) AND state != 'exited' AND serial > 0",
         names=[beat.host for beat in beats],
     )
     ended = {"state": "exited", "healthy": False, "reason": "its host has no record of it"}
     forgotten = [
         {"job": job, "index": index, "generation": generation, "changed_at": tx.now, **ended}
-        for host, job, index, generation in rows
-        if (host, job, index, generation) not in reported
+        for host, job, index, generation, serial in rows
+        if (host, job, index, generation) not in reported and serial < sent[host]
     ]
     tx.update("attempts", ["job", "index", "generation"], forgotten)
     jobs = {row["job"] for row in forgotten}

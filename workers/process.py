@@ -42,12 +42,13 @@ async def open_database(settings: Settings) -> Database:
 
 
 async def connect_temporal(settings: Settings, *, lazy: bool = False) -> Client:
+    api_key = settings.temporal_api_key
     while True:
         try:
             return await Client.connect(
                 settings.temporal_server,
                 namespace=settings.temporal_namespace,
-                api_key=settings.temporal_api_key and settings.temporal_api_key.get_secret_value(),
+                api_key=api_key.get_secret_value() if api_key else None,
                 tls=_temporal_tls(settings),
                 data_converter=pydantic_data_converter,
                 lazy=lazy,

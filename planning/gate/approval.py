@@ -10,7 +10,7 @@ from .state import ROLLING, Event, JobState, name_tasks
 
 
 def ready(state: JobState) -> list[Operation]:
-    """In the built-in order: repairs first, then by deadline, the fleet's needs before the job's."""
+    """In the built-in order: repairs, then by deadline, the fleet's needs before the job's."""
 
     def order(op: Operation) -> tuple[bool, float, bool, int]:
         up = state.is_up(state.tasks[op.index])

@@ -1,4 +1,4 @@
-"""Tasks that run to completion. They are never restarted or moved, only stopped and queued again."""
+"""Tasks that run to completion. They are not restarted or moved, but stopped and queued again."""
 
 from .lifecycle import vacate
 from .records import Attempt, Task

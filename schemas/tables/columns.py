@@ -67,5 +67,5 @@ def optional_mapping() -> Any:
 
 
 def array(item_type: Any = Text) -> Any:
-    column = Column(ARRAY(item_type), nullable=False, server_default=text("'{}'"))
+    column: Column[Any] = Column(ARRAY(item_type), nullable=False, server_default=text("'{}'"))
     return Field(default_factory=list, sa_column=column)
