@@ -12,9 +12,10 @@ import random
 import re
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,12 @@ GPU = 1000
 MIB = 1 << 20
 # The most that each column may hold.
 LIMITS = {"cpu_milli": 10**9, "memory_mib": 10**11, "gpu": 1024, "num_gpu": 1024, "gpu_milli": GPU}
+# Which tasks a variant has more of, by their GPU demand, and how many more copies of each.
+MORE_OF: dict[str, tuple[Callable[[int], bool], int]] = {
+    "multi-gpu": (lambda gpu: gpu > GPU, 8),
+    "sharing": (lambda gpu: 0 < gpu < GPU, 8),
+    "cpu-only": (lambda gpu: gpu == 0, 1),
+}
 
 
 def read_rows(
@@ -82,6 +89,30 @@ def read_tasks(path: Path) -> list[Shape]:
     if not any(task.gpu for task in tasks):
         raise BadInput(f"{path}: no task asks for a GPU")
     return tasks
+
+
+def vary(tasks: list[Shape], hosts: Sequence[Host], variant: str) -> list[Shape]:
+    """Another workload from the same file, to show whether the policy suits only the one."""
+    rng = random.Random(0)
+    if variant == "models":
+        # A third of the GPU tasks each name the model of a random one of the hosts that fit them.
+        @cache
+        def models(task: Shape) -> list[str]:
+            return [
+                host.gpu_model
+                for host in hosts
+                if host.cpu >= task.cpu and host.memory >= task.memory
+                if len(host.gpus_used) * GPU >= task.gpu
+            ]
+
+        return [
+            replace(task, gpu_models=(rng.choice(models(task)),))
+            if task.gpu and rng.random() < 1 / 3 and models(task)
+            else task
+            for task in tasks
+        ]
+    matches, copies = MORE_OF[variant]
+    return tasks + [task for task in tasks if matches(task.gpu)] * copies
 
 
 def arrivals(tasks: Sequence[Shape], capacity: int, seed: int) -> list[Shape]:
@@ -182,13 +213,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--quota", type=int, metavar="HOSTS", help="the most hosts that the pool may hold"
     )
+    parser.add_argument("--vary", choices=[*MORE_OF, "models"], help="derive another workload")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     if options.seeds < 1 or (options.quota is not None and options.quota < 1):
         parser.error("--seeds and --quota must be at least 1")
-    result = measure(
-        read_hosts(options.hosts), read_tasks(options.tasks), options.seeds, options.quota
-    )
+    hosts, tasks = read_hosts(options.hosts), read_tasks(options.tasks)
+    if options.vary:
+        tasks = vary(tasks, hosts, options.vary)
+    result = measure(hosts, tasks, options.seeds, options.quota)
     lines = (f"{name:24}{value}" for name, value in result.items())
     print(json.dumps(result) if options.json else "\n".join(lines))
     return 0

@@ -4,11 +4,14 @@ import numpy as np
 
 from .fleet import Fleet
 from .model import Allocation, Demand
-from .rules import OTHERS, Rules
+from .rules import OTHERS, Lots, Rules
 from .shortage import settle
 from .shortlist import Shortlist
 from .spread import Plan
-from .tables import Ints
+from .tables import DOMAIN, Ints, noise, run_starts, sum_before
+
+# With so many hosts and cells to choose from, even one vectorised pass over them takes too long.
+TRY_SOME_DOMAINS_ABOVE = 8192
 
 
 def allocate(fleet: Fleet, demand: Demand) -> Allocation:
@@ -17,14 +20,50 @@ def allocate(fleet: Fleet, demand: Demand) -> Allocation:
         return Allocation([])
     rules = Rules(fleet, demand)
     rows, cell_ids, outside = _candidates(rules)
+    if len(rows) + len(cell_ids) > TRY_SOME_DOMAINS_ABOVE and (
+        plan := _in_some_domains(rules, rows, cell_ids)
+    ):
+        return Allocation(plan.choices)
     hosts, cells = rules.hosts(rows), rules.cells(cell_ids)
+    plan = _plan(rules, hosts, cells)
+    if len(plan.choices) == demand.count:
+        return Allocation(plan.choices)
+    return settle(rules, plan, hosts, cells, outside)
+
+
+def _plan(rules: Rules, hosts: Lots, cells: Lots) -> Plan:
     shortlist = Shortlist(rules, rules.passing(hosts), rules.passing(cells))
     plan = Plan(rules, shortlist.hosts())
     while shortlist.lengthen(plan):
         plan = Plan(rules, shortlist.hosts())
-    if len(plan.choices) == demand.count:
-        return Allocation(plan.choices)
-    return settle(rules, plan, hosts, cells, outside)
+    return plan
+
+
+def _in_some_domains(rules: Rules, rows: Ints, cells: Ints) -> Plan | None:
+    """A plan within a few of very many power domains, if the others could not improve on it."""
+    fleet, demand = rules.fleet, rules.demand
+    if "power_domain" not in demand.spread:
+        return None
+    zones = np.unique(rules.zone)
+    per_zone = 3 * demand.count // (2 * len(zones)) + 4
+    if 2 * per_zone * len(zones) > len(rules.area):
+        return None
+    tasks = rules.staying.within(rules.area)
+    order = np.lexsort((noise(rules.area, fleet.seed + fleet.version), tasks, rules.zone))
+    turn = sum_before(np.ones_like(order), run_starts(rules.zone[order]))
+    chosen = np.zeros(len(order), bool)
+    chosen[order[turn < per_zone]] = True
+    plan = _plan(
+        rules,
+        rules.hosts(rows[chosen[fleet.traits[rows, DOMAIN]]]),
+        rules.cells(cells[chosen[fleet.index.traits[cells, DOMAIN]]]),
+    )
+    used, domain = plan.placed > 0, plan.hosts.traits[:, DOMAIN]
+    # Every zone still has a domain as empty as any left out, and no rank could be better.
+    standing_by = plan.spare() & ~plan.needs_claim & ~np.isin(domain, domain[used])
+    is_even = np.isin(zones, rules.zone[domain[standing_by]]).all()
+    is_best = not (rules.rank(plan.hosts)[used] > 0).any()
+    return plan if len(plan.choices) == demand.count and is_even and is_best else None
 
 
 def _candidates(rules: Rules) -> tuple[Ints, Ints, str | None]:

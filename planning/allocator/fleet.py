@@ -20,6 +20,8 @@ class Fleet:
 
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed
+        # How often hosts were written, for choices that should not come out the same every time.
+        self.version = 0
         self.rows: dict[str, int] = {}
         self.names: list[str] = []
         # By row; tables.py names the columns.
@@ -32,7 +34,7 @@ class Fleet:
         self.places = Places()
         self.profiles: Codes[str | None] = Codes()
         self.closures: Codes[str] = Codes("")
-        self.index = Index()
+        self.index = Index(self.places)
         self._vacant: list[int] = []
         self._workload = Workload()
         self._hosts_of_kind: Ints = np.zeros(0, np.int64)
@@ -108,7 +110,7 @@ class Fleet:
             self._sum_up_gpus(rows)
         self.traits[rows, OWNER] = self.owners.encode([(demand.pool, None)])[0]
         self.traits[rows, PROFILE] = self.profiles.code(demand.profile)
-        self.index.file(rows, self.traits, self.room)
+        self._file(rows)
 
     def find(self, names: Iterable[str]) -> Ints:
         """The rows of those of the hosts that are known."""
@@ -151,7 +153,11 @@ class Fleet:
             self.gpu_room[rows] = 0
             self.gpu_room[rows, : gpu_room.shape[1]] = gpu_room
             self._sum_up_gpus(rows)
+        self._file(rows)
+
+    def _file(self, rows: Ints) -> None:
         self.index.file(rows, self.traits, self.room)
+        self.version += 1
 
     def _sum_up_gpus(self, rows: Ints) -> None:
         gpu_room = self.gpu_room.take(rows, 0)

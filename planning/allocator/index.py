@@ -10,19 +10,24 @@ from collections.abc import Iterable
 import numpy as np
 
 from .tables import CPU, DISK, GPU_PART, GPUS, MEMORY, OWNER, RACK, Ints, grown, magnitude
+from .traits import Owners, Places
 
 # Scanning this many hosts costs about what choosing among cells does, and needs no memory.
 DIVIDE_ABOVE = 4096
+# With fewer of a pool's hosts in each power domain, nearly every host would have a cell of its own.
+HOSTS_PER_DOMAIN = 64
 # The unit of each column of room, as a power of two. Less than one counts as nothing left.
 _GRAIN = np.zeros(5, np.int64)
 _GRAIN[[CPU, MEMORY, DISK, GPU_PART, GPUS]] = 6, 26, 30, 7, 0
 _NOWHERE = 0
+_NO_TRAITS = -1
 
 
 class Index:
-    def __init__(self) -> None:
+    def __init__(self, places: Places) -> None:
+        self._places = places
         # By cell. A plain list is stored as a cell too, but has only members.
-        self.traits: Ints = np.zeros((1, 6), np.int32)
+        self.traits: Ints = np.full((1, 6), _NO_TRAITS, np.int32)
         self.most_room: Ints = np.zeros((1, 5), np.int64)
         self.length: Ints = np.zeros(1, np.int32)
         self._members: list[array[int]] = [array("i")]
@@ -37,13 +42,14 @@ class Index:
 
     def lookup(self, owners: Iterable[int]) -> tuple[Ints, Ints]:
         """The rows of the owners that have few hosts, and the cells of those that have many."""
-        rows, cells = array("i"), array("i")
+        rows = array("i")
+        cells: list[Ints] = [np.zeros(0, np.intp)]
         for owner in owners:
             if owner in self._divided:
-                cells.fromlist(list(self._divided[owner].values()))
+                cells.append(self._cells_of(owner))
             elif owner in self._plain:
                 rows += self._members[self._plain[owner]]
-        return np.array(rows, np.intp), np.array(cells, np.intp)
+        return np.array(rows, np.intp), np.concatenate(cells)
 
     def sample(self, cells: Ints, counts: Ints, offsets: Ints) -> Ints:
         """So many rows of each cell, at even steps, because neighbours tend to share a rack."""
@@ -69,14 +75,22 @@ class Index:
             lists = [self._plain_list(owner) for owner in owners if owner not in self._divided]
             self._move(rows[~divided].tolist(), lists)
             self._file_in_cells(rows[divided], traits, room)
+        for_pools = max(DIVIDE_ABOVE, HOSTS_PER_DOMAIN * len(self._places.domains))
         for owner in sorted(distinct):
-            if owner in self._plain and len(self._members[self._plain[owner]]) > DIVIDE_ABOVE:
+            longest = DIVIDE_ABOVE if owner == Owners.FREE else for_pools
+            if owner in self._plain and len(self._members[self._plain[owner]]) > longest:
                 self._divided[owner] = {}
                 members = np.array(self._members[self._plain.pop(owner)], np.intp)
                 self._file_in_cells(members, traits, room)
 
     def drop(self, rows: list[int]) -> None:
         self._move(rows, [_NOWHERE] * len(rows))
+
+    def _cells_of(self, owner: int) -> Ints:
+        known = self._divided[owner]
+        if len(known) * 16 > len(self.traits):
+            return (self.traits[:, OWNER] == owner).nonzero()[0]
+        return np.fromiter(known.values(), np.intp, len(known))
 
     def _plain_list(self, owner: int) -> int:
         return self._plain.get(owner) or self._plain.setdefault(owner, self._open(b""))
@@ -108,6 +122,7 @@ class Index:
         if cells > len(self.length):
             self.traits, self.most_room = grown(self.traits, cells), grown(self.most_room, cells)
             self.length = grown(self.length, cells)
+            self.traits[cells - 1 :] = _NO_TRAITS
         return cells - 1
 
     def _move(self, rows: list[int], cells: list[int]) -> None:
@@ -135,4 +150,5 @@ class Index:
             if not length[cell] and self._keys[cell]:
                 del self._divided[int(self.traits[cell, OWNER])][self._keys[cell]]
                 self._members[cell] = array("i")
+                self.traits[cell] = _NO_TRAITS
                 self._vacant.append(cell)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -73,18 +74,25 @@ class Presence:
     """How many of the job's tasks each host and place has."""
 
     def __init__(self, fleet: Fleet, *tasks: Mapping[str, int]) -> None:
-        known = [(fleet.rows[h], n) for part in tasks for h, n in part.items() if h in fleet.rows]
-        self._fleet = fleet
-        self._rows, self._counts = np.array(known, np.int64).reshape(-1, 2).T
-        self.host = Tally(self._rows, self._counts)
+        rows = np.fromiter(map(fleet.rows.get, chain(*tasks), repeat(-1)), np.int64)
+        counts = np.fromiter(chain(*(part.values() for part in tasks)), np.int64)
+        if len(rows):
+            rows, counts = rows[rows >= 0], counts[rows >= 0]
+        self._fleet, self._rows, self._counts = fleet, rows, counts
+        self.host = Tally(rows, counts)
 
     @cached_property
     def rack(self) -> Tally:
         return Tally(self._fleet.traits[self._rows, RACK], self._counts)
 
-    def by_domain(self, groups: Ints) -> Tally:
-        """Tasks by group, given each power domain's group."""
-        return Tally(groups[self._fleet.traits[self._rows, DOMAIN]], self._counts)
+    def within(self, places: Ints) -> Ints:
+        """Tasks by zone or by area, given each power domain's."""
+        return np.bincount(places, self._by_domain).astype(np.int64)
+
+    @cached_property
+    def _by_domain(self) -> Ints:
+        domains = len(self._fleet.places.domains)
+        return np.bincount(self._fleet.traits[self._rows, DOMAIN], self._counts, domains)
 
 
 class Rules:
@@ -174,7 +182,7 @@ class Rules:
         capacity = np.full(len(lots.ids), self.demand.count)
         for _, limit in self.limits(lots):
             np.minimum(capacity, limit, out=capacity)
-        return np.maximum(capacity, 0)
+        return np.maximum(capacity, 0, out=capacity)
 
     def rack_capacity(self, hosts: Lots) -> Ints:
         """How many of the tasks each host's rack may take."""

@@ -127,7 +127,7 @@ class Shortlist:
         self._zone = zone << 1 | self._groups & 1
         self._width = 2 * -(-per_zone // np.bincount(self._zone)[self._zone]) + 2
         self._groups_per_zone = per_zone + 2
-        staying = rules.staying.by_domain(rules.area).of(self._groups >> 1)
+        staying = rules.staying.within(rules.area)[self._groups >> 1]
         order = np.lexsort((self._dice[self._first], self._rank[self._first], staying, self._zone))
         self._turn = np.empty_like(order)
         self._turn[order] = sum_before(np.ones_like(order), run_starts(self._zone[order]))

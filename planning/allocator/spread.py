@@ -98,8 +98,8 @@ class Plan:
         self._tasks = [np.zeros(len(domain), np.int64)] * 4
         if demand.staying and demand.spread:
             self._tasks = [
-                staying.by_domain(rules.zone).of(self._zone),
-                staying.by_domain(rules.area).of(self._area),
+                staying.within(rules.zone)[self._zone],
+                staying.within(rules.area)[self._area],
                 staying.rack.of(hosts.traits[:, RACK]) * ("rack" in demand.spread),
                 staying.host.of(hosts.ids),
             ]

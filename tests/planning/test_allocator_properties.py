@@ -1,5 +1,6 @@
 """The allocator against a reference that looks at every host for every task."""
 
+import importlib
 import random
 from collections import Counter
 from dataclasses import replace
@@ -30,6 +31,7 @@ def path(request, monkeypatch):
         monkeypatch.setattr(shortlist, "TAKE_ALL_FOR_ONE", 1)
     if request.param == "indexed":
         monkeypatch.setattr(index, "DIVIDE_ABOVE", 2)
+        monkeypatch.setattr(index, "HOSTS_PER_DOMAIN", 0)
         monkeypatch.setattr(traits, "_COMMON_VALUES", 2)
     return request.param
 
@@ -290,3 +292,30 @@ def test_each_task_gets_the_best_host_left(path):
                 checked += 1
             assert len(choices) == demand.count or demand.gang or not reference.eligible(), seed
     assert checked > 200
+
+
+def test_a_plan_made_in_some_power_domains_is_as_well_spread_as_any(monkeypatch):
+    module = importlib.import_module("opentwine.planning.allocator.allocate")
+    monkeypatch.setattr(module, "TRY_SOME_DOMAINS_ABOVE", 0)
+    attempt, accepted = module._in_some_domains, []
+    monkeypatch.setattr(
+        module, "_in_some_domains", lambda *args: accepted.append(attempt(*args)) or accepted[-1]
+    )
+    for seed in range(25):
+        rng = random.Random(seed)
+        owner = {"user": "ours", "lender": None, "profile": None, "gpus_used": ()}
+        hosts = [random_host(rng, f"h{n}", domains=40) for n in range(400)]
+        hosts = [replace(host, **owner) if rng.random() < 0.7 else host for host in hosts]
+        fleet = Fleet(seed)
+        fleet.update(hosts)
+        for _ in range(4):
+            demand = random_demand(rng, [host.name for host in hosts], [0, 1000])
+            demand = replace(
+                demand, count=rng.choice([1, 4, 9]), spread=rng.choice([LEVELS[:3], LEVELS[1:]])
+            )
+            reference = Reference(hosts, demand)
+            for choice in allocate(fleet, demand).choices:
+                key = reference.key(reference.hosts[choice.host])
+                assert key[:3] == min(map(reference.key, reference.eligible()))[:3], seed
+                reference.take(choice)
+    assert 10 < accepted.count(None) < len(accepted) - 10
