@@ -172,6 +172,8 @@ class Transaction:
         self.execute("SAVEPOINT rehearsal")
         yield
         self.execute("ROLLBACK TO SAVEPOINT rehearsal")
+        # Left standing, it would hide the savepoint of an enclosing rehearsal.
+        self.execute("RELEASE SAVEPOINT rehearsal")
         self._session.expunge_all()
         self._wakes, self._events = wakes, events
 
