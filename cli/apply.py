@@ -124,7 +124,9 @@ def apply(
 
     Example: tw apply web.yaml
     """
-    documents = _read(files)
+    from ..schemas.views.documents import in_apply_order
+
+    documents = in_apply_order(_read(files), KINDS)
     _check(documents, if_revision)
     applied: list[tuple[Document, Applied]] = []
     for document, outcome in _submit(documents, if_revision):
@@ -141,9 +143,6 @@ def _check(documents: Sequence["Document"], if_revision: int | None) -> None:
     jobs = [each for each in documents if each.kind == "job"]
     if if_revision is not None and len(jobs) != 1:
         raise BadInput(f"--if-revision needs exactly one job, not {len(jobs)}")
-    for each in documents:
-        if each.kind not in KINDS:
-            raise BadInput(f"{each.kind} {each.name}: this release cannot apply a {each.kind}")
     # A lone document is refused whole anyway.
     if len(documents) > 1:
         revisions = {} if if_revision is None else {jobs[0].name: if_revision}
@@ -157,10 +156,8 @@ def _submit(
     from concurrent.futures import ThreadPoolExecutor
 
     client()
-    # An entitlement that shares comes after the one whose hosts it uses.
-    ordered = sorted(documents, key=lambda each: getattr(each, "share", None) is not None)
     for name, kind in KINDS.items():
-        batch = [each for each in ordered if each.kind == name]
+        batch = [each for each in documents if each.kind == name]
         if not kind.concurrent:
             yield from ((each, kind.submit(each, if_revision)) for each in batch)
             continue

@@ -115,6 +115,17 @@ def fence(host: HostName, as_json: Json = False) -> None:
     output.report(as_json, client().hosts.fence(host), f"host {host}: fenced")
 
 
+@app.command()
+def failover(as_json: Json = False) -> None:
+    """Show how many hosts are silent, and whether the failover brake is on.
+
+    Example: tw host failover
+    """
+    found = client().hosts.failover()
+    brake = found.brake or "the brake is off"
+    output.report(as_json, found, f"{found.suspect:,} suspect, {found.lost:,} lost; {brake}")
+
+
 @app.command("release-brake")
 def release_brake(as_json: Json = False) -> None:
     """Let failover go ahead although many hosts fell silent together.
@@ -122,8 +133,7 @@ def release_brake(as_json: Json = False) -> None:
     Example: tw host release-brake
     """
     reply = client().hosts.release_brake()
-    lost = output.plural(len(reply.hosts), "host")
-    output.report(as_json, reply, f"the brake is released: {lost} declared lost")
+    output.report(as_json, reply, "the brake is released: the silent hosts will be declared lost")
 
 
 @app.command("import")

@@ -28,10 +28,9 @@ def scheduler(
 
     Example: tw scheduler --shard shard-2
     """
-    from ..sdk.client.transport import segment
     from ..workers.scheduler import main
 
-    main(segment(shard))
+    main(shard)
 
 
 def migrate() -> None:

@@ -22,3 +22,8 @@ class Problem(Message):
 
 class Error(Message):
     error: Problem
+
+
+class Deleted(Message):
+    kind: str
+    name: str

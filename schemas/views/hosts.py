@@ -96,6 +96,8 @@ class Imported(Message):
     updated: int
 
 
-class BrakeReleased(Message):
-    # The hosts that were declared lost as a result.
-    hosts: list[str]
+class Failover(Message):
+    # Why silent hosts are not being declared lost. Empty while the brake is off.
+    brake: str
+    suspect: int
+    lost: int

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from ...schemas.inventory import HostFacts
-from ...schemas.views.hosts import MAX_IMPORT, BrakeReleased, HostStatus, HostView, Imported
+from ...schemas.views.hosts import MAX_IMPORT, Failover, HostStatus, HostView, Imported
 from .transport import Resource, segment
 
 # Well below what a server takes in one request.
@@ -48,9 +48,12 @@ class Hosts(Resource):
         """Vouches that nothing runs on a lost host any more."""
         return self._api.post(HostStatus, f"/hosts/{segment(host)}/fence")
 
-    def release_brake(self) -> BrakeReleased:
+    def failover(self) -> Failover:
+        return self._api.get(Failover, "/failover")
+
+    def release_brake(self) -> Failover:
         """Lets failover go ahead although many hosts fell silent together."""
-        return self._api.post(BrakeReleased, "/failover/release")
+        return self._api.post(Failover, "/failover/release")
 
     def add(self, hosts: Iterable[HostFacts]) -> Imported:
         """Adds or updates hosts, in batches, once all have been read. Safe to repeat."""

@@ -3,7 +3,7 @@
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
-from ...schemas.views.hosts import HostHold, HostStatus, HostTask, HostView
+from ...schemas.views.hosts import Failover, HostHold, HostStatus, HostTask, HostView
 from ..database import Transaction
 from .paging import Page, Where, select, select_page
 from .tasks import TASK_JOINS
@@ -69,3 +69,13 @@ def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
     tasks = f"{_TASKS} WHERE {where} ORDER BY p.job, p.index"
     host.tasks = select(tx, HostTask, tasks, **where.parameters)
     return host
+
+
+def failover_status(tx: Transaction, caller: Caller) -> Failover:
+    caller.require_reader()
+    return select(
+        tx,
+        Failover,
+        """SELECT (SELECT brake FROM listening), count(*) FILTER (WHERE state = 'lost') AS lost,
+        count(*) FILTER (WHERE state = 'suspect') AS suspect FROM hosts WHERE state != 'healthy'""",
+    )[0]

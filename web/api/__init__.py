@@ -3,10 +3,34 @@
 from fastapi import APIRouter, Depends
 
 from ...schemas.views.common import API_ROOT, Error
-from . import events, hosts, job_commands, jobs, rollouts, tokens
+from . import (
+    discovery,
+    documents,
+    events,
+    hosts,
+    job_commands,
+    jobs,
+    output,
+    pools,
+    rollouts,
+    secrets,
+    tokens,
+)
 from .common import admit
 
-_MODULES = (jobs, job_commands, rollouts, events, hosts, tokens)
+_MODULES = (
+    documents,
+    jobs,
+    job_commands,
+    rollouts,
+    output,
+    discovery,
+    events,
+    hosts,
+    pools,
+    secrets,
+    tokens,
+)
 
 router = APIRouter(
     prefix=API_ROOT,

@@ -6,7 +6,8 @@ from fastapi import APIRouter
 
 from ...schemas.errors import BadInput
 from ...schemas.views.common import DEFAULT_PAGE
-from ...schemas.views.hosts import HostState, HostStatus, HostView, Imported, ImportHosts
+from ...schemas.views.hosts import Failover, HostState, HostStatus, HostView, Imported, ImportHosts
+from ...store import health
 from ...store import hosts as inventory
 from ...store.views import hosts
 from .common import PAGED, AfterName, Limit, NamePath, SessionDep
@@ -59,3 +60,22 @@ async def import_hosts(session: SessionDep, body: ImportHosts) -> Imported:
 @router.get("/hosts/{host}")
 async def host_status(session: SessionDep, host: NamePath) -> HostStatus:
     return await session.read(hosts.host_status, host)
+
+
+@router.post("/hosts/{host}/fence")
+async def fence_host(session: SessionDep, host: NamePath) -> HostStatus:
+    """Vouches that nothing runs on a silent host, so that its tasks may start elsewhere."""
+    await session.change(health.fence, host)
+    return await session.read(hosts.host_status, host)
+
+
+@router.get("/failover")
+async def failover_status(session: SessionDep) -> Failover:
+    return await session.read(hosts.failover_status)
+
+
+@router.post("/failover/release")
+async def release_brake(session: SessionDep) -> Failover:
+    """Lets failover go ahead for the hosts that are silent now."""
+    await session.change(health.release_brake)
+    return await session.read(hosts.failover_status)

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter
-from starlette.concurrency import run_in_threadpool
 
-from ...schemas.documents import parse_job
 from ...schemas.rollout import Revert, RolloutInput, Submission
 from ...schemas.views.jobs import (
     ApplyJob,
@@ -36,9 +34,7 @@ async def _command(
 @router.post("")
 async def apply_job(session: SessionDep, body: ApplyJob) -> Submission:
     """Starts `JobRollout`. Follow it at `/rollouts/{rollout}`. The same spec again does nothing."""
-    spec = await run_in_threadpool(parse_job, body.spec)
-    session.caller.require_manager(spec.entitlement)
-    wish = RolloutInput(spec=spec.document(), if_revision=body.if_revision)
+    wish = RolloutInput(spec=body.spec, if_revision=body.if_revision)
     return await start_rollout(session.services, session.caller, wish)
 
 

@@ -1,0 +1,87 @@
+"""`tw secret`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ..schemas.errors import BadInput
+from . import output
+from .common import Detach, Json, Timeout, client, group, read_input
+from .job_progress import describe_submission, watch_rollout
+from .progress import exit_unless, follow
+
+app = group("Set, list and delete secrets. Their values are never shown.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+Owner = Annotated[str | None, typer.Option(help="Default: the token's own, or default.")]
+# More than the server takes, which then names its limit.
+_MOST_READ = 256 * 1024
+
+
+def _value(name: str, file: str | None) -> str:
+    if file is None and sys.stdin.isatty():
+        return str(typer.prompt(f"Value of {name}", hide_input=True, err=True))
+    try:
+        value = read_input(file or "-", _MOST_READ).decode()
+    except UnicodeDecodeError:
+        raise BadInput("a secret is UTF-8 text: encode anything else, as with base64") from None
+    line = value.removesuffix("\n").removesuffix("\r")
+    if file is None and "\n" not in line:
+        value = line
+    if not value:
+        raise BadInput("the value is empty: pipe it in, or use --from-file")
+    return value
+
+
+@app.command("set")
+def set_secret(
+    name: Name,
+    entitlement: Owner = None,
+    from_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Take this file's content, exactly.")
+    ] = None,
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Set a secret, and roll out the jobs that use it.
+
+    The value comes from a prompt, a file or standard input, where a lone line loses its line break.
+
+    Example: openssl rand -hex 24 | tw secret set db-password --entitlement shop
+    """
+    secret = client().secrets.set(name, _value(name, from_file), entitlement=entitlement)
+    tell = output.note if as_json else output.say
+    tell(f"secret {name} of entitlement {secret.entitlement} is at version {secret.version}")
+    for each in secret.rollouts:
+        tell(f"job {each.job}: {describe_submission(each)}")
+    watched = [] if detach else list(filter(None, map(watch_rollout, secret.rollouts)))
+    succeeded = follow(watched, as_json=as_json, timeout=timeout)
+    if as_json:
+        output.print_json(secret)
+    exit_unless(succeeded)
+
+
+@app.command("list")
+def list_secrets(
+    entitlement: Annotated[str | None, typer.Option(help="Only this entitlement's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List secrets by name.
+
+    Example: tw secret list --entitlement shop
+    """
+    columns = output.fields("entitlement", "name", "version", "updated_at", "author")
+    secrets = client().secrets.list(entitlement=entitlement)
+    output.print_list(as_json, secrets, columns, "No secrets.")
+
+
+@app.command()
+def delete(name: Name, entitlement: Owner = None, as_json: Json = False) -> None:
+    """Delete a secret that no job uses, with all its versions.
+
+    Example: tw secret delete db-password
+    """
+    deleted = client().secrets.delete(name, entitlement=entitlement)
+    output.report(as_json, deleted, f"secret {name}: deleted")

@@ -1,0 +1,180 @@
+"""`tw logs`, `tw exec` and `tw endpoints`."""
+
+import codecs
+import sys
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from ..schemas.errors import BadInput, Conflict, Refusal, Unavailable
+from . import output
+from .common import JobName, Json, client, read_input, seconds
+from .progress import exit_unless
+
+if TYPE_CHECKING:
+    from ..schemas.views.output import Output
+
+Raw = Annotated[bool, typer.Option("--raw", help="Let a terminal obey control characters.")]
+# Output without a line break is not held back for ever.
+_LONGEST_LINE = 64 * 1024
+
+
+class _Sink:
+    """Passes a task's bytes on unchanged, but shows control characters on a terminal as text."""
+
+    def __init__(self, stream: TextIO, raw: bool) -> None:
+        self._stream = stream
+        guarded = stream.isatty() and not raw
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if guarded else None
+
+    def write(self, data: bytes) -> None:
+        if self._decoder:
+            text = self._decoder.decode(data).replace("\r\n", "\n")
+            data = output.printable(text, lines=True).encode()
+        self._stream.buffer.write(data)
+        self._stream.buffer.flush()
+
+
+class _Lines:
+    """Joins pieces into whole lines, apart for each attempt and stream."""
+
+    def __init__(self) -> None:
+        self._begun: dict[tuple[int, int, str], bytes] = {}
+
+    def of(self, piece: "Output") -> Iterable[tuple[str, bytes]]:
+        key = (piece.task, piece.attempt, piece.stream)
+        *lines, rest = (self._begun.pop(key, b"") + piece.content).split(b"\n")
+        if len(rest) > _LONGEST_LINE:
+            lines.append(rest)
+        elif rest:
+            self._begun[key] = rest
+        yield from ((piece.stream, line) for line in lines)
+        for stream in ("stdout", "stderr") if piece.done else ():
+            if last := self._begun.pop((piece.task, piece.attempt, stream), b""):
+                yield stream, last
+
+
+def logs(
+    job: JobName,
+    task: Annotated[int | None, typer.Option(min=0, help="Default: all, with prefixes.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on, also through restarts.")
+    ] = False,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", min=0, help="Only each task's last lines.")
+    ] = None,
+    attempt: Annotated[
+        int | None, typer.Option(min=0, help="An earlier run, from `tw job attempts`.")
+    ] = None,
+    previous: Annotated[
+        bool, typer.Option("--previous", "-p", help="The task's run before this one.")
+    ] = False,
+    stream: Annotated[str | None, typer.Option(help="Only stdout or stderr.")] = None,
+    raw: Raw = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object for each line.")] = False,
+) -> None:
+    """Print what a job's tasks wrote.
+
+    Example: tw logs web --task 0 --follow
+    """
+    if previous:
+        attempt = _previous_attempt(job, task)
+    prefixed = task is None and attempt is None and _has_several_tasks(job)
+    pieces = client().tasks.logs(
+        job, task, attempt=attempt, tail=tail, stream=stream, follow=follow
+    )
+    sink, lines, complete, found = _Sink(sys.stdout, raw), _Lines(), True, False
+    for piece in pieces:
+        found = True
+        if as_json:
+            for source, line in lines.of(piece):
+                about = {"task": piece.task, "attempt": piece.attempt, "stream": source}
+                output.print_json(about | {"line": line.decode(errors="replace")}, one_line=True)
+        elif prefixed:
+            prefix = f"[{job}/{piece.task}] ".encode()
+            sink.write(b"".join(prefix + line + b"\n" for _, line in lines.of(piece)))
+        else:
+            sink.write(piece.content)
+        if piece.error:
+            output.note(f"error: task {piece.task}: {piece.error}")
+            complete = False
+    if not found:
+        output.note(f"Nothing has run yet: `tw job status {job}` says why.")
+    exit_unless(complete)
+
+
+def _has_several_tasks(job: str) -> bool:
+    summary = client().jobs.summary(job)
+    return max(summary.count, sum(summary.task_states.values())) > 1
+
+
+def _previous_attempt(job: str, task: int | None) -> int:
+    if task is None:
+        raise BadInput("--previous needs --task")
+    attempts = list(client().tasks.attempts(job, task, limit=2))
+    if len(attempts) < 2:
+        raise Conflict(f"task {task} of job {job} has no earlier attempt")
+    return attempts[1].generation
+
+
+def execute(
+    job: JobName,
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    task: Annotated[int | None, typer.Option(min=0, help="Default: the first that runs.")] = None,
+    stdin: Annotated[
+        bool, typer.Option("--stdin", "-i", help="Pass standard input on, up to 1 MiB.")
+    ] = False,
+    timeout: Annotated[
+        float | None, typer.Option(parser=seconds, metavar="DURATION", help="Then kill it.")
+    ] = None,
+    raw: Raw = False,
+    as_json: Json = False,
+) -> None:
+    """Run a command inside a task, on the record, and exit with its code.
+
+    Example: tw exec store --task 0 -- ls -l /data
+    """
+    from ..schemas.views.output import MAX_STDIN_BYTES
+
+    given = read_input("-", MAX_STDIN_BYTES) if stdin else b""
+    if len(given) > MAX_STDIN_BYTES:
+        raise BadInput("standard input is longer than the limit of 1 MiB")
+    if task is None:
+        first = next(client().tasks.list(job, state="running", limit=1), None)
+        if first is None:
+            raise Conflict(f"no task of job {job} is running")
+        task = first.index
+    sinks = {"stdout": _Sink(sys.stdout, raw), "stderr": _Sink(sys.stderr, raw)}
+    kept = {name: bytearray() for name in sinks}
+    for piece in client().tasks.run(job, task, command, stdin=given, timeout=timeout):
+        (kept[piece.stream].extend if as_json else sinks[piece.stream].write)(piece.content)
+        if piece.error:
+            raise Refusal(f"task {task}: {piece.error}")
+        if piece.exit_code is not None:
+            if as_json:
+                texts = {name: data.decode(errors="replace") for name, data in kept.items()}
+                output.print_json({"task": task, "exit_code": piece.exit_code, **texts})
+            raise typer.Exit(piece.exit_code)
+    raise Unavailable("the reply ended before the command did")
+
+
+def endpoints(
+    job: JobName,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Print them again on each change.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """List the addresses of a job's healthy tasks.
+
+    Example: tw endpoints web --json
+    """
+    discovery = client().discovery
+    columns = {"task": attrgetter("index")} | output.fields("host", "address", "ports")
+    for found in discovery.watch(job) if watch else [discovery.endpoints(job)]:
+        if as_json and watch:
+            output.print_json(found.endpoints, one_line=True)
+        else:
+            output.print_list(as_json, found.endpoints, columns, "No task is healthy.")

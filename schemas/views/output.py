@@ -1,0 +1,38 @@
+"""Logs, and commands that run inside a task."""
+
+import base64
+
+from pydantic import Field
+
+from ..base import Message, Spec
+from ..relay import Stream
+from ..units import Text, Timeout
+
+MAX_STDIN_BYTES = 1024**2
+
+
+class Output(Message):
+    """One line of a streamed reply. Empty lines between them keep the connection alive."""
+
+    task: int
+    attempt: int
+    stream: Stream = "stdout"
+    data: str = Field(default="", description="Base64. It may end in the middle of a line.")
+    done: bool = Field(default=False, description="Set on the last one of an attempt.")
+    exit_code: int | None = None
+    error: str | None = None
+
+    @property
+    def content(self) -> bytes:
+        return base64.b64decode(self.data)
+
+
+class RunCommand(Spec):
+    command: list[Text] = Field(min_length=1, max_length=10_000)
+    stdin: str = Field(
+        default="",
+        description="Base64.",
+        pattern="^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
+        max_length=MAX_STDIN_BYTES * 4 // 3 + 4,
+    )
+    timeout: Timeout | None = None

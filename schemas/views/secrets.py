@@ -1,0 +1,25 @@
+"""Secrets. No reply has a value."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from ..base import Message, Spec
+from ..rollout import Submission
+
+
+class SetSecret(Spec):
+    value: str = Field(min_length=1, repr=False)
+
+
+class SecretView(Message):
+    entitlement: str
+    name: str
+    version: int
+    author: str
+    updated_at: datetime
+
+
+class SecretSet(SecretView):
+    # Of the jobs that use it. Setting the same value again starts none.
+    rollouts: list[Submission]

@@ -1,0 +1,30 @@
+"""Where a job's healthy tasks are."""
+
+import time
+from collections.abc import Iterator
+
+from ...schemas.agent_api import Endpoints
+from ...schemas.errors import Unavailable
+from .jobs import job_path
+from .transport import Resource
+
+_LONG_POLL, _RETRY_PAUSE = 30.0, 1.0
+
+
+class Discovery(Resource):
+    def endpoints(self, job: str, *, version: str = "", wait: float = 0) -> Endpoints:
+        """Waits up to `wait` seconds for them to differ from `version`."""
+        return self._api.get(Endpoints, job_path(job, "/endpoints"), version=version, wait=wait)
+
+    def watch(self, job: str) -> Iterator[Endpoints]:
+        """Now and on each change, through restarts of the control plane."""
+        known = self.endpoints(job)
+        yield known
+        while True:
+            try:
+                latest = self.endpoints(job, version=known.version, wait=_LONG_POLL)
+            except Unavailable:
+                time.sleep(_RETRY_PAUSE)
+                continue
+            if latest.version != known.version:
+                yield (known := latest)

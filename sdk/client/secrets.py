@@ -1,0 +1,21 @@
+"""Secrets. Without an entitlement they are the token's own, or those of `default`."""
+
+from collections.abc import Iterator
+
+from ...schemas.views.common import Deleted
+from ...schemas.views.secrets import SecretSet, SecretView
+from .transport import Resource, segment
+
+
+class Secrets(Resource):
+    def list(self, *, entitlement: str | None = None) -> Iterator[SecretView]:
+        """Without an entitlement: all that the token may see."""
+        return self._api.pages(SecretView, "/secrets", entitlement=entitlement)
+
+    def set(self, name: str, value: str, *, entitlement: str | None = None) -> SecretSet:
+        path = f"/secrets/{segment(name)}"
+        return self._api.call(SecretSet, "PUT", path, {"value": value}, entitlement=entitlement)
+
+    def delete(self, name: str, *, entitlement: str | None = None) -> Deleted:
+        path = f"/secrets/{segment(name)}"
+        return self._api.call(Deleted, "DELETE", path, entitlement=entitlement)

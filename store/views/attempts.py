@@ -1,0 +1,70 @@
+"""Finding the attempts whose agents have the logs, or can run a command."""
+
+from typing import NamedTuple
+
+from ...schemas.access import Caller
+from ...schemas.errors import Conflict, NotFound
+from ..database import Transaction
+from ..jobs import require_job
+from .paging import Where
+
+
+class Target(NamedTuple):
+    task: int
+    generation: int
+    host: str
+    revision: int
+    host_is_lost: bool
+
+
+class LogSources(NamedTuple):
+    targets: list[Target]
+    # Further attempts are to be expected.
+    goes_on: bool
+
+
+_TARGETS = """SELECT DISTINCT ON (index) index, generation, host, revision,
+    (SELECT state = 'lost' FROM hosts WHERE name = a.host) FROM attempts a"""
+_IS_A_SLOT = """EXISTS (SELECT FROM tasks t WHERE (t.job, t.index) = (a.job, a.index)
+    AND t.role != 'retired')"""
+
+
+def _latest(tx: Transaction, where: Where) -> list[Target]:
+    query = f"{_TARGETS} WHERE {where} ORDER BY index, generation DESC"
+    return [Target(*row) for row in tx.tuples(query, **where.parameters)]
+
+
+def log_sources(
+    tx: Transaction, caller: Caller, name: str, task: int | None, attempt: int | None
+) -> LogSources:
+    """For each task, the latest attempt that its agent has reported on."""
+    job = require_job(tx, caller, name)
+    where = Where("serial > 0").given("job = {}", name).given("index = {}", task)
+    where.given("generation = {}", attempt)
+    where.when(task is None and attempt is None and job.goal == "run", _IS_A_SLOT)
+    targets = _latest(tx, where)
+    if attempt is not None:
+        if not targets:
+            raise NotFound(f"job {name} has no attempt {attempt} that has started")
+        return LogSources(targets, goes_on=False)
+    slots = Where().given("job = {}", name).given("index = {}", task)
+    unfinished = tx.value(
+        f"SELECT bool_or(outcome IS NULL AND role != 'retired') FROM tasks WHERE {slots}",
+        **slots.parameters,
+    )
+    if task is not None and unfinished is None and not targets and not job.waiting:
+        raise NotFound(f"job {name} has no task {task}")
+    return LogSources(targets, goes_on=bool(unfinished or job.waiting))
+
+
+def running_attempt(tx: Transaction, caller: Caller, name: str, task: int) -> Target:
+    require_job(tx, caller, name)
+    where = Where("state IN ('running', 'stopping')").given("job = {}", name)
+    current = "SELECT generation FROM tasks t WHERE (t.job, t.index) = (a.job, a.index)"
+    for target in _latest(
+        tx, where.given("index = {}", task).when(True, f"generation IN ({current})")
+    ):
+        if target.host_is_lost:
+            raise Conflict(f"task {task} of job {name} is on {target.host}, which is lost")
+        return target
+    raise Conflict(f"task {task} of job {name} is not running")

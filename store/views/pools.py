@@ -1,0 +1,59 @@
+"""Entitlements and profiles."""
+
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.views.common import DEFAULT_PAGE
+from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
+from ..database import Transaction
+from .paging import Page, Where, select, select_page
+
+_ENTITLEMENT = """name, pool, shard, hosts_used, cpu_used, memory_used,
+    spec ->> 'profile' AS profile, coalesce(spec -> 'quota', '{}') AS quota,
+    coalesce((spec ->> 'opportunistic')::boolean, false) AS opportunistic,
+    (SELECT count(*) FROM jobs WHERE entitlement = e.name AND NOT gone) AS jobs"""
+_ENTITLEMENT_STATUS = f"""SELECT {_ENTITLEMENT}, spec, hosts_offered, hosts_lent,
+    (SELECT count(*) FROM hosts WHERE lent_to = e.name) AS hosts_borrowed,
+    (SELECT count(*) FROM jobs WHERE entitlement = e.name AND waiting_since IS NOT NULL)
+        AS jobs_waiting
+    FROM entitlements e, LATERAL (
+        SELECT count(*) FILTER (WHERE offered AND lent_to IS NULL) AS hosts_offered,
+            count(lent_to) AS hosts_lent FROM hosts WHERE owner = e.name) own
+    WHERE name = %(name)s"""
+_PROFILE = """name, version, spec, ARRAY(SELECT name FROM entitlements
+    WHERE spec ->> 'profile' = p.name AND name = coalesce(%(team)s, name) ORDER BY name)
+    AS entitlements"""
+_PROFILE_STATUS = f"""SELECT {_PROFILE}, applied.* FROM profiles p, LATERAL (
+    SELECT count(*) AS hosts, count(*) FILTER (WHERE profile_version < p.version) AS hosts_outdated
+    FROM hosts WHERE profile = p.name) applied WHERE name = %(name)s"""
+
+
+def list_entitlements(
+    tx: Transaction, caller: Caller, *, after: str | None = None, limit: int = DEFAULT_PAGE
+) -> Page[EntitlementView]:
+    caller.require_reader()
+    where = Where().given("name = {}", caller.entitlement).given("name > {}", after)
+    query = f"SELECT {_ENTITLEMENT} FROM entitlements e"
+    return select_page(tx, EntitlementView, query, where, "name", limit, lambda each: each.name)
+
+
+def entitlement_status(tx: Transaction, caller: Caller, name: str) -> EntitlementStatus:
+    caller.require_reader(name)
+    for entitlement in select(tx, EntitlementStatus, _ENTITLEMENT_STATUS, name=name):
+        return entitlement
+    raise NotFound(f"there is no entitlement {name}")
+
+
+def list_profiles(
+    tx: Transaction, caller: Caller, *, after: str | None = None, limit: int = DEFAULT_PAGE
+) -> Page[ProfileView]:
+    caller.require_reader()
+    where = Where(team=caller.entitlement).given("name > {}", after)
+    query = f"SELECT {_PROFILE} FROM profiles p"
+    return select_page(tx, ProfileView, query, where, "name", limit, lambda each: each.name)
+
+
+def profile_status(tx: Transaction, caller: Caller, name: str) -> ProfileStatus:
+    caller.require_reader()
+    for profile in select(tx, ProfileStatus, _PROFILE_STATUS, name=name, team=caller.entitlement):
+        return profile
+    raise NotFound(f"there is no profile {name}")

@@ -1,0 +1,37 @@
+"""Which secrets there are. Their values are never read here."""
+
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.views.common import DEFAULT_PAGE
+from ...schemas.views.secrets import SecretView
+from ..database import Transaction
+from .paging import Page, Where, select, select_page
+
+_LATEST = """SELECT DISTINCT ON (entitlement, name)
+    entitlement, name, version, author, created_at AS updated_at FROM secrets"""
+_ORDER = "entitlement, name, version DESC"
+
+
+def list_secrets(
+    tx: Transaction,
+    caller: Caller,
+    *,
+    entitlement: str | None = None,
+    after: str | None = None,
+    limit: int = DEFAULT_PAGE,
+) -> Page[SecretView]:
+    caller.require_reader(entitlement)
+    where = Where().given("entitlement = {}", entitlement or caller.entitlement)
+    where.given("(entitlement, name) > (split_part({}, '/', 1), split_part({}, '/', 2))", after)
+    return select_page(
+        tx, SecretView, _LATEST, where, _ORDER, limit, lambda s: f"{s.entitlement}/{s.name}"
+    )
+
+
+def get_secret(tx: Transaction, caller: Caller, entitlement: str, name: str) -> SecretView:
+    caller.require_reader(entitlement)
+    where = Where().given("entitlement = {}", entitlement).given("name = {}", name)
+    query = f"{_LATEST} WHERE {where} ORDER BY {_ORDER}"
+    for secret in select(tx, SecretView, query, **where.parameters):
+        return secret
+    raise NotFound(f"entitlement {entitlement} has no secret {name}")

@@ -1,0 +1,93 @@
+"""Checks and plans a file's documents together, in a transaction that is never committed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter
+
+from ...schemas.access import Caller
+from ...schemas.documents import Document, parse_document
+from ...schemas.errors import BadInput, Conflict
+from ...schemas.job import JobSpec
+from ...schemas.plan import JobPlan, Plan
+from ...schemas.rollout import RolloutInput
+from ...schemas.tables.jobs import Job
+from ...schemas.views.documents import Checked, DocumentSet, in_apply_order
+from ...store import pools, rollouts
+from ...store.database import Transaction
+from ...store.plan import plan_job
+from .common import SessionDep
+
+router = APIRouter(prefix="/documents", tags=["documents"])
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Both may write what later documents refer to: all is rolled back."""
+
+    plan: Callable[[Transaction, Caller, Any], Plan]
+    # Raises what applying would raise. Default: `plan`, where that is cheap enough.
+    check: Callable[[Transaction, Caller, Any], object] | None = None
+
+
+def _check_job(tx: Transaction, caller: Caller, spec: JobSpec) -> None:
+    rollouts.precheck(tx, caller, spec, RolloutInput())
+
+
+# In the order in which they are applied.
+KINDS: dict[str, Kind] = {
+    "profile": Kind(pools.apply_profile),
+    "entitlement": Kind(pools.apply_entitlement),
+    "job": Kind(plan_job, _check_job),
+}
+
+
+@router.post("/plan")
+async def plan_documents(session: SessionDep, body: DocumentSet) -> list[JobPlan | Plan]:
+    """What applying them would do. Whether a job fits is judged for it alone."""
+    return await session.change(_plan, body)
+
+
+@router.post("/check")
+async def check_documents(session: SessionDep, body: DocumentSet) -> Checked:
+    """Refuses whatever applying them would refuse: fields, permissions and references."""
+    await session.change(_check, body)
+    return Checked(documents=len(body.documents))
+
+
+def _plan(tx: Transaction, caller: Caller, body: DocumentSet) -> list[Plan]:
+    with tx.undone():
+        plans = [KINDS[each.kind].plan(tx, caller, each) for each in _parse(body)]
+    _require_revisions(tx, caller, body)
+    return plans
+
+
+def _check(tx: Transaction, caller: Caller, body: DocumentSet) -> None:
+    with tx.undone():
+        for each in _parse(body):
+            kind = KINDS[each.kind]
+            (kind.check or kind.plan)(tx, caller, each)
+    _require_revisions(tx, caller, body)
+
+
+def _parse(body: DocumentSet) -> list[Document]:
+    documents: dict[tuple[str, str], Document] = {}
+    for number, value in enumerate(body.documents, 1):
+        try:
+            document = parse_document(value)
+        except BadInput as error:
+            raise BadInput(f"document {number}: {error}") from None
+        if documents.setdefault((document.kind, document.name), document) is not document:
+            raise BadInput(f"the {document.kind} {document.name} is listed twice")
+    return in_apply_order(documents.values(), KINDS)
+
+
+def _require_revisions(tx: Transaction, caller: Caller, body: DocumentSet) -> None:
+    for name, expected in body.if_revisions.items():
+        job, present = tx.get(Job, name), 0
+        if job and not job.gone:
+            caller.require_reader(job.entitlement)
+            present = job.revision
+        if present != expected:
+            raise Conflict(f"job {name} is at revision {present}, not {expected}: plan again")

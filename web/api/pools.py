@@ -1,0 +1,78 @@
+"""Entitlements and profiles."""
+
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Body
+
+from ...schemas.documents import Document, parse_document
+from ...schemas.errors import BadInput
+from ...schemas.plan import Plan
+from ...schemas.pool import EntitlementSpec, ProfileSpec
+from ...schemas.views.common import DEFAULT_PAGE, Deleted
+from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
+from ...store import pools
+from ...store.views import pools as views
+from .common import PAGED, AfterName, Limit, NamePath, SessionDep
+
+router = APIRouter(tags=["entitlements and profiles"])
+
+_Spec = TypeVar("_Spec", bound=Document)
+DocumentBody = Annotated[dict[str, Any], Body(examples=[{"name": "shop"}])]
+
+
+def parse_as(model: type[_Spec], document: dict[str, Any]) -> _Spec:
+    """The document's `kind` may be left out."""
+    kind = model.model_fields["kind"].default
+    spec = parse_document({"kind": kind} | document)
+    if not isinstance(spec, model):
+        raise BadInput(f"kind: must be {kind} here, not {spec.kind}")
+    return spec
+
+
+@router.get("/entitlements", responses=PAGED)
+async def list_entitlements(
+    session: SessionDep, after: AfterName = None, limit: Limit = DEFAULT_PAGE
+) -> list[EntitlementView]:
+    return await session.page(views.list_entitlements, after=after, limit=limit)
+
+
+@router.post("/entitlements")
+async def apply_entitlement(session: SessionDep, document: DocumentBody) -> Plan:
+    """Creates or updates it, and returns what changed."""
+    return await session.change(pools.apply_entitlement, parse_as(EntitlementSpec, document))
+
+
+@router.get("/entitlements/{entitlement}")
+async def entitlement_status(session: SessionDep, entitlement: NamePath) -> EntitlementStatus:
+    return await session.read(views.entitlement_status, entitlement)
+
+
+@router.delete("/entitlements/{entitlement}")
+async def delete_entitlement(session: SessionDep, entitlement: NamePath) -> Deleted:
+    """Only one without jobs. Its secrets are deleted and its tokens revoked."""
+    await session.change(pools.delete_entitlement, entitlement)
+    return Deleted(kind="entitlement", name=entitlement)
+
+
+@router.get("/profiles", responses=PAGED)
+async def list_profiles(
+    session: SessionDep, after: AfterName = None, limit: Limit = DEFAULT_PAGE
+) -> list[ProfileView]:
+    return await session.page(views.list_profiles, after=after, limit=limit)
+
+
+@router.post("/profiles")
+async def apply_profile(session: SessionDep, document: DocumentBody) -> Plan:
+    """Creates or updates it, and returns what changed."""
+    return await session.change(pools.apply_profile, parse_as(ProfileSpec, document))
+
+
+@router.get("/profiles/{profile}")
+async def profile_status(session: SessionDep, profile: NamePath) -> ProfileStatus:
+    return await session.read(views.profile_status, profile)
+
+
+@router.delete("/profiles/{profile}")
+async def delete_profile(session: SessionDep, profile: NamePath) -> Deleted:
+    await session.change(pools.delete_profile, profile)
+    return Deleted(kind="profile", name=profile)

@@ -1,0 +1,48 @@
+"""Secrets can be set, listed and deleted, but not read."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from ...schemas.units import Name
+from ...schemas.views.common import DEFAULT_PAGE, Deleted
+from ...schemas.views.secrets import SecretSet, SecretView, SetSecret
+from ...store import secrets
+from ...store.views import secrets as views
+from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
+
+router = APIRouter(prefix="/secrets", tags=["secrets"])
+
+_Owner = Annotated[Name | None, Query(description="Default: the token's own, or `default`.")]
+
+
+def _owner(session: Session, entitlement: str | None) -> str:
+    return entitlement or session.caller.entitlement or "default"
+
+
+@router.get("", responses=PAGED)
+async def list_secrets(
+    session: SessionDep,
+    entitlement: str | None = None,
+    after: AfterName = None,
+    limit: Limit = DEFAULT_PAGE,
+) -> list[SecretView]:
+    return await session.page(views.list_secrets, entitlement=entitlement, after=after, limit=limit)
+
+
+@router.put("/{secret}")
+async def set_secret(
+    session: SessionDep, secret: NamePath, body: SetSecret, entitlement: _Owner = None
+) -> SecretSet:
+    """A new value starts a rollout of each job that uses the secret."""
+    owner, key = _owner(session, entitlement), session.services.settings.secret_key
+    rollouts = await session.change(secrets.set_secret, key, owner, secret, body.value)
+    return SecretSet(**dict(await session.read(views.get_secret, owner, secret)), rollouts=rollouts)
+
+
+@router.delete("/{secret}")
+async def delete_secret(
+    session: SessionDep, secret: NamePath, entitlement: _Owner = None
+) -> Deleted:
+    await session.change(secrets.delete_secret, _owner(session, entitlement), secret)
+    return Deleted(kind="secret", name=secret)
