@@ -67,6 +67,7 @@ class Container:
                 process = await asyncio.create_subprocess_exec(
                     *self._monitor_command(log_limit),
                     cwd=self.memory,
+                    umask=0o022,  # For the folders that runc makes on the way to a mount.
                     env=tool_environment() | {"_OCI_SYNCPIPE": str(theirs.fileno())},
                     pass_fds=[theirs.fileno()],
                     stdin=asyncio.subprocess.DEVNULL,

@@ -387,7 +387,8 @@ async def test_logs_are_capped_and_older_parts_are_kept(host):
 
     rotating = host.plan("seq 1000", logs={"max_size": "32Ki"})
     await host.finish(rotating)
-    assert log_of(rotating, ".1") + log_of(rotating) == [str(n) for n in range(1, 1001)]
+    assert (rotating.folders.logs / "output.log.1").exists()
+    assert log_of(rotating) == [str(n) for n in range(1, 1001)]
 
 
 @needs("redis-server", "docker-registry")

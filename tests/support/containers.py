@@ -1,14 +1,15 @@
 """Drives the container driver as the supervisor does, with no agent."""
 
 import asyncio
+import contextlib
 import secrets
 import subprocess
-from pathlib import Path
 
 from opentwine.host.containers.driver import ContainerDriver
 from opentwine.host.containers.images import ImageStore
 from opentwine.host.containers.settings import ContainerSettings
 from opentwine.host.driver import TaskFolders, TaskPlan, VolumeMount
+from opentwine.host.logs import LogReader
 from opentwine.schemas.task import TaskSpec
 from support.images import mounts_under
 from support.waiting import eventually
@@ -81,9 +82,11 @@ class ContainerHost:
         assert mounts_under(self.folder) == []
 
 
-def log_of(plan, suffix=""):
-    lines = Path(f"{plan.folders.log_file}{suffix}").read_text().splitlines()
-    return ["".join(line.split(" ", 3)[3:]) for line in lines]
+def log_of(plan):
+    """The lines of all parts of the log."""
+    with contextlib.closing(LogReader(plan.folders.logs)) as reader:
+        pieces = [text for batch in iter(reader.read, []) for _, text in batch]
+    return b"".join(pieces).decode().splitlines()
 
 
 def cgroups_of(plan):
