@@ -68,7 +68,12 @@ def plan(files: Files, as_json: Json = False) -> None:
     if as_json:
         print_json(plans)
         return
+    written = {(each.kind, each.name): each.model_fields_set for each in documents}
     for each in plans:
+        if each.action == "create":
+            # A list of every default would bury what the file says.
+            fields = written[each.kind, each.name] - {"kind", "name"}
+            each.changes = [change for change in each.changes if change.path in fields]
         for line in _describe(each):
             say(line)
     if len(plans) == 1 and plans[0].action != "none" and hasattr(plans[0], "revision"):

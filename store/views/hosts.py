@@ -58,7 +58,8 @@ def list_hosts(
 
 def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
     caller.require_reader()
-    query = f"SELECT {_COLUMNS}, {_DETAILS} FROM hosts LEFT JOIN beats ON host = name"
+    beats = "(SELECT host, seen_at, usage, profile_fault FROM beats) beat"
+    query = f"SELECT {_COLUMNS}, {_DETAILS} FROM hosts LEFT JOIN {beats} ON host = name"
     found = select(tx, HostStatus, f"{query} WHERE name = %(name)s", name=name)
     if not found:
         raise NotFound(f"there is no host {name}")
