@@ -89,7 +89,7 @@ class Index:
     def _cells_of(self, owner: int) -> Ints:
         known = self._divided[owner]
         if len(known) * 16 > len(self.traits):
-            return (self.traits[:, OWNER] == owner).nonzero()[0]
+            return np.flatnonzero(self.traits[:, OWNER] == owner)
         return np.fromiter(known.values(), np.intp, len(known))
 
     def _plain_list(self, owner: int) -> int:

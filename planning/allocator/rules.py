@@ -179,10 +179,11 @@ class Rules:
 
     def capacity(self, lots: Lots) -> Ints:
         """How many of the tasks each host could take, its rack aside."""
-        capacity = np.full(len(lots.ids), self.demand.count)
+        capacity: Ints = np.full(len(lots.ids), self.demand.count)
         for _, limit in self.limits(lots):
             np.minimum(capacity, limit, out=capacity)
-        return np.maximum(capacity, 0, out=capacity)
+        np.maximum(capacity, 0, out=capacity)
+        return capacity
 
     def rack_capacity(self, hosts: Lots) -> Ints:
         """How many of the tasks each host's rack may take."""
