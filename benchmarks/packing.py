@@ -119,7 +119,8 @@ def arrivals(tasks: Sequence[Shape], capacity: int, seed: int) -> list[Shape]:
     """The shuffled tasks, extended or cut so that they ask for 130% of the capacity."""
     rng = random.Random(seed)
     shuffled = iter(rng.sample(tasks, len(tasks)))
-    order, wanted = [], 0
+    order: list[Shape] = []
+    wanted = 0
     while True:
         task = next(shuffled, None) or rng.choice(tasks)
         wanted += task.gpu
