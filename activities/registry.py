@@ -6,6 +6,7 @@ from typing import Any
 from .builtin_controllers import BuiltinControllers
 from .context import Control
 from .gate import Gate
+from .maintenance import Maintenances
 from .rollouts import Rollouts
 
 
@@ -16,4 +17,4 @@ def shard_activities(control: Control) -> list[Callable[..., Any]]:
 
 def main_activities(control: Control) -> list[Callable[..., Any]]:
     rollouts = Rollouts(control)
-    return [rollouts.submit, rollouts.check, rollouts.steer]
+    return [rollouts.submit, rollouts.check, rollouts.steer, Maintenances(control).advance]

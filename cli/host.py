@@ -25,7 +25,7 @@ def _state(host: "HostView") -> str:
 @app.command("list")
 def list_hosts(
     state: Annotated[
-        str | None, typer.Option(help="healthy, suspect, lost, expected or retired.")
+        str | None, typer.Option(help="Such as healthy, lost, draining, drained or maintenance.")
     ] = None,
     datacenter: Filter = None,
     power_domain: Filter = None,

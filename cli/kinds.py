@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from .common import client
 from .job_progress import describe_submission, watch_rollout
+from .maintenance_progress import describe, watch_maintenance
 from .progress import Watched
 
 if TYPE_CHECKING:
     from ..schemas.plan import Plan
+
+_DONE = {"create": "created", "update": "updated", "none": "unchanged"}
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,20 @@ def _job(spec: Any, if_revision: int | None) -> Applied:
     return Applied(describe_submission(submission), result, watch_rollout(submission))
 
 
+def _maintenance(spec: Any, _: int | None) -> Applied:
+    applied = client().maintenances.apply(spec)
+    status, changed = applied.status, applied.action != "none"
+    text = f"{_DONE[applied.action]}; {describe(status)}"
+    if status.ended_at and not changed:
+        text += f". To run it again, first run `tw maintenance delete {status.name}`"
+    idle = status.ended_at or status.state == "scheduled"
+    result = applied.model_dump(mode="json") | {"changed": changed}
+    return Applied(text, result, None if idle else watch_maintenance(status))
+
+
 def _at_once(plan: "Plan") -> Applied:
-    done = {"create": "created", "update": "updated", "none": "unchanged"}[plan.action]
     result = plan.model_dump(mode="json") | {"changed": plan.action != "none"}
-    return Applied("; ".join([done, *plan.notes]), result)
+    return Applied("; ".join([_DONE[plan.action], *plan.notes]), result)
 
 
 # In the order in which they are applied.
@@ -46,4 +59,5 @@ KINDS: dict[str, Kind] = {
     "profile": Kind(lambda spec, _: _at_once(client().profiles.apply(spec))),
     "entitlement": Kind(lambda spec, _: _at_once(client().entitlements.apply(spec))),
     "job": Kind(_job, concurrent=True),
+    "maintenance": Kind(_maintenance),
 }

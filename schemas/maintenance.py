@@ -14,6 +14,12 @@ from .taskcontrol import Impact
 from .units import Duration, Name, format_duration, parse_duration, parse_time
 
 
+def parse_deadline(value: Any) -> float | datetime:
+    """A time, or a span in seconds."""
+    looks_like_time = re.search("[0-9][-/:][0-9]", str(value))
+    return parse_time(value) if looks_like_time else parse_duration(value)
+
+
 class MaintenanceSpec(Spec):
     kind: Literal["maintenance"] = "maintenance"
     name: Name
@@ -36,10 +42,7 @@ class MaintenanceSpec(Spec):
     @field_validator("deadline", mode="plain", json_schema_input_type=str | None)
     @classmethod
     def _parse_deadline(cls, value: Any) -> float | datetime | None:
-        if value is None:
-            return None
-        looks_like_time = re.search("[0-9][-/:][0-9]", str(value))
-        return parse_time(value) if looks_like_time else parse_duration(value)
+        return None if value is None else parse_deadline(value)
 
     @field_serializer("deadline")
     def _format_deadline(self, deadline: float | datetime | None) -> str | None:

@@ -14,7 +14,9 @@ _NOT_HANDED_OVER = "NOT EXISTS (SELECT FROM holds WHERE host = h.name AND phase 
 _EVENTS_PER_CHANGE = 100
 
 
-def set_state(tx: Transaction, names: Collection[str], state: str, why: str) -> None:
+def set_state(
+    tx: Transaction, names: Collection[str], state: str, why: str, author: str = "opentwine"
+) -> None:
     if not names:
         return
     hosts.lock_hosts(tx, names)
@@ -34,9 +36,9 @@ def set_state(tx: Transaction, names: Collection[str], state: str, why: str) -> 
         tx, tx.values("SELECT DISTINCT job FROM placements WHERE host = ANY(%(n)s)", n=changed)
     )
     for name in changed[:_EVENTS_PER_CHANGE]:
-        tx.record(f"host.{state}", f"{name} is {state}: {why}", host=name)
+        tx.record(f"host.{state}", f"{name} is {state}: {why}", author=author, host=name)
     if rest := len(changed[_EVENTS_PER_CHANGE:]):
-        tx.record(f"host.{state}", f"{rest} more hosts are {state}: {why}")
+        tx.record(f"host.{state}", f"{rest} more hosts are {state}: {why}", author=author)
 
 
 def keep_listening(tx: Transaction, settings: Settings) -> None:

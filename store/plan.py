@@ -20,7 +20,7 @@ from .jobs import spec_of
 from .rounds import StoredBooks
 
 # Loaded by a server's first plan that needs a host.
-_FLEET = FleetCache()
+FLEET = FleetCache()
 # A refusal can lead to a second choice, which is then tried too.
 _ALLOCATIONS = 3
 
@@ -54,7 +54,7 @@ def _rehearse(tx: Transaction, plan: JobPlan) -> None:
     assert state.rollout is not None
     canary = share_of(state.spec.update.canary, state.job.count)
     state.rollout.promoted, state.job.paused = True, False
-    books = StoredBooks(tx, _FLEET, plan.name, rehearsal=True)
+    books = StoredBooks(tx, FLEET, plan.name, rehearsal=True)
     gate.prepare(state)
     for _ in range(_ALLOCATIONS):
         if not wanting_room(state):

@@ -2,10 +2,11 @@
 
 from .job_control import JobControl
 from .job_rollout import JobRollout
+from .maintenance import Maintenance
 
 SHARD_WORKFLOWS: list[type] = [JobControl]
-MAIN_WORKFLOWS: list[type] = [JobRollout]
+MAIN_WORKFLOWS: list[type] = [JobRollout, Maintenance]
 
 # The workflow that a wake of each kind starts or signals, besides `job` and `rollout`. Its id is
 # `KIND/KEY`, and its one argument the key.
-WOKEN_BY_KIND: dict[str, str] = {}
+WOKEN_BY_KIND: dict[str, str] = {"maintenance": "Maintenance"}

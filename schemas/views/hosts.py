@@ -10,7 +10,9 @@ from ..inventory import HostFacts
 
 MAX_IMPORT = 10_000
 
-HostState = Literal["expected", "healthy", "suspect", "lost", "retired"]
+HostState = Literal[
+    "expected", "healthy", "suspect", "lost", "draining", "drained", "maintenance", "retired"
+]
 
 
 class HostView(Message):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .events import Events
     from .hosts import Hosts
     from .jobs import Jobs, Rollouts
+    from .maintenance import Maintenances
     from .pools import Entitlements, Profiles
     from .secrets import Secrets
     from .tasks import Tasks
@@ -24,6 +25,7 @@ _RESOURCES = {
     "events": ".events:Events",
     "hosts": ".hosts:Hosts",
     "jobs": ".jobs:Jobs",
+    "maintenances": ".maintenance:Maintenances",
     "profiles": ".pools:Profiles",
     "rollouts": ".jobs:Rollouts",
     "secrets": ".secrets:Secrets",
@@ -45,6 +47,7 @@ class Client:
     events: "Events"
     hosts: "Hosts"
     jobs: "Jobs"
+    maintenances: "Maintenances"
     profiles: "Profiles"
     rollouts: "Rollouts"
     secrets: "Secrets"

@@ -6,9 +6,11 @@ from typing import Any
 from ...schemas.base import Spec
 from ...schemas.plan import JobPlan, Plan
 from ...schemas.views.documents import Checked
+from ...schemas.views.maintenance import MaintenancePlan
 from .transport import Resource
 
 AnyDocument = Spec | Mapping[str, Any]
+_PLANS: dict[str, type[Plan]] = {"job": JobPlan, "maintenance": MaintenancePlan}
 
 
 def as_json(document: AnyDocument) -> dict[str, Any]:
@@ -24,7 +26,7 @@ class Documents(Resource):
         self._api.post(Checked, "/documents/check", body)
 
     def plan(self, documents: Iterable[AnyDocument]) -> list[Plan]:
-        """What applying them would do. A job's plan is a `JobPlan`."""
+        """What applying them would do. Jobs get a `JobPlan`, maintenances a `MaintenancePlan`."""
         body = {"documents": [*map(as_json, documents)]}
         plans, _ = self._api.json("POST", "/documents/plan", body, {})
-        return [(JobPlan if each["kind"] == "job" else Plan)(**each) for each in plans]
+        return [_PLANS.get(each["kind"], Plan)(**each) for each in plans]

@@ -8,7 +8,16 @@ from ..database import Transaction
 from .paging import Page, Where, select, select_page
 from .tasks import TASK_JOINS
 
-_COLUMNS = """name, datacenter, power_domain, rack, state, owner AS entitlement, profile, lent_to,
+# A maintenance's hold shows in place of `healthy`. A host that is handed over may go quiet.
+_STATE = """CASE WHEN closed = '' OR state IN ('lost', 'retired') THEN state ELSE coalesce((
+    SELECT CASE WHEN phase = 'draining' THEN 'draining' WHEN m.drain THEN 'drained'
+        ELSE 'maintenance' END
+    FROM holds LEFT JOIN maintenances m ON m.name = split_part(holds.owner, '/', 2)
+    WHERE holds.host = hosts.name AND cause = 'maintenance' AND phase != 'ended'
+        AND (phase = 'handed_over' OR (phase = 'draining' AND hosts.state != 'suspect'))
+    ORDER BY phase = 'draining', m.drain LIMIT 1), state) END"""
+_COLUMNS = f"""name, datacenter, power_domain, rack, {_STATE} AS state,
+    owner AS entitlement, profile, lent_to,
     closed, fenced, kind, address, type, cpu, cpu_used, memory, memory_used, disk, disk_used,
     cardinality(gpus_used) AS gpus, tenants"""
 _DETAILS = """region, labels, gpu_model, drivers, actions, agent_version, state_since,
@@ -41,7 +50,7 @@ def list_hosts(
     caller.require_reader()
     where = Where().given("name > {}", after).given("starts_with(name, {})", prefix)
     equal = {
-        "state": state,
+        _STATE: state,
         "datacenter": datacenter,
         "power_domain": power_domain,
         "rack": rack,

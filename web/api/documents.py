@@ -14,8 +14,11 @@ from ...schemas.plan import JobPlan, Plan
 from ...schemas.rollout import RolloutInput
 from ...schemas.tables.jobs import Job
 from ...schemas.views.documents import Checked, DocumentSet, in_apply_order
+from ...schemas.views.maintenance import MaintenancePlan
 from ...store import pools, rollouts
 from ...store.database import Transaction
+from ...store.maintenance import commands as maintenance
+from ...store.maintenance.forecast import plan_maintenance
 from ...store.plan import plan_job
 from .common import SessionDep
 
@@ -40,11 +43,14 @@ KINDS: dict[str, Kind] = {
     "profile": Kind(pools.apply_profile),
     "entitlement": Kind(pools.apply_entitlement),
     "job": Kind(plan_job, _check_job),
+    "maintenance": Kind(plan_maintenance, maintenance.check),
 }
 
 
 @router.post("/plan")
-async def plan_documents(session: SessionDep, body: DocumentSet) -> list[JobPlan | Plan]:
+async def plan_documents(
+    session: SessionDep, body: DocumentSet
+) -> list[JobPlan | MaintenancePlan | Plan]:
     """What applying them would do. Whether a job fits is judged for it alone."""
     return await session.change(_plan, body)
 

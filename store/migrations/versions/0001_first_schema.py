@@ -309,6 +309,57 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
+        "maintenance_hosts",
+        sa.Column("maintenance", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("domain", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("state", sa.Text(), server_default=sa.text("'waiting'"), nullable=False),
+        sa.Column("since", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("remaining", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("tries", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("worked", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column(
+            "awaited", postgresql.ARRAY(sa.Text()), server_default=sa.text("'{}'"), nullable=False
+        ),
+        sa.PrimaryKeyConstraint("maintenance", "host"),
+    )
+    op.create_index("maintenance_hosts_by_host", "maintenance_hosts", ["host"], unique=False)
+    op.create_index(
+        "maintenance_hosts_by_state",
+        "maintenance_hosts",
+        ["maintenance", "state", "domain"],
+        unique=False,
+    )
+    op.create_table(
+        "maintenances",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("spec", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column("drain", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("created_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("starts_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("deadline", sa.Double(), nullable=True),
+        sa.Column("duration", sa.Double(), nullable=True),
+        sa.Column("state", sa.Text(), server_default=sa.text("'scheduled'"), nullable=False),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("needs_person", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("domain", sa.Text(), nullable=True),
+        sa.Column("failures", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("single_file", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("progress_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("began_at", sa.Double(), nullable=True),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_index(
+        "maintenances_open",
+        "maintenances",
+        ["starts_at"],
+        unique=False,
+        postgresql_where=sa.text("ended_at IS NULL"),
+    )
+    op.create_table(
         "operations",
         sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -439,6 +490,20 @@ def _create_tables() -> None:
             nullable=False,
         ),
         sa.PrimaryKeyConstraint("job", "number"),
+    )
+    op.create_index(
+        "revisions_autoscaled",
+        "revisions",
+        ["job", "number"],
+        unique=False,
+        postgresql_where=sa.text("spec ? 'autoscale'"),
+    )
+    op.create_index(
+        "revisions_scheduled",
+        "revisions",
+        ["job", "number"],
+        unique=False,
+        postgresql_where=sa.text("spec ? 'schedule'"),
     )
     op.create_table(
         "rollouts",

@@ -1,0 +1,204 @@
+"""`tw maintenance`, and the commands of `tw host` that take hosts out of service."""
+
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import output
+from .common import Detach, HostName, Json, Limit, Timeout, client, group
+from .maintenance_progress import describe, tally, watch_drain
+from .progress import exit_unless, follow
+
+if TYPE_CHECKING:
+    from ..schemas.views.hosts import HostStatus
+    from ..schemas.views.maintenance import MaintenanceStatus
+
+app = group("Follow and steer maintenances. `tw apply` makes them.")
+host_app = typer.Typer()
+
+Name = Annotated[str, typer.Argument(metavar="MAINTENANCE")]
+Hosts = Annotated[list[str], typer.Argument(metavar="HOST...")]
+
+
+def _report(as_json: bool, status: "MaintenanceStatus") -> None:
+    output.report(as_json, status, f"maintenance {status.name}: {describe(status)}")
+
+
+@app.command("list")
+def list_maintenances(
+    open_only: Annotated[bool, typer.Option("--open", help="Only those not over.")] = False,
+    limit: Limit = None,
+    as_json: Json = False,
+) -> None:
+    """List maintenances and drains.
+
+    Example: tw maintenance list --open
+    """
+    limit, most = output.rows_wanted(as_json, limit)
+    found = client().maintenances.list(open_only=open_only, limit=limit)
+    columns = output.fields("name", "state", "impact", "starts_at", "deadline")
+    columns |= {"hosts": tally, "waits for": attrgetter("reason")}
+    output.print_list(as_json, found, columns, "No maintenances.", most)
+
+
+@app.command()
+def status(name: Name, as_json: Json = False) -> None:
+    """Show a maintenance, each of its hosts, and what they wait for.
+
+    Example: tw maintenance status kernel-patch
+    """
+    from ..schemas.units import format_duration
+
+    found = client().maintenances.status(name)
+    if as_json:
+        output.print_json(found)
+        return
+    output.print_fields(
+        {
+            "Maintenance": found.name + (" (a drain)" if found.drain else ""),
+            "State": found.state + (", and needs a person" if found.needs_person else ""),
+            "Waits for": found.reason,
+            "Hosts": f"{tally(found)}; {found.max_parallel} at a time",
+            "Fault domain": None if found.drain else found.domain,
+            "Impact": found.impact,
+            "Runs": found.run,
+            "Start": found.starts_at,
+            "Deadline": found.deadline or "none",
+            "Duration": found.duration and format_duration(found.duration),
+            "Ended": found.ended_at,
+            "By": found.author,
+        }
+    )
+    output.print_section(found.hosts, output.fields("host", "domain", "state", "since", "reason"))
+
+
+@app.command()
+def cancel(name: Name, as_json: Json = False) -> None:
+    """Call it off. Hosts that are away come back; an action that runs is let finish.
+
+    Example: tw maintenance cancel kernel-patch
+    """
+    _report(as_json, client().maintenances.cancel(name))
+
+
+@app.command()
+def pause(name: Name, as_json: Json = False) -> None:
+    """Drain and hand over no further host, and force nothing at the deadline.
+
+    Example: tw maintenance pause kernel-patch
+    """
+    _report(as_json, client().maintenances.pause(name))
+
+
+@app.command()
+def resume(name: Name, as_json: Json = False) -> None:
+    """Go on after a pause or a halt, and try failed hosts again.
+
+    Example: tw maintenance resume kernel-patch
+    """
+    _report(as_json, client().maintenances.resume(name))
+
+
+@app.command()
+def extend(
+    name: Name,
+    deadline: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="A time, a span to add to the deadline, or `none`."),
+    ] = None,
+    duration: Annotated[
+        str | None, typer.Option(metavar="SPAN", help="How long a host is away, in all.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Move the deadline, or give the work on each host more time.
+
+    Example: tw maintenance extend kernel-patch --deadline 2h
+    """
+    _report(as_json, client().maintenances.extend(name, deadline=deadline, duration=duration))
+
+
+@app.command()
+def done(
+    name: Name,
+    host: Annotated[
+        list[str] | None, typer.Option(help="Only this host. May be given more than once.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say that the work is over, on one host or on all that are handed over.
+
+    Example: tw maintenance done new-disks --host host-3
+    """
+    _report(as_json, client().maintenances.done(name, host or ()))
+
+
+@app.command()
+def delete(name: Name, as_json: Json = False) -> None:
+    """Forget one that is over, so that its file can be applied again.
+
+    Example: tw maintenance delete kernel-patch
+    """
+    output.report(as_json, client().maintenances.delete(name), f"maintenance {name}: deleted")
+
+
+@host_app.command()
+def drain(
+    hosts: Hosts,
+    deadline: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="A time, or a span such as 10m: then what remains stops."),
+    ] = None,
+    impact: Annotated[
+        str, typer.Option(help="network, runtime_state, full_state, or host_loss to retire them.")
+    ] = "runtime_state",
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Empty hosts, as their jobs allow, and keep them empty until `tw host undrain`.
+
+    Example: tw host drain host-1 --deadline 30m
+    """
+    found = client().maintenances.drain(hosts, deadline=deadline, impact=impact)
+    if detach:
+        _report(as_json, found)
+        return
+    watched = watch_drain(found)
+    succeeded = follow([watched], as_json=as_json, timeout=timeout)
+    if as_json:
+        output.print_json(watched.last.result or found)
+    exit_unless(succeeded)
+
+
+@host_app.command()
+def undrain(hosts: Hosts, as_json: Json = False) -> None:
+    """End the drains of hosts. Tasks that stopped there start again; none moves back.
+
+    Example: tw host undrain host-1
+    """
+    statuses = client().maintenances.undrain(hosts)
+    if as_json:
+        output.print_json(statuses)
+        return
+    for host in statuses:
+        output.say(f"host {host.name}: {_standing(host)}")
+
+
+def _standing(host: "HostStatus") -> str:
+    owners = [hold.owner for hold in host.holds if hold.phase != "notice"]
+    if owners:
+        return f"still held by {', '.join(owners)}; `tw maintenance list --open` says why"
+    return "open to tasks" if not host.closed else f"not drained, but {host.closed}"
+
+
+@host_app.command()
+def retire(host: HostName, as_json: Json = False) -> None:
+    """Take an empty or a fenced host out of the fleet for good.
+
+    For one that still has tasks, use `tw host drain HOST --impact host_loss`.
+
+    Example: tw host retire host-3
+    """
+    output.report(as_json, client().maintenances.retire(host), f"host {host}: retired")

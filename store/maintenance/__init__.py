@@ -1,0 +1,1 @@
+"""Maintenances and drains. Every change to one is made under `record.lock`."""
