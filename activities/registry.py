@@ -8,6 +8,7 @@ from .context import Control
 from .gate import Gate
 from .maintenance import Maintenances
 from .rollouts import Rollouts
+from .scheduled import Scheduled
 
 
 def shard_activities(control: Control) -> list[Callable[..., Any]]:
@@ -17,4 +18,10 @@ def shard_activities(control: Control) -> list[Callable[..., Any]]:
 
 def main_activities(control: Control) -> list[Callable[..., Any]]:
     rollouts = Rollouts(control)
-    return [rollouts.submit, rollouts.check, rollouts.steer, Maintenances(control).advance]
+    return [
+        rollouts.submit,
+        rollouts.check,
+        rollouts.steer,
+        *Scheduled(control).activities(),
+        Maintenances(control).advance,
+    ]

@@ -6,7 +6,6 @@ import math
 import sys
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +14,8 @@ from opentwine.planning.autoscale import HISTORY_SPAN, History, Policy, Reading,
 from opentwine.planning.autoscale.model import Floats
 from opentwine.schemas.errors import BadInput
 from opentwine.schemas.job import MAX_COUNT
-from opentwine.schemas.problems import Problems
-from opentwine.schemas.tabular import read_table
+from opentwine.schemas.series import read_samples
 
-TIME_COLUMNS = ("timestamp", "time", "datetime", "date")
-NO_VALUE = ("", "nan", "null", "na", "n/a", "#n/a")
 PEAK_TASKS = 200
 UNSCORED = 14 * 86400
 HPA_TOLERANCE = 0.1
@@ -29,44 +25,14 @@ HPA_PERIOD = 15
 
 def read_series(path: Path) -> tuple[Floats, Floats]:
     """Times and demand, in order. A row without a value is a gap."""
-    problems = Problems(str(path))
     try:
-        table = read_table(path.read_bytes(), problems, TIME_COLUMNS, known={"value"})
+        samples = read_samples(path.read_bytes(), str(path))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    clock = next(table.columns.index(name) for name in TIME_COLUMNS if name in table.columns)
-    others = [at for at, name in enumerate(table.columns) if name and at != clock]
-    if "value" not in table.columns and len(others) != 1:
-        problems.stop(table.header_line, "name the column that holds the demand `value`")
-    column = table.columns.index("value") if "value" in table.columns else others[0]
-    samples: dict[float, float] = {}
-    for line, cells in table.rows():
-        if cells[column].lower() in NO_VALUE:
-            continue
-        try:
-            at, value = _seconds(cells[clock]), float(table.number(cells[column], column))
-            if value < 0:
-                raise ValueError(f"demand cannot be {cells[column]}")
-            samples[at] = max(value, samples.get(at, 0.0))
-        except ValueError as error:
-            problems.add(line, str(error))
-    problems.check()
-    if len(samples) < 3 or not any(samples.values()):
+    if len(samples) < 3 or not any(value for _, value in samples):
         raise BadInput(f"{path} needs at least three samples, and some demand above 0")
-    times, values = np.array(sorted(samples.items())).T
+    times, values = np.array(samples).T
     return times.copy(), values.copy()
-
-
-def _seconds(stamp: str) -> float:
-    # Smaller numbers are more likely a spreadsheet's days than seconds since 1970.
-    if stamp.replace(".", "", 1).isdecimal() and 1e8 < float(stamp) < 1e14:
-        # Milliseconds, where seconds would lie thousands of years ahead.
-        return float(stamp) / (1000 if float(stamp) > 1e11 else 1)
-    try:
-        moment = datetime.fromisoformat(stamp.replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        raise ValueError(f"write the time {stamp[:40]!r} like 2024-07-31 13:30:00") from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
 def replay(times: Floats, values: Floats, per_task: float) -> Floats:

@@ -63,6 +63,7 @@ def status(job: JobName, limit: Limit = None, as_json: Json = False) -> None:
             "State": f"{found.state}: {tally(found)}",
             "Revision": found.revision,
             "Rollout": _rollout(found),
+            "Autoscale": found.autoscale and found.autoscale.reason,
             "Waiting": waits_for(found),
             "Since": found.waiting_since and f"{output.age(found.waiting_since)} ago",
             "Controller": found.controller_fault if found.controller_fault != found.waiting else "",

@@ -4,7 +4,15 @@ from typing import NamedTuple
 
 from .mistakes import quoted, suggest
 
-_SHORTHANDS = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _DAYS_IN_MONTH = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
@@ -47,6 +55,27 @@ _FIELDS = (
     _Field("month", 1, 12, _MONTHS),
     _Field("weekday", 0, 7, _WEEKDAYS),
 )
+
+
+class Calendar(NamedTuple):
+    """Matches the times at which all five do. Sunday is 0."""
+
+    minutes: set[int]
+    hours: set[int]
+    days: set[int]
+    months: set[int]
+    weekdays: set[int]
+
+
+def calendars(text: str) -> list[Calendar]:
+    """A checked schedule is due whenever one of these matches."""
+    words = _SHORTHANDS.get(text, text).split()
+    whole = Calendar(*(field.values(w) for field, w in zip(_FIELDS, words, strict=True)))
+    whole = whole._replace(weekdays={day % 7 for day in whole.weekdays})
+    if words[2].startswith("*") or words[4].startswith("*"):
+        return [whole]
+    # As in cron: where both a day and a weekday are given, either will do.
+    return [whole._replace(weekdays=set(range(7))), whole._replace(days=set(range(1, 32)))]
 
 
 def check_cron(text: str) -> str:

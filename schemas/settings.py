@@ -43,5 +43,14 @@ class Settings(BaseSettings):
     brake_share: float = 0.4
     hosts_lost_per_minute: int = 120
 
+    autoscale_interval: Duration = 30.0
+    # For this long after a task starts, its CPU use says nothing about demand.
+    autoscale_warm_up: Duration = 30.0
+    # 0 turns background rebalancing off.
+    rebalance_interval: Duration = 300.0
+    rebalance_moves_per_hour: int = 60
+    # What the link of a host without the label `network_gbps` carries, both ways together.
+    network_gbps: float = 10.0
+
     # Continue as new after this many history events, sooner than Temporal suggests.
     history_limit: int | None = None

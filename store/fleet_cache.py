@@ -70,6 +70,11 @@ class FleetCache:
         fleet.remove([row[0] for row in rows if row[-2] == "retired" and row[0] in fleet])
 
 
+def read_hosts(tx: Transaction, condition: str) -> list[Host]:
+    """The hosts `h` that meet an SQL condition, past the cache."""
+    return [_host(row) for row in tx.tuples(f"{_SELECT} WHERE {condition} ORDER BY name")]
+
+
 def _host(row: tuple[Any, ...]) -> Host:
     fields: tuple[Any, ...] = (*row[:7], hosts.matchable_labels(row[7], row[8]), *row[9:-2])
     return Host(*fields)

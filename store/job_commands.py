@@ -92,7 +92,14 @@ def stop(tx: Transaction, caller: Caller, name: str) -> None:
     job = _living_job(tx, caller, name)
     rollouts.supersede(tx, job, "the job was stopped")
     job.goal = "stop"
+    _end_scheduled_run(tx, job)
     commit_change(tx, job, caller.name, "job.stopped", "stopped the job")
+
+
+def _end_scheduled_run(tx: Transaction, job: Job) -> None:
+    """So that the job, once it is started again, waits for its schedule."""
+    if job.revision and spec_of(tx, job).schedule:
+        job.restart_before = 0
 
 
 def start(tx: Transaction, caller: Caller, name: str) -> None:
@@ -108,6 +115,7 @@ def delete(tx: Transaction, caller: Caller, name: str, volumes: bool = False) ->
     rollouts.supersede(tx, job, "the job was deleted")
     job.goal, job.gone, job.refers_to = "delete", False, []
     job.delete_volumes = job.delete_volumes or volumes
+    _end_scheduled_run(tx, job)
     what = "asked to delete the job" + (" and its volumes" if volumes else "")
     commit_change(tx, job, caller.name, "job.deleting", what)
 

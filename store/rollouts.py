@@ -19,6 +19,20 @@ _OPEN = ("running", "canary", "reverting")
 # How often a workflow checks on its rollout: its own is woken on each change, another's is not.
 _OWN_CHECK, _BORROWED_CHECK = 5.0, 1.0
 _SLOWEST_CHECK = 300.0
+# The tables that hold a job's past.
+_PAST = (
+    "revisions",
+    "rollouts",
+    "tasks",
+    "attempts",
+    "operations",
+    "whole_requests",
+    "pushed_values",
+    "demand_slots",
+    "autoscalers",
+    "scaling_points",
+    "cron_firings",
+)
 
 
 @dataclass(frozen=True)
@@ -221,7 +235,7 @@ def supersede(tx: Transaction, job: Job, reason: str) -> None:
 def _forget(tx: Transaction, job: Job) -> None:
     """Whoever takes a free name gets none of its past."""
     if job.revision:
-        for table in ("revisions", "rollouts", "tasks", "attempts", "operations", "whole_requests"):
+        for table in _PAST:
             tx.execute(f"DELETE FROM {table} WHERE job = %(job)s", job=job.name)
     job.revision, job.stable_revision, job.rollout_id, job.refers_to = 0, None, None, []
     job.paused, job.offer, job.restart_before = False, None, 0

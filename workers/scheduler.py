@@ -16,13 +16,14 @@ from ..schemas import names
 from ..schemas.errors import BadInput
 from ..schemas.settings import Settings
 from ..schemas.units import check_name
-from ..store import relay, shards
+from ..store import autoscaling, relay, shards
 from ..store.database import WAKE_CHANNEL
 from ..store.notifications import Notifications
 from ..workflows.callers import CallerInterceptor
 from ..workflows.registry import MAIN_WORKFLOWS, SHARD_WORKFLOWS
 from . import process
 from .dispatcher import Dispatcher
+from .schedules import Schedules
 
 DEFAULT_SHARD = "shard-1"
 
@@ -67,6 +68,8 @@ async def serve(shard: str, settings: Settings) -> None:
         process.repeat("deliver wakes", 0.5, dispatcher.deliver),
         process.repeat("wake waiting jobs", 1, dispatcher.wake_starved),
         process.repeat("check in", 3, partial(database.call, shards.check_in, shard)),
+        process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
+        process.repeat("forget old demand", 900, partial(database.call, autoscaling.forget_old)),
         process.repeat("sweep the relay", 60, partial(database.call, relay.sweep)),
     )
 

@@ -1,12 +1,14 @@
 """Every workflow, by the queue that it runs on."""
 
+from .host_swap import HostSwap
 from .job_control import JobControl
 from .job_rollout import JobRollout
 from .maintenance import Maintenance
+from .scheduled import Autoscale, CronRun, Rebalance
 
 SHARD_WORKFLOWS: list[type] = [JobControl]
-MAIN_WORKFLOWS: list[type] = [JobRollout, Maintenance]
+MAIN_WORKFLOWS: list[type] = [JobRollout, Autoscale, Rebalance, HostSwap, CronRun, Maintenance]
 
 # The workflow that a wake of each kind starts or signals, besides `job` and `rollout`. Its id is
 # `KIND/KEY`, and its one argument the key.
-WOKEN_BY_KIND: dict[str, str] = {"maintenance": "Maintenance"}
+WOKEN_BY_KIND: dict[str, str] = {"swap": "HostSwap", "maintenance": "Maintenance"}

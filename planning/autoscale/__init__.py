@@ -1,6 +1,6 @@
 """How many tasks a job needs: `decide` for now, `forecast_curve` and `peak_count` for later."""
 
-from .decision import count_on_apply, decide, peak_count
+from .decision import count_for, decide, peak_count
 from .forecast import forecast_curve, forecast_peak
 from .grid import HISTORY_SPAN
 from .model import Curve, Decision, Forecast, History, Policy, Reading, State
@@ -14,7 +14,7 @@ __all__ = [
     "Policy",
     "Reading",
     "State",
-    "count_on_apply",
+    "count_for",
     "decide",
     "forecast_curve",
     "forecast_peak",

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from ...schemas.job import Autoscale
 from ...schemas.units import format_duration
 from .forecast import forecast_next, forecast_peak
 from .grid import usual_step
@@ -23,17 +22,19 @@ def decide(
     now: float,
     *,
     skewed_by: str = "",
+    missing: str = "",
     power_domains: int = 1,
 ) -> Decision:
     """The count that the job should have now, and the state to pass to the next call.
 
-    `live` is None when the metric gave nothing. `count` is the job's desired size, not the number
-    of tasks running. `skewed_by` names what makes the metric unreliable, such as "a rollout" or
-    "warming tasks". `power_domains` is the number that the job's tasks are spread over.
+    `live` is None when the metric gave nothing, and `missing` may say why. `count` is the job's
+    desired size, not the number of tasks running. `skewed_by` names what makes the metric
+    unreliable, such as "a rollout" or "warming tasks". `power_domains` is the number that the
+    job's tasks are spread over.
     """
     bounded = min(max(count, policy.min), policy.max)
     forecast = None
-    doubt = _doubt(policy, live, skewed_by)
+    doubt = _doubt(policy, live, skewed_by, missing)
     if live is None or doubt:
         need, why = bounded, doubt
     else:
@@ -61,7 +62,7 @@ def decide(
         why += f"; shrinking{' further' if chosen < count else ''} waits another {wait}"
     verb = "Growing to" if chosen > count else "Shrinking to" if chosen < count else "Holding at"
     after = State(now, now if chosen > count else state.scaled_out_at, tuple(needs))
-    return Decision(chosen, f"{verb} {chosen}: {why}.", forecast, after)
+    return Decision(chosen, f"{verb} {chosen}: {why}.", forecast, after, trusted=not doubt)
 
 
 def peak_count(
@@ -69,21 +70,18 @@ def peak_count(
 ) -> int | None:
     """The most tasks that the forecast calls for in the next `span` seconds, or None."""
     peak = forecast_peak(history, now, span) if policy.forecast else None
-    return None if peak is None else _need(policy, peak, None, power_domains)[0]
+    return None if peak is None else count_for(policy, peak, power_domains=power_domains)
 
 
-def count_on_apply(autoscale: Autoscale | None, written: int, current: int | None) -> int:
-    """A job's count when its file is applied. `current` is None for a new job."""
-    if autoscale is None:
-        return written
-    return min(max(written if current is None else current, autoscale.min), autoscale.max)
+def count_for(policy: Policy, demand: float, *, power_domains: int = 1) -> int:
+    return _need(policy, demand, None, power_domains)[0]
 
 
-def _doubt(policy: Policy, live: Reading | None, skewed_by: str) -> str:
+def _doubt(policy: Policy, live: Reading | None, skewed_by: str, missing: str) -> str:
     if skewed_by:
         return f"the metric is skewed by {skewed_by}"
     if live is None:
-        return "the metric has no value"
+        return "the metric has no value" + (f"; {missing}" if missing else "")
     if not 0 <= live.value < math.inf:
         return f"the metric's value, {live.value:g}, is not a usable number"
     if not live.age <= policy.stale_after:

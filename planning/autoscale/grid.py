@@ -13,6 +13,8 @@ WEEKS_KEPT = 4
 HISTORY_SPAN = (WEEKS_KEPT + 1) * WEEK
 # About the time that new tasks take to serve. Finer samples are merged into their largest.
 FINEST_STEP = 300.0
+# Between samples that are further apart, demand is not taken to run in a straight line.
+COARSEST_STEP = 7200.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,21 @@ def usual_step(times: Floats) -> float:
     gaps = np.diff(np.sort(times)[-64:])
     gaps = np.sort(gaps[gaps > 0])
     return max(FINEST_STEP, float(gaps[len(gaps) // 2])) if len(gaps) else FINEST_STEP
+
+
+def filled_in(history: History) -> History:
+    """Ordered samples with more between them at the finest step, to join a history kept at that.
+
+    Otherwise a coarse past would be mostly gaps. Gaps of its own stay.
+    """
+    times, values = np.asarray(history.times, float), np.asarray(history.values, float)
+    step = usual_step(times)
+    if not FINEST_STEP < step <= COARSEST_STEP:
+        return history
+    between = np.arange(times[0], times[-1], FINEST_STEP)
+    before = np.searchsorted(times, between, side="right") - 1
+    between = between[np.diff(times)[before] < 1.5 * step]
+    return History(np.append(times, between), np.append(values, np.interp(between, times, values)))
 
 
 def make_grid(history: History, now: float, live: tuple[float, float] | None = None) -> Grid | None:

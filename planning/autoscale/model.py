@@ -94,6 +94,8 @@ class Decision:
     reason: str
     forecast: Forecast | None
     state: State
+    # The live reading was used, and belongs in the history.
+    trusted: bool = True
 
 
 @dataclass(frozen=True)

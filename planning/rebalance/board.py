@@ -65,6 +65,7 @@ class Board:
         self.claimable = [math.inf if number is None else number for number in allowed]
         self.open = np.array([not host.closed for host in hosts], bool)
         self.pinned = np.array([load.pinned for load in loads], bool)
+        self.swappable = np.array([load.swappable for load in loads], bool)
         self.size = _table(((h.cpu, h.memory, h.disk) for h in hosts), 3)
         self.room = self.size - _table(((h.cpu_used, h.memory_used, h.disk_used) for h in hosts), 3)
         capacity = _table(((load.host.cpu, load.network) for load in loads), 2)

@@ -22,6 +22,8 @@ class HostLoad:
     watts: float | None = None
     # It holds a volume or a reservation, so it is neither emptied nor swapped.
     pinned: bool = False
+    # False where its tasks may not all be down at once, or its owner would not let it go.
+    swappable: bool = True
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class TaskLoad:
     host: str
     # What it reserves. A task with GPUs is not moved.
     shape: Shape
-    # Measured use, as a mean over minutes. NaN: unknown; its CPU request counts, and it stays.
+    # Measured use. NaN: unknown; its CPU request counts, and it stays.
     cpu: float = 0.0
     network: float = 0.0
     # False for one with an immovable volume or a pending operation, and for batch work.

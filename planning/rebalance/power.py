@@ -63,13 +63,14 @@ def swap_hosts(board: Board) -> list[Swap]:
         for host in busy[np.argsort(-draw, kind="stable")].tolist():
             if board.over[level][domain] <= TINY or not board.budget:
                 break
-            if not board.vacatable(host):
+            if not (board.swappable[host] and board.vacatable(host)):
                 continue
             load = _own_cpu(board)
             partners = np.flatnonzero(
                 ~inside
                 & board.open
                 & ~board.pinned
+                & board.swappable
                 & (board.owner != board.owner[host])
                 & (load < load[host])
                 & (board.population + board.population[host] <= board.budget)

@@ -1,5 +1,5 @@
 """The database's tables. Importing this package registers all of them with SQLModel."""
 
-from . import control, fleet, jobs, maintenance
+from . import control, elastic, fleet, jobs, maintenance
 
-__all__ = ["control", "fleet", "jobs", "maintenance"]
+__all__ = ["control", "elastic", "fleet", "jobs", "maintenance"]

@@ -46,6 +46,10 @@ class Job(SQLModel, table=True):
 
 class Revision(SQLModel, table=True):
     __tablename__ = "revisions"
+    __table_args__ = (
+        Index("revisions_autoscaled", "job", "number", postgresql_where=text("spec ? 'autoscale'")),
+        Index("revisions_scheduled", "job", "number", postgresql_where=text("spec ? 'schedule'")),
+    )
 
     job: str = c.key()
     number: int = c.key(BigInteger)

@@ -8,6 +8,7 @@ from pydantic import Field
 from ..base import Message, Spec
 from ..units import Text
 from .common import Id, Index
+from .metrics import AutoscaleStatus
 
 JobState = Literal[
     "deploying",
@@ -121,6 +122,7 @@ class OperationView(Message):
 class JobStatus(JobSummary):
     tasks: list[TaskView]
     operations: list[OperationView]
+    autoscale: AutoscaleStatus | None = None
 
 
 class AttemptView(Message):

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 from .transport import Transport, find_server
 
 if TYPE_CHECKING:
+    from .capacity import Fleet
     from .discovery import Discovery
     from .documents import Documents
     from .events import Events
     from .hosts import Hosts
     from .jobs import Jobs, Rollouts
     from .maintenance import Maintenances
+    from .metrics import Metrics
     from .pools import Entitlements, Profiles
     from .secrets import Secrets
     from .tasks import Tasks
@@ -23,9 +25,11 @@ _RESOURCES = {
     "documents": ".documents:Documents",
     "entitlements": ".pools:Entitlements",
     "events": ".events:Events",
+    "fleet": ".capacity:Fleet",
     "hosts": ".hosts:Hosts",
     "jobs": ".jobs:Jobs",
     "maintenances": ".maintenance:Maintenances",
+    "metrics": ".metrics:Metrics",
     "profiles": ".pools:Profiles",
     "rollouts": ".jobs:Rollouts",
     "secrets": ".secrets:Secrets",
@@ -45,9 +49,11 @@ class Client:
     documents: "Documents"
     entitlements: "Entitlements"
     events: "Events"
+    fleet: "Fleet"
     hosts: "Hosts"
     jobs: "Jobs"
     maintenances: "Maintenances"
+    metrics: "Metrics"
     profiles: "Profiles"
     rollouts: "Rollouts"
     secrets: "Secrets"

@@ -6,6 +6,7 @@ from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import JobStatus, JobSummary
 from ..database import Transaction
 from ..jobs import require_job
+from .autoscaling import autoscale_status
 from .paging import Page, Where, select, select_page
 from .rollouts import ROLLOUT_COLUMNS
 from .tasks import IS_LISTED, TASK_JOINS, operations_of, tasks_of
@@ -98,6 +99,7 @@ def job_status(
         **dict(_summary(tx, name)),
         tasks=tasks_of(tx, job, limit=limit).items,
         operations=operations_of(tx, job, limit=limit).items,
+        autoscale=autoscale_status(tx, job),
     )
 
 

@@ -10,7 +10,6 @@ from opentwine.planning.autoscale import (
     Policy,
     Reading,
     State,
-    count_on_apply,
     decide,
     forecast_curve,
     forecast_peak,
@@ -110,14 +109,6 @@ def test_a_wait_shorter_than_the_schedule_still_ends():
 
 def test_a_job_can_scale_to_zero_and_back():
     assert run([0, 1], 3, replace(POLICY, min=0, scale_in_after=0)) == [0, 1]
-
-
-@pytest.mark.parametrize(
-    ("written", "current", "count"), [(3, 17, 17), (3, None, 3), (1, None, 2), (3, 50, 20)]
-)
-def test_applying_the_job_file_again_keeps_the_autoscaled_count(written, current, count):
-    assert count_on_apply(Autoscale(min=2, max=20, target="60%"), written, current) == count
-    assert count_on_apply(None, written, current) == written
 
 
 @pytest.mark.parametrize(("domains", "count"), [(1, 10), (2, 20), (3, 15), (4, 14), (12, 11)])

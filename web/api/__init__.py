@@ -4,6 +4,7 @@ from fastapi import APIRouter, Depends
 
 from ...schemas.views.common import API_ROOT, Error
 from . import (
+    capacity,
     discovery,
     documents,
     events,
@@ -11,6 +12,7 @@ from . import (
     job_commands,
     jobs,
     maintenance,
+    metrics,
     output,
     pools,
     rollouts,
@@ -32,6 +34,8 @@ _MODULES = (
     pools,
     secrets,
     tokens,
+    metrics,
+    capacity,
 )
 
 router = APIRouter(

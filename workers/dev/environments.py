@@ -8,7 +8,14 @@ from ...schemas.errors import BadInput
 from ...schemas.settings import Settings
 from .tools import search_path
 
-_DEV_DEFAULTS = {"TW_HEARTBEAT_INTERVAL": "1s", "TW_SUSPECT_AFTER": "5s", "TW_LOST_AFTER": "10s"}
+_DEV_DEFAULTS = {
+    "TW_HEARTBEAT_INTERVAL": "1s",
+    "TW_SUSPECT_AFTER": "5s",
+    "TW_LOST_AFTER": "10s",
+    "TW_AUTOSCALE_INTERVAL": "2s",
+    "TW_AUTOSCALE_WARM_UP": "3s",
+    "TW_REBALANCE_INTERVAL": "1h",
+}
 # A shell that is set up for another installation must not point the stack's parts at it.
 _NOT_INHERITED = ("TW_URL", "TW_TOKEN", "TW_TEMPORAL_", "TW_TLS_", "TW_AGENT_", "TW_SHARD")
 

@@ -75,6 +75,16 @@ def _create_tables() -> None:
         postgresql_where=sa.text("state != 'exited'"),
     )
     op.create_table(
+        "autoscalers",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("count", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("demand", sa.Double(), nullable=True),
+        sa.Column("decided_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("state", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.PrimaryKeyConstraint("job"),
+    )
+    op.create_table(
         "beats",
         sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("datacenter", sa.Text(), server_default=sa.text("''"), nullable=False),
@@ -85,6 +95,20 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("host"),
     )
     op.create_index("beats_by_datacenter", "beats", ["datacenter"], unique=False)
+    op.create_table(
+        "cron_firings",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("job"),
+    )
+    op.create_table(
+        "demand_slots",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("series", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("slot", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("demand", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("job", "series", "slot"),
+    )
     op.create_table(
         "entitlements",
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
@@ -360,6 +384,19 @@ def _create_tables() -> None:
         postgresql_where=sa.text("ended_at IS NULL"),
     )
     op.create_table(
+        "metric_sources",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "operations",
         sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -441,12 +478,49 @@ def _create_tables() -> None:
         postgresql_where=sa.text("taken_ports != '{}'"),
     )
     op.create_table(
+        "power_limits",
+        sa.Column("level", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("datacenter", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("watts", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("level", "name", "datacenter"),
+    )
+    op.create_table(
+        "power_readings",
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("watts", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("measured_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("host"),
+    )
+    op.create_table(
         "profiles",
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("version", sa.BigInteger(), server_default=sa.text("1"), nullable=False),
         sa.Column("spec", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
+    op.create_table(
+        "pushed_values",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("value", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("measured_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("job", "name"),
+    )
+    op.create_table(
+        "rebalance_moves",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column(
+            "at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.Column("job", sa.Text(), nullable=False),
+        sa.Column("index", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("rebalance_moves_by_time", "rebalance_moves", ["at"], unique=False)
     op.create_table(
         "relay_answers",
         sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
@@ -534,6 +608,16 @@ def _create_tables() -> None:
         ["started_at"],
         unique=False,
         postgresql_where=sa.text("ended_at IS NULL"),
+    )
+    op.create_table(
+        "scaling_points",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("at", sa.Double(), autoincrement=False, nullable=False),
+        sa.Column("count", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("demand", sa.Double(), nullable=True),
+        sa.Column("forecast", sa.Double(), nullable=True),
+        sa.Column("lasting", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.PrimaryKeyConstraint("job", "at"),
     )
     op.create_table(
         "secrets",

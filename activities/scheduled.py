@@ -1,0 +1,96 @@
+"""The activities of `Autoscale`, `Rebalance`, `HostSwap` and `CronRun`."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import httpx
+from temporalio import activity
+
+from ..planning.autoscale import Reading
+from ..schemas import scheduled
+from ..schemas.access import SYSTEM
+from ..schemas.errors import Unavailable
+from ..schemas.job import PrometheusMetric
+from ..store import autoscaling, metrics, rebalancing, schedules, swaps
+from . import prometheus
+from .context import Control, attended
+
+log = logging.getLogger(__name__)
+
+_JOBS_PER_PAGE = 100
+_LONGEST_CONFIRMATION = 60.0
+
+
+class Scheduled:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._database, self._settings = control.database, control.settings
+
+    def activities(self) -> list[Callable[..., Any]]:
+        return [
+            self.scale_jobs,
+            self.find_trouble,
+            self.relieve_trouble,
+            self.advance_swap,
+            self.start_cron_run,
+        ]
+
+    @cached_property
+    def _http(self) -> httpx.AsyncClient:
+        return prometheus.new_client()
+
+    @activity.defn(name=scheduled.SCALE_JOBS)
+    async def scale_jobs(self, after: str) -> scheduled.ScaledPage:
+        return await attended(self._scale_page(after))
+
+    async def _scale_page(self, after: str) -> scheduled.ScaledPage:
+        jobs = await self._database.call(autoscaling.jobs_to_scale, after, _JOBS_PER_PAGE)
+        queries = list({query for _, query in jobs if query})
+        urls = await self._database.call(metrics.source_urls) if queries else {}
+        readings = await asyncio.gather(*(self._ask(urls, query) for query in queries))
+        answers = dict(zip(queries, readings, strict=True))
+        for name, query in jobs:
+            queried = (query, answers[query]) if query else None
+            try:
+                await self._database.call(autoscaling.scale, self._settings, name, queried)
+            except Unavailable:
+                raise
+            except Exception:
+                # One job's fault must not freeze the others' counts.
+                log.exception("cannot autoscale job %s", name)
+        return scheduled.ScaledPage(next=jobs[-1][0] if len(jobs) == _JOBS_PER_PAGE else None)
+
+    async def _ask(self, urls: dict[str, str], metric: PrometheusMetric) -> Reading | str:
+        source = metric.prometheus
+        if source not in urls:
+            return f"an admin has yet to run `tw metric source add {source} URL`"
+        return await prometheus.query(self._http, source, urls[source], metric.query)
+
+    @activity.defn(name=scheduled.FIND_TROUBLE)
+    async def find_trouble(self) -> scheduled.Trouble:
+        hosts = await self._control.in_thread(
+            rebalancing.troubled_hosts, self._database, self._settings
+        )
+        wait = min(_LONGEST_CONFIRMATION, self._settings.rebalance_interval / 2)
+        return scheduled.Trouble(hosts=hosts, confirm_after=wait)
+
+    @activity.defn(name=scheduled.RELIEVE_TROUBLE)
+    async def relieve_trouble(self, trouble: scheduled.Trouble) -> int:
+        """Returns the number of moves that it asked for."""
+        done = await self._control.in_thread(
+            rebalancing.relieve, self._database, self._settings, SYSTEM, trouble.hosts
+        )
+        return sum(move.requested for move in done.moves)
+
+    @activity.defn(name=scheduled.ADVANCE_SWAP)
+    async def advance_swap(self, key: str) -> scheduled.SwapProgress:
+        again = await self._control.in_thread(swaps.look, self._database, self._settings, key)
+        return scheduled.SwapProgress(again=again, history_limit=self._settings.history_limit)
+
+    @activity.defn(name=scheduled.START_CRON_RUN)
+    async def start_cron_run(self, job: str) -> bool:
+        run_id = activity.info().workflow_run_id or ""
+        return await attended(self._database.call(schedules.fire, job, run_id))

@@ -1,0 +1,78 @@
+"""The rebalancer's plans, and power limits and readings."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..base import Message, Spec
+from ..formats import Line
+from ..units import Name
+
+Level = Literal["rack", "power_domain"]
+
+
+class RebalanceNow(Spec):
+    dry_run: bool = False
+
+
+class MoveView(Message):
+    job: str
+    task: int
+    source: str
+    destination: str
+    # power, heat, spread or fragmentation.
+    cause: str
+    reason: str
+    # Its two hosts trade owners.
+    swap: bool = False
+    # The gate has been asked for it. False in a dry run, and where the job changed meanwhile.
+    requested: bool = False
+
+
+class ScoreView(Message):
+    watts_over: float
+    hot_hosts: int
+    # Use above the hosts' limits, in whole hosts.
+    heat: float
+    # Pairs of one job's tasks that share a failure domain.
+    crowding: int
+    hosts_in_use: int
+
+
+class Rebalanced(Message):
+    dry_run: bool
+    moves: list[MoveView]
+    gain: str
+    before: ScoreView
+    after: ScoreView
+    unresolved: list[str]
+    # What the hourly move budget has left.
+    budget_left: int
+
+
+class SetPowerLimit(Spec):
+    level: Level
+    name: Annotated[Line, Field(min_length=1, max_length=200)]
+    datacenter: Annotated[Line, Field(max_length=200)] = Field(
+        default="", description="Default: wherever that name is used."
+    )
+    watts: float | None = Field(gt=0, le=1e12, description="null removes the limit.")
+
+
+class PowerLimitView(Message):
+    level: Level
+    name: str
+    datacenter: str
+    watts: float
+    # Of the one that draws most, if the name stands for several.
+    drawn: float
+
+
+class PushPower(Spec):
+    watts: dict[Name, Annotated[float, Field(ge=0, le=1_000_000)]] = Field(
+        min_length=1, max_length=10_000, description="By host."
+    )
+
+
+class PowerPushed(Message):
+    recorded: int

@@ -1,0 +1,92 @@
+"""What the autoscaler last decided for a job, and the job's load, forecast and count over time."""
+
+import math
+
+import numpy as np
+
+from ...planning.autoscale import HISTORY_SPAN, Policy, count_for, forecast_curve
+from ...planning.autoscale.grid import FINEST_STEP
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.job import Autoscale
+from ...schemas.tables.elastic import Autoscaler
+from ...schemas.tables.jobs import Job
+from ...schemas.views.metrics import AutoscaleStatus, ChartPoint, ScalingChart
+from .. import metrics
+from ..autoscaling import power_domains
+from ..database import Transaction
+from ..jobs import require_job, spec_of
+from .paging import select
+
+_POINTS = 300
+# The part of the chart's span that it adds for the forecast.
+_AHEAD = 0.25
+
+
+def autoscale_status(tx: Transaction, job: Job) -> AutoscaleStatus | None:
+    """None for a job that is not autoscaled."""
+    found = tx.value(
+        "SELECT spec -> 'autoscale' FROM revisions WHERE job = %(job)s AND number = %(number)s",
+        job=job.name,
+        number=job.revision,
+    )
+    return _status(tx, job, Autoscale.model_validate(found)) if found else None
+
+
+def _status(tx: Transaction, job: Job, autoscale: Autoscale) -> AutoscaleStatus:
+    last = tx.get(Autoscaler, job.name) if job.goal == "run" else None
+    idle = "Waits for its first decision." if job.goal == "run" else "Off while the job is stopped."
+    return AutoscaleStatus.model_validate(
+        {
+            "min": autoscale.min,
+            "max": autoscale.max,
+            "reason": last.reason if last else idle,
+            "demand": last and last.demand,
+            "decided_at": last and last.decided_at,
+        }
+    )
+
+
+def scaling_chart(tx: Transaction, caller: Caller, name: str, span: float = 86400) -> ScalingChart:
+    """The last `span` seconds in about 300 points, each with the largest values of its stretch."""
+    job = require_job(tx, caller, name)
+    spec = spec_of(tx, job)
+    if (autoscale := spec.autoscale) is None:
+        raise NotFound(f"job {name} has no `autoscale`")
+    span = min(max(span, 1.0), HISTORY_SPAN)
+    past = select(
+        tx,
+        ChartPoint,
+        """WITH decided AS (SELECT at, demand, forecast, count FROM scaling_points
+            WHERE job = %(job)s AND at > %(since)s)
+        SELECT min(at) AS at, max(demand) AS demand, max(forecast) AS forecast, max(count) AS count
+        FROM (SELECT * FROM decided UNION ALL
+            SELECT slot * %(slot)s, demand, NULL, NULL FROM demand_slots
+            WHERE job = %(job)s AND series = %(series)s AND slot * %(slot)s > %(since)s
+                -- History that was loaded has no decisions; and a long stretch needs its peak.
+                AND (%(step)s >= %(slot)s OR slot NOT IN (
+                    SELECT floor(at / %(slot)s)::bigint FROM decided))) points
+        GROUP BY floor(at / %(step)s) ORDER BY 1""",
+        job=name,
+        series=metrics.series_of(autoscale),
+        since=tx.now - span,
+        slot=FINEST_STEP,
+        step=span / _POINTS,
+    )
+    policy, ahead = Policy.from_spec(autoscale, spec.resources.cpu_milli), []
+    if policy.forecast:
+        curve = forecast_curve(metrics.history(tx, name, autoscale), tx.now, span * _AHEAD)
+        domains = power_domains(tx, spec)
+        stride = max(1, math.ceil(len(curve.times) / (_POINTS * _AHEAD)))
+        for start in range(0, len(curve.times), stride):
+            peak = float(np.max(curve.upper[start : start + stride]))
+            count = count_for(policy, peak, power_domains=domains)
+            point = {"at": max(curve.times[start], tx.now), "forecast": peak, "count": count}
+            ahead.append(ChartPoint.model_validate(point))
+    return ScalingChart(
+        metric=metrics.name_of(autoscale),
+        target=policy.target,
+        status=_status(tx, job, autoscale),
+        past=past,
+        ahead=ahead,
+    )

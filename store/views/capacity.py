@@ -1,0 +1,161 @@
+"""`tw capacity`. `survey` reads; the rest computes, and holds no transaction open."""
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ...planning import capacity
+from ...planning.accounts import EntitlementAccount
+from ...planning.allocator import Demand, Host
+from ...planning.gate.room import shape_of
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.views.capacity import Capacity, HostType, WhatIf
+from .. import workload
+from ..database import Transaction
+from ..fleet_cache import read_hosts
+
+COST_LABEL = "cost"
+_ENOUGH_DISK = 2**55
+# Loads older than this are no longer reported as measured.
+_USAGE_LIFE = 60.0
+
+
+@dataclass(frozen=True)
+class Survey:
+    # Those to report on.
+    entitlements: dict[str, EntitlementAccount]
+    hosts: list[Host]
+    jobs: dict[str, Demand]
+    # Idle and peak, by host in use.
+    watts: dict[str, tuple[float | None, float | None]]
+    cpu_measured: dict[str, int]
+    # (lender or None, borrower) to the number of hosts.
+    loans: dict[tuple[str | None, str], int]
+
+
+def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> Survey:
+    """Of the region, or of one entitlement's jobs on its own hosts and the free pool."""
+    caller.require_reader(entitlement)
+    only = entitlement or caller.entitlement
+    accounts = workload.entitlements(tx)
+    if only and only not in accounts:
+        raise NotFound(f"there is no entitlement {only}")
+    hosts = read_hosts(tx, "h.state != 'retired'")
+    if only:
+        pool = accounts[only].pool
+        hosts = [host for host in hosts if (host.user or host.lender) in (pool, None)]
+    places: dict[str, Counter[str]] = {}
+    for job, host, tasks in tx.tuples(
+        "SELECT p.job, p.host, count(*) FROM placements p JOIN tasks t USING (job, index, host) "
+        "WHERE p.tenant AND p.shape != '' GROUP BY 1, 2"
+    ):
+        places.setdefault(job, Counter())[host] = tasks
+    jobs = {
+        name: _demand(job, places[name])
+        for name, job in workload.placed_jobs(tx, accounts).items()
+        if name in places and only in (None, job.spec.entitlement)
+    }
+    watts = tx.tuples("SELECT name, idle_watts, peak_watts FROM hosts WHERE tenants > 0")
+    measured = tx.tuples(
+        "SELECT j.entitlement, sum(u.cpu_milli)::bigint FROM beats b, "
+        "jsonb_to_recordset(b.usage -> 'tasks') AS u(job text, cpu_milli bigint) "
+        "JOIN jobs j ON j.name = u.job WHERE b.seen_at > %(since)s GROUP BY 1",
+        since=tx.now - _USAGE_LIFE,
+    )
+    loans = tx.tuples(
+        "SELECT owner, lent_to, count(*) FROM hosts WHERE lent_to IS NOT NULL GROUP BY 1, 2"
+    )
+    return Survey(
+        entitlements={name: e for name, e in accounts.items() if only in (None, name)},
+        hosts=hosts,
+        jobs=jobs,
+        watts={name: (idle, peak) for name, idle, peak in watts},
+        cpu_measured=dict(measured),
+        loans={(lender, borrower): count for lender, borrower, count in loans},
+    )
+
+
+def _demand(job: workload.PlacedJob, places: Counter[str]) -> Demand:
+    rules = job.spec.placement
+    return Demand(
+        shape=shape_of(job.spec),
+        count=places.total(),
+        pool=job.pool.spec.name,
+        claimable=job.pool.claimable,
+        opportunistic=job.pool.spec.opportunistic,
+        driver=job.spec.driver,
+        require=job.require,
+        spread=rules.spread,
+        max_per_host=1 if job.fixed_ports else rules.max_per_host,
+        max_per_rack=rules.max_per_rack,
+        staying=places,
+    )
+
+
+def report(found: Survey) -> Capacity:
+    usage = capacity.pool_usage(found.hosts, found.jobs.values())
+    members: dict[str | None, list[Host]] = {}
+    for host in found.hosts:
+        members.setdefault(host.user or host.lender, []).append(host)
+
+    def of_pool(name: str | None) -> dict[str, Any]:
+        lent = sum(count for (lender, _), count in found.loans.items() if lender == name)
+        return (asdict(usage[name]) if name in usage else {}) | {"lent": lent}
+
+    def of_entitlement(name: str, account: EntitlementAccount) -> dict[str, Any]:
+        quota, own = account.spec.quota, members.get(name, [])
+        loss = capacity.worst_domain_loss(own, {})
+        cores = None if quota.cpu is None else round(quota.cpu * 1000)
+        return of_pool(name) | {
+            "name": name,
+            "shares": account.spec.share,
+            "quota": {"hosts": quota.hosts, "cpu": cores, "memory": quota.memory},
+            "used": {
+                "hosts": account.hosts_used,
+                "cpu": account.cpu_used,
+                "memory": account.memory_used,
+            },
+            "cpu_measured": found.cpu_measured.get(name, 0),
+            "borrowed": sum(count for (_, to), count in found.loans.items() if to == name),
+            "offered": sum(host.lender == name for host in own),
+            "spare_after_loss": loss and asdict(loss.spare),
+        }
+
+    worst = capacity.worst_domain_loss(found.hosts, found.jobs)
+    return Capacity.model_validate(
+        {
+            "entitlements": [of_entitlement(*item) for item in found.entitlements.items()],
+            "free": of_pool(None),
+            "worst_loss": worst and asdict(worst),
+        }
+    )
+
+
+def what_if(found: Survey, kind: HostType) -> WhatIf:
+    ratings = {
+        host.name: capacity.Rating(*found.watts[host.name], _cost(host, kind.cost_today))
+        for host in found.hosts
+        if host.name in found.watts
+    }
+    idle = kind.peak_watts if kind.idle_watts is None else kind.idle_watts
+    proposed = capacity.HostType(
+        cpu=round(kind.cores * 1000),
+        memory=kind.memory,
+        disk=_ENOUGH_DISK if kind.disk is None else kind.disk,
+        gpus=kind.gpus,
+        gpu_model=kind.gpu_model,
+        rating=capacity.Rating(idle, kind.peak_watts, kind.cost),
+        core_speed=kind.core_speed,
+    )
+    answer = capacity.what_if(found.hosts, ratings, found.jobs, proposed)
+    return WhatIf.model_validate(asdict(answer))
+
+
+def _cost(host: Host, otherwise: float | None) -> float | None:
+    try:
+        cost = float(host.labels.get(COST_LABEL, ""))
+    except ValueError:
+        return otherwise
+    return cost if 0 <= cost < math.inf else otherwise

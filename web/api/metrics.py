@@ -1,0 +1,45 @@
+"""Metrics for the autoscaler, and what it has made of them."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from ...planning.autoscale import HISTORY_SPAN
+from ...schemas.views.metrics import AddSource, Push, Pushed, ScalingChart, SourceView
+from ...store import metrics
+from ...store.views import autoscaling
+from .common import NamePath, SessionDep
+
+router = APIRouter(tags=["autoscaling"])
+
+
+@router.post("/jobs/{job}/metrics/{metric}")
+async def push_metric(session: SessionDep, job: NamePath, metric: NamePath, body: Push) -> Pushed:
+    """The job's total demand now, or samples of its past so that a forecast starts warm."""
+    return await session.change(metrics.push, job, metric, body)
+
+
+@router.get("/jobs/{job}/autoscale")
+async def scaling_chart(
+    session: SessionDep,
+    job: NamePath,
+    span: Annotated[float, Query(ge=1, le=HISTORY_SPAN, description="Seconds.")] = 86400,
+) -> ScalingChart:
+    """Demand, forecast and count over time."""
+    return await session.read(autoscaling.scaling_chart, job, span)
+
+
+@router.get("/metric-sources")
+async def list_metric_sources(session: SessionDep) -> list[SourceView]:
+    return await session.read(metrics.list_sources)
+
+
+@router.put("/metric-sources/{source}")
+async def add_metric_source(session: SessionDep, source: NamePath, body: AddSource) -> SourceView:
+    """Names a Prometheus. Any job's `autoscale` may then query it."""
+    return await session.change(metrics.add_source, source, body.url)
+
+
+@router.delete("/metric-sources/{source}")
+async def remove_metric_source(session: SessionDep, source: NamePath) -> SourceView:
+    return await session.change(metrics.remove_source, source)
