@@ -14,7 +14,6 @@ from .ownership import Owners, Ownership
 from .tracking import column_list
 
 _USAGE = ("cpu_used", "memory_used", "disk_used", "gpus_used", "tenants")
-_RANDOM = Random()
 
 
 @dataclass
@@ -28,6 +27,7 @@ class LockedHost:
 class Ledger:
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
+        self._random = Random()
         self.entitlements: dict[str, EntitlementAccount] = {}
         self._entitlements_as_read: dict[str, EntitlementAccount] = {}
         self.hosts: dict[str, LockedHost] = {}
@@ -85,7 +85,7 @@ class Ledger:
         if host.closed and not present.shape:
             raise DoesNotFit(f"{present.host} is {host.closed}")
         entitlement = self.entitlement(revision.spec.entitlement)
-        grown = fit(host.account, revision, present, _RANDOM, gpus)
+        grown = fit(host.account, revision, present, self._random, gpus)
         if grown.charged:
             paid = not is_new and present.entitlement == grown.entitlement
             cpu, memory = (present.cpu, present.memory) if paid else (0, 0)

@@ -36,7 +36,7 @@ def requeue(state: JobState, task: Task) -> None:
     """After a stop that was not the task's fault, which therefore uses up no retry."""
     host = state.host_of(task)
     hold = host.drain if host else None
-    must_leave = bool(host and (host.lost or (hold and hold.destroys_state)))
+    must_leave = bool(host and (host.lost or (hold and hold.evicts)))
     discard = bool(task.request and task.request.get("discard"))
     vacate(state, task, keep_volume=not (discard or (must_leave and state.may_move(task))))
     task.request = None

@@ -191,7 +191,7 @@ class _Needs:
         live, kind = state.is_live(task), state.spec.type
         stop = Intent("stop", hold.cause, task.revision, hold=hold.id)
         discard = bool(task.request and task.request.get("discard"))
-        stuck = hold.destroys_state and not discard and not state.may_move(task)
+        stuck = hold.evicts and not discard and not state.may_move(task)
         if kind == "system":
             if hold.impact == "network":
                 return replace(stop, leave=True, gated=False) if live else None
@@ -201,7 +201,7 @@ class _Needs:
             blocked = f"{hold.owner} would destroy it, and {self._stuck_volume(task)}"
             return replace(stop, kind="move", blocked=blocked)
         if kind == "batch":
-            return stop if live or hold.destroys_state else None
+            return stop if live or hold.evicts else None
         action = "move" if discard else self._action(task, hold)
         if action != "move":
             return replace(stop, leave=action == "leave") if live else None
@@ -215,7 +215,7 @@ class _Needs:
 
     def _action(self, task: Task, hold: Hold) -> Action:
         state = self.state
-        if hold.destroys_state or hold.cause == "recall":
+        if hold.evicts:
             return "move"
         chosen = task.choices.get(str(hold.id)) or hold.action
         if chosen and (chosen != "move" or state.may_move(task)):

@@ -149,8 +149,6 @@ def next_request(state: JobState, *, calling: bool) -> tc.Request | None:
         "down": down,
         "pending": len(offered),
     }
-    if offered and not job.gate_reason:
-        job.gate_reason = f"waits for {controller_name(state)} to answer"
     return tc.Request(
         job=job.name,
         sequence=job.sequence,

@@ -242,6 +242,11 @@ class Hold:
     def destroys_state(self) -> bool:
         return self.impact in ("full_state", "host_loss")
 
+    @property
+    def evicts(self) -> bool:
+        """A task that stops here has nothing to come back to."""
+        return self.destroys_state or self.cause == "recall"
+
 
 @dataclass(slots=True)
 class Host:

@@ -127,7 +127,7 @@ def _clear_holds(state: JobState) -> None:
         cleared = stays or not state.is_live(task) or (op is not None and op.state == "left")
         placement.cleared_for = draining if cleared else []
         # A task that a deadline stopped has no claim on a host that it will not come back to.
-        evicted = hold is not None and (hold.destroys_state or hold.cause == "recall")
+        evicted = hold is not None and hold.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home
         if evicted and idle and state.may_move(task) and (op is None or op.to_host is None):
             if op:
@@ -139,19 +139,21 @@ def _clear_holds(state: JobState) -> None:
 
 def _waiting(state: JobState) -> str:
     """The job's one sentence on what it waits for: what needs a person comes first."""
-    pending = state.pending()
+    pending, job = state.pending(), state.job
     is_ready = any(op.ready_since is not None for op in pending)
-    if is_ready and state.job.controller_fault:
-        return state.job.controller_fault
-    stuck = [op for op in pending if op.blocked or (op.no_room and op.reason) or op.fetch_error]
+    if is_ready and not job.gate_reason:
+        job.gate_reason = f"waits for {negotiation.controller_name(state)} to answer"
+    if is_ready and job.controller_fault:
+        return job.controller_fault
+    stuck = [op for op in pending if op.reason and (op.blocked or op.no_room or op.fetch_error)]
     under_way = [op for op in state.operations.values() if op.state != "pending"]
-    if not stuck and is_ready and (state.spec.controller or not under_way):
-        return state.job.gate_reason
+    if is_ready and not stuck and not under_way:
+        return job.gate_reason
     for group in (stuck, under_way, pending):
         if group:
             first = min(group, key=lambda op: op.index)
-            alike = [op.index for op in group if op.reason == first.reason]
-            return f"{name_tasks(sorted(alike), most=3)}: {first.reason}" if first.reason else ""
+            alike = sorted(op.index for op in group if op.reason == first.reason)
+            return f"{name_tasks(alike, most=3)}: {first.reason}"
     if state.rolling_out:
         behind = [t.index for t in state.regular() if not state.is_up(t) and not t.outcome]
         return f"waits for {name_tasks(behind)} to be up" if behind else ""

@@ -109,7 +109,7 @@ def _clear_away(state: JobState, task: Task) -> None:
     if task.role == "retired":
         host = state.host_of(task)
         hold = host.drain if host else None
-        doomed = bool(hold and hold.destroys_state and state.may_move(task))
+        doomed = bool(hold and hold.evicts and state.may_move(task))
         if doomed or state.job.delete_volumes or (task.request and task.request.get("discard")):
             vacate(state, task, keep_volume=False)
             del state.tasks[task.index]

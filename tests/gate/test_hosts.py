@@ -1,0 +1,212 @@
+"""What the gate does when hosts are drained, lost or found wanting."""
+
+import pytest
+
+from opentwine.schemas.taskcontrol import Response
+from support.world import World, approve_all
+
+PINNED = {"volumes": {"data": {"path": "/data"}}}
+MOVABLE = {"volumes": {"data": {"path": "/data", "movable": True}}}
+
+
+def deploy(hosts=6, **fields):
+    world = World(hosts=hosts)
+    update = {"min_healthy": "0s", "max_unavailable": 1}
+    job = world.apply(**{"count": 3, "update": update, "placement": {"max_per_host": 1}} | fields)
+    world.run()
+    return world, job, [task.host for task in job.state.tasks.values()]
+
+
+def test_a_stopped_job_starts_again_on_the_same_hosts_with_its_volumes_and_ports():
+    world, job, _ = deploy(ports={"http": "auto"}, **PINNED)
+
+    def places():
+        return {key: (p.volume_id, p.ports) for key, p in job.state.placements.items()}
+
+    before = places()
+    job.state.job.goal = "stop"
+    world.run()
+    assert world.healthy() == []
+    assert sum(placement.cpu for placement in job.state.placements.values()) == 0
+    job.state.job.goal = "run"
+    world.run()
+    assert places() == before
+    assert len(world.healthy()) == 3
+    assert world.deleted_volumes == []
+
+
+@pytest.mark.parametrize("volumes", [False, True])
+def test_deleting_a_job_deletes_its_data_only_when_told_to(volumes):
+    world, job, _ = deploy(**PINNED)
+    job.state.job.goal, job.state.job.delete_volumes = "delete", volumes
+    world.run()
+    assert job.state.job.gone
+    assert len(world.deleted_volumes) == (3 if volumes else 0)
+
+
+def test_a_stopping_task_keeps_its_port_until_its_exit_is_confirmed():
+    world, first, [host] = deploy(hosts=1, count=1, ports={"http": 8080})
+    first.state.job.goal = "stop"
+    world.round(first)
+    second = world.apply("second", ports={"http": 8080})
+    world.round(second)
+    assert "port 8080 is taken" in second.state.job.waiting
+    world.run()
+    assert world.healthy("second") == [(0, host)]
+
+
+def test_a_port_that_something_else_uses_is_picked_again_without_blaming_the_release():
+    world = World(hosts=1)
+    world.machines["host-0"].busy_ports = set(range(20_000, 28_000))
+    job = world.apply(count=4, ports={"http": "auto"}, update={"progress_deadline": "3s"})
+    world.run()
+    assert job.state.rollout.state == "succeeded"
+    assert all(28_000 <= a.ports["http"] < 30_000 for a in job.state.attempts.values())
+    assert any(event.kind == "task.port_in_use" for event in job.events)
+
+
+def test_a_silent_host_keeps_its_tasks_and_counts_against_the_budget():
+    world, job, hosts = deploy()
+    world.cut_off(hosts[0])
+    job.state.job.restart_before = job.state.next_generation()
+    world.idle_for(10)
+    assert len(world.starts) == 3
+    assert "task 0 is down" in job.state.job.waiting
+
+
+def test_a_lost_hosts_tasks_are_replaced_and_stopped_there_when_it_returns():
+    world, job, hosts = deploy()
+    world.cut_off(hosts[0], lost=True)
+    world.run()
+    assert job.state.tasks[0].host not in hosts
+    assert [index for index, _ in world.healthy()] == [0, 0, 1, 2]
+    world.reconnect(hosts[0])
+    assert [index for index, _ in world.healthy()] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("fields", [{"on_host_lost": "wait"}, MOVABLE])
+def test_an_at_most_one_task_is_replaced_only_after_a_fence(fields):
+    world, job, hosts = deploy(**fields)
+    world.cut_off(hosts[0], lost=True)
+    world.idle_for(20)
+    assert f"tw host fence {hosts[0]}" in job.state.job.waiting
+    assert len(world.starts) == 3
+    world.fence(hosts[0])
+    world.run()
+    assert job.state.tasks[0].replacement
+    assert len(world.healthy()) == 3
+
+
+def test_a_fence_does_not_give_up_a_volume_that_is_not_movable():
+    world, job, hosts = deploy(**PINNED)
+    world.fence(hosts[0])
+    world.idle_for(10)
+    assert "--discard-volume" in job.state.job.waiting
+    job.state.tasks[0].request = {"cause": "restart", "kind": "move", "discard": True}
+    world.run()
+    assert len(world.healthy()) == 3
+
+
+def test_a_stateless_task_has_its_replacement_up_before_it_leaves_a_draining_host():
+    world, _, hosts = deploy()
+    hold = world.hold(hosts[0])
+    counts = []
+    world.run(lambda: counts.append(len(world.healthy())) or world.is_clear(hosts[0], hold))
+    assert min(counts) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "hosts", "impact", "then"),
+    [
+        ({}, 3, "runtime_state", "stopped"),
+        ({}, 3, "host_loss", "blocks"),
+        (PINNED, 6, "network", "left"),
+        (PINNED, 6, "runtime_state", "stopped"),
+        (PINNED, 6, "full_state", "blocks"),
+        (MOVABLE, 6, "runtime_state", "stopped"),
+        (MOVABLE, 6, "full_state", "moved"),
+    ],
+)
+def test_what_a_task_does_follows_the_impact_its_volume_and_the_room(fields, hosts, impact, then):
+    world, job, [host, *_] = deploy(hosts, **fields)
+    hold = world.hold(host, impact=impact)
+    world.idle_for(15)
+    running = dict(world.healthy())
+    assert world.is_clear(host, hold) == (then != "blocks")
+    assert (running.get(0) == host, 0 in running) == {
+        "stopped": (False, False),
+        "moved": (False, True),
+    }.get(then, (True, True))
+    assert job.state.down() == ([0] if then in ("stopped", "left") else [])
+    world.end_hold(host, hold)
+    world.run()
+    assert len(world.healthy()) == 3
+
+
+def test_two_drains_and_a_rollout_share_one_budget():
+    world, job, hosts = deploy(count=5, **PINNED)
+    holds = {host: world.hold(host) for host in hosts[:2]}
+    world.apply(count=5, env={"V": "2"}, update={"max_unavailable": 1}, **PINNED)
+    for _ in range(80):
+        world.step()
+        assert len(world.healthy()) >= 4
+        for host, hold in holds.items():
+            if world.is_clear(host, hold):
+                world.end_hold(host, hold)
+    assert job.state.rollout.state == "succeeded"
+
+
+def test_a_deadline_overrules_the_controller_and_is_reported_as_forced():
+    world, job, hosts = deploy(controller={"name": "c"}, **PINNED)
+    job.controller = lambda request: Response(ack=[])
+    hold = world.hold(hosts[0], deadline=world.now + 10)
+    world.idle_for(9)
+    assert len(world.healthy()) == 3
+    world.idle_for(4)
+    assert world.is_clear(hosts[0], hold)
+    assert "forced" in [op.outcome for request in job.requests for op in request.completed]
+
+
+@pytest.mark.parametrize(("action", "running"), [("stop_in_place", 2), ("leave", 3)])
+def test_a_controller_chooses_what_its_task_does(action, running):
+    world, job, hosts = deploy(controller={"name": "c"})
+    job.controller = lambda request: approve_all(request).model_copy(
+        update={"actions": {op.id: action for op in request.pending}}
+    )
+    hold = world.hold(hosts[0])
+    world.idle_for(6)
+    assert job.requests[-1].notices[0].tasks == [0]
+    assert world.is_clear(hosts[0], hold)
+    assert (len(world.healthy()), len(world.starts)) == (running, 3)
+
+
+def test_a_system_task_stops_last():
+    world, job, hosts = deploy(controller={"name": "c"})
+    world.apply("monitor", type="system")
+    world.run()
+    assert sorted(host for _, host in world.healthy("monitor")) == sorted(hosts)
+    job.controller = lambda request: Response(ack=[])
+    hold = world.hold(hosts[0])
+    world.idle_for(10)
+    assert hosts[0] in [host for _, host in world.healthy("monitor")]
+    job.controller = approve_all
+    world.run(lambda: world.is_clear(hosts[0], hold))
+    assert hosts[0] not in [host for _, host in world.healthy("monitor")]
+
+
+def test_a_failing_batch_task_is_tried_as_often_as_it_may():
+    world = World()
+    job = world.apply(type="batch", retries=2, env={"ACT": "sick"})
+    world.run(lambda: job.state.tasks[0].outcome)
+    assert (job.state.tasks[0].outcome, len(world.starts)) == ("failed", 3)
+    assert job.state.placements == {}
+
+
+def test_an_evicted_gang_queues_again_as_a_whole_without_using_a_retry():
+    world = World()
+    job = world.apply(type="batch", gang=True, count=3, env={"ACT": "long"})
+    world.idle_for(4)
+    world.hold(job.state.tasks[0].host, "recall", deadline=world.now + 60)
+    world.idle_for(10)
+    assert (len(world.starts), len(world.healthy())) == (6, 3)
+    assert [task.failures for task in job.state.tasks.values()] == [0, 0, 0]
