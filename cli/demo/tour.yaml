@@ -4,7 +4,7 @@ name: web
 count: 6
 command: [python3, -m, http.server, --bind, "${host.address}", "${ports.http}"]
 files:
-  index.html: "Release 1\n"
+  index.html: {text: Release 1}
 resources: {cpu: 1, memory: 1Gi}
 ports: {http: auto}
 health: {http: /, port: http, interval: 1s, timeout: 3s}
