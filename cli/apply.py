@@ -68,7 +68,7 @@ def plan(files: Files, as_json: Json = False) -> None:
     if as_json:
         print_json(plans)
         return
-    written = {(each.kind, each.name): each.model_fields_set for each in documents}
+    written = {(str(each.kind), each.name): each.model_fields_set for each in documents}
     for each in plans:
         if each.action == "create":
             # A list of every default would bury what the file says.

@@ -211,7 +211,7 @@ class Transport:
                 timeout=httpx.Timeout(
                     self._timeout + (query.get("wait") or 0), connect=_CONNECT_TIMEOUT
                 ),
-                **content,  # type: ignore[arg-type]
+                **content,
             )
         except (ValueError, httpx.InvalidURL) as error:
             raise BadInput(f"this cannot be sent: {error}") from None

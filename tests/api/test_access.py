@@ -1,0 +1,171 @@
+"""Every route, with every kind of token."""
+
+import pytest
+
+from opentwine.sdk import Client
+
+ADMIN = {"admin"}
+FLEET = ADMIN | {"operator"}
+MANAGERS = FLEET | {"owner"}
+READERS = MANAGERS | {"reader", "own reader", "own controller"}
+ANY_TEAM = READERS | {"stranger", "strange controller"}
+
+TOKENS = {
+    "admin": {"role": "admin"},
+    "operator": {"role": "operator"},
+    "reader": {"role": "reader"},
+    "owner": {"role": "operator", "entitlement": "shop"},
+    "own reader": {"role": "reader", "entitlement": "shop"},
+    "own controller": {"role": "controller", "entitlement": "shop"},
+    "stranger": {"role": "operator", "entitlement": "rival"},
+    "strange controller": {"role": "controller", "entitlement": "rival"},
+    "host": {"role": "host", "host": "metal"},
+}
+JOB = {
+    "kind": "job",
+    "name": "till",
+    "entitlement": "shop",
+    "command": ["sleep", "600"],
+    "ports": {"http": "auto"},
+}
+PATH_VALUES = {
+    "job": "till",
+    "task": 0,
+    "revision": 1,
+    "rollout": 1,
+    "host": "metal",
+    "entitlement": "shop",
+    "profile": "plain",
+    "secret": "pin",
+    "token_id": "0" * 12,
+}
+OF_SHOP = {"params": {"entitlement": "shop"}}
+
+# Who may call each route, and what else to send. A new route needs a row. They run in this order.
+ROUTES = {
+    "GET /whoami": (ANY_TEAM, {}),
+    "POST /documents/plan": (MANAGERS, {"json": {"documents": [JOB]}}),
+    "POST /documents/check": (MANAGERS, {"json": {"documents": [JOB]}}),
+    "GET /jobs": (ANY_TEAM, {}),
+    "POST /jobs": (MANAGERS, {"json": {"spec": JOB}}),
+    "GET /jobs/{job}": (READERS, {}),
+    "GET /jobs/{job}/summary": (READERS, {}),
+    "GET /jobs/{job}/tasks": (READERS, {}),
+    "GET /jobs/{job}/tasks/{task}/attempts": (READERS, {}),
+    "GET /jobs/{job}/operations": (READERS, {}),
+    "GET /jobs/{job}/history": (READERS, {}),
+    "GET /jobs/{job}/revisions/{revision}": (READERS, {}),
+    "GET /jobs/{job}/task-control": (READERS, {"params": {"sequence": 1}}),
+    "GET /jobs/{job}/logs": (READERS, {}),
+    "GET /jobs/{job}/endpoints": (READERS, {}),
+    "POST /jobs/{job}/tasks/{task}/exec": (MANAGERS, {"json": {"command": ["true"]}}),
+    "POST /jobs/{job}/revert": (MANAGERS, {}),
+    "POST /jobs/{job}/scale": (MANAGERS, {"json": {"count": 1}}),
+    "POST /jobs/{job}/restart": (MANAGERS, {}),
+    "POST /jobs/{job}/replace": (MANAGERS, {"json": {"task": 0}}),
+    "POST /jobs/{job}/pause": (MANAGERS, {}),
+    "POST /jobs/{job}/resume": (MANAGERS, {}),
+    "POST /jobs/{job}/promote": (MANAGERS, {}),
+    "POST /jobs/{job}/abort": (MANAGERS, {}),
+    "POST /jobs/{job}/approve": (MANAGERS, {}),
+    "POST /jobs/{job}/stop": (MANAGERS, {}),
+    "POST /jobs/{job}/start": (MANAGERS, {}),
+    "GET /rollouts": (ANY_TEAM, {}),
+    "GET /rollouts/{rollout}": (READERS, {}),
+    "GET /events": (ANY_TEAM, {}),
+    "GET /discovery/prometheus": (ANY_TEAM, {}),
+    "GET /discovery/traefik": (ANY_TEAM, {}),
+    "GET /hosts": (ANY_TEAM, {}),
+    "POST /hosts": (FLEET, {"json": {"hosts": [{"name": "spare"}]}}),
+    "GET /hosts/{host}": (ANY_TEAM, {}),
+    "POST /hosts/{host}/fence": (FLEET, {}),
+    "GET /failover": (ANY_TEAM, {}),
+    "POST /failover/release": (FLEET, {}),
+    "GET /entitlements": (ANY_TEAM, {}),
+    "POST /entitlements": (ADMIN, {"json": {"name": "shop"}}),
+    "GET /entitlements/{entitlement}": (READERS, {}),
+    "GET /profiles": (ANY_TEAM, {}),
+    "POST /profiles": (ADMIN, {"json": {"name": "plain"}}),
+    "GET /profiles/{profile}": (ANY_TEAM, {}),
+    "GET /secrets": (ANY_TEAM, {}),
+    "PUT /secrets/{secret}": (MANAGERS, OF_SHOP | {"json": {"value": "1234"}}),
+    "GET /tokens": (ADMIN, {}),
+    "POST /tokens": (ADMIN, {"json": {"role": "reader"}}),
+    "DELETE /tokens/{token_id}": (ADMIN, {}),
+    "DELETE /secrets/{secret}": (MANAGERS, OF_SHOP),
+    "DELETE /profiles/{profile}": (ADMIN, {}),
+    "DELETE /entitlements/{entitlement}": (ADMIN, {}),
+    "DELETE /jobs/{job}": (MANAGERS, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def region(new_module_stack):
+    from opentwine.schemas.inventory import HostFacts
+
+    stack = new_module_stack(hosts=0)
+    with Client(stack.env["TW_URL"], stack.env["TW_TOKEN"]) as admin:
+        admin.hosts.add([HostFacts(name="metal", kind="inventory", cpu_milli=8000, memory=2**34)])
+        for team in ("shop", "rival"):
+            admin.entitlements.apply({"name": team})
+        admin.secrets.set("pin", "1234", entitlement="shop")
+        admin.jobs.apply(JOB)
+        admin.jobs.wait("till", timeout=120)
+        tokens = {who: admin.tokens.create(**scope).token for who, scope in TOKENS.items()}
+    clients = {who: stack.http_as(token) for who, token in tokens.items()}
+    clients |= {"nobody": stack.http_as(None), "forger": stack.http_as("twt_0_0")}
+    yield clients
+    for client in clients.values():
+        client.close()
+
+
+def test_every_route_has_an_expectation(region):
+    paths = region["admin"].get("/openapi.json").json()["paths"]
+    routes = {
+        f"{method.upper()} {path.removeprefix('/api/v1')}"
+        for path, methods in paths.items()
+        for method in methods
+        if not path.startswith("/api/v1/agent/")
+    }
+    assert routes == set(ROUTES)
+
+
+@pytest.mark.parametrize(
+    ("path", "trace"),
+    [
+        ("jobs", "till"),
+        ("rollouts", "till"),
+        ("events", "till"),
+        ("events?job=till", "till"),
+        ("events?text=secret", "pin"),
+        ("hosts/metal", "till"),
+        ("discovery/traefik", "till"),
+        ("secrets", "pin"),
+        ("entitlements", "shop"),
+    ],
+)
+def test_a_list_shows_a_team_nothing_of_another(region, path, trace):
+    assert trace in region["owner"].get(f"/api/v1/{path}").text
+    assert trace not in region["stranger"].get(f"/api/v1/{path}").raise_for_status().text
+
+
+def test_a_team_cannot_take_over_the_name_of_another_teams_job(region):
+    spec = JOB | {"entitlement": "rival"}
+    for path, body in [("jobs", {"spec": spec}), ("documents/plan", {"documents": [spec]})]:
+        assert region["stranger"].post(f"/api/v1/{path}", json=body).status_code == 403
+    assert region["admin"].get("/api/v1/jobs/till").json()["entitlement"] == "shop"
+
+
+def test_each_route_serves_its_roles_and_no_other(region):
+    wrong = []
+    for route, (allowed, request) in ROUTES.items():
+        method, path = route.split()
+        # Those who must be refused go first, while there is still something to refuse them.
+        for who in sorted(region, key=lambda who: who in allowed):
+            reply = region[who].request(method, f"/api/v1{path}".format(**PATH_VALUES), **request)
+            expected = (200, 404, 409) if who in allowed else (403,) if who in TOKENS else (401,)
+            if reply.status_code not in expected:
+                wrong.append(f"{route} as {who}: {reply.status_code} {reply.text[:200]}")
+            elif reply.is_error:
+                assert set(reply.json()["error"]) == {"code", "message"}
+    assert not wrong, "\n".join(wrong)
