@@ -22,9 +22,10 @@ class Tool:
     programs: tuple[str, ...]
     # The oldest release that is taken from PATH.
     oldest: tuple[int, int] = (0, 0)
-    # What stands before that version in the answer to `--version`.
+    # What stands before that version in the answer to `version_option`.
     version_label: bytes = b""
     refuses_root: bool = False
+    version_option: str = "--version"
 
 
 TEMPORAL = Tool("temporalio-cli", "1.7.0", ("temporal",), oldest=(1, 28), version_label=b"Server ")
@@ -86,7 +87,7 @@ def _is_usable(tool: Tool, program: Path) -> bool:
         return False
     try:
         answer = subprocess.run(
-            [program, "--version"],
+            [program, tool.version_option],
             capture_output=True,
             check=True,
             timeout=60,
