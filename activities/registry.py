@@ -7,6 +7,7 @@ from .builtin_controllers import BuiltinControllers
 from .context import Control
 from .gate import Gate
 from .maintenance import Maintenances
+from .pools import Pools
 from .rollouts import Rollouts
 from .scheduled import Scheduled
 
@@ -22,6 +23,8 @@ def main_activities(control: Control) -> list[Callable[..., Any]]:
         rollouts.submit,
         rollouts.check,
         rollouts.steer,
+        Pools(control).review_profiles,
+        Pools(control).review_loans,
         *Scheduled(control).activities(),
         Maintenances(control).advance,
     ]

@@ -74,6 +74,8 @@ class EntitlementSpec(Spec):
     def _sharing_owns_no_hosts(self) -> Self:
         if self.share is not None:
             refuse(self._sharing_mistakes())
+        if self.opportunistic and self.lend:
+            refuse([(("lend",), "cannot go with opportunistic: a borrower owns no host to lend")])
         return self
 
     def _sharing_mistakes(self) -> Iterator[Mistake]:

@@ -43,6 +43,11 @@ class Settings(BaseSettings):
     brake_share: float = 0.4
     hosts_lost_per_minute: int = 120
 
+    # How long a host that nobody uses keeps its last profile, in case that is wanted again.
+    keep_profile_for: Duration = 600.0
+    # How long a host that was recalled for a waiting job is kept from borrowers.
+    owners_turn: Duration = 60.0
+
     autoscale_interval: Duration = 30.0
     # For this long after a task starts, its CPU use says nothing about demand.
     autoscale_warm_up: Duration = 30.0

@@ -16,6 +16,11 @@ def admit(tx: Transaction, caller: Caller, spec: JobSpec, job: Job | None) -> No
     entitlement = tx.get(Entitlement, spec.entitlement)
     if entitlement is None:
         raise BadInput(f"job {spec.name}: there is no entitlement {spec.entitlement}")
+    if spec.volumes and not spec.movable and _borrows(tx, entitlement):
+        raise BadInput(
+            f"job {spec.name}: entitlement {spec.entitlement} runs on lent hosts, and a recall "
+            "deletes their volumes. Mark each volume `movable: true`, or use another entitlement"
+        )
     if job is None or is_forgotten(tx, job):
         return
     if not caller.may_manage(job.entitlement):
@@ -28,6 +33,11 @@ def admit(tx: Transaction, caller: Caller, spec: JobSpec, job: Job | None) -> No
         raise Conflict(f"job {spec.name} is of type {present.type}; to change that, {how}")
     if _has_volumes(tx, job):
         _protect_volumes(tx, present, spec, entitlement)
+
+
+def _borrows(tx: Transaction, entitlement: Entitlement) -> bool:
+    pool = tx.get(Entitlement, entitlement.pool)
+    return bool(pool and pool.spec.get("opportunistic"))
 
 
 def is_forgotten(tx: Transaction, job: Job) -> bool:

@@ -67,7 +67,10 @@ def find_suspects(tx: Transaction, settings: Settings) -> bool:
     if listening.until - listening.since > settings.suspect_after:
         names = tx.values(
             "SELECT host FROM beats b WHERE datacenter = %(datacenter)s AND seen_at < %(before)s "
-            "AND (SELECT state FROM hosts WHERE name = b.host) = 'healthy'",
+            "AND (SELECT state FROM hosts WHERE name = b.host) = 'healthy' "
+            # A reboot for a profile's kernel arguments is no failure.
+            "AND NOT EXISTS (SELECT FROM host_setups WHERE host = b.host AND state = 'asked' "
+            "AND quiet_until > %(before)s)",
             datacenter=datacenter,
             before=listening.until - settings.suspect_after,
         )

@@ -9,6 +9,7 @@ from ..schemas.host_steps import Leftover
 from . import discovery, health
 from .database import Transaction
 from .job_state import JOB_CHANNEL
+from .ownership import note_check_ins
 
 _APPLY_REPORTS = """UPDATE attempts a SET
         serial = r.serial, state = r.state, healthy = r.healthy AND r.state = 'running', pid = r.pid,
@@ -122,10 +123,11 @@ def _check_in(
         }
         for beat in sorted(beats, key=lambda beat: beat.host)
     ]
+    back = [name for name in names if known[name].state in ("expected", "suspect", "lost")]
+    note_check_ins(tx, back, {b.host: b.profile_fault for b in beats if b.profile_fault})
     tx.upsert("beats", ["host"], rows)
     datacenters = sorted({known[name].datacenter for name in names})
     tx.insert("health_checks", [{"datacenter": d} for d in datacenters], "ON CONFLICT DO NOTHING")
-    back = [name for name in names if known[name].state in ("expected", "suspect", "lost")]
     health.set_state(tx, back, "healthy", "checked in")
     leftovers: dict[str, list[Leftover]] = {}
     for row in tx.rows("SELECT * FROM leftovers WHERE host = ANY(%(names)s)", names=names):

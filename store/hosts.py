@@ -9,6 +9,7 @@ from ..schemas.inventory import HostFacts
 from ..schemas.tables.fleet import Host
 from ..schemas.units import format_bytes
 from .database import Transaction
+from .ownership import forget_setup
 
 # SQL for the pool whose tasks may run on the host `h`.
 USER = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
@@ -195,6 +196,8 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
             f"another agent has the name {host.name}. If that machine is gone for good, wait until "
             f"it is lost and run `tw host fence {host.name}`"
         )
+    if host.agent_id not in (None, enrolment.agent_id):
+        forget_setup(tx, host.name)
     if host.agent_id != enrolment.agent_id:
         tx.record("host.enrolled", f"{host.name} enrolled", author=host.name, host=host.name)
         # Whatever an earlier agent had set up is not there any more.

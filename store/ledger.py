@@ -124,6 +124,7 @@ class Ledger:
                 changed_hands |= ownership.user != host.as_read[1].user
                 host.as_read = (copy(account), copy(ownership))
         self._tx.update("hosts", ["name"], rows)
+        self.owners.commit()
         self._tx.update(
             "entitlements",
             ["name"],

@@ -1,6 +1,7 @@
 """The gate's two transactions: a round, and the allocator's reservation."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from ..planning.allocator import Allocation, Demand, allocate
 from ..planning.gate.records import Revision
@@ -9,7 +10,7 @@ from ..planning.reservation import PartlyPlaced, reserve_room
 from ..schemas.control import RoundInput, RoundResult, Shard
 from ..schemas.settings import Settings
 from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
-from . import wakes
+from . import pool_room, wakes
 from .database import Database, Transaction
 from .fleet_cache import FleetCache
 from .job_state import StoredJob
@@ -33,10 +34,15 @@ class StoredBooks(Ledger):
     def propose(self, demand: Demand, *, is_new_work: bool) -> Allocation:
         # What this transaction has booked so far must be in the rows that the cache reads.
         self.commit()
+        demand, halted = pool_room.narrowed(self._tx, demand)
         with self._cache.current(self._tx, uncommitted=self.hosts) as fleet:
             if is_new_work and not self._rehearsal:
                 fleet.observe(demand.shape, demand.count)
-            return allocate(fleet, demand)
+            allocation = allocate(fleet, demand)
+        if len(allocation.choices) == demand.count:
+            return allocation
+        shortage = pool_room.Shortage(self._tx, self, self._cache, self._job)
+        return replace(allocation, note=halted or shortage.relieve(demand, allocation))
 
     def open(self, hosts: Collection[str], *, ports: bool, wait: bool) -> None:
         self.lock_hosts(hosts, ports=ports, wait=wait)

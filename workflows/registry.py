@@ -1,5 +1,7 @@
 """Every workflow, by the queue that it runs on."""
 
+from .elastic_handoff import ElasticHandoff
+from .host_profile_switch import HostProfileSwitch
 from .host_swap import HostSwap
 from .job_control import JobControl
 from .job_rollout import JobRollout
@@ -7,8 +9,22 @@ from .maintenance import Maintenance
 from .scheduled import Autoscale, CronRun, Rebalance
 
 SHARD_WORKFLOWS: list[type] = [JobControl]
-MAIN_WORKFLOWS: list[type] = [JobRollout, Autoscale, Rebalance, HostSwap, CronRun, Maintenance]
+MAIN_WORKFLOWS: list[type] = [
+    JobRollout,
+    HostProfileSwitch,
+    ElasticHandoff,
+    Autoscale,
+    Rebalance,
+    HostSwap,
+    CronRun,
+    Maintenance,
+]
 
 # The workflow that a wake of each kind starts or signals, besides `job` and `rollout`. Its id is
 # `KIND/KEY`, and its one argument the key.
-WOKEN_BY_KIND: dict[str, str] = {"swap": "HostSwap", "maintenance": "Maintenance"}
+WOKEN_BY_KIND: dict[str, str] = {
+    "profile": "HostProfileSwitch",
+    "handoff": "ElasticHandoff",
+    "swap": "HostSwap",
+    "maintenance": "Maintenance",
+}

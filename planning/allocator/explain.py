@@ -9,6 +9,8 @@ def explain(allocation: Allocation, demand: Demand) -> str:
     """Such as "no host fits: 4 lack memory, 1 is in maintenance"."""
     if len(allocation.choices) >= demand.count:
         return "every task fits"
+    if allocation.note:
+        return allocation.note
     if short := allocation.hosts_over_quota:
         return f"the quota is short by {short} host{'' if short == 1 else 's'}"
     reasons = ", ".join(_clause(rule, hosts, demand) for rule, hosts in allocation.refusals.items())

@@ -88,3 +88,5 @@ class Allocation:
     hosts_over_quota: int = 0
     # For a gang that was refused: how many of its tasks there is room for.
     gang_room: int = 0
+    # What the rest wait for, where the caller knows better than the counts.
+    note: str = ""

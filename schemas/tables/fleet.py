@@ -18,6 +18,8 @@ class Host(SQLModel, table=True):
         Index("hosts_by_owner", "owner", postgresql_where=text("owner IS NOT NULL")),
         Index("hosts_by_borrower", "lent_to", postgresql_where=text("lent_to IS NOT NULL")),
         Index("hosts_not_healthy", "state", postgresql_where=text("state != 'healthy'")),
+        Index("hosts_kept", "kept_until", postgresql_where=text("owner IS NULL")),
+        Index("hosts_set_up", "owner", postgresql_where=text("profile_version != 0")),
     )
 
     name: str = c.key()
@@ -58,6 +60,12 @@ class Host(SQLModel, table=True):
     profile_version: int = c.number()
     # False from a change of hands until the host is set up for its new user.
     ready: bool = c.flag(True)
+    # The pool whose logs and images may be there.
+    last_user: str | None = c.optional()
+    # Since when it has had no tenant. None while it has one, or if it never had.
+    idle_since: float | None = c.optional(Double)
+    # It was recalled, and is not lent again before then.
+    kept_until: float = c.real()
 
     # Sums over `placements`. `gpus_used` has one entry per GPU.
     cpu_used: int = c.number()

@@ -177,6 +177,30 @@ def _create_tables() -> None:
         postgresql_where=sa.text("phase != 'ended'"),
     )
     op.create_table(
+        "host_setups",
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("generation", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("profile", sa.Text(), nullable=True),
+        sa.Column("version", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("clear", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("state", sa.Text(), server_default=sa.text("'asked'"), nullable=False),
+        sa.Column("detail", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("silences", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("has_kernel_args", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("quiet_until", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("private", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.PrimaryKeyConstraint("host"),
+    )
+    op.create_index("host_setups_by_profile", "host_setups", ["profile", "version"], unique=False)
+    op.create_table(
+        "host_time",
+        sa.Column("entitlement", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("seconds", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("hosts", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("as_of", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("entitlement"),
+    )
+    op.create_table(
         "hosts",
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("kind", sa.Text(), server_default=sa.text("'real'"), nullable=False),
@@ -216,6 +240,9 @@ def _create_tables() -> None:
         sa.Column("profile", sa.Text(), nullable=True),
         sa.Column("profile_version", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("ready", sa.Boolean(), server_default=sa.text("true"), nullable=False),
+        sa.Column("last_user", sa.Text(), nullable=True),
+        sa.Column("idle_since", sa.Double(), nullable=True),
+        sa.Column("kept_until", sa.Double(), server_default=sa.text("0"), nullable=False),
         sa.Column("cpu_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("memory_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("disk_used", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
@@ -251,11 +278,25 @@ def _create_tables() -> None:
     )
     op.create_index("hosts_by_place", "hosts", ["datacenter", "power_domain", "rack"], unique=False)
     op.create_index(
+        "hosts_kept",
+        "hosts",
+        ["kept_until"],
+        unique=False,
+        postgresql_where=sa.text("owner IS NULL"),
+    )
+    op.create_index(
         "hosts_not_healthy",
         "hosts",
         ["state"],
         unique=False,
         postgresql_where=sa.text("state != 'healthy'"),
+    )
+    op.create_index(
+        "hosts_set_up",
+        "hosts",
+        ["owner"],
+        unique=False,
+        postgresql_where=sa.text("profile_version != 0"),
     )
     op.create_table(
         "jobs",
@@ -331,6 +372,34 @@ def _create_tables() -> None:
         sa.Column("brake", sa.Text(), server_default=sa.text("''"), nullable=False),
         sa.Column("released_at", sa.Double(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "loans",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("lender", sa.Text(), nullable=True),
+        sa.Column("borrower", sa.Text(), nullable=False),
+        sa.Column("started_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.Column("recalled_at", sa.Double(), nullable=True),
+        sa.Column("deadline", sa.Double(), nullable=True),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("hold", sa.BigInteger(), nullable=True),
+        sa.Column("keep_for", sa.Double(), nullable=True),
+        sa.Column("promised", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("loans_by_borrower", "loans", ["borrower", "id"], unique=False)
+    op.create_index(
+        "loans_by_hold",
+        "loans",
+        ["hold"],
+        unique=False,
+        postgresql_where=sa.text("hold IS NOT NULL"),
+    )
+    op.create_index("loans_by_lender", "loans", ["lender", "id"], unique=False)
+    op.create_index(
+        "loans_open", "loans", ["host"], unique=True, postgresql_where=sa.text("ended_at IS NULL")
     )
     op.create_table(
         "maintenance_hosts",
@@ -491,6 +560,22 @@ def _create_tables() -> None:
         sa.Column("watts", sa.Double(), server_default=sa.text("0"), nullable=False),
         sa.Column("measured_at", sa.Double(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("host"),
+    )
+    op.create_table(
+        "profile_failures",
+        sa.Column("profile", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("version", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("detail", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("hold", sa.BigInteger(), nullable=True),
+        sa.Column("halts", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column(
+            "at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("profile", "host"),
     )
     op.create_table(
         "profiles",
