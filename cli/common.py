@@ -44,7 +44,7 @@ def seconds(text: str) -> float:
     from ..schemas.units import parse_duration
 
     try:
-        return parse_duration(float(text) if text.replace(".", "", 1).isdecimal() else text)
+        return parse_duration(f"{text}s" if text.replace(".", "", 1).isdecimal() else text)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 

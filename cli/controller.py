@@ -13,7 +13,10 @@ def controller(
     name: Annotated[str, typer.Option(help="The name that jobs give in their controller field.")],
     entitlement: Annotated[str, typer.Option(help="The jobs' entitlement.")] = "default",
 ) -> None:
-    """Run a controller that you wrote, until Ctrl-C."""
+    """Run a controller that you wrote, until Ctrl-C.
+
+    Example: tw controller replicas_first.py --name store --entitlement shop
+    """
     from ..sdk.loading import load_controller
     from ..sdk.worker import run_controller
 

@@ -11,14 +11,14 @@ _ENTITLEMENT = """name, pool, shard, hosts_used, cpu_used, memory_used,
     spec ->> 'profile' AS profile, coalesce(spec -> 'quota', '{}') AS quota,
     coalesce((spec ->> 'opportunistic')::boolean, false) AS opportunistic,
     (SELECT count(*) FROM jobs WHERE entitlement = e.name AND NOT gone) AS jobs"""
-_ENTITLEMENT_STATUS = f"""SELECT {_ENTITLEMENT}, spec, hosts_offered, hosts_lent,
+_ENTITLEMENT_STATUS = f"""SELECT {_ENTITLEMENT}, spec,
+    CASE WHEN spec ? 'lend' THEN (SELECT count(*) FROM hosts
+        WHERE owner = e.name AND offered AND lent_to IS NULL) ELSE 0 END AS hosts_offered,
+    (SELECT count(*) FROM hosts WHERE owner = e.name AND lent_to IS NOT NULL) AS hosts_lent,
     (SELECT count(*) FROM hosts WHERE lent_to = e.name) AS hosts_borrowed,
     (SELECT count(*) FROM jobs WHERE entitlement = e.name AND waiting_since IS NOT NULL)
         AS jobs_waiting
-    FROM entitlements e, LATERAL (
-        SELECT count(*) FILTER (WHERE offered AND lent_to IS NULL) AS hosts_offered,
-            count(lent_to) AS hosts_lent FROM hosts WHERE owner = e.name) own
-    WHERE name = %(name)s"""
+    FROM entitlements e WHERE name = %(name)s"""
 _PROFILE = """name, version, spec, ARRAY(SELECT name FROM entitlements
     WHERE spec ->> 'profile' = p.name AND name = coalesce(%(team)s, name) ORDER BY name)
     AS entitlements"""
