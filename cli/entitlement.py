@@ -8,7 +8,7 @@ from . import output
 from .common import Json, client, group
 
 if TYPE_CHECKING:
-    from ..schemas.views.pools import EntitlementView
+    from ..schemas.views.pools import EntitlementView, LoanView
 
 app = group("Look at teams' quotas and what they use.")
 
@@ -26,6 +26,13 @@ _USE: "output.Columns[EntitlementView]" = {
     "Hosts": lambda each: _of(each.hosts_used, each, "hosts"),
     "CPU": lambda each: _of(output.cores(each.cpu_used), each, "cpu"),
     "Memory": lambda each: _of(output.size(each.memory_used), each, "memory"),
+}
+
+
+_LOAN: "output.Columns[LoanView]" = {
+    **output.fields("host"),
+    "lender": lambda loan: loan.lender or "the free pool",
+    **output.fields("borrower", "state", "started_at", "ended_at", "deadline", "reason"),
 }
 
 
@@ -54,20 +61,56 @@ def status(name: EntitlementName, as_json: Json = False) -> None:
     if as_json:
         output.print_json(found)
         return
+    hours = found.host_hours
     output.print_fields(
         {
             "Entitlement": found.name + (" (opportunistic)" if found.opportunistic else ""),
             "Shares": _shares(found),
             "Profile": found.profile,
+            "Switch": found.switching,
             "Requires": found.spec.get("require"),
             "Jobs": f"{found.jobs:,}, of which {found.jobs_waiting:,} wait",
             **{resource: use(found) for resource, use in _USE.items()},
             "On offer": found.hosts_offered or None,
             "Lent": found.hosts_lent or None,
             "Borrowed": found.hosts_borrowed or None,
+            "Host-hours": f"{hours.held:,.2f} held, of which {hours.lent:,.2f} lent "
+            f"and {hours.borrowed:,.2f} borrowed",
             "Shard": found.shard,
         }
     )
+    output.print_section(found.loans, _LOAN)
+
+
+@app.command()
+def loans(name: EntitlementName, as_json: Json = False) -> None:
+    """List what an entitlement has lent and borrowed, the latest first.
+
+    Example: tw entitlement loans shop
+    """
+    output.print_list(as_json, client().entitlements.loans(name), _LOAN, "No loans.")
+
+
+@app.command()
+def recall(
+    name: EntitlementName,
+    deadline: Annotated[
+        str | None,
+        typer.Option(metavar="SPAN", help="How long borrowers have. Default: recall_deadline."),
+    ] = None,
+    keep_for: Annotated[
+        str | None,
+        typer.Option(metavar="SPAN", help="Until the hosts may be lent again. Default: 10m."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Take back the hosts that an entitlement has lent or, if it is opportunistic, borrowed.
+
+    Example: tw entitlement recall shop --deadline 30s
+    """
+    done = client().entitlements.recall(name, deadline=deadline, keep_for=keep_for)
+    said = f"recalling {', '.join(done.hosts)}" if done.hosts else "no further host to recall"
+    output.report(as_json, done, f"entitlement {name}: {said}")
 
 
 @app.command()

@@ -74,6 +74,7 @@ def status(host: HostName, as_json: Json = False) -> None:
         output.print_json(found)
         return
     place = [found.region, found.datacenter, found.power_domain, found.rack]
+    private = "applied to a private copy of /proc/sys and /sys" if found.profile_private else ""
     busy_cpu = f", {cores(found.usage.cpu_milli)} in use" if found.usage else ""
     busy_memory = f", {size(found.usage.memory)} in use" if found.usage else ""
     output.print_fields(
@@ -87,7 +88,8 @@ def status(host: HostName, as_json: Json = False) -> None:
             "Labels": found.labels,
             "Entitlement": found.entitlement or "none: in the free pool",
             "Lent to": found.lent_to,
-            "Profile": "; ".join(filter(None, [found.profile, found.profile_fault])),
+            "Profile": "; ".join(filter(None, [found.profile, private, found.profile_fault])),
+            "Switch": found.switching,
             "CPU": f"{cores(found.cpu_used)} of {cores(found.cpu)} cores reserved{busy_cpu}",
             "Memory": f"{size(found.memory_used)} of {size(found.memory)} reserved{busy_memory}",
             "Disk": f"{size(found.disk_used)} of {size(found.disk)} reserved",

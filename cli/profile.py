@@ -37,9 +37,22 @@ def status(name: ProfileName, as_json: Json = False) -> None:
             "Profile": f"{found.name} (version {found.version})",
             "Entitlements": found.entitlements,
             "Hosts": f"{found.hosts:,}, of which {found.hosts_outdated:,} have an earlier version",
+            "Halted": found.halted,
+            **{f"Failed on {host}": why for host, why in found.failures.items()},
             **{key: value for key, value in found.spec.items() if key not in ("kind", "name")},
         }
     )
+
+
+@app.command()
+def retry(name: ProfileName, as_json: Json = False) -> None:
+    """Take back the hosts that a profile set aside, and lift its halt.
+
+    Example: tw profile retry database
+    """
+    done = client().profiles.retry(name)
+    said = f"may be tried again on {', '.join(done.hosts)}" if done.hosts else "has not failed"
+    output.report(as_json, done, f"profile {name}: {said}")
 
 
 @app.command()

@@ -43,7 +43,8 @@ _WHY_CLOSED = """CASE
     WHEN EXISTS (SELECT FROM leftovers WHERE host = name AND may_run) THEN 'stopping old tasks'
     ELSE coalesce((
         SELECT CASE cause WHEN 'maintenance' THEN 'in maintenance' WHEN 'recall' THEN 'recalled'
-            WHEN 'profile' THEN 'held for its profile' ELSE 'being emptied' END
+            WHEN 'profile' THEN CASE phase WHEN 'closed' THEN 'set aside'
+                ELSE 'being given a profile' END ELSE 'being emptied' END
         FROM holds WHERE host = name AND phase != 'ended' AND phase != 'notice' ORDER BY id LIMIT 1
     ), '') END"""
 

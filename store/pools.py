@@ -185,7 +185,8 @@ def delete_entitlement(tx: Transaction, caller: Caller, name: str) -> None:
     # A later team of the same name inherits nothing.
     tx.execute("DELETE FROM secrets WHERE entitlement = %(name)s", name=name)
     tx.execute(
-        "UPDATE tokens SET revoked_at = %(now)s WHERE entitlement = %(name)s AND revoked_at IS NULL",
+        "UPDATE tokens SET revoked_at = %(now)s "
+        "WHERE entitlement = %(name)s AND revoked_at IS NULL",
         now=tx.now,
         name=name,
     )

@@ -1,13 +1,15 @@
 """Hosts on which a profile did not hold, and profiles that are halted for failing too often."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..planning import profiles
 from ..schemas.pool_steps import SWITCH_WAKE
 from . import hosts, pool_holds
 from .database import Transaction
+from .ownership import note_check_ins
 
-# The owner of the holds that set hosts aside. They never drain, so nothing wakes it.
+# The owner of the holds that set hosts aside.
 ASIDE = "profile/set_aside"
 
 
@@ -83,7 +85,25 @@ def forgive(tx: Transaction, profile: str) -> list[str]:
     users = users_of(tx, profile)
     tx.wake(SWITCH_WAKE, users)
     wake_waiting_jobs(tx, users)
+    note_check_ins(tx, failed, {})
     return failed
+
+
+def take_back(tx: Transaction, names: Collection[str], author: str) -> None:
+    """An operator has seen to these hosts: every profile may be tried on them again."""
+    hosts.lock_hosts(tx, names)
+    failed = tx.tuples(
+        "DELETE FROM profile_failures WHERE host = ANY(%(names)s) RETURNING host, profile",
+        names=list(names),
+    )
+    mended = sorted({host for host, _ in failed})
+    pool_holds.end(tx, mended, ASIDE)
+    for name in mended:
+        tx.record("profile.retried", f"took {name} back into use", author=author, host=name)
+    users = [user for profile in {each for _, each in failed} for user in users_of(tx, profile)]
+    tx.wake(SWITCH_WAKE, users)
+    wake_waiting_jobs(tx, users)
+    note_check_ins(tx, mended, {})
 
 
 def users_of(tx: Transaction, profile: str, *, lock: bool = False) -> list[str]:

@@ -77,6 +77,10 @@ def target_of(tx: Transaction, pool: str) -> Target:
 
 
 def review_for(database: Database, settings: Settings, given: SwitchInput) -> SwitchResult:
+    if f"{SWITCH_WAKE}/{given.pool}" == profile_failures.ASIDE:
+        # Whoever ends a hold may wake its owner, and this one is no pool.
+        database.run(wakes.drop, SWITCH_WAKE, given.pool)
+        return SwitchResult()
     stamp = database.run(wakes.begin_look, SWITCH_WAKE, given.pool)
     return database.run(_review, settings, given, stamp)
 
@@ -163,7 +167,8 @@ def _set_on_paper(tx: Transaction, target: Target, names: list[str]) -> None:
 def _carry_out(tx: Transaction, target: Target, steps: profiles.Steps) -> None:
     if steps.make_ready:
         tx.execute(
-            f"UPDATE hosts h SET ready = true, last_user = {hosts.USER} WHERE name = ANY(%(names)s)",
+            f"UPDATE hosts h SET ready = true, last_user = {hosts.USER} "
+            "WHERE name = ANY(%(names)s)",
             names=steps.make_ready,
         )
         hosts.wake_jobs_on(tx, steps.make_ready)

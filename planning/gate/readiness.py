@@ -60,7 +60,7 @@ def _why_unprepared(state: JobState, op: Operation, inputs: Inputs) -> str:
     if host.silent:
         state.look_within(1)
         return f"waits for {host.name}, which is not answering"
-    if not host.ready and not state.tasks[op.index].home:
+    if not host.ready and not state.spec.placement.whole_fleet:
         return f"waits for {host.name} to be set up with its profile"
     if needs_fetch(state, op):
         trouble = f"; the last try failed: {op.fetch_error}" if op.fetch_error else ""

@@ -65,6 +65,7 @@ class HostHold(Message):
     starts_at: datetime
     ends_at: datetime | None
     deadline: datetime | None
+    note: str = ""
 
 
 class HostUsage(Message):
@@ -84,6 +85,10 @@ class HostStatus(HostView):
     seen_at: datetime | None
     usage: HostUsage | None
     profile_fault: str
+    # Its profile went to a private copy of /proc/sys and /sys, as on a dev host.
+    profile_private: bool = False
+    # The switch that is under way, or why the last one failed.
+    switching: str = ""
     holds: list[HostHold]
     # Only those that the caller may see.
     tasks: list[HostTask]

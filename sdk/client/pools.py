@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from ...schemas.plan import Plan
 from ...schemas.views.common import Deleted
-from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
+from ...schemas.views.pools import (
+    EntitlementStatus,
+    EntitlementView,
+    LoanView,
+    ProfileStatus,
+    ProfileView,
+    Recalled,
+    Retried,
+)
 from .documents import AnyDocument, as_json
 from .transport import Resource, segment
 
@@ -19,6 +27,17 @@ class Entitlements(Resource):
     def apply(self, spec: AnyDocument) -> Plan:
         return self._api.post(Plan, "/entitlements", as_json(spec))
 
+    def loans(self, name: str) -> Iterator[LoanView]:
+        return self._api.pages(LoanView, f"/entitlements/{segment(name)}/loans")
+
+    def recall(
+        self, name: str, *, deadline: str | None = None, keep_for: str | None = None
+    ) -> Recalled:
+        """Both spans are written like `90s`."""
+        wish = {"deadline": deadline, "keep_for": keep_for}
+        body = {key: span for key, span in wish.items() if span is not None}
+        return self._api.post(Recalled, f"/entitlements/{segment(name)}/recall", body)
+
     def delete(self, name: str) -> Deleted:
         return self._api.call(Deleted, "DELETE", f"/entitlements/{segment(name)}")
 
@@ -32,6 +51,9 @@ class Profiles(Resource):
 
     def apply(self, spec: AnyDocument) -> Plan:
         return self._api.post(Plan, "/profiles", as_json(spec))
+
+    def retry(self, name: str) -> Retried:
+        return self._api.post(Retried, f"/profiles/{segment(name)}/retry")
 
     def delete(self, name: str) -> Deleted:
         return self._api.call(Deleted, "DELETE", f"/profiles/{segment(name)}")

@@ -13,6 +13,7 @@ from ...schemas.maintenance_steps import KIND
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
 from ...schemas.views.maintenance import DrainHosts, Extend, MaintenancePlan
+from .. import profile_failures
 from ..database import Transaction
 from . import record
 from .progress import Look
@@ -307,12 +308,13 @@ def drain(tx: Transaction, caller: Caller, wish: DrainHosts, settings: Settings)
 
 
 def undrain(tx: Transaction, caller: Caller, names: Collection[str], settings: Settings) -> None:
-    """Ends every drain of these hosts. Other holds on them stay."""
+    """Ends every drain of these hosts, and takes back those set aside. Other holds stay."""
     caller.require_fleet_operator("undrain a host")
     record.lock(tx)
     known = tx.values("SELECT name FROM hosts WHERE name = ANY(%(names)s)", names=list(names))
     if unknown := set(names) - set(known):
         raise BadInput(f"there is no host {record.name_some(unknown)}")
+    profile_failures.take_back(tx, names, caller.name)
     for name, drained in tx.tuples(
         "SELECT name, array_agg(host) FROM maintenances m JOIN maintenance_hosts t ON "
         "t.maintenance = name WHERE drain AND host = ANY(%(names)s) AND t.state = ANY(%(open)s) "

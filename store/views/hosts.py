@@ -5,6 +5,7 @@ from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.hosts import Failover, HostHold, HostStatus, HostTask, HostView
 from ..database import Transaction
+from . import switches
 from .paging import Page, Where, select, select_page
 from .tasks import TASK_JOINS
 
@@ -73,6 +74,11 @@ def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
     if not found:
         raise NotFound(f"there is no host {name}")
     host = found[0]
+    private = tx.value("SELECT private FROM host_setups WHERE host = %(name)s", name=name)
+    host.profile_private, host.switching = (
+        bool(private and host.profile),
+        switches.of_host(tx, name),
+    )
     holds = "SELECT * FROM holds WHERE host = %(name)s AND phase != 'ended' ORDER BY id"
     host.holds = select(tx, HostHold, holds, name=name)
     where = Where().given("p.host = {}", name).given("p.entitlement = {}", caller.entitlement)

@@ -4,9 +4,12 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
+from .. import profile_failures
 from ..database import Transaction
+from . import loans, switches
 from .paging import Page, Where, select, select_page
 
+_LATEST_LOANS = 20
 _ENTITLEMENT = """name, pool, shard, hosts_used, cpu_used, memory_used,
     spec ->> 'profile' AS profile, coalesce(spec -> 'quota', '{}') AS quota,
     coalesce((spec ->> 'opportunistic')::boolean, false) AS opportunistic,
@@ -39,6 +42,9 @@ def list_entitlements(
 def entitlement_status(tx: Transaction, caller: Caller, name: str) -> EntitlementStatus:
     caller.require_reader(name)
     for entitlement in select(tx, EntitlementStatus, _ENTITLEMENT_STATUS, name=name):
+        entitlement.switching = switches.of_pool(tx, entitlement.pool)
+        entitlement.host_hours = loans.host_hours(tx, name)
+        entitlement.loans = loans.list_loans(tx, caller, name, limit=_LATEST_LOANS).items
         return entitlement
     raise NotFound(f"there is no entitlement {name}")
 
@@ -55,5 +61,7 @@ def list_profiles(
 def profile_status(tx: Transaction, caller: Caller, name: str) -> ProfileStatus:
     caller.require_reader()
     for profile in select(tx, ProfileStatus, _PROFILE_STATUS, name=name, team=caller.entitlement):
+        failures = profile_failures.failures_of(tx, name)
+        profile.failures, profile.halted = failures.hosts, failures.halted
         return profile
     raise NotFound(f"there is no profile {name}")

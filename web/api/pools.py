@@ -9,10 +9,20 @@ from ...schemas.errors import BadInput
 from ...schemas.plan import Plan
 from ...schemas.pool import EntitlementSpec, ProfileSpec
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
-from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
-from ...store import pools
+from ...schemas.views.pools import (
+    EntitlementStatus,
+    EntitlementView,
+    LoanView,
+    ProfileStatus,
+    ProfileView,
+    Recall,
+    Recalled,
+    Retried,
+)
+from ...store import loans, pools
+from ...store.views import loans as loan_views
 from ...store.views import pools as views
-from .common import PAGED, AfterName, Limit, NamePath, SessionDep
+from .common import PAGED, AfterName, AfterNumber, Limit, NamePath, SessionDep
 
 router = APIRouter(tags=["entitlements and profiles"])
 
@@ -47,6 +57,29 @@ async def entitlement_status(session: SessionDep, entitlement: NamePath) -> Enti
     return await session.read(views.entitlement_status, entitlement)
 
 
+@router.get("/entitlements/{entitlement}/loans", responses=PAGED)
+async def list_loans(
+    session: SessionDep,
+    entitlement: NamePath,
+    after: AfterNumber = None,
+    limit: Limit = DEFAULT_PAGE,
+) -> list[LoanView]:
+    """What it has lent and borrowed, the latest first."""
+    return await session.page(loan_views.list_loans, entitlement, after=after, limit=limit)
+
+
+@router.post("/entitlements/{entitlement}/recall")
+async def recall_hosts(
+    session: SessionDep, entitlement: NamePath, wish: Recall | None = None
+) -> Recalled:
+    """Recalls what it has lent or, if it is opportunistic, what it has borrowed."""
+    wish = wish or Recall()
+    hosts = await session.change(
+        loans.recall_all, entitlement, within=wish.deadline, keep_for=wish.keep_for
+    )
+    return Recalled(entitlement=entitlement, hosts=hosts)
+
+
 @router.delete("/entitlements/{entitlement}")
 async def delete_entitlement(session: SessionDep, entitlement: NamePath) -> Deleted:
     """Only one without jobs. Its secrets are deleted and its tokens revoked."""
@@ -70,6 +103,12 @@ async def apply_profile(session: SessionDep, document: DocumentBody) -> Plan:
 @router.get("/profiles/{profile}")
 async def profile_status(session: SessionDep, profile: NamePath) -> ProfileStatus:
     return await session.read(views.profile_status, profile)
+
+
+@router.post("/profiles/{profile}/retry")
+async def retry_profile(session: SessionDep, profile: NamePath) -> Retried:
+    """Takes back the hosts that it set aside, and lifts its halt."""
+    return Retried(profile=profile, hosts=await session.change(pools.retry_profile, profile))
 
 
 @router.delete("/profiles/{profile}")
