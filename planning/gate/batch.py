@@ -55,6 +55,8 @@ def reopen_finished(state: JobState) -> None:
     )
     for task in state.regular():
         if task.generation < state.job.restart_before and not state.is_live(task):
+            if task.outcome:
+                task.not_before = 0  # The wait before a retry ends with its run.
             task.outcome, task.failures, task.has_run = None, 0, False
         elif gang_restarts and task.outcome == "succeeded":
             task.outcome = None
