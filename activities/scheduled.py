@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..schemas import scheduled
 from ..schemas.access import SYSTEM
 from ..schemas.errors import Unavailable
 from ..schemas.job import PrometheusMetric
-from ..store import autoscaling, metrics, rebalancing, schedules, swaps
+from ..store import autoscaling, metrics, peaks, rebalancing, schedules, swaps
 from . import prometheus
 from .context import Control, attended
 
@@ -22,6 +23,17 @@ log = logging.getLogger(__name__)
 
 _JOBS_PER_PAGE = 100
 _LONGEST_CONFIRMATION = 60.0
+
+
+@contextmanager
+def _contained(what: str) -> Iterator[None]:
+    """One job's fault must not freeze the others' counts."""
+    try:
+        yield
+    except Unavailable:
+        raise
+    except Exception:
+        log.exception("cannot %s", what)
 
 
 class Scheduled:
@@ -54,14 +66,14 @@ class Scheduled:
         answers = dict(zip(queries, readings, strict=True))
         for name, query in jobs:
             queried = (query, answers[query]) if query else None
-            try:
+            with _contained(f"autoscale job {name}"):
                 await self._database.call(autoscaling.scale, self._settings, name, queried)
-            except Unavailable:
-                raise
-            except Exception:
-                # One job's fault must not freeze the others' counts.
-                log.exception("cannot autoscale job %s", name)
-        return scheduled.ScaledPage(next=jobs[-1][0] if len(jobs) == _JOBS_PER_PAGE else None)
+        if len(jobs) == _JOBS_PER_PAGE:
+            return scheduled.ScaledPage(next=jobs[-1][0])
+        for pool in await self._database.call(peaks.pools_expecting):
+            with _contained(f"recall hosts for {pool}"):
+                await self._database.call(peaks.prepare, pool, autoscaling.AUTHOR)
+        return scheduled.ScaledPage()
 
     async def _ask(self, urls: dict[str, str], metric: PrometheusMetric) -> Reading | str:
         source = metric.prometheus

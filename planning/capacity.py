@@ -6,7 +6,7 @@ whose `staying` says where its tasks are now. Leave system jobs out.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import count
 
@@ -185,6 +185,35 @@ def worst_domain_loss(hosts: Iterable[Host], jobs: Mapping[str, Demand]) -> Doma
     return DomainLoss(
         *worst, len(lost), len(left), _total(map(_size, left)), spare, displaced, unplaced
     )
+
+
+def empty_hosts_needed(
+    hosts: Iterable[Host], away: Collection[str], growth: Mapping[str, Demand]
+) -> int:
+    """How many of one pool's idle or lent hosts, `away`, its jobs need for `count` more tasks."""
+    fleet, taken = Fleet(), set()
+    fleet.update(
+        replace(
+            h,
+            user=None,
+            lender=None,
+            closed="",
+            gpus_used=(0,) * len(h.gpus_used),
+            cpu_used=0,
+            memory_used=0,
+            disk_used=0,
+        )
+        if h.name in away
+        else h
+        for h in hosts
+    )
+    for _, job in _largest_first(growth):
+        # Spreading is no reason to evict a borrower.
+        demand = replace(job, spread=(), claimable=None)
+        if choices := allocate(fleet, demand).choices:
+            fleet.take(demand, choices)
+            taken |= {choice.host for choice in choices if choice.host in away}
+    return len(taken)
 
 
 def what_if(

@@ -8,7 +8,7 @@ from ..schemas.job import JobSpec, PrometheusMetric, PushedMetric
 from ..schemas.settings import Settings
 from ..schemas.tables.elastic import Autoscaler
 from ..schemas.tables.jobs import Job
-from . import metrics
+from . import metrics, peaks
 from .database import Transaction
 from .jobs import commit_change, spec_of
 
@@ -97,11 +97,14 @@ def scale(
     tx.insert("scaling_points", [point], "ON CONFLICT DO NOTHING")
     last.count, last.reason, last.state = decision.count, decision.reason, asdict(decision.state)
     last.demand, last.decided_at = demand, tx.now
+    notice = peaks.notice_needed(tx, settings, job.entitlement)
+    last.peak = (
+        peak_count(policy, history, tx.now, notice, power_domains=domains) if notice else None
+    )
     tx.save(last)
     if changed:
         job.count = decision.count
         commit_change(tx, job, AUTHOR, "job.autoscaled", decision.reason)
-    _prepare_for_peak(tx, settings, job, spec, policy, history, domains)
 
 
 def _skewed_by(tx: Transaction, settings: Settings, job: Job, spec: JobSpec) -> str:
@@ -146,24 +149,13 @@ def power_domains(tx: Transaction, spec: JobSpec) -> int:
     return 2 if elsewhere else 1
 
 
-def _prepare_for_peak(
-    tx: Transaction,
-    settings: Settings,
-    job: Job,
-    spec: JobSpec,
-    policy: Policy,
-    history: History,
-    domains: int,
-) -> None:
-    return
-
-
 def forget_old(tx: Transaction) -> None:
     tx.skip_flush_to_disk()
     oldest = tx.now - HISTORY_SPAN
     tx.execute("DELETE FROM demand_slots WHERE slot < %(slot)s", slot=int(oldest // FINEST_STEP))
     tx.execute(
-        "DELETE FROM scaling_points WHERE at < CASE WHEN lasting THEN %(oldest)s ELSE %(detail)s END",
+        "DELETE FROM scaling_points "
+        "WHERE at < CASE WHEN lasting THEN %(oldest)s ELSE %(detail)s END",
         oldest=oldest,
         detail=tx.now - DETAIL_SPAN,
     )

@@ -70,9 +70,10 @@ class FleetCache:
         fleet.remove([row[0] for row in rows if row[-2] == "retired" and row[0] in fleet])
 
 
-def read_hosts(tx: Transaction, condition: str) -> list[Host]:
+def read_hosts(tx: Transaction, condition: str, **parameters: Any) -> list[Host]:
     """The hosts `h` that meet an SQL condition, past the cache."""
-    return [_host(row) for row in tx.tuples(f"{_SELECT} WHERE {condition} ORDER BY name")]
+    rows = tx.tuples(f"{_SELECT} WHERE {condition} ORDER BY name", **parameters)
+    return [_host(row) for row in rows]
 
 
 def _host(row: tuple[Any, ...]) -> Host:

@@ -1,8 +1,11 @@
 """The region's jobs and entitlements, as the rebalancer and the capacity report read them."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from ..planning.accounts import EntitlementAccount
+from ..planning.allocator import Demand
+from ..planning.gate.room import shape_of
 from ..schemas.job import JobSpec
 from ..schemas.pool import EntitlementSpec
 from .database import Transaction
@@ -27,6 +30,23 @@ class PlacedJob:
     @property
     def fixed_ports(self) -> list[int]:
         return [port for port in self.spec.ports.values() if port != "auto"]
+
+    def demand(self, places: Counter[str]) -> Demand:
+        """For as many tasks as it has on these hosts."""
+        rules = self.spec.placement
+        return Demand(
+            shape=shape_of(self.spec),
+            count=places.total(),
+            pool=self.pool.spec.name,
+            claimable=self.pool.claimable,
+            opportunistic=self.pool.spec.opportunistic,
+            driver=self.spec.driver,
+            require=self.require,
+            spread=rules.spread,
+            max_per_host=1 if self.fixed_ports else rules.max_per_host,
+            max_per_rack=rules.max_per_rack,
+            staying=places,
+        )
 
 
 def entitlements(tx: Transaction) -> dict[str, EntitlementAccount]:

@@ -49,6 +49,8 @@ class Autoscaler(SQLModel, table=True):
     reason: str = c.words()
     demand: float | None = c.optional(Double)
     decided_at: float = c.real()
+    # Where its pool lends: the count that the forecast calls for before a recall could finish.
+    peak: int | None = c.optional(BigInteger)
     # A `planning.autoscale.State`.
     state: dict[str, Any] = c.mapping()
 

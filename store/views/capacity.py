@@ -8,7 +8,6 @@ from typing import Any
 from ...planning import capacity
 from ...planning.accounts import EntitlementAccount
 from ...planning.allocator import Demand, Host
-from ...planning.gate.room import shape_of
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.capacity import Capacity, HostType, WhatIf
@@ -53,7 +52,7 @@ def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> S
     ):
         places.setdefault(job, Counter())[host] = tasks
     jobs = {
-        name: _demand(job, places[name])
+        name: job.demand(places[name])
         for name, job in workload.placed_jobs(tx, accounts).items()
         if name in places and only in (None, job.spec.entitlement)
     }
@@ -74,23 +73,6 @@ def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> S
         watts={name: (idle, peak) for name, idle, peak in watts},
         cpu_measured=dict(measured),
         loans={(lender, borrower): count for lender, borrower, count in loans},
-    )
-
-
-def _demand(job: workload.PlacedJob, places: Counter[str]) -> Demand:
-    rules = job.spec.placement
-    return Demand(
-        shape=shape_of(job.spec),
-        count=places.total(),
-        pool=job.pool.spec.name,
-        claimable=job.pool.claimable,
-        opportunistic=job.pool.spec.opportunistic,
-        driver=job.spec.driver,
-        require=job.require,
-        spread=rules.spread,
-        max_per_host=1 if job.fixed_ports else rules.max_per_host,
-        max_per_rack=rules.max_per_rack,
-        staying=places,
     )
 
 

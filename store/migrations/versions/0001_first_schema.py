@@ -81,6 +81,7 @@ def _create_tables() -> None:
         sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
         sa.Column("demand", sa.Double(), nullable=True),
         sa.Column("decided_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("peak", sa.BigInteger(), nullable=True),
         sa.Column("state", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
         sa.PrimaryKeyConstraint("job"),
     )
