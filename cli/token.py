@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from . import output
-from .common import Json, client, group, seconds
+from .common import Json, client, group
 
 app = group("Create, list and revoke tokens.")
 
@@ -19,8 +19,8 @@ def create(
     host: Annotated[str | None, typer.Option(help="For the role host: which one.")] = None,
     name: Annotated[str | None, typer.Option(help="Shown as the author of changes.")] = None,
     expires_in: Annotated[
-        float | None,
-        typer.Option(parser=seconds, metavar="DURATION", help="Such as 30d. Default: never."),
+        str | None,
+        typer.Option(metavar="DURATION", help="Such as 30d. Default: never."),
     ] = None,
     as_json: Json = False,
 ) -> None:
