@@ -8,8 +8,10 @@ from .context import Control
 from .gate import Gate
 from .maintenance import Maintenances
 from .pools import Pools
+from .regions import Regions
 from .rollouts import Rollouts
 from .scheduled import Scheduled
+from .shards import Migrations
 
 
 def shard_activities(control: Control) -> list[Callable[..., Any]]:
@@ -23,6 +25,8 @@ def main_activities(control: Control) -> list[Callable[..., Any]]:
         rollouts.submit,
         rollouts.check,
         rollouts.steer,
+        Migrations(control).hand_over,
+        Regions(control).advance,
         Pools(control).review_profiles,
         Pools(control).review_loans,
         *Scheduled(control).activities(),

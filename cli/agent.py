@@ -26,6 +26,9 @@ def agent(
     token: Annotated[
         str | None, _setting("TW_TOKEN", "The host's token. Other users can read a flag.")
     ] = None,
+    join_token: Annotated[
+        str | None, _setting("TW_JOIN_TOKEN", "Join with this, and keep the host's own token.")
+    ] = None,
     temporal_address: Annotated[
         str | None, _setting("TW_TEMPORAL_ADDRESS", "Gateways, if not on the servers' machines.")
     ] = None,
@@ -70,6 +73,7 @@ def agent(
     flags = {
         "TW_URL": url,
         "TW_TOKEN": token,
+        "TW_JOIN_TOKEN": join_token,
         "TW_TEMPORAL_ADDRESS": temporal_address,
         "TW_CA_FILE": ca_file,
         "TW_AGENT_NAME": name,

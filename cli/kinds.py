@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..schemas.errors import BadInput
 from .common import client
 from .job_progress import describe_submission, watch_rollout
 from .maintenance_progress import describe, watch_maintenance
 from .progress import Watched
+from .region import watch_regions
 
 if TYPE_CHECKING:
     from ..schemas.plan import Plan
@@ -33,9 +35,19 @@ class Kind:
 
 
 def _job(spec: Any, if_revision: int | None) -> Applied:
+    if spec.regions:
+        return _globally(spec, if_revision)
     submission = client().jobs.apply(spec, if_revision=if_revision)
     result = submission.model_dump(mode="json")
     return Applied(describe_submission(submission), result, watch_rollout(submission))
+
+
+def _globally(spec: Any, if_revision: int | None) -> Applied:
+    if if_revision is not None:
+        raise BadInput("--if-revision cannot be used with `regions`: each has its own revisions")
+    begun = client().regions.apply(spec)
+    order = ", then ".join(leg.region for leg in begun.regions)
+    return Applied(f"rolls out in {order}", begun.model_dump(mode="json"), watch_regions(begun))
 
 
 def _maintenance(spec: Any, _: int | None) -> Applied:

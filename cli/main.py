@@ -24,12 +24,14 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "secret": ("secret:app",),
     "host": ("host:app", "maintenance:host_app"),
     "maintenance": ("maintenance:app",),
-    "entitlement": ("entitlement:app",),
+    "entitlement": ("entitlement:app", "shard:entitlement_commands"),
     "profile": ("profile:app",),
     "metric": ("metric:app",),
     "capacity": ("capacity:capacity",),
     "rebalance": ("rebalance:rebalance",),
     "power": ("rebalance:power",),
+    "shard": ("shard:app",),
+    "region": ("region:app",),
     "token": ("token:app",),
     "demo": ("demo:demo",),
     "dev": ("dev:app",),
@@ -38,6 +40,8 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "agent": ("agent:agent",),
     "controller": ("controller:controller",),
     "migrate": ("processes:migrate",),
+    "bootstrap": ("install:bootstrap",),
+    "health": ("install:health",),
 }
 _HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 

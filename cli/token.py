@@ -9,7 +9,7 @@ from .common import Json, client, group
 
 app = group("Create, list and revoke tokens.")
 
-_ROLES = "admin, operator, reader, controller or host."
+_ROLES = "admin, operator, reader, controller, host, or join (lets new hosts in, for an hour)."
 
 
 @app.command()

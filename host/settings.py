@@ -18,6 +18,7 @@ from ..schemas.inventory import HostFacts
 from .containers.settings import ContainerSettings
 
 DEFAULT_FOLDER = "/var/lib/opentwine-agent"
+TOKEN_FILE = "token"
 # Where the systemd unit keeps the token.
 _CONFIGURATION = Path("/etc/opentwine")
 
@@ -80,6 +81,8 @@ def _facts(env: Mapping[str, str], flags: Mapping[str, Any]) -> HostFacts:
 class AgentSettings:
     urls: list[str]
     token: str = field(repr=False)
+    # Exchanged at the first start for a token, which the folder then keeps.
+    join_token: str = field(repr=False)
     # Empty: each server's own machine, at the port that enrolment tells.
     gateways: list[str]
     ca_file: Path | None
@@ -102,9 +105,9 @@ class AgentSettings:
     def read(cls, variables: Mapping[str, str], facts: Mapping[str, Any] | None = None) -> Self:
         env = {name: value.strip() for name, value in variables.items() if value.strip()}
         dev = _switch(env, "TW_AGENT_DEV")
-        token = env.get("TW_TOKEN", "")
-        if not (token.isascii() and token.isprintable()):
-            raise BadInput("TW_TOKEN holds characters that no token has")
+        for name in ("TW_TOKEN", "TW_JOIN_TOKEN"):
+            if not (env.get(name, "").isascii() and env.get(name, "").isprintable()):
+                raise BadInput(f"{name} holds characters that no token has")
         folder = Path(env.get("TW_AGENT_DIR", DEFAULT_FOLDER)).resolve()
         logins = _path(env, "TW_AGENT_REGISTRY_AUTH")
         containers = ContainerSettings(
@@ -120,7 +123,8 @@ class AgentSettings:
             raise BadInput(f"TW_AGENT_REBOOT_COMMAND: {error}") from None
         return cls(
             urls=server_urls(env.get("TW_URL", "")),
-            token=token,
+            token=env.get("TW_TOKEN", ""),
+            join_token=env.get("TW_JOIN_TOKEN", ""),
             gateways=_listed(env.get("TW_TEMPORAL_ADDRESS", "")),
             ca_file=_path(env, "TW_CA_FILE"),
             folder=folder,
@@ -138,10 +142,10 @@ class AgentSettings:
     def require_server(self) -> None:
         if not self.urls:
             raise BadInput("the agent needs a server's address: set TW_URL or pass --url")
-        if not self.token:
+        if not (self.token or self.join_token or (self.folder / TOKEN_FILE).exists()):
             raise BadInput(
                 "the agent needs its token in TW_TOKEN: make one with "
-                f"`tw token create --role host --host {self.facts.name}`"
+                f"`tw token create --role host --host {self.facts.name}`, or pass --join-token"
             )
 
     def process_owner(self) -> tuple[int, int]:

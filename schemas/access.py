@@ -5,7 +5,7 @@ from typing import Literal
 
 from .errors import Forbidden
 
-Role = Literal["admin", "operator", "reader", "controller", "host"]
+Role = Literal["admin", "operator", "reader", "controller", "host", "join"]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from .units import Name, Text
 PROTOCOL = 1
 
 ENROL_PATH = "/api/v1/agent/enrol"  # Enrolment -> Enrolled; 409 if another agent has the name
+JOIN_PATH = "/api/v1/agent/join"  # Join -> Joined, with a join token; 409 if the name is taken
 HEARTBEAT_PATH = "/api/v1/agent/heartbeat"  # Heartbeat -> HeartbeatReply
 LAUNCHES_PATH = "/api/v1/agent/launches"  # LaunchRequest -> Launches
 ENDPOINTS_PATH = "/api/v1/agent/endpoints"  # EndpointsWatch -> EndpointsUpdate; blocks up to 30 s
@@ -24,6 +25,16 @@ Int64 = Annotated[int, Field(ge=0, lt=2**63)]
 # backoff: crashed or could not start; the agent will try again. Never for batch tasks.
 # exited: final. No process of this or an older attempt of the slot is left, and none will start.
 AttemptState = Literal["preparing", "running", "backoff", "stopping", "exited"]
+
+
+class Join(Message):
+    host: Name
+    # Made by the agent, which has saved it already: a lost answer then costs nothing.
+    token: str = Field(repr=False)
+
+
+class Joined(Message):
+    host: str
 
 
 class Enrolment(Message):

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from pydantic import SecretStr
+from pydantic import Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from .units import Duration
+from .units import MIB, Bytes, Duration, Name
 
 
 class Settings(BaseSettings):
@@ -15,7 +15,7 @@ class Settings(BaseSettings):
 
     database_url: str
     database_connections: int = 16
-    region: str = "local"
+    region: Name = "local"
     # Encrypts secrets and signs task tokens and sessions. The same on every server.
     secret_key: SecretStr | None = None
 
@@ -35,6 +35,13 @@ class Settings(BaseSettings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_plaintext: bool = False
+    max_request_size: Bytes = 16 * MIB
+    # For each token on each server. 0: no limit.
+    requests_per_second: int = Field(default=1000, ge=0)
+
+    keep_events: Duration = 90 * 86_400.0
+    # Exited attempts, submissions, ended holds and old global rollouts.
+    keep_history: Duration = 7 * 86_400.0
 
     heartbeat_interval: Duration = 5.0
     suspect_after: Duration = 20.0

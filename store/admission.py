@@ -11,6 +11,11 @@ from .jobs import spec_of
 
 def admit(tx: Transaction, caller: Caller, spec: JobSpec, job: Job | None) -> None:
     caller.require_manager(spec.entitlement)
+    if spec.regions:
+        raise BadInput(
+            f"job {spec.name} has `regions`, and JobRollout changes this region alone. "
+            "Use `tw apply`, or POST /api/v1/global-rollouts"
+        )
     if spec.host_mounts or spec.placement.whole_fleet:
         caller.require_admin("run a job on the whole fleet or mount a host's folders")
     entitlement = tx.get(Entitlement, spec.entitlement)

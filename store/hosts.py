@@ -192,7 +192,7 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
         )
     tx.insert("hosts", [_new_row(facts)], "ON CONFLICT DO NOTHING")
     host = require_host(tx, facts.name, lock=True)
-    if host.agent_id not in (None, enrolment.agent_id) and not _may_change_agent(tx, host):
+    if host.agent_id not in (None, enrolment.agent_id) and not may_change_agent(tx, host):
         raise Conflict(
             f"another agent has the name {host.name}. If that machine is gone for good, wait until "
             f"it is lost and run `tw host fence {host.name}`"
@@ -216,7 +216,7 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
     _revise(tx, host, said)
 
 
-def _may_change_agent(tx: Transaction, host: Host) -> bool:
+def may_change_agent(tx: Transaction, host: Host) -> bool:
     """Only where the earlier agent's tasks are known not to run."""
     if host.fenced or host.state == "retired":
         return True

@@ -150,9 +150,10 @@ def apply_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) ->
     plan = plan_entitlement(tx, caller, spec)
     if plan.action == "none":
         return plan
-    entitlement = present or Entitlement(name=spec.name, pool="", shard=shards.least_loaded(tx))
+    entitlement = present or Entitlement(name=spec.name, pool="")
     before = EntitlementSpec.model_validate(present.spec) if present else spec
     entitlement.spec, entitlement.pool = spec.document(), spec.share or spec.name
+    shards.assign(tx, entitlement)
     tx.save(entitlement)
     _record(tx, caller, plan, entitlement=spec.name)
     _give_up_spares(tx, spec.name, _beyond_quota(tx, spec))

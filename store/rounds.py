@@ -10,7 +10,7 @@ from ..planning.reservation import PartlyPlaced, reserve_room
 from ..schemas.control import RoundInput, RoundResult, Shard
 from ..schemas.settings import Settings
 from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
-from . import pool_room, wakes
+from . import pool_room, shards, wakes
 from .database import Database, Transaction
 from .fleet_cache import FleetCache
 from .job_state import StoredJob
@@ -85,9 +85,9 @@ def allocate_for(
 def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput) -> int:
     stored = StoredJob(tx, given.job, settings.suspect_after)
     books = StoredBooks(tx, cache, given.job)
-    books.lock_entitlements(stored.state.pools)
     if _moved_to(tx, given):
         return 0
+    books.lock_entitlements(stored.state.pools)
     placed = reserve_room(stored.state, books)
     stored.save(books)
     return placed
@@ -117,7 +117,8 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
 
 
 def _moved_to(tx: Transaction, given: RoundInput) -> Shard | None:
-    """Where the job belongs, if that is not where this round runs."""
+    """Where the job belongs, if that is not where this round runs. Holds until the commit."""
+    shards.hold_lease(tx, given.job)
     name, epoch = tx.tuples(
         "SELECT e.shard, e.shard_epoch FROM jobs j JOIN entitlements e ON e.name = j.entitlement "
         "WHERE j.name = %(job)s",

@@ -32,20 +32,31 @@ def _label(secret: Secret) -> bytes:
     return f"{secret.entitlement}/{secret.name}/{secret.version}".encode()
 
 
+def seal(key: SecretStr | None, label: bytes, value: str) -> str:
+    nonce = os.urandom(_NONCE_BYTES)
+    sealed = _cipher(key).encrypt(nonce, value.encode(errors="replace"), label)
+    return base64.b64encode(nonce + sealed).decode()
+
+
+def unseal(key: SecretStr | None, label: bytes, text: str) -> str | None:
+    """None if it was sealed with another key or label."""
+    sealed = base64.b64decode(text)
+    try:
+        return _cipher(key).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], label).decode()
+    except InvalidTag:
+        return None
+
+
 def read_secret(
     tx: Transaction, key: SecretStr | None, entitlement: str, name: str, version: int
 ) -> str:
     secret = tx.get(Secret, (entitlement, name, version))
     if secret is None:
         raise NotFound(f"the secret {name} of entitlement {entitlement} has been deleted")
-    sealed = base64.b64decode(secret.sealed)
-    try:
-        value = _cipher(key).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], _label(secret))
-    except InvalidTag:
-        raise Unavailable(
-            f"TW_SECRET_KEY is not the key that the secret {name} was set with"
-        ) from None
-    return value.decode()
+    value = unseal(key, _label(secret), secret.sealed)
+    if value is None:
+        raise Unavailable(f"TW_SECRET_KEY is not the key that the secret {name} was set with")
+    return value
 
 
 def set_secret(
@@ -68,9 +79,7 @@ def set_secret(
     secret = Secret(
         entitlement=entitlement, name=name, version=(latest or 0) + 1, sealed="", author=caller.name
     )
-    nonce = os.urandom(_NONCE_BYTES)
-    sealed = _cipher(key).encrypt(nonce, value.encode(errors="replace"), _label(secret))
-    secret.sealed = base64.b64encode(nonce + sealed).decode()
+    secret.sealed = seal(key, _label(secret), value)
     tx.save(secret)
     tx.record("secret.set", f"set the secret {name}", author=caller.name, entitlement=entitlement)
     return [rollouts.renew(tx, caller, job, f"the secret {name} changed") for job in users]

@@ -12,10 +12,11 @@ from ..schemas.tables.control import Token
 from .database import Transaction
 
 REVOKED_CHANNEL = "opentwine_revoked"
-_FORM = re.compile(r"twt_([0-9a-f]{12})_([0-9a-f]{48})")
+_JOIN_LIFETIME, _LONGEST_JOIN = 3600.0, 86_400.0
+FORM = re.compile(r"twt_([0-9a-f]{12})_([0-9a-f]{48})")
 
 
-def _hash(secret: str) -> str:
+def hash_secret(secret: str) -> str:
     # The secret is 192 random bits, so a slow hash would add nothing.
     return hashlib.sha256(secret.encode()).hexdigest()
 
@@ -32,12 +33,14 @@ def create_token(
 ) -> str:
     if (role == "host") != (host is not None):
         raise BadInput("a host's token needs a host, and no other role takes one")
-    if entitlement and role in ("admin", "host"):
+    if entitlement and role in ("admin", "host", "join"):
         raise BadInput(f"the role {role} cannot be limited to an entitlement")
+    if role == "join" and (lifetime := lifetime or _JOIN_LIFETIME) > _LONGEST_JOIN:
+        raise BadInput("a join token lasts a day at most")
     token_id, secret = secrets.token_hex(6), secrets.token_hex(24)
     token = Token(
         id=token_id,
-        secret_hash=_hash(secret),
+        secret_hash=hash_secret(secret),
         name=name or f"{host or entitlement or role}-{token_id[:4]}",
         role=role,
         entitlement=entitlement,
@@ -66,11 +69,14 @@ def revoke_token(tx: Transaction, token_id: str, author: str) -> None:
         tx.record("token.revoked", f"revoked the token {token.name}", author=author)
 
 
-def authenticate(tx: Transaction, bearer: str) -> Caller:
-    match = _FORM.fullmatch(bearer.strip())
+def authenticate(tx: Transaction, bearer: str, *, joining: bool = False) -> Caller:
+    match = FORM.fullmatch(bearer.strip())
     token = tx.get(Token, match[1]) if match else None
-    if not match or not token or not hmac.compare_digest(token.secret_hash, _hash(match[2])):
+    if not match or not token or not hmac.compare_digest(token.secret_hash, hash_secret(match[2])):
         raise Unauthenticated("the token is not known here")
+    if (token.role == "join") != joining:
+        wrong = "this is not a join token" if joining else "a join token only lets a host join"
+        raise Unauthenticated(f"{wrong}: `tw agent --join-token`")
     return _caller(tx, token)
 
 

@@ -26,6 +26,8 @@ class Due:
     workflow_id: str | None
     # A rollout that is over: its workflow is told so, but not started for that.
     over: bool
+    # It was signalled before, and no workflow has looked since.
+    unanswered: bool
 
 
 def claim_due(tx: Transaction, shard: str) -> list[Due]:
@@ -34,7 +36,8 @@ def claim_due(tx: Transaction, shard: str) -> list[Due]:
     rows = tx.tuples(
         """WITH claimed AS (
             SELECT w.kind, w.key, e.shard, e.shard_epoch, r.workflow_id,
-                w.kind = 'rollout' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS over
+                w.kind = 'rollout' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS over,
+                w.signalled
             FROM wakes w
             LEFT JOIN jobs j ON w.kind = 'job' AND j.name = w.key
             LEFT JOIN entitlements e ON e.name = j.entitlement

@@ -3,10 +3,12 @@
 from fastapi import FastAPI
 
 from .. import __version__
-from . import agents, api
+from . import agents, api, joining
 from .context import Services, ServicesDep
 from .errors import handle_errors
 from .heartbeats import HeartbeatDesk
+from .limits import Limits
+from .monitoring import Monitor
 
 
 def make_app(services: Services, heartbeats: HeartbeatDesk) -> FastAPI:
@@ -14,7 +16,11 @@ def make_app(services: Services, heartbeats: HeartbeatDesk) -> FastAPI:
     app = FastAPI(title="OpenTwine", version=__version__, docs_url=None, redoc_url=None)
     app.state.services, app.state.heartbeats = services, heartbeats
     handle_errors(app)
+    monitor = Monitor(services)
+    app.add_middleware(Limits, services.settings, monitor.responses)
+    app.add_api_route("/metrics", monitor.metrics, include_in_schema=False)
     app.include_router(agents.router)
+    app.include_router(joining.router)
     app.include_router(api.router)
     app.add_api_route("/healthz", healthz, include_in_schema=False)
     return app

@@ -22,12 +22,14 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 from ..activities.host import host_activities
 from ..host.folder import AgentFolder, describe
 from ..host.health import authority
+from ..host.joining import with_token
 from ..host.link import RETRY_PAUSE, ServerLink, http_client, posting_with
 from ..host.machine import Machine
 from ..host.settings import AgentSettings
 from ..schemas.agent_api import Enrolled
 from ..schemas.errors import BadInput, Refusal
 from ..schemas.names import host_queue
+from .logs import configure_logs
 
 log = logging.getLogger("opentwine.agent")
 
@@ -112,6 +114,7 @@ async def serve(settings: AgentSettings) -> None:
     folder.open()
     with contextlib.closing(folder):
         async with http_client(settings.urls, settings.ca_file) as http:
+            settings = await with_token(settings, posting_with(http))
             link = ServerLink(posting_with(http), settings.urls, settings.token)
             machine = Machine(settings, folder, link)
             await machine.resume()
@@ -133,8 +136,7 @@ async def serve(settings: AgentSettings) -> None:
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
     """Ends the process, without waiting for long polls that are still open."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("httpx").setLevel(logging.WARNING)
+    configure_logs(os.environ)
     # Each task takes a few descriptors here, and inherits this limit.
     files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(ceiling, 2**16)), ceiling))

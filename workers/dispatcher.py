@@ -8,6 +8,7 @@ from datetime import timedelta
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..activities.shards import end_stray, find_stray
 from ..schemas import names, rollout
 from ..schemas.control import JobControlInput
 from ..store import shards, wakes
@@ -66,6 +67,11 @@ class Dispatcher:
                 await handle.signal(names.LOOK_SIGNAL, rpc_timeout=_CALL)
                 await self._database.call(wakes.drop, due.kind, due.key)
                 return
+            if due.kind == "job" and due.unanswered:
+                # Its workflow may be left on the queue of a shard that has died.
+                stray = await find_stray(self._temporal, due.key, self._shard)
+                if stray:
+                    await end_stray(self._temporal, stray)
             await self._temporal.start_workflow(
                 target.workflow,
                 target.argument,

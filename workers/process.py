@@ -1,31 +1,29 @@
-"""What the server and the scheduler do alike: read settings, connect, and run until told to stop."""
+"""What the server and the scheduler do alike: connect, and run until told to stop."""
 
 import asyncio
 import logging
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.runtime import MetricBuffer
+from temporalio.service import RPCError, RPCStatusCode
 
-from ..schemas.errors import BadInput, Refusal, Unavailable
+from ..schemas.errors import BadInput, Conflict, Refusal, Unavailable
 from ..schemas.settings import Settings
 from ..store import migrate
 from ..store.database import Database
+from .logs import configure_logs, temporal_runtime
+from .settings import read_settings
 
 log = logging.getLogger(__name__)
-
-
-def read_settings() -> Settings:
-    try:
-        return Settings()
-    except ValidationError as error:
-        problems = (f"TW_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors())
-        raise BadInput("; ".join(problems)) from None
 
 
 async def open_database(settings: Settings) -> Database:
@@ -41,8 +39,11 @@ async def open_database(settings: Settings) -> Database:
             return database
 
 
-async def connect_temporal(settings: Settings, *, lazy: bool = False) -> Client:
+async def connect_temporal(
+    settings: Settings, *, lazy: bool = False, measurements: MetricBuffer | None = None
+) -> Client:
     api_key = settings.temporal_api_key
+    runtime = temporal_runtime(measurements) if measurements else None
     while True:
         try:
             return await Client.connect(
@@ -52,16 +53,45 @@ async def connect_temporal(settings: Settings, *, lazy: bool = False) -> Client:
                 tls=_temporal_tls(settings),
                 data_converter=pydantic_data_converter,
                 lazy=lazy,
+                runtime=runtime,
             )
         except RuntimeError as error:
             log.warning("waiting for Temporal at %s: %s", settings.temporal_server, error)
             await asyncio.sleep(0.5)
 
 
+async def require_namespace(temporal: Client, settings: Settings) -> None:
+    """Waits for Temporal to answer."""
+    name, address = settings.temporal_namespace, settings.temporal_server
+    while True:
+        try:
+            await temporal.workflow_service.describe_namespace(
+                DescribeNamespaceRequest(namespace=name), timeout=timedelta(seconds=5)
+            )
+        except (RPCError, RuntimeError) as error:
+            status = getattr(error, "status", None)
+            if status == RPCStatusCode.NOT_FOUND:
+                raise Conflict(
+                    f"Temporal at {address} has no namespace {name}: set TW_TEMPORAL_NAMESPACE, "
+                    f"or run `temporal operator namespace create --namespace {name}`"
+                ) from None
+            if status in (RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.PERMISSION_DENIED):
+                raise Conflict(
+                    f"Temporal at {address} refuses access to the namespace {name} ({error}): "
+                    "check TW_TEMPORAL_API_KEY and TW_TEMPORAL_TLS_CERT"
+                ) from None
+            log.warning("waiting for Temporal at %s: %s", address, error)
+            await asyncio.sleep(1)
+        else:
+            return
+
+
 def _temporal_tls(settings: Settings) -> TLSConfig | bool:
     files = (settings.temporal_tls_ca, settings.temporal_tls_cert, settings.temporal_tls_key)
-    if not settings.temporal_tls and not any(files):
+    if not (settings.temporal_tls or settings.temporal_tls_server_name or any(files)):
         return False
+    if bool(settings.temporal_tls_cert) != bool(settings.temporal_tls_key):
+        raise BadInput("set both TW_TEMPORAL_TLS_CERT and TW_TEMPORAL_TLS_KEY, or neither")
     authority, certificate, key = map(_read, files)
     return TLSConfig(
         server_root_ca_cert=authority,
@@ -103,11 +133,7 @@ async def run_together(*parts: Coroutine[Any, Any, object]) -> None:
 
 
 def run_until_stopped(serve: Callable[[Settings], Coroutine[Any, Any, None]]) -> None:
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
-    )
-    for chatty in ("httpx", "alembic"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    configure_logs(os.environ)
 
     async def main() -> None:
         stop = asyncio.Event()

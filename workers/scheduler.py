@@ -16,13 +16,14 @@ from ..schemas import names
 from ..schemas.errors import BadInput
 from ..schemas.settings import Settings
 from ..schemas.units import check_name
-from ..store import autoscaling, relay, shards
+from ..store import autoscaling, relay
 from ..store.database import WAKE_CHANNEL
 from ..store.notifications import Notifications
 from ..workflows.callers import CallerInterceptor
 from ..workflows.registry import MAIN_WORKFLOWS, SHARD_WORKFLOWS
 from . import process
 from .dispatcher import Dispatcher
+from .presence import Presence
 from .schedules import Schedules
 
 DEFAULT_SHARD = "shard-1"
@@ -52,7 +53,9 @@ def _worker(temporal: Client, queue: str, workflows: list[type], activities: lis
 
 async def serve(shard: str, settings: Settings) -> None:
     database = await process.open_database(settings)
-    temporal = await process.connect_temporal(settings)
+    presence = Presence(database, shard)
+    temporal = await process.connect_temporal(settings, measurements=presence.measurements)
+    await process.require_namespace(temporal, settings)
     notifications = Notifications(database, [WAKE_CHANNEL, relay.ANSWER_CHANNEL])
     control = Control(settings, database, temporal, notifications)
     dispatcher = Dispatcher(database, temporal, notifications, shard)
@@ -67,7 +70,7 @@ async def serve(shard: str, settings: Settings) -> None:
         notifications.run(),
         process.repeat("deliver wakes", 0.5, dispatcher.deliver),
         process.repeat("wake waiting jobs", 1, dispatcher.wake_starved),
-        process.repeat("check in", 3, partial(database.call, shards.check_in, shard)),
+        process.repeat("check in", 3, presence.check_in),
         process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
         process.repeat("forget old demand", 900, partial(database.call, autoscaling.forget_old)),
         process.repeat("sweep the relay", 60, partial(database.call, relay.sweep)),

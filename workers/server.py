@@ -1,16 +1,21 @@
 """`tw server`: the API, the pages, heartbeats and the Temporal gateway."""
 
+import asyncio
 import gc
 import socket
+import ssl
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from pydantic.warnings import UnsupportedFieldAttributeWarning
 
+from ..schemas.addresses import is_loopback
 from ..schemas.errors import BadInput, Conflict
 from ..schemas.rollout import SUBMITTED_CHANNEL
 from ..schemas.settings import Settings
-from ..store import relay
+from ..store import relay, retention
 from ..store.discovery import ENDPOINTS_CHANNEL
 from ..store.job_state import JOB_CHANNEL
 from ..store.notifications import Notifications
@@ -20,6 +25,8 @@ from ..web.context import Services
 from ..web.gateway import start_gateway
 from ..web.heartbeats import HeartbeatDesk
 from . import process
+
+_PRUNE_PERIOD = 600
 
 CHANNELS = (
     ENDPOINTS_CHANNEL,
@@ -51,7 +58,44 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
+def _check_tls(settings: Settings) -> None:
+    certificate, key = settings.tls_cert, settings.tls_key
+    if bool(certificate) != bool(key):
+        raise BadInput("set both TW_TLS_CERT and TW_TLS_KEY, or neither")
+    if certificate:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        except ssl.SSLError:
+            raise BadInput(
+                f"{certificate} and {key} are not a PEM certificate and its unencrypted key"
+            ) from None
+        except OSError as error:
+            raise BadInput(f"cannot read {certificate} or {key}: {error.strerror}") from None
+        return
+    for address in (settings.listen, settings.gateway_listen):
+        host, _, port = address.rpartition(":")
+        if port.isdecimal() and not (settings.allow_plaintext or is_loopback(host)):
+            raise BadInput(
+                f"tokens would reach {address} unencrypted: "
+                "set TW_TLS_CERT and TW_TLS_KEY, or TW_ALLOW_PLAINTEXT=true"
+            )
+
+
+async def _prune(services: Services) -> None:
+    while await services.run(retention.prune, services.settings):
+        await asyncio.sleep(0.2)
+
+
+async def _keep_house(services: Services) -> None:
+    # The server serves meanwhile: heartbeats need no Temporal.
+    await process.require_namespace(services.temporal, services.settings)
+    await process.repeat("delete old records", _PRUNE_PERIOD, lambda: _prune(services))
+
+
 async def serve(settings: Settings) -> None:
+    _check_tls(settings)
+    # FastAPI silences this harmless one while it builds a body's model, but ours are built later.
+    warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
     database = await process.open_database(settings)
     notifications = Notifications(database, CHANNELS)
     temporal = await process.connect_temporal(settings, lazy=True)
@@ -75,6 +119,7 @@ async def serve(settings: Settings) -> None:
             notifications.run(),
             heartbeats.write_reports(),
             heartbeats.watch_hosts(),
+            _keep_house(services),
         )
     finally:
         await gateway.stop(0)

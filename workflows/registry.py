@@ -1,12 +1,14 @@
 """Every workflow, by the queue that it runs on."""
 
 from .elastic_handoff import ElasticHandoff
+from .global_rollout import GlobalRollout
 from .host_profile_switch import HostProfileSwitch
 from .host_swap import HostSwap
 from .job_control import JobControl
 from .job_rollout import JobRollout
 from .maintenance import Maintenance
 from .scheduled import Autoscale, CronRun, Rebalance
+from .shard_migration import ShardMigration
 
 SHARD_WORKFLOWS: list[type] = [JobControl]
 MAIN_WORKFLOWS: list[type] = [
@@ -18,6 +20,8 @@ MAIN_WORKFLOWS: list[type] = [
     HostSwap,
     CronRun,
     Maintenance,
+    ShardMigration,
+    GlobalRollout,
 ]
 
 # The workflow that a wake of each kind starts or signals, besides `job` and `rollout`. Its id is
@@ -27,4 +31,6 @@ WOKEN_BY_KIND: dict[str, str] = {
     "handoff": "ElasticHandoff",
     "swap": "HostSwap",
     "maintenance": "Maintenance",
+    "shard-migration": "ShardMigration",
+    "global-rollout": "GlobalRollout",
 }

@@ -1,5 +1,5 @@
 """The database's tables. Importing this package registers all of them with SQLModel."""
 
-from . import control, elastic, fleet, jobs, maintenance, pools
+from . import control, elastic, fleet, jobs, maintenance, pools, regions, shards
 
-__all__ = ["control", "elastic", "fleet", "jobs", "maintenance", "pools"]
+__all__ = ["control", "elastic", "fleet", "jobs", "maintenance", "pools", "regions", "shards"]

@@ -48,6 +48,8 @@ class Shard(SQLModel, table=True):
 
     name: str = c.key()
     seen_at: float = c.time_of_insert()
+    # Workflow tasks that have failed in its processes, ever.
+    task_failures: int = c.number()
 
 
 class Wake(SQLModel, table=True):

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from .maintenance import Maintenances
     from .metrics import Metrics
     from .pools import Entitlements, Profiles
+    from .regions import Regions
     from .secrets import Secrets
+    from .shards import Shards
     from .tasks import Tasks
     from .tokens import Tokens
 
@@ -31,8 +33,10 @@ _RESOURCES = {
     "maintenances": ".maintenance:Maintenances",
     "metrics": ".metrics:Metrics",
     "profiles": ".pools:Profiles",
+    "regions": ".regions:Regions",
     "rollouts": ".jobs:Rollouts",
     "secrets": ".secrets:Secrets",
+    "shards": ".shards:Shards",
     "tasks": ".tasks:Tasks",
     "tokens": ".tokens:Tokens",
 }
@@ -55,8 +59,10 @@ class Client:
     maintenances: "Maintenances"
     metrics: "Metrics"
     profiles: "Profiles"
+    regions: "Regions"
     rollouts: "Rollouts"
     secrets: "Secrets"
+    shards: "Shards"
     tasks: "Tasks"
     tokens: "Tokens"
 

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import ssl
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -28,11 +29,13 @@ _REFUSALS: dict[int, type[Refusal]] = {
     409: errors.Conflict,
     413: BadInput,
     422: BadInput,
+    429: Unavailable,
     502: Unavailable,
     503: Unavailable,
     504: Unavailable,
 }
 _CONNECT_TIMEOUT = 5.0
+_RATE_RETRIES, _LONGEST_PAUSE = 5, 10
 
 
 @dataclass(frozen=True)
@@ -177,9 +180,7 @@ class Transport:
         failures, urls = [], self._urls
         for at, url in enumerate(urls):
             try:
-                response = self._http.send(
-                    self._request(method, f"{url}{API_ROOT}{path}", body, query), stream=True
-                )
+                response = self._paced(self._request(method, f"{url}{API_ROOT}{path}", body, query))
                 if not response.is_success:
                     raise _refusal(url, response)
             except Unavailable as error:
@@ -198,6 +199,17 @@ class Transport:
                 self._urls = urls[at:] + urls[:at]
                 return response
         raise Unavailable("; ".join(dict.fromkeys(failures)))
+
+    def _paced(self, request: httpx.Request) -> httpx.Response:
+        """A request that was refused for its rate has changed nothing, so it is sent again."""
+        for _ in range(_RATE_RETRIES):
+            response = self._http.send(request, stream=True)
+            pause = response.headers.get("Retry-After", "")
+            if response.status_code != 429 or not pause.isdecimal():
+                return response
+            response.close()
+            time.sleep(min(int(pause), _LONGEST_PAUSE))
+        return self._http.send(request, stream=True)
 
     def _request(self, method: str, url: str, body: Any, query: Mapping[str, Any]) -> httpx.Request:
         """`body` is JSON already if it is bytes. A `wait` in the query lengthens the time-out."""

@@ -36,11 +36,14 @@ PATH_VALUES = {
     "host": "metal",
     "entitlement": "shop",
     "profile": "plain",
+    "region": "west",
     "secret": "pin",
     "metric": "load",
     "source": "main",
     "token_id": "0" * 12,
 }
+PEER = {"url": "http://127.0.0.1:1", "token": f"twt_{'0' * 12}_{'0' * 48}"}
+ORDER = {"job": "till", "entitlement": "shop", "author": "ci", "request_id": "1"}
 OF_SHOP = {"params": {"entitlement": "shop"}}
 
 # Who may call each route, and what else to send. A new route needs a row. They run in this order.
@@ -88,6 +91,16 @@ ROUTES = {
     "GET /entitlements/{entitlement}": (READERS, {}),
     "GET /entitlements/{entitlement}/loans": (READERS, {}),
     "POST /entitlements/{entitlement}/recall": (FLEET, {}),
+    "GET /shards": (ANY_TEAM, {}),
+    "POST /entitlements/{entitlement}/move": (ADMIN, {"json": {"shard": "shard-1"}}),
+    "GET /entitlements/{entitlement}/move": (READERS, {}),
+    "GET /regions": (ANY_TEAM, {}),
+    "PUT /regions/{region}": (ADMIN, {"json": PEER}),
+    "DELETE /regions/{region}": (ADMIN, {}),
+    "POST /regions/{region}/orders": (MANAGERS, {"json": ORDER}),
+    "POST /global-rollouts": (MANAGERS, {"json": {"spec": JOB | {"regions": [{"name": "local"}]}}}),
+    "GET /global-rollouts/{job}": (READERS, {}),
+    "POST /global-rollouts/{job}/cancel": (MANAGERS, {}),
     "GET /profiles": (ANY_TEAM, {}),
     "POST /profiles": (ADMIN, {"json": {"name": "plain"}}),
     "GET /profiles/{profile}": (ANY_TEAM, {}),

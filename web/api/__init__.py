@@ -15,8 +15,10 @@ from . import (
     metrics,
     output,
     pools,
+    regions,
     rollouts,
     secrets,
+    shards,
     tokens,
 )
 from .common import admit
@@ -36,6 +38,8 @@ _MODULES = (
     tokens,
     metrics,
     capacity,
+    shards,
+    regions,
 )
 
 router = APIRouter(

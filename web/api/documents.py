@@ -20,6 +20,7 @@ from ...store.database import Transaction
 from ...store.maintenance import commands as maintenance
 from ...store.maintenance.forecast import plan_maintenance
 from ...store.plan import plan_job
+from ...store.regions import journeys
 from .common import SessionDep
 
 router = APIRouter(prefix="/documents", tags=["documents"])
@@ -52,27 +53,36 @@ async def plan_documents(
     session: SessionDep, body: DocumentSet
 ) -> list[JobPlan | MaintenancePlan | Plan]:
     """What applying them would do. Whether a job fits is judged for it alone."""
-    return await session.change(_plan, body)
+    return await session.change(_plan, body, session.services.settings.region)
 
 
 @router.post("/check")
 async def check_documents(session: SessionDep, body: DocumentSet) -> Checked:
     """Refuses whatever applying them would refuse: fields, permissions and references."""
-    await session.change(_check, body)
+    await session.change(_check, body, session.services.settings.region)
     return Checked(documents=len(body.documents))
 
 
-def _plan(tx: Transaction, caller: Caller, body: DocumentSet) -> list[Plan]:
+def _kind_of(document: Document, region: str) -> Kind:
+    if isinstance(document, JobSpec) and document.regions:
+        return Kind(
+            lambda tx, caller, spec: journeys.plan(tx, caller, region, spec),
+            lambda tx, caller, spec: journeys.admit(tx, caller, region, spec),
+        )
+    return KINDS[document.kind]
+
+
+def _plan(tx: Transaction, caller: Caller, body: DocumentSet, region: str) -> list[Plan]:
     with tx.undone():
-        plans = [KINDS[each.kind].plan(tx, caller, each) for each in _parse(body)]
+        plans = [_kind_of(each, region).plan(tx, caller, each) for each in _parse(body)]
     _require_revisions(tx, caller, body)
     return plans
 
 
-def _check(tx: Transaction, caller: Caller, body: DocumentSet) -> None:
+def _check(tx: Transaction, caller: Caller, body: DocumentSet, region: str) -> None:
     with tx.undone():
         for each in _parse(body):
-            kind = KINDS[each.kind]
+            kind = _kind_of(each, region)
             (kind.check or kind.plan)(tx, caller, each)
     _require_revisions(tx, caller, body)
 

@@ -1,7 +1,6 @@
 """The gateway's gRPC listener: authenticate, ask the policy, pass on."""
 
 import contextlib
-import ipaddress
 import logging
 import secrets
 from collections import Counter
@@ -12,6 +11,7 @@ import grpc
 from grpc import StatusCode
 
 from ...schemas.access import Caller
+from ...schemas.addresses import is_loopback
 from ...schemas.errors import BadInput, Conflict, Forbidden, Refusal, Unauthenticated, Unavailable
 from ...schemas.settings import Settings
 from ...schemas.units import KIB, MIB
@@ -173,17 +173,10 @@ def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
         return grpc.ssl_server_credentials([(key, certificate)])
     if certificate or key:
         raise BadInput("set both TW_TLS_CERT and TW_TLS_KEY, or neither")
-    if not settings.allow_plaintext and not _is_loopback(settings.gateway_listen):
+    host = settings.gateway_listen.rpartition(":")[0]
+    if not settings.allow_plaintext and not is_loopback(host):
         raise BadInput(
             f"tokens would reach the gateway on {settings.gateway_listen} unencrypted: "
             "set TW_TLS_CERT and TW_TLS_KEY, or TW_ALLOW_PLAINTEXT=true"
         )
     return None
-
-
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -144,6 +144,33 @@ def _create_tables() -> None:
     op.create_index("events_by_host", "events", ["host", "id"], unique=False)
     op.create_index("events_by_job", "events", ["job", "id"], unique=False)
     op.create_table(
+        "global_rollouts",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("job", sa.Text(), nullable=False),
+        sa.Column("entitlement", sa.Text(), nullable=False),
+        sa.Column("spec", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("by_admin", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("nonce", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("journey", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column(
+            "started_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("global_rollouts_by_job", "global_rollouts", ["job", "id"], unique=False)
+    op.create_index(
+        "global_rollouts_open",
+        "global_rollouts",
+        ["job"],
+        unique=True,
+        postgresql_where=sa.text("ended_at IS NULL"),
+    )
+    op.create_table(
         "health_checks",
         sa.Column("datacenter", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("checked_at", sa.Double(), server_default=sa.text("0"), nullable=False),
@@ -502,6 +529,21 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("job", "number"),
     )
     op.create_table(
+        "peers",
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("sealed_token", sa.Text(), nullable=False),
+        sa.Column("authority", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column(
+            "created_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "placements",
         sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("index", sa.Integer(), autoincrement=False, nullable=False),
@@ -706,6 +748,15 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("job", "at"),
     )
     op.create_table(
+        "schedulers",
+        sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("shard", sa.Text(), nullable=False),
+        sa.Column("machine", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("version", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("seen_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "secrets",
         sa.Column("entitlement", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
@@ -721,6 +772,18 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("entitlement", "name", "version"),
     )
     op.create_table(
+        "shard_moves",
+        sa.Column("entitlement", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("epoch", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("source", sa.Text(), nullable=True),
+        sa.Column("target", sa.Text(), nullable=False),
+        sa.Column("author", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("jobs_left", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("started_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("entitlement"),
+    )
+    op.create_table(
         "shards",
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
         sa.Column(
@@ -729,6 +792,7 @@ def _create_tables() -> None:
             server_default=sa.text("extract(epoch FROM clock_timestamp())"),
             nullable=False,
         ),
+        sa.Column("task_failures", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(

@@ -1,0 +1,61 @@
+"""`tw bootstrap` and `tw health`. They run beside a server or a scheduler, with its settings."""
+
+import os
+import socket
+from contextlib import closing
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ..schemas.errors import BadInput
+from . import output
+from .common import Json
+
+
+class Part(StrEnum):
+    server = "server"
+    scheduler = "scheduler"
+
+
+def bootstrap(
+    name: Annotated[str, typer.Option(help="Shown as the author of changes.")] = "admin",
+    again: Annotated[bool, typer.Option("--again", help="Even if there is an admin.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Make the first admin token, directly in the database, and print it this once.
+
+    Example: TW_DATABASE_URL=postgresql://tw@db/tw tw bootstrap
+    """
+    from ..store import first_tokens, migrate
+    from ..store.database import Database
+
+    if not (url := os.environ.get("TW_DATABASE_URL")):
+        raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")
+    if not name.isprintable() or not 0 < len(name) <= 100:
+        raise BadInput("--name takes up to 100 printable characters")
+    with closing(Database(url, connections=1)) as database:
+        migrate.require_current(database)
+        author = f"tw bootstrap on {socket.gethostname()}"
+        token = database.run(first_tokens.bootstrap, name, author, again=again)
+    output.report(as_json, {"token": token}, token)
+
+
+def health(
+    part: Part,
+    shard: Annotated[
+        str, typer.Option(envvar="TW_SHARD", help="The scheduler's shard.")
+    ] = "shard-1",
+    as_json: Json = False,
+) -> None:
+    """Exit with 0 if this machine's server or scheduler works: a container's health check.
+
+    Example: tw health scheduler --shard shard-2
+    """
+    from ..workers import health as checks
+
+    if part == Part.server:
+        checks.check_server()
+    else:
+        checks.check_scheduler(shard)
+    output.report(as_json, {"status": "ok"}, f"the {part} is healthy")

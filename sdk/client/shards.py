@@ -1,0 +1,19 @@
+"""Shards."""
+
+from collections.abc import Iterator
+
+from ...schemas.shards import MoveView, ShardView
+from .transport import Resource, segment
+
+
+class Shards(Resource):
+    def list(self) -> Iterator[ShardView]:
+        return self._api.pages(ShardView, "/shards")
+
+    def move(self, entitlement: str, shard: str) -> MoveView:
+        """Returns once the move is recorded. It is over when `latest_move` has an end."""
+        path = f"/entitlements/{segment(entitlement)}/move"
+        return self._api.post(MoveView, path, {"shard": segment(shard)})
+
+    def latest_move(self, entitlement: str) -> MoveView:
+        return self._api.get(MoveView, f"/entitlements/{segment(entitlement)}/move")

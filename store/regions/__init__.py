@@ -1,0 +1,1 @@
+"""Regions: peers, the global rollouts that start here, and the orders that arrive here."""

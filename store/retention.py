@@ -1,0 +1,43 @@
+"""Deletes old records, a little at a time."""
+
+from ..schemas.settings import Settings
+from .database import Transaction
+
+BATCH = 5000
+_LOCK = 7_700_006
+_DAY = 86_400.0
+
+# Which rows `r` to delete from each table.
+_EXPIRED = {
+    # Ids grow with time, so only the first need be read.
+    "events": "id IN (SELECT id FROM events ORDER BY id LIMIT %(batch)s) AND at < %(events)s",
+    "attempts": """state = 'exited' AND changed_at < %(history)s AND created_at < %(history)s
+        AND NOT EXISTS (SELECT FROM tasks
+            WHERE (job, index, generation) = (r.job, r.index, r.generation))""",
+    "submissions": "created_at < %(history)s",
+    "holds": "phase = 'ended' AND greatest(starts_at, ends_at) < %(history)s",
+    "global_rollouts": """ended_at < %(history)s
+        AND EXISTS (SELECT FROM global_rollouts WHERE job = r.job AND id > r.id)""",
+    "schedulers": "seen_at < %(yesterday)s",
+    "shards": """seen_at < %(yesterday)s
+        AND NOT EXISTS (SELECT FROM entitlements WHERE shard = r.name)""",
+}
+
+
+def prune(tx: Transaction, settings: Settings) -> bool:
+    """True if there may be more. Does nothing while another server is at it."""
+    if not tx.value("SELECT pg_try_advisory_xact_lock(%(lock)s)", lock=_LOCK):
+        return False
+    tx.skip_flush_to_disk()
+    deleted = [
+        tx.execute(
+            f"DELETE FROM {table} WHERE ctid = ANY(ARRAY("
+            f"SELECT ctid FROM {table} r WHERE {expired} LIMIT %(batch)s))",
+            batch=BATCH,
+            events=tx.now - settings.keep_events,
+            history=tx.now - settings.keep_history,
+            yesterday=tx.now - _DAY,
+        )
+        for table, expired in _EXPIRED.items()
+    ]
+    return BATCH in deleted

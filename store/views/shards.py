@@ -1,0 +1,39 @@
+"""Shards, and moves between them."""
+
+from ...schemas.access import Caller
+from ...schemas.errors import NotFound
+from ...schemas.shards import MoveView, ShardView
+from ...schemas.views.common import DEFAULT_PAGE
+from ..database import Transaction
+from ..shards import ALIVE, LOAD
+from .paging import Page, Where, select, select_page
+
+_SHARDS = f"""SELECT s.name, s.seen_at, s.seen_at > %(since)s AS alive, served.*, running.*,
+    (SELECT count(*) FROM jobs j JOIN entitlements e ON e.name = j.entitlement
+        WHERE e.shard = s.name AND NOT j.gone) AS jobs
+    FROM shards s,
+    LATERAL (SELECT count(*) AS entitlements, coalesce(sum(e.hosts_used), 0) AS hosts,
+        {LOAD} AS load FROM entitlements e WHERE e.shard = s.name) served,
+    LATERAL (SELECT count(*) AS processes, coalesce(array_agg(DISTINCT version), '{{}}') AS versions
+        FROM schedulers WHERE shard = s.name AND seen_at > %(since)s) running"""
+_MOVE = """SELECT m.*, ARRAY(SELECT name FROM entitlements
+        WHERE pool = m.entitlement AND name != pool ORDER BY name) AS sharers,
+    CASE WHEN m.ended_at IS NOT NULL THEN '' WHEN m.jobs_left = 0 THEN 'waits for a scheduler'
+        ELSE 'waits for ' || m.jobs_left || ' job(s) to finish their calls on ' ||
+            coalesce(m.source, 'the old shard') END AS waiting
+    FROM shard_moves m WHERE m.entitlement = %(name)s"""
+
+
+def list_shards(
+    tx: Transaction, caller: Caller, *, after: str | None = None, limit: int = DEFAULT_PAGE
+) -> Page[ShardView]:
+    caller.require_reader()
+    where = Where(since=tx.now - ALIVE).given("s.name > {}", after)
+    return select_page(tx, ShardView, _SHARDS, where, "s.name", limit, lambda shard: shard.name)
+
+
+def latest_move(tx: Transaction, caller: Caller, entitlement: str) -> MoveView:
+    caller.require_reader(entitlement)
+    for move in select(tx, MoveView, _MOVE, name=entitlement):
+        return move
+    raise NotFound(f"entitlement {entitlement} has never been moved")

@@ -1,0 +1,136 @@
+"""The figures behind `/metrics`. No query reads every host, task or attempt."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...schemas.access import Caller
+from ..database import Transaction
+from ..shards import ALIVE
+
+# Past this, the number of hosts is PostgreSQL's own estimate.
+_MOST_COUNTED = 50_000
+_MOST_JOBS = 100
+_HOST_STATES = ("expected", "suspect", "lost", "retired")
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A counter if its name ends with `_total`, else a gauge."""
+
+    name: str
+    meaning: str
+    # Each row has the labels' values, then the number.
+    rows: list[tuple[object, ...]]
+    labels: tuple[str, ...] = ()
+
+
+def of_region(tx: Transaction) -> list[Figure]:
+    """For anyone: they name no team, job or host."""
+    return [*_work(tx), *_fleet(tx), *_shards(tx)]
+
+
+def _work(tx: Transaction) -> Iterator[Figure]:
+    def query(name: str, meaning: str, sql: str, *labels: str) -> Figure:
+        return Figure(name, meaning, tx.tuples(sql, now=tx.now), labels)
+
+    yield query(
+        "jobs",
+        "Jobs that are not deleted.",
+        "SELECT type, count(*) FROM jobs WHERE NOT gone AND revision > 0 GROUP BY type",
+        "type",
+    )
+    yield query(
+        "jobs_waiting",
+        "Jobs that wait for something.",
+        "SELECT count(*) FROM jobs WHERE waiting_since IS NOT NULL",
+    )
+    yield query(
+        "controllers_failing",
+        "Waiting jobs whose controller is silent or failing.",
+        "SELECT count(*) FROM jobs WHERE waiting_since IS NOT NULL AND controller_fault != ''",
+    )
+    operations = tx.tuples(
+        "SELECT cause, state, count(*), %(now)s - min(created_at) FROM operations "
+        "WHERE outcome IS NULL GROUP BY cause, state",
+        now=tx.now,
+    )
+    yield Figure(
+        "operations", "Unfinished operations.", [row[:3] for row in operations], ("cause", "state")
+    )
+    yield Figure(
+        "oldest_blocked_operation_age_seconds",
+        "How long the oldest operation has waited for room, a budget, a controller or a person.",
+        [(max((age for _, state, _, age in operations if state == "pending"), default=0),)],
+    )
+    yield query(
+        "rollouts_under_way",
+        "Rollouts that have not ended.",
+        "SELECT count(*) FROM rollouts WHERE ended_at IS NULL",
+    )
+    yield query(
+        "wake_delay_seconds",
+        "How long the most overdue change has waited for a scheduler to take it up.",
+        "SELECT greatest(%(now)s - min(due), 0) FROM wakes",
+    )
+
+
+def _fleet(tx: Transaction) -> Iterator[Figure]:
+    total = tx.value("SELECT reltuples::bigint FROM pg_class WHERE oid = 'hosts'::regclass")
+    if total < _MOST_COUNTED:
+        total = tx.value("SELECT count(*) FROM hosts")
+    states = dict.fromkeys(_HOST_STATES, 0) | dict(
+        tx.tuples("SELECT state, count(*) FROM hosts WHERE state != 'healthy' GROUP BY state")
+    )
+    states["healthy"] = max(0, total - sum(states.values()))
+    yield Figure("hosts", "Hosts.", [*states.items()], ("state",))
+    yield Figure(
+        "failover_brake",
+        "1 while failover is held because many hosts fell silent together.",
+        tx.tuples("SELECT (brake != '')::int FROM listening"),
+    )
+
+
+def _shards(tx: Transaction) -> Iterator[Figure]:
+    rows = tx.tuples(
+        """SELECT name, task_failures,
+            (SELECT count(*) FROM schedulers WHERE shard = s.name AND seen_at > %(since)s),
+            (SELECT count(*) FROM entitlements WHERE shard = s.name) FROM shards s""",
+        since=tx.now - ALIVE,
+    )
+    columns = {
+        "workflow_task_failures_total": "Workflow tasks that failed in the shard's processes.",
+        "shard_processes": "The shard's scheduler processes that are alive.",
+        "shard_entitlements": "Entitlements that the shard serves.",
+    }
+    for at, (name, meaning) in enumerate(columns.items(), 1):
+        yield Figure(name, meaning, [(row[0], row[at]) for row in rows], ("shard",))
+
+
+def of_teams(tx: Transaction, caller: Caller) -> list[Figure]:
+    """Of the entitlements that the caller may read."""
+    caller.require_reader()
+    use = tx.tuples(
+        "SELECT name, hosts_used, (spec -> 'quota' ->> 'hosts')::numeric, cpu_used / 1000.0, "
+        "memory_used FROM entitlements WHERE name = coalesce(%(team)s, name)",
+        team=caller.entitlement,
+    )
+    columns = {
+        "entitlement_hosts": "Hosts that the entitlement holds.",
+        "entitlement_quota_hosts": "Hosts that it may hold.",
+        "entitlement_cpu_cores": "Cores that its tasks have reserved.",
+        "entitlement_memory_bytes": "Memory that its tasks have reserved.",
+    }
+    figures = [
+        Figure(name, text, [(r[0], r[at]) for r in use if r[at] is not None], ("entitlement",))
+        for at, (name, text) in enumerate(columns.items(), 1)
+    ]
+    waiting = tx.tuples(
+        "SELECT entitlement, name, %(now)s - waiting_since FROM jobs WHERE waiting_since > 0 "
+        "AND entitlement = coalesce(%(team)s, entitlement) ORDER BY waiting_since LIMIT %(most)s",
+        now=tx.now,
+        team=caller.entitlement,
+        most=_MOST_JOBS,
+    )
+    meaning = f"How long the job has waited, for the {_MOST_JOBS} that have waited longest."
+    # Prometheus keeps the label `job` for itself.
+    return [*figures, Figure("job_waiting_seconds", meaning, waiting, ("entitlement", "job_name"))]

@@ -1,0 +1,111 @@
+"""Refuses requests that are too large or too many, before any work is done on them."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Hashable
+from http import HTTPStatus
+
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..schemas.settings import Settings
+from ..schemas.units import format_bytes
+from .errors import error_response
+
+# A caller that has been quiet may send this many seconds' worth at once.
+BURST_SECONDS = 5.0
+
+
+class Allowances:
+    """A token bucket for each caller, kept as the time at which it is full again."""
+
+    def __init__(self, per_second: int) -> None:
+        self._cost = 1 / per_second if per_second else 0
+        self._recent: dict[Hashable, float] = {}
+        self._older: dict[Hashable, float] = {}
+        self._turn_at = 0.0
+
+    def __contains__(self, caller: Hashable) -> bool:
+        return caller in self._recent or caller in self._older
+
+    def _full_at(self, caller: Hashable, now: float) -> float:
+        return max(self._recent.get(caller) or self._older.get(caller, now), now)
+
+    def wait(self, caller: Hashable, now: float) -> float:
+        """Seconds until it may send a request."""
+        return max(0, self._full_at(caller, now) + self._cost - now - BURST_SECONDS)
+
+    def charge(self, caller: Hashable, now: float) -> None:
+        if now > self._turn_at:
+            # Whoever has been quiet for a whole turn is forgotten.
+            self._recent, self._older, self._turn_at = {}, self._recent, now + 12 * BURST_SECONDS
+        self._recent[caller] = self._full_at(caller, now) + self._cost
+
+    def forget(self, caller: Hashable) -> None:
+        self._recent.pop(caller, None)
+        self._older.pop(caller, None)
+
+
+class Limits:
+    """Each token has its own allowance. Requests without a valid one share their address's."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, responses: Counter[int]) -> None:
+        self._app, self._responses = app, responses
+        self._rate, self._most_bytes = settings.requests_per_second, settings.max_request_size
+        self._allowances = Allowances(self._rate)
+        self._too_large = (
+            f"the request is larger than {format_bytes(self._most_bytes)} (TW_MAX_REQUEST_SIZE)"
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = dict(scope["headers"])
+        address = (scope.get("client") or ("",))[0]
+        token = headers.get(b"authorization", b" ").split()[-1:]
+        caller = hash(token[0]) if token else address
+        status = HTTPStatus.INTERNAL_SERVER_ERROR.value
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+            await send(message)
+
+        app = self._refusal(headers, caller, address) or self._app
+        try:
+            await app(scope, self._bounded(receive), noting_status)
+        finally:
+            self._responses[status] += 1
+            if token and status == HTTPStatus.UNAUTHORIZED:
+                self._allowances.forget(caller)
+                self._allowances.charge(address, time.monotonic())
+
+    def _refusal(
+        self, headers: dict[bytes, bytes], caller: Hashable, address: str
+    ) -> ASGIApp | None:
+        now, allowances = time.monotonic(), self._allowances
+        if wait := allowances.wait(caller if caller in allowances else address, now):
+            limit = f"the limit is {self._rate} a second (TW_REQUESTS_PER_SECOND)"
+            response = error_response(429, "too_many_requests", f"too many requests: {limit}")
+            response.headers["Retry-After"] = str(math.ceil(wait))
+            return response
+        allowances.charge(caller, now)
+        if int(headers.get(b"content-length", 0)) > self._most_bytes:
+            return error_response(413, HTTPStatus(413).name.lower(), self._too_large)
+        return None
+
+    def _bounded(self, receive: Receive) -> Receive:
+        """For a body whose length was not announced."""
+        received = 0
+
+        async def counting() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > self._most_bytes:
+                raise HTTPException(413, self._too_large)
+            return message
+
+        return counting

@@ -1,0 +1,43 @@
+"""Whether the server or the scheduler on this machine works. Light, since it runs often."""
+
+import socket
+
+from ..schemas.errors import Unavailable
+from .settings import read_settings
+
+_TIMEOUT = 5
+# Three missed check-ins.
+_SILENCE = 10
+_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "[::]": "[::1]"}
+
+
+def check_server() -> None:
+    import httpx
+
+    settings = read_settings()
+    host, _, port = settings.listen.rpartition(":")
+    url = f"{'https' if settings.tls_cert else 'http'}://{_OWN_ADDRESS.get(host, host)}:{port}"
+    try:
+        # Its certificate names its public address, and nothing secret is sent.
+        reply = httpx.get(f"{url}/healthz", verify=False, trust_env=False, timeout=_TIMEOUT)
+    except httpx.HTTPError as error:
+        raise Unavailable(f"{url} does not answer: {error}") from None
+    if not reply.is_success:
+        raise Unavailable(f"{url} answers {reply.status_code}: {reply.text[:300]}")
+
+
+def check_scheduler(shard: str) -> None:
+    import psycopg
+
+    url = read_settings().database_url.replace("+psycopg://", "://", 1)
+    try:
+        with psycopg.connect(url, connect_timeout=_TIMEOUT) as connection:
+            seen = connection.execute(
+                "SELECT FROM schedulers WHERE shard = %s AND machine = %s "
+                "AND seen_at > extract(epoch FROM now()) - %s",
+                (shard, socket.gethostname(), _SILENCE),
+            ).rowcount
+    except psycopg.Error as error:
+        raise Unavailable(f"the database is unavailable: {error}") from None
+    if not seen:
+        raise Unavailable(f"no scheduler of {shard} on this machine has checked in lately")
