@@ -7,6 +7,7 @@ from . import agents, api, joining
 from .context import Services, ServicesDep
 from .errors import handle_errors
 from .heartbeats import HeartbeatDesk
+from .pages import add_pages
 from .limits import Limits
 from .monitoring import Monitor
 
@@ -23,6 +24,7 @@ def make_app(services: Services, heartbeats: HeartbeatDesk) -> FastAPI:
     app.include_router(joining.router)
     app.include_router(api.router)
     app.add_api_route("/healthz", healthz, include_in_schema=False)
+    add_pages(app, services)
     return app
 
 

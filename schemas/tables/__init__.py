@@ -1,5 +1,16 @@
 """The database's tables. Importing this package registers all of them with SQLModel."""
 
-from . import control, elastic, fleet, jobs, maintenance, pools, regions, shards
+from . import control, elastic, fleet, jobs, maintenance, pools, recovery, regions, shards, sign_in
 
-__all__ = ["control", "elastic", "fleet", "jobs", "maintenance", "pools", "regions", "shards"]
+__all__ = [
+    "control",
+    "elastic",
+    "fleet",
+    "jobs",
+    "maintenance",
+    "pools",
+    "recovery",
+    "regions",
+    "shards",
+    "sign_in",
+]

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from .jobs import Jobs, Rollouts
     from .maintenance import Maintenances
     from .metrics import Metrics
+    from .pages import Pages
     from .pools import Entitlements, Profiles
     from .regions import Regions
+    from .recovery import Recovery
     from .secrets import Secrets
     from .shards import Shards
     from .tasks import Tasks
@@ -32,8 +34,10 @@ _RESOURCES = {
     "jobs": ".jobs:Jobs",
     "maintenances": ".maintenance:Maintenances",
     "metrics": ".metrics:Metrics",
+    "pages": ".pages:Pages",
     "profiles": ".pools:Profiles",
     "regions": ".regions:Regions",
+    "recovery": ".recovery:Recovery",
     "rollouts": ".jobs:Rollouts",
     "secrets": ".secrets:Secrets",
     "shards": ".shards:Shards",
@@ -58,8 +62,10 @@ class Client:
     jobs: "Jobs"
     maintenances: "Maintenances"
     metrics: "Metrics"
+    pages: "Pages"
     profiles: "Profiles"
     regions: "Regions"
+    recovery: "Recovery"
     rollouts: "Rollouts"
     secrets: "Secrets"
     shards: "Shards"

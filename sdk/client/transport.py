@@ -111,6 +111,11 @@ class Transport:
             trust_env=not all(map(_is_local, server.urls)),
         )
 
+    @property
+    def address(self) -> str:
+        """Of the server that answered last."""
+        return str(self._urls[0]).rstrip("/")
+
     def close(self) -> None:
         self._http.close()
 

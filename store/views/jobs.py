@@ -4,6 +4,7 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import JobStatus, JobSummary
+from ...schemas.views.work import JobTotals
 from ..database import Transaction
 from ..jobs import require_job
 from .autoscaling import autoscale_status
@@ -118,3 +119,14 @@ def task_control_request(tx: Transaction, caller: Caller, name: str, sequence: i
     if body is None:
         raise NotFound(f"request {sequence} of job {name} is not kept: only its latest long one is")
     return str(body)
+
+
+def job_totals(tx: Transaction, caller: Caller) -> list[JobTotals]:
+    """Counts every task of every job that the caller may see."""
+    caller.require_reader()
+    where = Where("j.revision > 0", "NOT j.gone").given("j.entitlement = {}", caller.entitlement)
+    query = f"""SELECT state, count(*) AS jobs,
+        sum(count * (state NOT IN ('stopped', 'succeeded', 'scheduled'))::int) AS tasks,
+        sum(healthy + coalesce((task_states ->> 'placed')::int, 0)) AS healthy
+        FROM ({_SUMMARIES} WHERE {where} OFFSET 0) each GROUP BY state ORDER BY 2 DESC, 1"""
+    return select(tx, JobTotals, query, **where.parameters)

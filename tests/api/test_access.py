@@ -49,6 +49,7 @@ OF_SHOP = {"params": {"entitlement": "shop"}}
 # Who may call each route, and what else to send. A new route needs a row. They run in this order.
 ROUTES = {
     "GET /whoami": (ANY_TEAM, {}),
+    "POST /sign-in-links": (ANY_TEAM, {}),
     "POST /documents/plan": (MANAGERS, {"json": {"documents": [JOB]}}),
     "POST /documents/check": (MANAGERS, {"json": {"documents": [JOB]}}),
     "GET /jobs": (ANY_TEAM, {}),
@@ -86,6 +87,11 @@ ROUTES = {
     "POST /hosts/{host}/fence": (FLEET, {}),
     "GET /failover": (ANY_TEAM, {}),
     "POST /failover/release": (FLEET, {}),
+    "GET /recovery": (ANY_TEAM, {}),
+    "POST /recovery/finish": (FLEET, {}),
+    "GET /strays": (ANY_TEAM, {}),
+    "POST /strays/adopt": (FLEET, {"json": {"all": True}}),
+    "POST /strays/stop": (FLEET, {"json": {"all": True}}),
     "GET /entitlements": (ANY_TEAM, {}),
     "POST /entitlements": (ADMIN, {"json": {"name": "shop"}}),
     "GET /entitlements/{entitlement}": (READERS, {}),

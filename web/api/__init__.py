@@ -19,6 +19,7 @@ from . import (
     rollouts,
     secrets,
     shards,
+    sign_in,
     tokens,
 )
 from .common import admit
@@ -35,6 +36,7 @@ _MODULES = (
     maintenance,
     pools,
     secrets,
+    sign_in,
     tokens,
     metrics,
     capacity,

@@ -393,6 +393,12 @@ def _create_tables() -> None:
     )
     op.create_index("leftovers_by_host", "leftovers", ["host"], unique=False)
     op.create_table(
+        "lineage",
+        sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("mark", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "listening",
         sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("since", sa.Double(), server_default=sa.text("0"), nullable=False),
@@ -650,6 +656,24 @@ def _create_tables() -> None:
     )
     op.create_index("rebalance_moves_by_time", "rebalance_moves", ["at"], unique=False)
     op.create_table(
+        "recoveries",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("open", sa.Boolean(), server_default=sa.text("true"), nullable=False),
+        sa.Column("reason", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("certain", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("known_until", sa.Double(), nullable=True),
+        sa.Column(
+            "began_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "recoveries_open", "recoveries", ["open"], unique=True, postgresql_where=sa.text("open")
+    )
+    op.create_table(
         "relay_answers",
         sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
         sa.Column("question", sa.Text(), nullable=False),
@@ -795,6 +819,39 @@ def _create_tables() -> None:
         sa.Column("task_failures", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
+    op.create_table(
+        "sign_in_links",
+        sa.Column("code_hash", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("token_id", sa.Text(), nullable=False),
+        sa.Column("page", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("code_hash"),
+    )
+    op.create_table(
+        "strays",
+        sa.Column("job", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("index", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("generation", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("state", sa.Text(), server_default=sa.text("''"), nullable=False),
+        sa.Column("serial", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("healthy", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("pid", sa.Integer(), nullable=True),
+        sa.Column("restarts", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("entitlement", sa.Text(), nullable=True),
+        sa.Column("ports", postgresql.JSONB(), server_default=sa.text("'{}'"), nullable=False),
+        sa.Column("trusted", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("doomed", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column(
+            "found_at",
+            sa.Double(),
+            server_default=sa.text("extract(epoch FROM clock_timestamp())"),
+            nullable=False,
+        ),
+        sa.PrimaryKeyConstraint("job", "index", "generation", "host"),
+    )
+    op.create_index("strays_by_host", "strays", ["host"], unique=False)
     op.create_table(
         "submissions",
         sa.Column("request_id", sa.Text(), autoincrement=False, nullable=False),

@@ -1,0 +1,19 @@
+"""The status pages. To add one, write a module with a `router` and list it here."""
+
+from fastapi import FastAPI
+
+from ..context import Services
+from . import actions, assets, events, hosts, job_details, jobs, overview, sign_in
+from .sessions import Sessions
+from .tallies import Tallies
+from .visit import show_missing_pages
+
+_MODULES = (assets, sign_in, overview, jobs, job_details, hosts, events, actions)
+
+
+def add_pages(app: FastAPI, services: Services) -> None:
+    app.state.sessions = Sessions(services.settings.secret_key)
+    app.state.tallies = Tallies()
+    for module in _MODULES:
+        app.include_router(module.router, include_in_schema=False)
+    show_missing_pages(app)

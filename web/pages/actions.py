@@ -1,0 +1,156 @@
+"""What operators do to a job. Each address asks on GET, and acts on POST."""
+
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
+
+from fastapi import Form, Query, Response
+
+from ...schemas.access import Caller
+from ...schemas.errors import BadInput, Conflict, NotFound
+from ...schemas.rollout import Revert, RolloutInput
+from ...store import job_commands
+from ...store.database import Transaction
+from ...store.jobs import require_job
+from ...store.views import job_shape, rollouts
+from ..api.common import NamePath
+from ..rollouts import start_rollout
+from .diffs import spec_diff
+from .visit import Visit, VisitDep, go_to, page_router
+
+router = page_router("/jobs/{name}/actions")
+
+_MOST_APPROVED = 200
+# The revision that the operator saw when asked.
+_Seen = Annotated[int, Form(ge=0, lt=2**63)]
+
+
+class _Command(NamedTuple):
+    run: Callable[[Transaction, Caller, str], None]
+    question: str
+    effect: str
+    risky: bool = False
+
+
+_COMMANDS = {
+    "pause": _Command(
+        job_commands.pause,
+        "Pause {job}?",
+        "Rollouts and restarts wait until it is resumed. Failover, maintenance and scaling go on.",
+    ),
+    "resume": _Command(
+        job_commands.resume, "Resume {job}?", "Rollouts and restarts go on, within the budget."
+    ),
+    "promote": _Command(
+        job_commands.promote,
+        "Promote revision {revision} of {job}?",
+        "It goes on from the canary to every task, within the budget.",
+    ),
+    "abort": _Command(
+        job_commands.abort,
+        "Abort revision {revision} of {job}?",
+        "Its rollout fails, and is reverted if the job has auto_revert.",
+        risky=True,
+    ),
+}
+
+
+async def _managed_revision(visit: Visit, name: str) -> int:
+    job = await visit.read(require_job, name)
+    visit.caller.require_manager(job.entitlement)
+    return job.revision
+
+
+def _command(verb: str) -> _Command:
+    if verb not in _COMMANDS:
+        raise NotFound(f"there is no action {verb}")
+    return _COMMANDS[verb]
+
+
+def _require_unchanged(tx: Transaction, caller: Caller, name: str, seen: int) -> None:
+    now = require_job(tx, caller, name, manage=True).revision
+    if now != seen:
+        raise Conflict(f"job {name} went from revision {seen} to {now} since you were asked")
+
+
+@router.get("/revert")
+async def ask_revert(
+    visit: VisitDep, name: NamePath, to: Annotated[int | None, Query(ge=1, lt=2**63)] = None
+) -> Response:
+    revision = await _managed_revision(visit, name)
+    to = to or await visit.read(job_shape.last_good_revision, name)
+    present = await visit.read(rollouts.get_revision, name, revision)
+    return visit.show(
+        "confirm",
+        question=f"Revert {name} to revision {to}?",
+        effect="That spec is rolled out as a new revision, through the controller and the budget.",
+        verb="revert",
+        risky=True,
+        back=f"/jobs/{name}",
+        fields={"revision": revision, "to": to},
+        diff=spec_diff(present, await visit.read(rollouts.get_revision, name, to)),
+    )
+
+
+@router.post("/revert")
+async def revert(
+    visit: VisitDep, name: NamePath, revision: _Seen, to: Annotated[int, Form(ge=1, lt=2**63)]
+) -> Response:
+    await visit.change(_require_unchanged, name, revision)
+    wish = RolloutInput(revert=Revert(job=name, to=to), if_revision=revision)
+    await start_rollout(visit.services, visit.caller, wish)
+    return go_to(f"/jobs/{name}")
+
+
+@router.get("/approve")
+async def ask_approve(visit: VisitDep, name: NamePath) -> Response:
+    await _managed_revision(visit, name)
+    waiting = await visit.read(job_shape.awaiting_approval, name, _MOST_APPROVED)
+    if not waiting:
+        raise Conflict(f"job {name} has nothing that waits for approval")
+    return visit.show(
+        "confirm",
+        question=f"Override the controller of {name}?",
+        effect="The ticked operations go ahead without the application's consent, in your name. "
+        "The job's budget still holds.",
+        verb="approve",
+        risky=True,
+        back=f"/jobs/{name}",
+        operations=waiting,
+    )
+
+
+@router.post("/approve")
+async def approve(
+    visit: VisitDep, name: NamePath, operation: Annotated[list[str] | None, Form()] = None
+) -> Response:
+    # To the store, none means all.
+    if not operation:
+        raise BadInput("no operation was ticked, so none was approved")
+    await visit.change(job_commands.approve, name, operation)
+    return go_to(f"/jobs/{name}")
+
+
+@router.get("/{verb}")
+async def ask(visit: VisitDep, name: NamePath, verb: str) -> Response:
+    command, revision = _command(verb), await _managed_revision(visit, name)
+    return visit.show(
+        "confirm",
+        question=command.question.format(job=name, revision=revision),
+        effect=command.effect,
+        verb=verb,
+        risky=command.risky,
+        back=f"/jobs/{name}",
+        fields={"revision": revision},
+    )
+
+
+@router.post("/{verb}")
+async def act(visit: VisitDep, name: NamePath, verb: str, revision: _Seen) -> Response:
+    def if_unchanged(tx: Transaction, caller: Caller) -> None:
+        # Pausing is right whatever has been applied meanwhile.
+        if verb != "pause":
+            _require_unchanged(tx, caller, name, revision)
+        _command(verb).run(tx, caller, name)
+
+    await visit.change(if_unchanged)
+    return go_to(f"/jobs/{name}")

@@ -1,0 +1,32 @@
+"""The event log."""
+
+from fastapi import Response
+
+from ...store.views.events import list_events
+from .visit import PAGE_SIZE, After, VisitDep, page_router
+
+router = page_router()
+
+
+@router.get("/events")
+async def event_log(
+    visit: VisitDep,
+    text: str = "",
+    kind: str = "",
+    job: str = "",
+    host: str = "",
+    entitlement: str = "",
+    after: After = None,
+) -> Response:
+    # A search that finds little reads the whole log, so a live page must not repeat it freely.
+    found = await visit.tally(
+        list_events,
+        text=text.strip() or None,
+        kind=kind.strip() or None,
+        job=job.strip() or None,
+        host=host.strip() or None,
+        entitlement=entitlement.strip() or None,
+        after=after,
+        limit=PAGE_SIZE,
+    )
+    return visit.show("events", events=found)

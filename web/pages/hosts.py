@@ -1,0 +1,66 @@
+"""The fleet's map and list, and a host's page."""
+
+import asyncio
+from typing import get_args
+
+from fastapi import Response
+
+from ...schemas.views.fleet import Colouring, Place
+from ...schemas.views.hosts import HostState
+from ...store.views import events, fleet, hosts
+from ..api.common import NamePath
+from .fleet_map import paint
+from .visit import PAGE_SIZE, VisitDep, page_router
+
+router = page_router("/hosts")
+
+
+@router.get("")
+async def host_list(
+    visit: VisitDep,
+    datacenter: str | None = None,
+    power_domain: str | None = None,
+    rack: str | None = None,
+    colour: Colouring = "entitlement",
+    prefix: str = "",
+    state: str = "",
+    entitlement: str = "",
+    profile: str = "",
+    lent_to: str = "",
+    after: str | None = None,
+) -> Response:
+    place = Place(datacenter, power_domain, rack)
+    drawn, listed = await asyncio.gather(
+        visit.tally(fleet.fleet_map, place, colour),
+        visit.tally(
+            hosts.list_hosts,
+            datacenter=datacenter,
+            power_domain=power_domain,
+            rack=rack,
+            prefix=prefix.strip() or None,
+            state=state or None,
+            entitlement=entitlement.strip() or None,
+            profile=profile or None,
+            lent_to=lent_to or None,
+            after=after,
+            limit=PAGE_SIZE,
+        ),
+    )
+    return visit.show(
+        "hosts",
+        place=place,
+        colour=colour,
+        colourings=get_args(Colouring),
+        states=get_args(HostState),
+        map=drawn,
+        painted=drawn.value and paint(drawn.value, colour),
+        hosts=listed,
+        failover=await visit.read(hosts.failover_status),
+    )
+
+
+@router.get("/{name}")
+async def host_page(visit: VisitDep, name: NamePath) -> Response:
+    host = await visit.read(hosts.host_status, name)
+    recent = await visit.read(events.list_events, host=name, limit=12)
+    return visit.show("host", host=host, events=recent)

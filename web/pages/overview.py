@@ -1,0 +1,31 @@
+"""The front page: how the fleet is, what waits, and what is under way."""
+
+import asyncio
+
+from fastapi import Response
+
+from ...store.views import events, fleet, hosts, jobs, work
+from .visit import VisitDep, page_router
+
+router = page_router()
+
+_ROWS = 10
+
+
+@router.get("/")
+async def overview(visit: VisitDep) -> Response:
+    census, totals, some_jobs = await asyncio.gather(
+        visit.tally(fleet.census),
+        visit.tally(jobs.job_totals),
+        visit.tally(jobs.list_jobs, limit=_ROWS),
+    )
+    return visit.show(
+        "overview",
+        census=census,
+        totals=totals,
+        jobs=some_jobs,
+        failover=await visit.read(hosts.failover_status),
+        waits=await visit.read(work.longest_waits, _ROWS),
+        under_way=await visit.read(work.under_way, _ROWS),
+        events=(await visit.read(events.list_events, limit=_ROWS)).items,
+    )

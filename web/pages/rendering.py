@@ -1,0 +1,73 @@
+"""Templates into responses. Everything is escaped, and the browser is told to load nothing else."""
+
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from ... import __version__
+from . import wording
+from .assets import asset_url
+
+SECURITY_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+# What would let a user's text hide or reorder the words around it, or cannot be sent at all.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def link(path: str, /, **query: object) -> str:
+    """Values that are None are left out."""
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+_templates = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals.update(asset=asset_url, link=link, version=__version__)
+_templates.filters["zip"] = zip
+_templates.filters.update(
+    {
+        each.__name__: each
+        for each in (
+            wording.age,
+            wording.clock,
+            wording.compact,
+            wording.cores,
+            wording.moment,
+            wording.number,
+            wording.percent,
+            wording.plural,
+            wording.relative,
+            wording.sentence,
+            wording.size,
+            wording.span,
+            wording.tone,
+        )
+    }
+)
+
+
+def render(request: Request, template: str, code: int = 200, /, **values: Any) -> HTMLResponse:
+    def here(**changes: object) -> str:
+        """This page's address with some of its query changed."""
+        return link(request.url.path, **{**request.query_params, **changes})
+
+    common = {"viewer": None, "here": here, "path": request.url.path, "query": request.query_params}
+    html = _templates.get_template(f"{template}.html").render(common | values)
+    return HTMLResponse(_UNPRINTABLE.sub("\ufffd", html), code)

@@ -1,0 +1,31 @@
+// htmx fetches the page again and morphs it in, which keeps focus and scrolling.
+// This adds a pause, and says so when what is shown has gone out of date.
+"use strict";
+
+const toggle = document.getElementById("live");
+const stale = document.getElementById("stale");
+let paused = false;
+let shownAt = new Date();
+
+// What someone is typing into a filter stays.
+Idiomorph.defaults.callbacks.beforeNodeMorphed = (node) => node.id !== "filters";
+
+toggle.hidden = false;
+toggle.addEventListener("click", () => {
+  paused = !paused;
+  toggle.textContent = paused ? "Paused" : "Live";
+  toggle.classList.toggle("paused", paused);
+});
+
+document.addEventListener("htmx:confirm", (event) => {
+  const selecting = !getSelection().isCollapsed;
+  if (paused || selecting || document.hidden) event.preventDefault();
+});
+
+document.addEventListener("htmx:afterRequest", ({ detail }) => {
+  if (detail.successful) shownAt = new Date();
+  const cause = detail.xhr.status === 404 ? "This no longer exists" : "The server is not answering";
+  const time = shownAt.toISOString().slice(11, 19);
+  const text = detail.successful ? "" : `${cause}. What you see is from ${time} UTC.`;
+  if (stale.textContent !== text) stale.textContent = text;
+});

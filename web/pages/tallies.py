@@ -1,0 +1,77 @@
+"""Counts over a whole fleet, kept for a moment and refreshed behind the request that wants them."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from ...schemas.errors import Refusal
+
+log = logging.getLogger(__name__)
+Value = TypeVar("Value")
+
+# A count rests this many times as long as it took, which bounds its share of the database.
+_REST = 10
+# A count this quick is made afresh for each request: a small fleet's pages never lag.
+_QUICK = 0.1
+_FIRST_WAIT = 1.0
+_MOST_KEPT = 256
+_AT_ONCE = 3
+
+
+@dataclass(frozen=True)
+class Counted(Generic[Value]):
+    # None while the first count is still being made.
+    value: Value | None
+    # Seconds since the count ended.
+    age: float = 0.0
+
+
+@dataclass
+class _Entry:
+    value: Any = None
+    made_at: float = 0.0
+    took: float = 0.0
+    error: Exception | None = None
+    refresh: asyncio.Task[None] | None = None
+
+
+class Tallies:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def get(self, key: Hashable, count: Callable[[], Awaitable[Value]]) -> Counted[Value]:
+        """The key must hold all that the result depends on, who may see it included."""
+        entry = self._entries.setdefault(key, _Entry())
+        self._entries.move_to_end(key)
+        if len(self._entries) > _MOST_KEPT:
+            _, dropped = self._entries.popitem(last=False)
+            if dropped.refresh:
+                dropped.refresh.cancel()
+        quick = entry.took < _QUICK
+        rested = time.monotonic() - entry.made_at > _REST * entry.took
+        if entry.refresh is None and (quick or rested):
+            entry.refresh = asyncio.create_task(self._refresh(entry, count))
+        if entry.refresh and quick:
+            await asyncio.wait([entry.refresh], timeout=_FIRST_WAIT)
+        if entry.error and entry.value is None:
+            raise entry.error
+        return Counted(entry.value, time.monotonic() - entry.made_at if entry.made_at else 0.0)
+
+    async def _refresh(self, entry: _Entry, count: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            async with self._turns:
+                began = time.monotonic()
+                entry.value, entry.error = await count(), None
+                entry.made_at = time.monotonic()
+                entry.took = entry.made_at - began
+        except Exception as error:
+            entry.error = error
+            if not isinstance(error, Refusal):
+                log.exception("a count for the pages failed")
+        finally:
+            entry.refresh = None
