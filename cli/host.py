@@ -104,6 +104,8 @@ def status(host: HostName, as_json: Json = False) -> None:
     output.print_section(found.tasks, columns)
     columns = output.fields("phase", "impact", "starts_at", "ends_at", "deadline")
     output.print_section(found.holds, {"held by": attrgetter("owner")} | columns)
+    columns = {"stray of": attrgetter("job"), "task": attrgetter("index")}
+    output.print_section(found.strays, columns | output.fields("state", "pid", "note"))
 
 
 @app.command()

@@ -11,7 +11,9 @@ from ..schemas.agent_api import (
     ENROL_PATH,
     HEARTBEAT_PATH,
     LAUNCHES_PATH,
+    AttemptName,
     AttemptReport,
+    Description,
     Enrolled,
     Enrolment,
     Heartbeat,
@@ -46,6 +48,10 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
 class Reported(Protocol):
     def reports(self) -> Iterable[AttemptReport]: ...
 
+    def newest_order(self) -> AttemptName | None: ...
+
+    def launch_of(self, attempt: AttemptName) -> Launch | None: ...
+
     async def discard(self, leftovers: list[Leftover]) -> None:
         """Returns once none of them can start again."""
 
@@ -65,6 +71,7 @@ class Session:
         self.checked_in = asyncio.Event()
         self._enrolment = enrolment
         self._changed: dict[tuple[str, int, int], AttemptReport] = {}
+        self._descriptions: list[Description] = []
         self._news = asyncio.Event()
         self._complaint = ""
 
@@ -124,6 +131,7 @@ class Session:
         sent = dict(self._changed)
         if full:
             sent |= {(r.job, r.index, r.generation): r for r in tasks.reports()}
+        descriptions, self._descriptions = self._descriptions, []
         heartbeat = Heartbeat(
             host=self.host,
             agent_id=self._enrolment.agent_id,
@@ -133,6 +141,8 @@ class Session:
             attempts=list(sent.values()),
             usage=usage,
             profile_fault=self.profile_fault,
+            newest_order=tasks.newest_order() if full else None,
+            descriptions=descriptions,
         )
         # A server that hangs must be given up before the host is missed.
         timeout = max(4.0, self.interval)
@@ -145,6 +155,9 @@ class Session:
         if self._complaint:
             log.info("%s: in touch with %s", self.host, self.link.url)
         self.interval, self.in_touch, self._complaint = reply.interval, True, ""
+        for launch in filter(None, map(tasks.launch_of, reply.describe)):
+            self._descriptions.append(Description.model_validate(launch, from_attributes=True))
+            self._news.set()
         await tasks.discard(reply.tear_down)
         if full:
             self.checked_in.set()

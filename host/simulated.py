@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from .. import __version__
-from ..schemas.agent_api import PROTOCOL, AttemptReport, Enrolment, Launch
+from ..schemas.agent_api import PROTOCOL, AttemptName, AttemptReport, Enrolment, Launch
 from ..schemas.host_steps import (
     ActionOutcome,
     ApplyProfile,
@@ -44,6 +44,12 @@ class SimulatedTasks:
 
     def reports(self) -> list[AttemptReport]:
         return list(self._slots.values())
+
+    def newest_order(self) -> AttemptName | None:
+        return max(self._slots.values(), key=lambda report: report.generation, default=None)
+
+    def launch_of(self, attempt: AttemptName) -> Launch | None:
+        return None  # Thousands of these share one process, so they keep no specs.
 
     def _tell(self, job: str, index: int, generation: int, **fields: Any) -> AttemptReport:
         last = self._slots.get((job, index))

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from ..schemas.agent_api import AttemptReport
+from ..schemas.agent_api import AttemptName, AttemptReport, Launch
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.host_steps import Attempts, Leftover, StepDone, StopAttempts, TearDown, TornDown
 from ..schemas.units import check_name
@@ -52,6 +52,18 @@ class Supervisor:
 
     def reports(self) -> list[AttemptReport]:
         return [attempt.record.report for attempt in self.attempts()]
+
+    def newest_order(self) -> AttemptName | None:
+        named = (
+            (max([slot.record.floor, *slot.attempts]), job, index)
+            for (job, index), slot in self._slots.items()
+        )
+        generation, job, index = max(named, default=(-1, "", 0))
+        return AttemptName(job=job, index=index, generation=generation) if generation > 0 else None
+
+    def launch_of(self, attempt: AttemptName) -> Launch | None:
+        found = self.find(attempt.job, attempt.index, attempt.generation)
+        return found.record.launch if found else None
 
     async def make_root_filesystem(self, request: Attempts) -> StepDone:
         done = await self._admit(request, "prepare")

@@ -1,6 +1,6 @@
 """What an agent and the server say over HTTP. Every call is a POST with the host's bearer token."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from .task import TaskSpec
 from .units import Name, Text
 
 PROTOCOL = 1
+MOST_DESCRIPTIONS = 8
 
 ENROL_PATH = "/api/v1/agent/enrol"  # Enrolment -> Enrolled; 409 if another agent has the name
 JOIN_PATH = "/api/v1/agent/join"  # Join -> Joined, with a join token; 409 if the name is taken
@@ -54,10 +55,26 @@ class Enrolled(Message):
     temporal_namespace: str
 
 
-class AttemptReport(Message):
+class AttemptName(Message):
     job: Name
     index: Int32
     generation: Int64
+
+
+class Description(AttemptName):
+    """As much of a `Launch` as a database that has lost the attempt needs to take it back."""
+
+    spec: TaskSpec
+    job_fields: dict[str, Any] = Field(default_factory=dict)
+    image_digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
+    ports: dict[Name, Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=dict)
+    gpus: list[Int32] = Field(default_factory=list)
+    volume_id: Int64 = 0
+    replacement: bool = False
+    joining: bool = False
+
+
+class AttemptReport(AttemptName):
     # Grows with every change, also across restarts of the agent: a late report is dropped.
     serial: Int64
     state: AttemptState
@@ -104,6 +121,10 @@ class Heartbeat(Message):
     usage: Usage | None = None
     # Set while the applied profile has drifted and cannot be put back.
     profile_fault: Text | None = Field(default=None, max_length=2000)
+    # With `full`: the latest generation that any order has named. It shows up a restored database.
+    newest_order: AttemptName | None = None
+    # Those that the last reply asked for.
+    descriptions: list[Description] = Field(default_factory=list, max_length=MOST_DESCRIPTIONS)
 
 
 class HeartbeatReply(Message):
@@ -111,6 +132,8 @@ class HeartbeatReply(Message):
     send_full: bool = False
     # Superseded while the host was away. Always complete in the reply to a full heartbeat.
     tear_down: list[Leftover] = Field(default_factory=list)
+    # Attempts that the database has no record of.
+    describe: list[AttemptName] = Field(default_factory=list)
 
 
 class Peer(Message):
@@ -141,6 +164,8 @@ class Launch(Message):
     generation: int
     revision: int
     spec: TaskSpec
+    # The rest of the job's spec. The agent only keeps it, for a `Description`.
+    job_fields: dict[str, Any] = Field(default_factory=dict)
     image_digest: str | None = None
     host: str
     address: str

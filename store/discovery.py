@@ -38,7 +38,11 @@ def endpoints_of(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
             AND h.state IN ('healthy', 'suspect')
             AND NOT EXISTS (SELECT FROM placements p WHERE (p.job, p.index, p.host) =
                 (t.job, t.index, t.host) AND p.cleared_for != '{}' AND p.tenant)
-        ORDER BY t.job, t.index""",
+        UNION ALL SELECT s.job, s.index, h.name, h.address, s.ports
+        FROM strays s JOIN hosts h ON h.name = s.host
+        WHERE s.job = ANY(%(jobs)s) AND s.trusted AND s.healthy AND s.description IS NOT NULL
+            AND NOT s.doomed AND h.state IN ('healthy', 'suspect')
+        ORDER BY 1, 2""",
         jobs=list(jobs),
     ):
         found[job].append(Peer(index=index, host=host, address=address, ports=ports))

@@ -8,6 +8,7 @@ from ..schemas.errors import Conflict
 from ..schemas.settings import Settings
 from . import discovery, hosts
 from .database import Transaction
+from .recovery import holding
 
 # A host that has been handed over is expected to go quiet.
 _NOT_HANDED_OVER = "NOT EXISTS (SELECT FROM holds WHERE host = h.name AND phase = 'handed_over')"
@@ -81,6 +82,8 @@ def find_suspects(tx: Transaction, settings: Settings) -> bool:
 def declare_lost(tx: Transaction, settings: Settings) -> None:
     suspects = tx.values("SELECT name FROM hosts WHERE state = 'suspect'")
     if not suspects and not tx.value("SELECT brake FROM listening"):
+        return
+    if holding.is_paused(tx):
         return
     listening = tx.row("SELECT * FROM listening FOR UPDATE")
     # Locked before they are read, so that one which is checking in right now is not missed.

@@ -4,13 +4,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ..schemas.agent_api import Heartbeat
+from ..schemas.agent_api import Heartbeat, HeartbeatReply
 from ..schemas.host_steps import Leftover
 from . import discovery, health
 from .database import Transaction
 from .job_state import JOB_CHANNEL
 from .ownership import note_check_ins
+from .recovery import pause, strays
 
+_QUIET_FIELDS = {"host", "agent_id", "boot_id", "profile_fault", "usage"}
 _APPLY_REPORTS = """UPDATE attempts a SET
         serial = r.serial, state = r.state, healthy = r.healthy AND r.state = 'running', pid = r.pid,
         restarts = r.restarts, exit_code = r.exit_code, reason = r.reason,
@@ -42,15 +44,15 @@ def record_beats(tx: Transaction, beats: Sequence[Heartbeat]) -> set[str]:
         RETURNING b.host""",
         now=tx.now,
         names=[beat.host for beat in beats],
-        beats=json.dumps([beat.model_dump(exclude={"attempts", "full"}) for beat in beats]),
+        beats=json.dumps([beat.model_dump(include=_QUIET_FIELDS) for beat in beats]),
     )
     return {beat.host for beat in beats}.difference(believed)
 
 
 def record_reports(
     tx: Transaction, beats: Sequence[Heartbeat]
-) -> dict[tuple[str, str], list[Leftover] | None]:
-    """For each enrolled agent, by host and id: what to tear down, or None if it must send all."""
+) -> dict[tuple[str, str], HeartbeatReply]:
+    """For each enrolled agent, by host and id: its reply, but for the interval."""
     known = {
         row.name: row
         for row in tx.rows(
@@ -59,15 +61,23 @@ def record_reports(
         )
     }
     beats = [b for b in beats if b.host in known and known[b.host].agent_id == b.agent_id]
-    _apply_reports(tx, beats)
     full = {beat.host: beat for beat in beats if beat.full}
+    if full:
+        pause.notice_restore(tx)
+        pause.notice_newer_orders(tx, list(full.values()))
+    _apply_reports(tx, beats)
     leftovers = _check_in(tx, list(full.values()), known) if full else {}
-    return {
-        (beat.host, beat.agent_id): leftovers.get(beat.host, [])
-        if beat.host in full or known[beat.host].state == "healthy"
-        else None
+    strays.follow(tx, beats)
+    replies = {
+        beat.host: HeartbeatReply(
+            interval=0,
+            send_full=beat.host not in full and known[beat.host].state != "healthy",
+            tear_down=leftovers.get(beat.host, []),
+        )
         for beat in beats
     }
+    strays.add_orders(tx, replies)
+    return {(beat.host, beat.agent_id): replies[beat.host] for beat in beats}
 
 
 def _apply_reports(tx: Transaction, beats: Sequence[Heartbeat]) -> None:

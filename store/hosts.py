@@ -41,6 +41,7 @@ _WHY_CLOSED = """CASE
     WHEN state = 'expected' THEN 'without an agent'
     WHEN state != 'healthy' THEN state
     WHEN EXISTS (SELECT FROM leftovers WHERE host = name AND may_run) THEN 'stopping old tasks'
+    WHEN EXISTS (SELECT FROM strays WHERE host = name) THEN 'running strays'
     ELSE coalesce((
         SELECT CASE cause WHEN 'maintenance' THEN 'in maintenance' WHEN 'recall' THEN 'recalled'
             WHEN 'profile' THEN CASE phase WHEN 'closed' THEN 'set aside'

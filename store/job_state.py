@@ -88,7 +88,13 @@ class StoredJob:
     """A job's state, with its row locked until the transaction ends unless `lock` is off."""
 
     def __init__(
-        self, tx: Transaction, name: str, silent_after: float, *, lock: bool = True
+        self,
+        tx: Transaction,
+        name: str,
+        silent_after: float,
+        *,
+        lock: bool = True,
+        also_revisions: Collection[int] = (),
     ) -> None:
         self._tx, self._silent_after = tx, silent_after
         rollout_id, *columns = tx.tuples(
@@ -102,7 +108,7 @@ class StoredJob:
         self._leftovers = Tracked(r.Leftover, "leftovers", ["index", "generation", "host"], name)
         self.state = state = JobState(tx.now, r.Job(*columns), {})
         self._load_rows(rollout_id)
-        self._load_surroundings()
+        self._load_surroundings(also_revisions)
         self._job = replace(state.job)
         self._rollout = replace(state.rollout) if state.rollout else None
         self._digests = {number: each.image_digest for number, each in state.revisions.items()}
@@ -128,11 +134,11 @@ class StoredJob:
         ):
             state.rollout = r.Rollout(*row)
 
-    def _load_surroundings(self) -> None:
+    def _load_surroundings(self, also_revisions: Collection[int]) -> None:
         tx, state, job = self._tx, self.state, self.state.job
         numbers = {task.revision for task in state.tasks.values()}
         numbers |= {op.revision for op in state.operations.values()}
-        numbers |= {job.revision, job.stable_revision or job.revision}
+        numbers |= {job.revision, job.stable_revision or job.revision, *also_revisions}
         state.revisions = load_revisions(tx, job.name, numbers)
         if state.revisions:
             self.load_for_revisions()

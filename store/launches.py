@@ -7,6 +7,7 @@ from pydantic import SecretStr
 from ..planning.gate.inputs import as_referenced
 from ..schemas.agent_api import Launch, LaunchRequest
 from ..schemas.errors import Conflict
+from ..schemas.task import TaskSpec
 from .database import Transaction
 from .discovery import peers_of
 from .job_state import load_revisions
@@ -44,11 +45,13 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
             name: read_secret(tx, key, spec.entitlement, name, version)
             for name, version in own[0]["secret_versions"].items()
         }
+        job_fields = {k: v for k, v in spec.document().items() if k not in TaskSpec.model_fields}
         launches += [
             Launch(
                 **row,
                 job=request.job,
                 spec=spec.task_part(),
+                job_fields=job_fields,
                 image_digest=revision.image_digest,
                 host=request.host,
                 address=host.address,

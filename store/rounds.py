@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..planning.allocator import Allocation, Demand, allocate
+from ..planning.gate.adoption import accept_inputs
 from ..planning.gate.records import Revision
 from ..planning.gate.round import run_round
 from ..planning.reservation import PartlyPlaced, reserve_room
@@ -13,13 +14,15 @@ from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
 from . import pool_room, shards, wakes
 from .database import Database, Transaction
 from .fleet_cache import FleetCache
-from .job_state import StoredJob
+from .job_state import JOB_CHANNEL, StoredJob
 from .ledger import Ledger
+from .recovery import holding
 
 _FAILURE_MEMORY = 3600.0
 _CRASHES_THAT_COUNT = 3
 _MOST_AVOIDED = 5000
 _GANG_TRIES = 5
+_HELD_POLL = 10.0
 # Keeps a request, which passes through Temporal twice, well under its 2 MiB limit.
 _MOST_REQUEST_BYTES = 1_500_000
 
@@ -83,6 +86,8 @@ def allocate_for(
 
 
 def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput) -> int:
+    if _held(tx, given.job) is not None:
+        return 0
     stored = StoredJob(tx, given.job, settings.suspect_after)
     books = StoredBooks(tx, cache, given.job)
     if _moved_to(tx, given):
@@ -99,10 +104,14 @@ def round_for(database: Database, settings: Settings, given: RoundInput) -> Roun
 
 
 def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -> RoundResult:
+    if held := _held(tx, given.job):
+        wakes.end_look(tx, "job", given.job, stamp, held.again)
+        return held
     stored = StoredJob(tx, given.job, settings.suspect_after)
     if shard := _moved_to(tx, given):
         return RoundResult(moved_to=shard)
     state = stored.state
+    accept_inputs(state)
     result = run_round(state, given)
     result.history_limit = settings.history_limit
     stored.save()
@@ -114,6 +123,23 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
     starved = any(op.no_room and op.to_host is None for op in state.operations.values())
     wakes.end_look(tx, "job", given.job, stamp, again, starved)
     return result
+
+
+def _held(tx: Transaction, job: str) -> RoundResult | None:
+    """After a restore, a job may be gone from the database, or have to stand still."""
+    if not tx.value("SELECT revision FROM jobs WHERE name = %(job)s FOR NO KEY UPDATE", job=job):
+        return RoundResult()
+    if why := holding.why_job_is_held(tx, job):
+        if tx.execute(
+            "UPDATE jobs SET waiting = %(why)s, waiting_since = %(now)s "
+            "WHERE name = %(job)s AND waiting != %(why)s",
+            why=why,
+            now=tx.now,
+            job=job,
+        ):
+            tx.notify(JOB_CHANNEL, [job])
+        return RoundResult(again=_HELD_POLL)
+    return None
 
 
 def _moved_to(tx: Transaction, given: RoundInput) -> Shard | None:

@@ -9,6 +9,7 @@ activity brackets its work with `begin_look` and `end_look`; only that removes t
 from dataclasses import dataclass
 
 from .database import Transaction
+from .recovery import holding
 
 # How long a signal, or a workflow's own timer, gets before the wake is delivered again.
 PATIENCE = 8.0
@@ -70,6 +71,8 @@ def drop(tx: Transaction, kind: str, key: str) -> None:
 
 def begin_look(tx: Transaction, kind: str, key: str) -> int:
     """Commit this before reading anything: from then on, each change causes a new signal."""
+    if kind not in ("job", "rollout"):
+        holding.require_known_fleet(tx)
     tx.skip_flush_to_disk()
     stamp: int = tx.value(
         """INSERT INTO wakes (kind, key, due) VALUES (%(kind)s, %(key)s, %(due)s)

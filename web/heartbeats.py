@@ -7,6 +7,7 @@ import time
 from ..schemas.agent_api import Heartbeat, HeartbeatReply
 from ..schemas.errors import Conflict, Unavailable
 from ..store import health, heartbeats
+from ..store.recovery import pause, strays
 from .context import Services
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ class HeartbeatDesk:
         self._reports = asyncio.Queue()
 
     async def take(self, beat: Heartbeat) -> HeartbeatReply:
-        if beat.full or beat.attempts:
+        if beat.full or beat.attempts or beat.descriptions:
             reply: asyncio.Future[HeartbeatReply] = asyncio.get_running_loop().create_future()
             self._reports.put_nowait((beat, reply))
             return await reply
@@ -68,13 +69,11 @@ class HeartbeatDesk:
             if (beat.host, beat.agent_id) not in known:
                 reply.set_exception(Conflict(f"this agent is not the one enrolled as {beat.host}"))
                 continue
-            leftovers = known[beat.host, beat.agent_id]
-            if leftovers is not None:
+            answer = known[beat.host, beat.agent_id]
+            if not answer.send_full:
                 self._keep(beat)
-            interval, doubted = self._settings.heartbeat_interval, leftovers is None
-            reply.set_result(
-                HeartbeatReply(interval=interval, send_full=doubted, tear_down=leftovers or [])
-            )
+            answer.interval = self._settings.heartbeat_interval
+            reply.set_result(answer)
 
     async def watch_hosts(self) -> None:
         """Writes the quiet heartbeats, and only then judges anybody's silence."""
@@ -82,6 +81,8 @@ class HeartbeatDesk:
         while True:
             await asyncio.sleep(min(settings.heartbeat_interval / 2, 1))
             try:
+                await run(pause.review)
+                await run(strays.forget_fenced)
                 await self._flush()
                 await run(health.keep_listening, settings)
                 while await run(health.find_suspects, settings):

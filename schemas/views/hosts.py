@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ..base import Message, Spec
 from ..inventory import HostFacts
+from .recovery import StrayView
 
 MAX_IMPORT = 10_000
 
@@ -92,6 +93,7 @@ class HostStatus(HostView):
     holds: list[HostHold]
     # Only those that the caller may see.
     tasks: list[HostTask]
+    strays: list[StrayView] = Field(default_factory=list)
 
 
 class ImportHosts(Spec):

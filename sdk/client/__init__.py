@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from .metrics import Metrics
     from .pages import Pages
     from .pools import Entitlements, Profiles
-    from .regions import Regions
     from .recovery import Recovery
+    from .regions import Regions
     from .secrets import Secrets
     from .shards import Shards
     from .tasks import Tasks

@@ -7,6 +7,7 @@ from ...schemas.views.hosts import Failover, HostHold, HostStatus, HostTask, Hos
 from ..database import Transaction
 from . import switches
 from .paging import Page, Where, select, select_page
+from .strays import list_strays
 from .tasks import TASK_JOINS
 
 # A maintenance's hold shows in place of `healthy`. A host that is handed over may go quiet.
@@ -84,6 +85,7 @@ def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
     where = Where().given("p.host = {}", name).given("p.entitlement = {}", caller.entitlement)
     tasks = f"{_TASKS} WHERE {where} ORDER BY p.job, p.index"
     host.tasks = select(tx, HostTask, tasks, **where.parameters)
+    host.strays = list_strays(tx, caller, host=name, limit=None).items
     return host
 
 

@@ -1,0 +1,127 @@
+"""`tw recovery` and `tw stray`."""
+
+import os
+from contextlib import closing
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..schemas.errors import BadInput
+from . import output
+from .common import Json, Limit, client, group
+
+if TYPE_CHECKING:
+    from ..schemas.views.recovery import Decided
+
+app = group("Bring a restored database back in line with the fleet.")
+stray_app = group("Decide about running tasks that the database has no record of.")
+
+Job = Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job's.")]
+Task = Annotated[int | None, typer.Option(min=0, metavar="I", help="Only this task of the job.")]
+Host = Annotated[str | None, typer.Option(help="Only those on this host.")]
+All = Annotated[bool, typer.Option("--all", help="Every stray.")]
+
+
+@app.command()
+def status(as_json: Json = False) -> None:
+    """Show whether the region is paused after a restore, and what that waits for.
+
+    Example: tw recovery status
+    """
+    found = client().recovery.status()
+    if as_json:
+        output.print_json(found)
+        return
+    if found.paused:
+        output.say(f"The region is paused: {found.reason or 'its database was restored'}.")
+        for concern in found.concerns:
+            output.say(f"  - {concern}")
+        output.say("Call off what should not happen, then run `tw recovery finish`.")
+    else:
+        output.say("The region is not paused.")
+    if found.strays:
+        output.say(
+            f"{output.plural(found.strays, 'stray')} (`tw stray list`): their jobs wait, "
+            "and so do maintenances, profile switches and recalls."
+        )
+
+
+@app.command()
+def finish(as_json: Json = False) -> None:
+    """End the pause. What `tw recovery status` still lists is then carried out.
+
+    Example: tw recovery finish
+    """
+    output.report(as_json, client().recovery.finish(), "the region is no longer paused")
+
+
+@app.command()
+def begin(as_json: Json = False) -> None:
+    """Pause the region after a restore from files or a snapshot, before starting its servers.
+
+    A restored dump is noticed without this.
+
+    Example: TW_DATABASE_URL=postgresql://tw@db/tw tw recovery begin
+    """
+    from ..schemas.access import SYSTEM
+    from ..store import migrate
+    from ..store.database import Database
+    from ..store.recovery import pause
+
+    if not (url := os.environ.get("TW_DATABASE_URL")):
+        raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")
+    with closing(Database(url, connections=1)) as database:
+        migrate.require_current(database)
+        reason = "an operator said that the database was restored"
+        database.run(pause.begin, reason, certain=True, author="tw recovery begin")
+        output.report(as_json, database.run(pause.status, SYSTEM), "the region is paused")
+
+
+@stray_app.command("list")
+def list_strays(
+    job: Job = None, host: Host = None, limit: Limit = None, as_json: Json = False
+) -> None:
+    """List strays.
+
+    Example: tw stray list --host host-3
+    """
+    limit, most = output.rows_wanted(as_json, limit)
+    columns = output.fields("job") | {"task": attrgetter("index")}
+    columns |= output.fields("host", "state", "healthy", "pid", "found_at", "note")
+    strays = client().recovery.strays(job=job, host=host, limit=limit)
+    output.print_list(as_json, strays, columns, "No strays.", most)
+
+
+@stray_app.command()
+def adopt(
+    job: Job = None, task: Task = None, host: Host = None, every: All = False, as_json: Json = False
+) -> None:
+    """Record strays as their jobs' tasks, with the specs that they run. Nothing restarts.
+
+    Example: tw stray adopt --all
+    """
+    _require_choice(job, host, every)
+    _report(as_json, "adopted", client().recovery.adopt(job, task, host=host, all=every))
+
+
+@stray_app.command()
+def stop(
+    job: Job = None, task: Task = None, host: Host = None, every: All = False, as_json: Json = False
+) -> None:
+    """Stop strays, all at once and without asking a controller. Their volumes stay.
+
+    Example: tw stray stop web --task 3
+    """
+    _require_choice(job, host, every)
+    _report(as_json, "stopping", client().recovery.stop(job, task, host=host, all=every))
+
+
+def _require_choice(job: str | None, host: str | None, every: bool) -> None:
+    if not (job or host or every):
+        raise BadInput("name a job, or give --host or --all")
+
+
+def _report(as_json: bool, verb: str, decided: "Decided") -> None:
+    rest = f"; {decided.undecided:,} still undecided" if decided.undecided else ""
+    output.report(as_json, decided, f"{verb} {output.plural(decided.strays, 'stray')}{rest}")

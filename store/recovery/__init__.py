@@ -1,0 +1,1 @@
+"""A database that is older than its fleet: the pause, the strays, and their adoption."""
