@@ -91,8 +91,9 @@ class Processes:
                 if self.pid(name) is None:
                     raise self._failure(name)
             if time.monotonic() > deadline:
+                ends = "".join(f"\n{name} ends:\n{tail(self.log(name), 5)}" for name in needs)
                 raise Unavailable(
-                    f"waited {START_TIMEOUT:.0f}s for {what}; the logs are in {self._logs}"
+                    f"waited {START_TIMEOUT:.0f}s for {what}; the logs are in {self._logs}{ends}"
                 )
 
     def kill(self, name: str, *, with_children: bool = False) -> None:
