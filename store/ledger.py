@@ -60,7 +60,8 @@ class Ledger:
             return
         usage = len(_USAGE) + 4
         for row in self._tx.tuples(
-            f"SELECT name, cpu, memory, disk, {', '.join(_USAGE)}, closed, {column_list(Ownership)} "
+            f"SELECT name, cpu, memory, disk, {', '.join(_USAGE)}, closed, "
+            f"{column_list(Ownership)} "
             "FROM hosts WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE"
             + ("" if wait else " SKIP LOCKED"),
             names=missing,

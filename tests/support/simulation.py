@@ -281,7 +281,7 @@ class Simulation:
         for name, machine in world.machines.items():
             machine.view.holds, machine.busy_ports = [], set()
             world.reconnect(name)
-        for name, job in world.jobs.items():
+        for job in world.jobs.values():
             job.controller, job.state.job.paused = approve_all, False
             job.state.rollout.promoted = True
         for _ in range(100):
