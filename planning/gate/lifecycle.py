@@ -20,6 +20,9 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
         )
         state.attempts[task.index] = attempt
         state.begun.append(attempt)
+    else:
+        # No report will ever say so, and without it the task would not count against the budget.
+        task.has_run = True
 
 
 def leave_behind(state: JobState, task: Task, *, delete_volume: bool) -> None:
