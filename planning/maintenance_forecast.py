@@ -10,7 +10,7 @@ from .maintenance import Rules
 
 
 def heaviest_waves(
-    load: Mapping[str, int], domains: Mapping[str, str], max_parallel: int
+    load: Mapping[str, float], domains: Mapping[str, str], max_parallel: int
 ) -> list[list[str]]:
     """For each fault domain the hosts that, away together, take most with them. Heaviest first."""
     by_domain: dict[str, list[str]] = defaultdict(list)

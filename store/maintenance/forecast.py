@@ -68,8 +68,8 @@ def _waves(tx: Transaction, domains: dict[str, str], rules: Rules) -> list[set[s
     if rules.impact == "host_loss":
         return [set(domains)]
     load = tx.tuples(
-        "SELECT name, cpu_used * 1000 / greatest(cpu, 1) + memory_used / greatest(memory / 1000, 1) "
-        "FROM hosts WHERE name = ANY(%(names)s) AND tenants > 0",
+        "SELECT name, cpu_used::float / greatest(cpu, 1) + memory_used::float / greatest(memory, 1)"
+        " FROM hosts WHERE name = ANY(%(names)s) AND tenants > 0",
         names=list(domains),
     )
     waves = forecast.heaviest_waves(dict(load), domains, rules.max_parallel)

@@ -106,8 +106,8 @@ class Look:
                 AND (starts_at, created_at, name) < (%(start)s, %(created)s, %(name)s)))
             AND EXISTS (SELECT FROM maintenance_hosts WHERE maintenance = m.name
                 AND state = ANY(%(unfinished)s))
-            AND EXISTS (SELECT FROM maintenance_hosts ours JOIN maintenance_hosts theirs USING (host)
-                WHERE ours.maintenance = %(name)s AND theirs.maintenance = m.name)
+            AND EXISTS (SELECT FROM maintenance_hosts ours JOIN maintenance_hosts theirs
+                USING (host) WHERE ours.maintenance = %(name)s AND theirs.maintenance = m.name)
             ORDER BY began_at, starts_at LIMIT 1""",
             name=self._row.name,
             start=self._row.starts_at,

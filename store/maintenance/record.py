@@ -55,7 +55,8 @@ def name_some(names: Collection[str], most: int = 5) -> str:
 def matching_hosts(tx: Transaction, spec: MaintenanceSpec) -> dict[str, str]:
     """Each host that is named or selected, and not retired, with its fault domain."""
     selected = """h.labels || jsonb_build_object('datacenter', datacenter, 'power_domain',
-        power_domain, 'rack', rack) || jsonb_strip_nulls(jsonb_build_object('type', nullif(type, '')))
+        power_domain, 'rack', rack)
+        || jsonb_strip_nulls(jsonb_build_object('type', nullif(type, '')))
         @> jsonb_object(%(keys)s::text[], %(values)s::text[])"""
     rows = tx.tuples(
         "SELECT name, datacenter, power_domain, rack FROM hosts h WHERE state != 'retired' AND "
@@ -89,7 +90,7 @@ def admitted_hosts(tx: Transaction, spec: MaintenanceSpec) -> dict[str, str]:
         raise BadInput(
             f"maintenance {spec.name}: the action {spec.run} is not defined on "
             f"{name_some([name for name, _ in lacking])}. {first} has: "
-            f"{', '.join(offered) or 'none'}. Actions are executables in an agent's TW_AGENT_ACTIONS"
+            f"{', '.join(offered) or 'none'}. Actions are the executables in TW_AGENT_ACTIONS"
         )
     return found
 

@@ -14,8 +14,8 @@ from ..database import Transaction
 from ..job_state import load_revisions
 
 # For the slot `t`. A task on a host without an agent has no attempt.
-_HEALTHY = """(t.serving AND (SELECT state FROM hosts WHERE name = t.host) = 'healthy' AND coalesce((
-    SELECT healthy FROM attempts a WHERE (a.job, a.index, a.generation) =
+_HEALTHY = """(t.serving AND (SELECT state FROM hosts WHERE name = t.host) = 'healthy'
+    AND coalesce((SELECT healthy FROM attempts a WHERE (a.job, a.index, a.generation) =
     (t.job, t.index, t.generation)), true))"""
 
 
