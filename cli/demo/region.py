@@ -57,7 +57,8 @@ class Region:
         self.wait_until(rolled_out, lambda: self.client.jobs.summary(submitted.job).waiting)
 
     def page(self, path: str) -> str:
-        return self.env["TW_URL"] + path
+        """A link that also signs one browser in."""
+        return self.client.pages.sign_in_link(path).url
 
 
 def shipped(file: str) -> dict[str, dict[str, Any]]:
