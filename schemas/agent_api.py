@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from .base import Message
+from .errors import Conflict
 from .host_steps import Attempts, Leftover
 from .inventory import HostFacts
 from .task import TaskSpec
@@ -38,8 +39,23 @@ class Joined(Message):
     host: str
 
 
-class Enrolment(Message):
-    protocol: int
+class _Versioned(Message):
+    protocol: int = Field(default_factory=lambda: PROTOCOL)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _speaks_our_protocol(cls, data: Any) -> Any:
+        """Before the other fields, which another protocol may shape differently."""
+        theirs = data.get("protocol") if isinstance(data, dict) else None
+        if isinstance(theirs, int) and theirs != PROTOCOL:
+            older = "agent" if theirs < PROTOCOL else "server"
+            raise Conflict(
+                f"the agent speaks protocol {theirs} and the server {PROTOCOL}: upgrade the {older}"
+            )
+        return data
+
+
+class Enrolment(_Versioned):
     version: Text = Field(max_length=100)
     # Made once and kept in the agent's folder. It tells two agents with one name apart.
     agent_id: Text = Field(max_length=100)
@@ -105,7 +121,7 @@ class Usage(Message):
     tasks: list[TaskUsage] = Field(default_factory=list)
 
 
-class Heartbeat(Message):
+class Heartbeat(_Versioned):
     """Sent every interval, and at once on any change."""
 
     host: Name

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..schemas.agent_api import PROTOCOL, Enrolment
+from ..schemas.agent_api import Enrolment
 from ..schemas.errors import Conflict, NotFound
 from ..schemas.inventory import HostFacts
 from ..schemas.tables.fleet import Host
@@ -185,12 +185,6 @@ def _revise(tx: Transaction, host: Host, said: dict[str, Any]) -> None:
 
 def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
     facts = enrolment.facts
-    if enrolment.protocol != PROTOCOL:
-        older = "agent" if enrolment.protocol < PROTOCOL else "server"
-        raise Conflict(
-            f"the agent ({enrolment.version}) speaks protocol {enrolment.protocol} and the server "
-            f"{PROTOCOL}: upgrade the {older}"
-        )
     tx.insert("hosts", [_new_row(facts)], "ON CONFLICT DO NOTHING")
     host = require_host(tx, facts.name, lock=True)
     if host.agent_id not in (None, enrolment.agent_id) and not may_change_agent(tx, host):

@@ -53,7 +53,8 @@ def notice_newer_orders(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     """
     orders = [{"host": b.host, **b.newest_order.model_dump()} for b in beats if b.newest_order]
     witness = orders and tx.row(
-        """SELECT o.* FROM json_to_recordset(%(orders)s::json) o(host text, job text, generation bigint)
+        """SELECT o.*
+        FROM json_to_recordset(%(orders)s::json) o(host text, job text, generation bigint)
         WHERE o.generation > coalesce((SELECT generation FROM jobs WHERE name = o.job), 0)
             AND o.generation > 1000 * (SELECT coalesce(max(began_at), 0) FROM recoveries)
             AND o.generation < 1000 * (%(now)s + 3600) LIMIT 1""",
