@@ -58,7 +58,7 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
-def _check_tls(settings: Settings) -> None:
+def check_tls(settings: Settings) -> None:
     certificate, key = settings.tls_cert, settings.tls_key
     if bool(certificate) != bool(key):
         raise BadInput("set both TW_TLS_CERT and TW_TLS_KEY, or neither")
@@ -93,7 +93,7 @@ async def _keep_house(services: Services) -> None:
 
 
 async def serve(settings: Settings) -> None:
-    _check_tls(settings)
+    check_tls(settings)
     # FastAPI silences this harmless one while it builds a body's model, but ours are built later.
     warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
     database = await process.open_database(settings)

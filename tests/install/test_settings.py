@@ -1,0 +1,53 @@
+"""Settings that are refused, the settings' manual, and the example alerts."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from opentwine.schemas.errors import BadInput
+from opentwine.schemas.settings import Settings
+from opentwine.workers import server
+from support.certificates import self_signed
+
+ROOT = Path(__file__).parents[2]
+
+
+def check(**settings):
+    server.check_tls(Settings(database_url="", **settings))
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:7700", ":7700", "[::]:7700", "tw.example.com:7700"])
+@pytest.mark.parametrize("listener", ["listen", "gateway_listen"])
+def test_beyond_loopback_a_server_needs_tls_or_to_be_told(listener, address, tmp_path):
+    with pytest.raises(BadInput, match="TW_ALLOW_PLAINTEXT"):
+        check(**{listener: address})
+    certificate, key = self_signed(tmp_path, "tw")
+    check(**{listener: address}, tls_cert=certificate, tls_key=key)
+    check(**{listener: address}, allow_plaintext=True)
+
+
+def test_unusable_tls_files_are_named(tmp_path):
+    (certificate, _), (_, other_key) = self_signed(tmp_path, "a"), self_signed(tmp_path, "b")
+    for key, cause in [
+        (None, "set both"),
+        (tmp_path / "absent.key", "cannot read .*absent.key"),
+        (other_key, "not a PEM certificate and its"),
+    ]:
+        with pytest.raises(BadInput, match=cause):
+            check(tls_cert=certificate, tls_key=key)
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (ROOT / "docs/install.md").read_text()
+    assert [name for name in Settings.model_fields if f"`TW_{name.upper()}`" not in manual] == []
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+def test_the_example_alerts_fire_when_they_should():
+    rules = ROOT / "deploy/prometheus/alerts.yml"
+    cases = Path(__file__).with_name("alert_cases.yml")
+    for command in (["check", "rules", rules], ["test", "rules", cases]):
+        done = subprocess.run(["promtool", *command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr

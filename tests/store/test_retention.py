@@ -1,0 +1,52 @@
+"""What is deleted when it is old, and what never is."""
+
+from opentwine.schemas.settings import Settings
+from opentwine.store import retention
+
+SETTINGS = Settings(database_url="", keep_events="10d", keep_history="2d")
+DAY = 86_400
+
+
+def test_only_old_records_that_nothing_needs_are_deleted(database):
+    with database.transaction() as tx:
+        old, recent = tx.now - 3 * DAY, tx.now - DAY
+        tx.insert("events", [{"kind": "ancient", "at": 1}, {"kind": "old", "at": old}])
+        tx.insert("tasks", [{"job": "j", "index": 0, "generation": 4}])
+        attempts = [
+            (1, "exited", old),
+            (2, "running", old),
+            (3, "exited", recent),
+            (4, "exited", old),
+        ]
+        for generation, state, at in attempts:
+            slot = {"job": "j", "index": 0, "host": "h", "created_at": old}
+            tx.insert(
+                "attempts", [slot | {"generation": generation, "state": state, "changed_at": at}]
+            )
+        for name, at in (("old", old), ("recent", recent)):
+            tx.insert("submissions", [{"request_id": name, "workflow_id": "", "created_at": at}])
+            for phase in ("ended", "draining"):
+                hold = {"host": "h", "cause": "x", "starts_at": old, "ends_at": at, "phase": phase}
+                tx.insert("holds", [hold | {"owner": f"{name} {phase}"}])
+        tx.insert("shards", [{"name": name, "seen_at": old} for name in ("empty", "in-use")])
+        tx.execute("UPDATE entitlements SET shard = 'in-use'")
+        tx.insert("global_rollouts", [{"job": "j", "entitlement": "e", "ended_at": old}] * 2)
+
+    assert database.run(retention.prune, SETTINGS) is False
+
+    def left(column, table):
+        return database.run(lambda tx: tx.values(f"SELECT {column} FROM {table} ORDER BY 1"))
+
+    assert left("kind", "events") == ["old"]
+    assert left("generation", "attempts") == [2, 3, 4]
+    assert left("request_id", "submissions") == ["recent"]
+    assert left("owner", "holds") == ["old draining", "recent draining", "recent ended"]
+    assert left("name", "shards") == ["in-use"]
+    assert left("id", "global_rollouts") == [2]
+
+
+def test_a_backlog_is_deleted_in_batches(database):
+    backlog = [{"kind": "x", "at": 1}] * (retention.BATCH + 1)
+    database.run(lambda tx: tx.insert("events", backlog))
+    assert [database.run(retention.prune, SETTINGS) for _ in range(2)] == [True, False]
+    assert database.run(lambda tx: tx.value("SELECT count(*) FROM events")) == 0
