@@ -44,6 +44,12 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
             wait = 0 if given.resend else task.sent_at + _RESEND - state.now
             if _is_due(state, task.host, wait):
                 tasks.setdefault(task.host, []).append(task)
+        elif task.host and not task.serving and state.is_live(task):
+            # Its stop may be older than the recall, and so know nothing of the deadline.
+            if deadline := _recall_deadline(state, task.host):
+                due = deadline if task.sent_at < deadline else task.sent_at + _RESEND
+                if _is_due(state, task.host, due - state.now):
+                    tasks.setdefault(task.host, []).append(task)
     leftovers: dict[str, list[Leftover]] = {}
     for leftover in state.leftovers:
         if _is_due(state, leftover.host, leftover.sent_at + _RESEND_SOON - state.now):
@@ -62,6 +68,11 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
     result.fetches = _fetches(state, set(given.fetching))
 
 
+def _recall_deadline(state: JobState, host: str) -> float | None:
+    holds = state.hosts[host].holds
+    return min((h.deadline for h in holds if h.cause == "recall" and h.deadline), default=None)
+
+
 def _is_due(state: JobState, host: str, wait: float) -> bool:
     # A lost host's return wakes the job.
     if state.hosts[host].lost:
@@ -77,10 +88,8 @@ def _command_tasks(state: JobState, host: str, tasks: list[Task], result: RoundR
         containers = any(state.spec_of(task).image for task in starting)
         result.starts.append(Start(host=host, attempts=_ids(starting), containers=containers))
     if stopping := [task for task in tasks if not task.serving]:
-        recalls = [
-            h.deadline for h in state.hosts[host].holds if h.cause == "recall" and h.deadline
-        ]
-        kill_after = max(0, min(recalls) - state.now) if recalls else None
+        deadline = _recall_deadline(state, host)
+        kill_after = max(0, deadline - state.now) if deadline else None
         result.stops.append(Stop(host=host, attempts=_ids(stopping), kill_after=kill_after))
 
 

@@ -39,7 +39,9 @@ def propose(state: JobState) -> None:
         intent = needs.of(task)
         if op and op.state == "starting":
             # A task that is not coming up must not keep its own repair waiting.
-            if intent is None or intent.blocked or state.is_healthy(task):
+            if intent is None or intent.blocked:
+                continue
+            if state.is_healthy(task) and intent.cause != "recall":
                 continue
             if intent.cause == "restart" and intent.kind == "restart" and not task.has_run:
                 continue
