@@ -195,7 +195,8 @@ class Owners:
             "WHERE e.name = %(name)s",
             name=name,
         )
-        return _Pool(*found[0]) if found else _Pool()
+        # Of one that has been deleted nothing is known, so what it left is cleared away.
+        return _Pool(*found[0]) if found else _Pool(borrows=True)
 
 
 def forget_setup(tx: Transaction, host: str) -> None:
