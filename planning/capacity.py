@@ -187,26 +187,26 @@ def worst_domain_loss(hosts: Iterable[Host], jobs: Mapping[str, Demand]) -> Doma
     )
 
 
+def vacated(host: Host, lender: str | None) -> Host:
+    """The host once its borrower, if it has one, has left."""
+    return replace(
+        host,
+        user=None,
+        lender=lender,
+        closed="" if host.closed == "recalled" else host.closed,
+        gpus_used=(0,) * len(host.gpus_used),
+        cpu_used=0,
+        memory_used=0,
+        disk_used=0,
+    )
+
+
 def empty_hosts_needed(
     hosts: Iterable[Host], away: Collection[str], growth: Mapping[str, Demand]
 ) -> int:
     """How many of one pool's idle or lent hosts, `away`, its jobs need for `count` more tasks."""
     fleet, taken = Fleet(), set()
-    fleet.update(
-        replace(
-            h,
-            user=None,
-            lender=None,
-            closed="",
-            gpus_used=(0,) * len(h.gpus_used),
-            cpu_used=0,
-            memory_used=0,
-            disk_used=0,
-        )
-        if h.name in away
-        else h
-        for h in hosts
-    )
+    fleet.update(vacated(host, None) if host.name in away else host for host in hosts)
     for _, job in _largest_first(growth):
         # Spreading is no reason to evict a borrower.
         demand = replace(job, spread=(), claimable=None)

@@ -21,8 +21,12 @@ from .model import Curve, Floats, Forecast, History
 COVERAGE = 0.9975
 # Looking hours ahead serves to recall loans early. A miss there only makes the recall later.
 CURVE_COVERAGE = 0.95
-# Fewer steps say too little about the errors.
-FEWEST_STEPS = 24
+# Fewer steps say too little about the errors to fit to them. Fewer still give no guess at all.
+FEWEST_STEPS, FEWEST_FOR_A_GUESS = 24, 6
+# Were changes normally distributed, this many times their median size would cover 97.5%.
+_TYPICAL_CHANGES = 3.0
+# Covering more than this by extrapolation costs many tasks for few steps.
+_FURTHEST_GUESS = 0.99
 # Headroom never reaches further than this above the largest demand on record.
 MOST_OVER_PEAK = 1.25
 
@@ -40,13 +44,29 @@ def forecast_next(history: History, measured_at: float, live: float) -> Forecast
         start = 0
     known = np.isfinite(change[start:])
     if known.sum() < FEWEST_STEPS:
-        return None
+        return _first_guess(grid, change[:-1])
     predicted = _fit(_clues(grid, logs, change)[:, start:], change[start:])
     errors = change[start:] - predicted
     centres = shifted(logs, 1)[start:] + predicted
     size = _error_size(grid, errors, centres)
     margin = max(0.0, _covering((errors / size)[known], COVERAGE)) * size[-1]
-    centre = centres[-1]
+    return _forecast(grid, centres[-1], margin)
+
+
+def _first_guess(grid: Grid, change: Floats) -> Forecast | None:
+    """The present demand, with headroom for a steady rise and for the usual change.
+
+    A load that only jumps now and then gets none.
+    """
+    sizes = np.abs(change[np.isfinite(change)])
+    if len(sizes) < FEWEST_FOR_A_GUESS:
+        return None
+    rise = max(0.0, float(or_else(change[-2:], 0.0).min()))
+    margin = _TYPICAL_CHANGES * float(np.median(sizes))
+    return _forecast(grid, grid.logs[-1] + rise, margin)
+
+
+def _forecast(grid: Grid, centre: float, margin: float) -> Forecast:
     expected, upper = np.minimum(
         grid.demand(np.array([centre, centre + margin])), MOST_OVER_PEAK * grid.peak
     )
@@ -108,9 +128,18 @@ def _error_size(grid: Grid, errors: Floats, centres: Floats) -> Floats:
 
 
 def _covering(errors: Floats, share: float) -> float:
-    """The error that `share` of them stay under. Never the worst: once is not a pattern."""
+    """The error that `share` of them stay under. Never the worst: once is not a pattern.
+
+    Too few errors to show that share are extended along their tail, taken as exponential.
+    """
     rank = max(0, min(len(errors) - 2, math.ceil(share * len(errors)) - 1))
-    return float(np.partition(errors, rank)[rank])
+    seen = float(np.partition(errors, rank)[rank])
+    shortfall = 2 / (len(errors) * (1 - min(share, _FURTHEST_GUESS)))
+    if shortfall <= 1:
+        return seen
+    # In such a tail, each halving of the share above an error adds the same step to it.
+    halving = float(np.diff(np.quantile(errors, [0.6, 0.9]))[0]) / 2
+    return seen + halving * math.log2(shortfall)
 
 
 def forecast_curve(history: History, now: float, span: float) -> Curve:

@@ -86,7 +86,8 @@ class HostType(Spec):
 
     @model_validator(mode="after")
     def _watts_agree(self) -> Self:
-        if self.idle_watts is not None and self.idle_watts > (self.peak_watts or -1):
+        idle, peak = self.idle_watts, self.peak_watts
+        if idle is not None and (peak is None or idle > peak):
             raise ValueError("idle_watts needs a peak_watts that is at least as high")
         return self
 

@@ -26,6 +26,8 @@ class Survey:
     # Those to report on.
     entitlements: dict[str, EntitlementAccount]
     hosts: list[Host]
+    # The same, with every loan recalled: what owners can count on.
+    recalled: list[Host]
     jobs: dict[str, Demand]
     # Idle and peak, by host in use.
     watts: dict[str, tuple[float | None, float | None]]
@@ -42,9 +44,13 @@ def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> S
     if only and only not in accounts:
         raise NotFound(f"there is no entitlement {only}")
     hosts = read_hosts(tx, "h.state != 'retired'")
+    loans = tx.tuples("SELECT name, owner, lent_to FROM hosts WHERE lent_to IS NOT NULL")
+    lenders = {name: owner for name, owner, _ in loans}
+    recalled = [capacity.vacated(h, lenders[h.name]) if h.name in lenders else h for h in hosts]
     if only:
         pool = accounts[only].pool
         hosts = [host for host in hosts if (host.user or host.lender) in (pool, None)]
+        recalled = [host for host in recalled if (host.user or host.lender) in (pool, None)]
     places: dict[str, Counter[str]] = {}
     for job, host, tasks in tx.tuples(
         "SELECT p.job, p.host, count(*) FROM placements p JOIN tasks t USING (job, index, host) "
@@ -63,23 +69,22 @@ def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> S
         "JOIN jobs j ON j.name = u.job WHERE b.seen_at > %(since)s GROUP BY 1",
         since=tx.now - _USAGE_LIFE,
     )
-    loans = tx.tuples(
-        "SELECT owner, lent_to, count(*) FROM hosts WHERE lent_to IS NOT NULL GROUP BY 1, 2"
-    )
     return Survey(
         entitlements={name: e for name, e in accounts.items() if only in (None, name)},
         hosts=hosts,
+        recalled=recalled,
         jobs=jobs,
         watts={name: (idle, peak) for name, idle, peak in watts},
         cpu_measured=dict(measured),
-        loans={(lender, borrower): count for lender, borrower, count in loans},
+        loans=Counter((lender, borrower) for _, lender, borrower in loans),
     )
 
 
 def report(found: Survey) -> Capacity:
     usage = capacity.pool_usage(found.hosts, found.jobs.values())
+    offered = Counter(host.lender for host in found.hosts)
     members: dict[str | None, list[Host]] = {}
-    for host in found.hosts:
+    for host in found.recalled:
         members.setdefault(host.user or host.lender, []).append(host)
 
     def of_pool(name: str | None) -> dict[str, Any]:
@@ -87,8 +92,7 @@ def report(found: Survey) -> Capacity:
         return (asdict(usage[name]) if name in usage else {}) | {"lent": lent}
 
     def of_entitlement(name: str, account: EntitlementAccount) -> dict[str, Any]:
-        quota, own = account.spec.quota, members.get(name, [])
-        loss = capacity.worst_domain_loss(own, {})
+        quota, loss = account.spec.quota, capacity.worst_domain_loss(members.get(name, []), {})
         cores = None if quota.cpu is None else round(quota.cpu * 1000)
         return of_pool(name) | {
             "name": name,
@@ -101,11 +105,12 @@ def report(found: Survey) -> Capacity:
             },
             "cpu_measured": found.cpu_measured.get(name, 0),
             "borrowed": sum(count for (_, to), count in found.loans.items() if to == name),
-            "offered": sum(host.lender == name for host in own),
+            "offered": offered[name],
             "spare_after_loss": loss and asdict(loss.spare),
         }
 
-    worst = capacity.worst_domain_loss(found.hosts, found.jobs)
+    owners_jobs = {name: job for name, job in found.jobs.items() if not job.opportunistic}
+    worst = capacity.worst_domain_loss(found.recalled, owners_jobs)
     return Capacity.model_validate(
         {
             "entitlements": [of_entitlement(*item) for item in found.entitlements.items()],

@@ -200,3 +200,14 @@ def test_capacity_shows_quota_use_stranding_and_a_power_loss(region):
     other_team = Caller("", "them", "operator", "default")
     theirs = capacity.report(region.run(capacity.survey, other_team)).model_dump_json()
     assert "shop" not in theirs and "web" not in theirs
+
+
+def test_a_lent_host_counts_as_room_after_a_power_loss(region):
+    region.add_host("a", cpu_milli=20_000)
+    region.apply("web", resources={"cpu": 8})
+    region.add_host("b", power_domain="other")
+    region.entitle("research", opportunistic=True)
+    region.apply("fit", entitlement="research", type="batch", resources={"cpu": 10})
+    report = capacity.report(region.run(capacity.survey, SYSTEM))
+    assert (report.free.lent, report.entitlements[-1].borrowed) == (1, 1)
+    assert (report.worst_loss.tasks_displaced, report.worst_loss.unplaced) == (1, {})

@@ -48,6 +48,16 @@ def test_without_history_the_count_follows_live_demand_within_its_bounds(demand,
     assert run([demand], 1) == [count]
 
 
+def test_a_first_days_ramp_gets_headroom_but_a_single_jump_does_not():
+    def count(values):
+        history = History([3600.0 * hour for hour in range(len(values) - 1)], values[:-1])
+        now = 3600.0 * (len(values) - 1)
+        return decide(Policy(1, 1000, 10), history, Reading(values[-1]), 1, State(), now).count
+
+    assert count([100, 110, 120, 130, 140, 150, 160, 170]) >= 18
+    assert count([100, 100, 100, 100, 100, 100, 100, 170]) == 17
+
+
 def test_constant_demand_gets_no_headroom():
     history = History(np.arange(0.0, 9 * DAY, 300), np.full(9 * 288, 500.0))
     decision = decide(POLICY, history, Reading(500), 1, State(), 9 * DAY)
