@@ -16,6 +16,7 @@ from typing import Any
 
 from ..planning.accounts import DoesNotFit, EntitlementAccount, OverQuota
 from ..schemas.pool_steps import FREE_POOL, HANDOFF_WAKE, SWITCH_WAKE
+from . import host_counts
 from .database import Transaction
 
 # As a `profile_version`: nobody knows what the host has, so it matches no profile.
@@ -133,6 +134,7 @@ class Owners:
             "seconds = host_time.seconds + host_time.hosts * (EXCLUDED.as_of - host_time.as_of), "
             "as_of = EXCLUDED.as_of",
         )
+        host_counts.note(tx, [name for name, gained in self._gained.items() if gained])
         self._gained, self._begun, self._ended = Counter(), {}, []
 
     def _charge(self, pool: str) -> None:

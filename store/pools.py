@@ -194,6 +194,7 @@ def delete_entitlement(tx: Transaction, caller: Caller, name: str) -> None:
     tx.execute("UPDATE jobs SET entitlement = 'default' WHERE entitlement = %(name)s", name=name)
     tx.execute("DELETE FROM entitlements WHERE name = %(name)s", name=name)
     tx.execute("DELETE FROM host_time WHERE entitlement = %(name)s", name=name)
+    tx.execute("DELETE FROM host_counts WHERE entitlement = %(name)s", name=name)
     for party in ("lender", "borrower"):
         tx.execute(
             f"UPDATE loans SET {party} = {party} || ' (deleted)' WHERE {party} = %(name)s",

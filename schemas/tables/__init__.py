@@ -1,11 +1,24 @@
 """The database's tables. Importing this package registers all of them with SQLModel."""
 
-from . import control, elastic, fleet, jobs, maintenance, pools, recovery, regions, shards, sign_in
+from . import (
+    control,
+    elastic,
+    fleet,
+    host_counts,
+    jobs,
+    maintenance,
+    pools,
+    recovery,
+    regions,
+    shards,
+    sign_in,
+)
 
 __all__ = [
     "control",
     "elastic",
     "fleet",
+    "host_counts",
     "jobs",
     "maintenance",
     "pools",

@@ -53,3 +53,12 @@ class FleetMap(Message):
     tiles: list[Tile]
     # Hosts by category, for the largest few.
     categories: dict[str, int]
+
+
+class HostsAt(Message):
+    """An entitlement's hosts at one time. `held` has all that count in its quota."""
+
+    at: float
+    held: int
+    lent: int
+    borrowed: int

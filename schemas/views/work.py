@@ -15,7 +15,7 @@ class JobTotals(Message):
 
 
 class Work(Message):
-    # job or maintenance.
+    # job, maintenance, or loan (with the borrower's name).
     kind: str
     name: str
     state: str

@@ -1,21 +1,39 @@
 """What waits and what is under way, across the region. Nothing here counts tasks."""
 
+from ...planning.maintenance import OVER
 from ...schemas.access import Caller
 from ...schemas.views.work import Work
 from ..database import Transaction
+from ..shards import ALIVE
 from .paging import select
 
 _OWN = "j.entitlement = coalesce(%(team)s, j.entitlement) AND NOT j.gone"
 
 _WAITS = f"""SELECT 'job' AS kind, name, waiting AS reason, waiting_since AS since,
         CASE WHEN paused THEN 'paused' ELSE 'waiting' END AS state
-    FROM jobs j WHERE waiting_since IS NOT NULL AND {_OWN}"""
+    FROM jobs j WHERE waiting_since IS NOT NULL AND {_OWN}
+    -- A maintenance's reason may name any team's jobs.
+    UNION ALL SELECT 'maintenance', name, reason, greatest(progress_at, starts_at), state
+    FROM maintenances WHERE ended_at IS NULL AND state != 'scheduled' AND reason != ''
+        AND %(team)s::text IS NULL"""
 
 _UNDER_WAY = f"""SELECT 'job' AS kind, j.name, r.started_at AS since, r.updated AS done,
         j.count AS total, 'revision ' || r.revision || ', by ' || r.author AS reason,
         CASE WHEN j.paused THEN 'paused' WHEN r.state != 'running' THEN r.state
             WHEN r.is_revert THEN 'reverting' ELSE 'deploying' END AS state
-    FROM rollouts r JOIN jobs j ON j.name = r.job WHERE r.ended_at IS NULL AND {_OWN}"""
+    FROM rollouts r JOIN jobs j ON j.name = r.job WHERE r.ended_at IS NULL AND {_OWN}
+    UNION ALL SELECT 'maintenance', name, coalesce(began_at, starts_at), done, total,
+        'by ' || author, state
+    FROM maintenances m, LATERAL (SELECT count(*) AS total, count(*) FILTER (
+            WHERE state IN ('done', 'retired') OR (m.drain AND state = 'away')) AS done
+        FROM maintenance_hosts WHERE maintenance = m.name) turns
+    WHERE ended_at IS NULL AND state != 'scheduled'
+    UNION ALL SELECT 'loan', borrower, min(started_at), 0, 0,
+        count(*) || CASE count(*) WHEN 1 THEN ' host' ELSE ' hosts' END || ' of ' ||
+            coalesce(lender, 'the free pool'),
+        CASE WHEN hold IS NULL THEN 'lent' ELSE 'recalled' END
+    FROM loans WHERE ended_at IS NULL AND coalesce(%(team)s, borrower) IN (lender, borrower)
+    GROUP BY lender, borrower, hold IS NULL"""
 
 
 def _oldest(tx: Transaction, caller: Caller, query: str, limit: int) -> list[Work]:
@@ -30,3 +48,28 @@ def longest_waits(tx: Transaction, caller: Caller, limit: int) -> list[Work]:
 
 def under_way(tx: Transaction, caller: Caller, limit: int) -> list[Work]:
     return _oldest(tx, caller, _UNDER_WAY, limit)
+
+
+def silent_shards(tx: Transaction, caller: Caller) -> list[str]:
+    """Those that have an entitlement of the caller's and no scheduler."""
+    caller.require_reader()
+    return tx.values(
+        """SELECT name FROM shards s WHERE seen_at <= %(since)s AND EXISTS (SELECT FROM entitlements
+            WHERE shard = s.name AND name = coalesce(%(team)s, name)) ORDER BY name""",
+        since=tx.now - ALIVE,
+        team=caller.entitlement,
+    )
+
+
+def is_drained(tx: Transaction, caller: Caller, host: str) -> bool:
+    """Whether a drain holds it, and has not been told to let go."""
+    caller.require_reader()
+    return bool(
+        tx.value(
+            """SELECT true FROM maintenance_hosts t JOIN maintenances m ON m.name = t.maintenance
+            WHERE t.host = %(host)s AND m.drain AND m.ended_at IS NULL AND NOT t.worked
+            AND t.state != ALL(%(over)s) LIMIT 1""",
+            host=host,
+            over=list(OVER),
+        )
+    )

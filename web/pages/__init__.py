@@ -3,12 +3,36 @@
 from fastapi import FastAPI
 
 from ..context import Services
-from . import actions, assets, events, hosts, job_details, jobs, overview, sign_in
+from . import (
+    assets,
+    events,
+    fleet_actions,
+    hosts,
+    job_actions,
+    job_details,
+    jobs,
+    maintenance,
+    overview,
+    pools,
+    sign_in,
+)
 from .sessions import Sessions
 from .tallies import Tallies
 from .visit import show_missing_pages
 
-_MODULES = (assets, sign_in, overview, jobs, job_details, hosts, events, actions)
+_MODULES = (
+    assets,
+    sign_in,
+    overview,
+    jobs,
+    job_details,
+    job_actions,
+    hosts,
+    pools,
+    maintenance,
+    fleet_actions,
+    events,
+)
 
 
 def add_pages(app: FastAPI, services: Services) -> None:

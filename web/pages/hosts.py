@@ -7,7 +7,8 @@ from fastapi import Response
 
 from ...schemas.views.fleet import Colouring, Place
 from ...schemas.views.hosts import HostState
-from ...store.views import events, fleet, hosts
+from ...store import power
+from ...store.views import events, fleet, hosts, work
 from ..api.common import NamePath
 from .fleet_map import paint
 from .visit import PAGE_SIZE, VisitDep, page_router
@@ -46,6 +47,7 @@ async def host_list(
             limit=PAGE_SIZE,
         ),
     )
+    limits = (await visit.tally(power.list_limits)).value if colour == "power" else None
     return visit.show(
         "hosts",
         place=place,
@@ -55,6 +57,7 @@ async def host_list(
         map=drawn,
         painted=drawn.value and paint(drawn.value, colour),
         hosts=listed,
+        limits=sorted(limits or [], key=lambda each: -each.drawn / each.watts)[:10],
         failover=await visit.read(hosts.failover_status),
     )
 
@@ -62,5 +65,6 @@ async def host_list(
 @router.get("/{name}")
 async def host_page(visit: VisitDep, name: NamePath) -> Response:
     host = await visit.read(hosts.host_status, name)
+    drained = await visit.read(work.is_drained, name)
     recent = await visit.read(events.list_events, host=name, limit=12)
-    return visit.show("host", host=host, events=recent)
+    return visit.show("host", host=host, events=recent, drained=drained)

@@ -9,8 +9,9 @@ from ...schemas.access import Caller
 from ...schemas.settings import Settings
 from ...schemas.views.jobs import JobState, JobSummary
 from ...store.database import Transaction
-from ...store.views import events, job_shape, jobs, rollouts, tasks
+from ...store.views import autoscaling, events, job_shape, jobs, rollouts, tasks
 from ..api.common import NamePath
+from .charts import SECONDS, Span, scaling_charts
 from .visit import PAGE_SIZE, Visit, VisitDep, page_router
 
 router = page_router("/jobs")
@@ -74,5 +75,9 @@ def _front_page(tx: Transaction, caller: Caller, name: str) -> dict[str, Any]:
 
 
 @router.get("/{name}")
-async def job_page(visit: VisitDep, name: NamePath) -> Response:
-    return await show_job(visit, name, "job", **await visit.read(_front_page, name))
+async def job_page(visit: VisitDep, name: NamePath, span: Span = "1d") -> Response:
+    page, scaling = await visit.read(_front_page, name), None
+    if page["spec"].get("autoscale"):
+        scaling = (await visit.tally(autoscaling.scaling_chart, name, SECONDS[span])).value
+    charts = scaling_charts(scaling) if scaling else []
+    return await show_job(visit, name, "job", scaling=scaling, charts=charts, span=span, **page)

@@ -58,8 +58,8 @@ class Tallies:
             entry.refresh = asyncio.create_task(self._refresh(entry, count))
         if entry.refresh and quick:
             await asyncio.wait([entry.refresh], timeout=_FIRST_WAIT)
-        if entry.error and entry.value is None:
-            raise entry.error
+        if entry.error:
+            raise entry.error.with_traceback(None)
         return Counted(entry.value, time.monotonic() - entry.made_at if entry.made_at else 0.0)
 
     async def _refresh(self, entry: _Entry, count: Callable[[], Awaitable[Any]]) -> None:
@@ -70,7 +70,8 @@ class Tallies:
                 entry.made_at = time.monotonic()
                 entry.took = entry.made_at - began
         except Exception as error:
-            entry.error = error
+            # What is gone or forbidden by now must not go on being shown.
+            entry.value, entry.error, entry.took = None, error, 0
             if not isinstance(error, Refusal):
                 log.exception("a count for the pages failed")
         finally:

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 # Each tone has a colour and a sign. A state that is not listed is `idle`.
 _TONES = {
-    "good": "running healthy succeeded done placed approved promoted serving applied",
+    "good": "running healthy succeeded done placed approved promoted serving",
     "busy": "deploying scaling starting stopping draining returning preparing reverting deleting "
-    "cancelling started away handed_over lent recalling switching lending moving",
-    "held": "paused canary pending held queued waiting notice closed reserved overridden",
+    "cancelling started away handed_over lent",
+    "held": "paused canary pending held queued waiting notice closed reserved overridden recalled",
     "warn": "degraded suspect restarting unhealthy backoff forced vanished aborted missing",
     "bad": "failed lost halted fenced silent",
 }

@@ -205,6 +205,14 @@ def _create_tables() -> None:
         postgresql_where=sa.text("phase != 'ended'"),
     )
     op.create_table(
+        "host_counts",
+        sa.Column("entitlement", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("minute", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("hosts", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.Column("at", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("entitlement", "minute"),
+    )
+    op.create_table(
         "host_setups",
         sa.Column("host", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("generation", sa.BigInteger(), server_default=sa.text("0"), nullable=False),

@@ -1,0 +1,29 @@
+"""Maintenances and drains: their schedule, their progress and what holds them up."""
+
+from fastapi import Response
+
+from ...store.views import maintenance
+from ..api.common import NamePath
+from .visit import PAGE_SIZE, VisitDep, page_router
+
+router = page_router("/maintenance")
+
+
+@router.get("")
+async def maintenance_list(
+    visit: VisitDep, ended: bool = False, prefix: str = "", after: str | None = None
+) -> Response:
+    found = await visit.read(
+        maintenance.list_maintenances,
+        open_only=not ended,
+        prefix=prefix.strip() or None,
+        after=after,
+        limit=PAGE_SIZE,
+    )
+    return visit.show("maintenances", maintenances=found, ended=ended)
+
+
+@router.get("/{name}")
+async def maintenance_page(visit: VisitDep, name: NamePath) -> Response:
+    status = await visit.read(maintenance.maintenance_status, name, visit.services.settings)
+    return visit.show("maintenance", maintenance=status)
