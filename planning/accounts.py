@@ -117,9 +117,12 @@ def fit(
     ):
         if more > max(free, 0):
             raise DoesNotFit(f"{host.name} lacks {name}")
-    grown.gpus = _pick_gpus(host, spec.resources.gpu_milli, present, gpus)
-    shares = _gpu_shares(spec.resources.gpu_milli, grown.gpus)
-    grown.gpu_shares = [max(pair) for pair in zip_longest(present.gpu_shares, shares, fillvalue=0)]
+    if spec.resources.gpu or present.gpus:
+        grown.gpus = _pick_gpus(host, spec.resources.gpu_milli, present, gpus)
+        shares = _gpu_shares(spec.resources.gpu_milli, grown.gpus)
+        grown.gpu_shares = [
+            max(both) for both in zip_longest(present.gpu_shares, shares, fillvalue=0)
+        ]
     if spec.ports or present.ports:
         grown.ports = _pick_ports(host, revision, present, random)
         grown.taken_ports = sorted({*present.taken_ports, *grown.ports.values()})

@@ -4,7 +4,6 @@ Locks are taken in one order everywhere: jobs, entitlements, hosts, wakes; withi
 """
 
 import asyncio
-import json
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ import psycopg
 import sqlalchemy
 import sqlalchemy.exc
 from psycopg.rows import namedtuple_row
+from pydantic_core import from_json, to_json
 from sqlmodel import Session, SQLModel
 
 from ..schemas.errors import BadInput, Unavailable
@@ -37,6 +37,7 @@ _CONNECT_OPTIONS: dict[str, Any] = {
     "tcp_user_timeout": 30_000,
 }
 _DEADLOCK_RETRIES = 4
+_ROWS_FOR_HASH_JOIN = 32
 
 
 class Transaction:
@@ -87,7 +88,7 @@ class Transaction:
             self.execute(
                 f"INSERT INTO {table} ({columns}) SELECT {columns} "
                 f"FROM json_populate_recordset(NULL::{table}, %(rows)s::json) {then}",
-                rows=json.dumps(rows),
+                rows=to_json(rows).decode(),
             )
 
     def upsert(self, table: str, key: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
@@ -108,13 +109,19 @@ class Transaction:
         self, verb: str, table: str, key: Sequence[str], rows: Sequence[Mapping[str, Any]]
     ) -> None:
         same_key = " AND ".join(f"old.{name} = new.{name}" for name in key)
-        # The planner cannot see into the JSON. Naming the leading key keeps it on the index.
+        # The planner cannot see into the JSON, and knows nothing of rows written since its last
+        # statistics. Naming the leading key keeps it on the index, and a hash keeps it linear.
+        many = len(rows) > _ROWS_FOR_HASH_JOIN
+        if many:
+            self.execute("SET LOCAL enable_nestloop = off")
         self.execute(
             f"{verb} json_populate_recordset(NULL::{table}, %(rows)s::json) new "
             f"WHERE {same_key} AND old.{key[0]} = ANY(%(leading)s)",
-            rows=json.dumps(rows),
+            rows=to_json(rows).decode(),
             leading=list({row[key[0]] for row in rows}),
         )
+        if many:
+            self.execute("SET LOCAL enable_nestloop = on")
 
     @cached_property
     def _session(self) -> Session:
@@ -212,6 +219,7 @@ class Database:
             pool_timeout=15,
             pool_use_lifo=True,
             pool_pre_ping=True,
+            json_deserializer=from_json,
             # A plan that is kept from when a table was small would scan it once it is large.
             connect_args={**_CONNECT_OPTIONS, "prepare_threshold": None},
         )

@@ -7,6 +7,10 @@ from ..schemas.agent_api import Endpoints, Peer
 from .database import Transaction
 
 ENDPOINTS_CHANNEL = "opentwine_endpoints"
+# The attempt `a` of the task `t`. As a plain join it would turn quadratic for a job that is newer
+# than the planner's statistics.
+CURRENT_ATTEMPT = """LATERAL (SELECT * FROM attempts WHERE (job, index, generation) =
+    (t.job, t.index, t.generation) LIMIT 1) a"""
 
 
 def announce(tx: Transaction, jobs: Collection[str]) -> None:
@@ -32,12 +36,12 @@ def endpoints_of(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
     """The tasks that should get traffic. A host that is only suspect keeps its tasks here."""
     found: dict[str, list[Peer]] = {job: [] for job in jobs}
     for job, index, host, address, ports in tx.tuples(
-        """SELECT t.job, t.index, h.name, h.address, a.ports FROM tasks t
-        JOIN attempts a USING (job, index, generation) JOIN hosts h ON h.name = a.host
+        f"""SELECT t.job, t.index, h.name, h.address, a.ports FROM tasks t, {CURRENT_ATTEMPT},
+            LATERAL (SELECT name, address, state FROM hosts WHERE name = a.host LIMIT 1) h
         WHERE t.job = ANY(%(jobs)s) AND t.serving AND a.healthy AND a.state = 'running'
             AND h.state IN ('healthy', 'suspect')
             AND NOT EXISTS (SELECT FROM placements p WHERE (p.job, p.index, p.host) =
-                (t.job, t.index, t.host) AND p.cleared_for != '{}' AND p.tenant)
+                (t.job, t.index, t.host) AND p.cleared_for != '{{}}' AND p.tenant OFFSET 0)
         UNION ALL SELECT s.job, s.index, h.name, h.address, s.ports
         FROM strays s JOIN hosts h ON h.name = s.host
         WHERE s.job = ANY(%(jobs)s) AND s.trusted AND s.healthy AND s.description IS NOT NULL

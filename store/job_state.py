@@ -12,6 +12,7 @@ from ..planning.gate.state import JobState
 from ..schemas.job import JobSpec
 from . import discovery, hosts
 from .database import Transaction
+from .discovery import CURRENT_ATTEMPT
 from .ledger import Ledger
 from .tracking import Tracked, as_row, column_list
 
@@ -124,8 +125,8 @@ class StoredJob:
         state.placements = {(p.index, p.host): p for p in self._placements.load(tx)}
         state.leftovers = self._leftovers.load(tx)
         for row in tx.tuples(
-            f"SELECT {column_list(r.Attempt, 'a.')} FROM attempts a "
-            "JOIN tasks t USING (job, index, generation) WHERE t.job = %(job)s AND t.attached",
+            f"SELECT {column_list(r.Attempt, 'a.')} FROM tasks t, {CURRENT_ATTEMPT} "
+            "WHERE t.job = %(job)s AND t.attached",
             job=state.job.name,
         ):
             state.attempts[row[0]] = r.Attempt(*row)

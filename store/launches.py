@@ -9,7 +9,7 @@ from ..schemas.agent_api import Launch, LaunchRequest
 from ..schemas.errors import Conflict
 from ..schemas.task import TaskSpec
 from .database import Transaction
-from .discovery import peers_of
+from .discovery import CURRENT_ATTEMPT, peers_of
 from .job_state import load_revisions
 from .secrets import read_secret
 
@@ -20,12 +20,12 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
         raise Conflict(f"another agent has the name {request.host}")
     asked = {(attempt.index, attempt.generation) for attempt in request.attempts}
     rows = tx.rows(
-        """SELECT a.index, a.generation, a.revision, a.ports, a.gpus, p.volume_id, t.replacement,
-            t.joining, r.secret_versions
-        FROM placements p JOIN tasks t USING (job, index, host)
-        JOIN attempts a USING (job, index, generation)
-        JOIN revisions r ON (r.job, r.number) = (a.job, a.revision)
-        WHERE p.job = %(job)s AND p.host = %(host)s AND t.serving AND t.attached""",
+        f"""SELECT a.index, a.generation, a.revision, a.ports, a.gpus, t.replacement, t.joining,
+            (SELECT volume_id FROM placements WHERE (job, index, host) = (t.job, t.index, t.host)),
+            (SELECT secret_versions FROM revisions WHERE (job, number) = (a.job, a.revision))
+        FROM tasks t, {CURRENT_ATTEMPT} WHERE t.job = %(job)s AND t.index = ANY(%(indexes)s)
+            AND t.host = %(host)s AND t.serving AND t.attached""",
+        indexes=[index for index, _ in asked],
         job=request.job,
         host=request.host,
     )

@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from random import Random
+from typing import Any
 
 from ..planning.accounts import DoesNotFit, EntitlementAccount, HostAccount, OverQuota, fit
 from ..planning.gate.records import Placement, Revision
@@ -14,6 +16,7 @@ from .ownership import Owners, Ownership
 from .tracking import column_list
 
 _USAGE = ("cpu_used", "memory_used", "disk_used", "gpus_used", "tenants")
+_usage_of = attrgetter(*_USAGE)
 
 
 @dataclass
@@ -21,7 +24,16 @@ class LockedHost:
     account: HostAccount
     ownership: Ownership
     closed: str
-    as_read: tuple[HostAccount, Ownership]
+    # As the database has them.
+    columns: dict[str, Any] = field(default_factory=dict)
+    user: str | None = None
+
+    def remember(self) -> bool:
+        """Takes the present values for the database's. True if any differed."""
+        usage = dict(zip(_USAGE, _usage_of(self.account), strict=True))
+        before, self.columns = self.columns, usage | self.ownership.columns()
+        self.user = self.ownership.user
+        return before != self.columns
 
 
 class Ledger:
@@ -50,7 +62,8 @@ class Ledger:
                 self._entitlements_as_read[name] = copy(account)
 
     def entitlement(self, name: str) -> EntitlementAccount:
-        self.lock_entitlements([name])
+        if name not in self.entitlements:
+            self.lock_entitlements([name])
         return self.entitlements[name]
 
     def lock_hosts(self, names: Collection[str], *, ports: bool = False, wait: bool = True) -> None:
@@ -67,8 +80,8 @@ class Ledger:
             names=missing,
         ):
             account, ownership = HostAccount(*row[:usage]), Ownership(*row[usage + 1 :])
-            as_read = (copy(account), copy(ownership))
-            self.hosts[account.name] = LockedHost(account, ownership, row[usage], as_read)
+            self.hosts[account.name] = host = LockedHost(account, ownership, row[usage])
+            host.remember()
         if ports:
             for name, taken in self._tx.tuples(
                 "SELECT host, taken_ports FROM placements WHERE host = ANY(%(names)s)",
@@ -116,14 +129,11 @@ class Ledger:
         """Writes what has been booked since the last call."""
         rows, changed_hands = [], False
         for name, host in self.hosts.items():
-            account, ownership = host.account, host.ownership
-            if host.as_read[0].tenants and not account.tenants:
-                self.owners.release(ownership)
-            if (account, ownership) != host.as_read:
-                usage = {field: getattr(account, field) for field in _USAGE}
-                rows.append({"name": name, **usage, **ownership.columns()})
-                changed_hands |= ownership.user != host.as_read[1].user
-                host.as_read = (copy(account), copy(ownership))
+            if host.columns["tenants"] and not host.account.tenants:
+                self.owners.release(host.ownership)
+            changed_hands |= host.ownership.user != host.user
+            if host.remember():
+                rows.append({"name": name, **host.columns})
         self._tx.update("hosts", ["name"], rows)
         self.owners.commit()
         self._tx.update(

@@ -40,13 +40,24 @@ class Tracked(Generic[Record]):
 
     def write(self, tx: Transaction, changes: list[tuple[Record | None, Record | None]]) -> None:
         gone = [before for before, after in changes if after is None]
-        tx.delete(self._table, [self._row(each, self._key) for each in gone])
-        written = [after for _, after in changes if after is not None]
-        rows = [self._row(each, self._names) for each in written]
-        tx.upsert(self._table, ["job", *self._key], rows)
+        tx.delete(self._table, self._rows(gone, self._key))
+        new = [after for before, after in changes if before is None]
+        tx.insert(self._table, self._rows(new, self._names))
+        pairs = [pair for pair in changes if pair[0] is not None and pair[1] is not None]
+        if pairs:
+            # Only the columns that differ somewhere: most rounds touch few of them.
+            was, now = (
+                zip(*map(self._values_of, side), strict=True) for side in zip(*pairs, strict=True)
+            )
+            differing = [name for name, a, b in zip(self._names, was, now, strict=True) if a != b]
+            rows = self._rows([after for _, after in pairs], self._key + differing)
+            tx.update(self._table, ["job", *self._key], rows)
 
-    def _row(self, record: Record | None, names: list[str]) -> dict[str, Any]:
-        return {"job": self._job} | {name: getattr(record, name) for name in names}
+    def _rows(self, records: Sequence[Record | None], names: list[str]) -> list[dict[str, Any]]:
+        # Named twice, so that even one column comes as a tuple.
+        values_of = attrgetter(*names, names[0])
+        columns, job = ["job", *names], self._job
+        return [dict(zip(columns, (job, *values_of(each)), strict=False)) for each in records]
 
 
 def column_list(record: type, prefix: str = "") -> str:

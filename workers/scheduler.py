@@ -64,6 +64,8 @@ async def serve(shard: str, settings: Settings) -> None:
         temporal, names.shard_queue(shard), SHARD_WORKFLOWS, shard_activities(control)
     )
     gc.freeze()
+    # A big job's round makes many thousands of records, and no cycles among them.
+    gc.set_threshold(50_000, 20, 20)
     await process.run_together(
         main_worker.run(),
         shard_worker.run(),

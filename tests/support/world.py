@@ -369,7 +369,7 @@ class Books(Ledger):
         }
         for name, machine in world.machines.items():
             account = HostAccount(name, machine.cpu, machine.memory, 1000 * GIB)
-            self.hosts[name] = LockedHost(account, machine.view, machine.view.closed, None)
+            self.hosts[name] = LockedHost(account, machine.view, machine.view.closed)
             for _, placement in world.placements_on(name):
                 self._book(None, placement)
             if machine.view.user:
