@@ -66,9 +66,7 @@ class Sight:
     obstacle: str = ""
     # Some of them are exiting already.
     emptying: bool = False
-    # Tasks that stay here, and are down until it returns.
-    stopped: int = 0
-    # Awaited tasks that are not healthy.
+    # Tasks that were healthy here when its drain began, and are not now.
     down: list[str] = field(default_factory=list)
     # Why it would not empty if its drain began now.
     blocker: str = ""
@@ -250,7 +248,7 @@ def occupying(turns: Iterable[Turn]) -> list[Turn]:
 def pinned_domain(turns: Iterable[Turn], hosts: Mapping[str, Sight]) -> str | None:
     """The domain that must be finished before another begins."""
     for turn in occupying(turns):
-        if turn.state != "failed" or hosts[turn.host].stopped:
+        if turn.state != "failed" or hosts[turn.host].down:
             return turn.domain
     return None
 
@@ -299,7 +297,7 @@ def gridlocked(
     is_still = all(turn.state == "draining" and not hosts[turn.host].emptying for turn in busy)
     if rules.drain or rules.held or rules.overdue or rules.now < progress_at + rules.patience:
         return []
-    holders = [turn for turn in busy if hosts[turn.host].stopped and turn.remaining]
+    holders = [turn for turn in busy if hosts[turn.host].down and turn.remaining]
     if not is_still or len(holders) < 2:
         return []
     keeper = min(holders, key=lambda turn: (turn.remaining, turn.host))

@@ -45,7 +45,11 @@ def retire(tx: Transaction, names: Collection[str], why: str, author: str) -> No
     ledger, listed = Ledger(tx), list(names)
     ledger.lock_hosts(names)
     for host in ledger.hosts.values():
-        ledger.owners.release(host.ownership)
+        # An entitlement that lends would keep an empty host, and a loan's end leaves its owner.
+        if host.ownership.lent_to:
+            ledger.owners.release(host.ownership)
+        if host.ownership.owner:
+            ledger.owners.disown(host.ownership)
     ledger.commit()
     for owner in tx.values(
         "UPDATE holds SET phase = 'ended' WHERE host = ANY(%(names)s) AND phase != 'ended' "

@@ -84,9 +84,8 @@ def survey(
     _foresee(sights, volumes, budgets, rules)
     begun = [turn for turn in turns if turn.state != "waiting"]
     _find_obstacles(tx, {turn.host: sights[turn.host] for turn in begun}, volumes, rules)
-    awaiting = [turn for turn in begun if turn.state != "draining" and turn.awaited]
-    down = _still_down(tx, {task for turn in awaiting for task in turn.awaited}, rules)
-    for turn in awaiting:
+    down = _still_down(tx, {task for turn in begun for task in turn.awaited}, rules)
+    for turn in begun:
         sights[turn.host].down = [task for task in turn.awaited if task in down]
     return sights, budgets
 
@@ -125,7 +124,7 @@ def _find_obstacles(
     stuck = {(v.host, v.job, v.index): v for v in volumes if rules.destroys_state and not v.movable}
     for slot in tx.rows(
         """SELECT p.host, p.job, p.index, p.tenant, p.volume_id != 0 AND p.tenant AS has_volume,
-            p.shape = '' OR coalesce(hold.id = ANY(p.cleared_for), false) AS cleared, p.shape,
+            p.shape = '' OR coalesce(hold.id = ANY(p.cleared_for), false) AS cleared,
             o.state, o.reason, j.gate_reason, j.controller_fault
         FROM placements p JOIN jobs j ON j.name = p.job
         LEFT JOIN holds hold ON (hold.host, hold.owner) = (p.host, %(owner)s)
@@ -140,8 +139,6 @@ def _find_obstacles(
         elif not slot.cleared or (slot.has_volume and rules.destroys_state):
             sights[slot.host].emptying |= slot.state == "stopping"
             obstruct(slot.host, *_why_still_there(slot))
-        elif slot.shape and slot.tenant:
-            sights[slot.host].stopped += 1
     for host, job, index, may_run in tx.tuples(
         "SELECT host, job, index, may_run FROM leftovers WHERE host = ANY(%(names)s)",
         names=list(sights),

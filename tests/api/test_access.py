@@ -41,9 +41,11 @@ PATH_VALUES = {
     "metric": "load",
     "source": "main",
     "token_id": "0" * 12,
+    "maintenance": "patch",
 }
 PEER = {"url": "http://127.0.0.1:1", "token": f"twt_{'0' * 12}_{'0' * 48}"}
 ORDER = {"job": "till", "entitlement": "shop", "author": "ci", "request_id": "1"}
+PATCH = {"name": "patch", "hosts": ["spare"], "start": "2100-01-01T00:00:00Z"}
 OF_SHOP = {"params": {"entitlement": "shop"}}
 
 # Who may call each route, and what else to send. A new route needs a row. They run in this order.
@@ -85,6 +87,18 @@ ROUTES = {
     "POST /hosts": (FLEET, {"json": {"hosts": [{"name": "spare"}]}}),
     "GET /hosts/{host}": (ANY_TEAM, {}),
     "POST /hosts/{host}/fence": (FLEET, {}),
+    "POST /maintenances": (FLEET, {"json": PATCH}),
+    "GET /maintenances": (ANY_TEAM, {}),
+    "GET /maintenances/{maintenance}": (ANY_TEAM, {}),
+    "POST /maintenances/{maintenance}/pause": (FLEET, {}),
+    "POST /maintenances/{maintenance}/resume": (FLEET, {}),
+    "POST /maintenances/{maintenance}/extend": (FLEET, {"json": {"duration": "1h"}}),
+    "POST /maintenances/{maintenance}/done": (FLEET, {}),
+    "POST /maintenances/{maintenance}/cancel": (FLEET, {}),
+    "DELETE /maintenances/{maintenance}": (FLEET, {}),
+    "POST /drain": (FLEET, {"json": {"hosts": ["spare"]}}),
+    "POST /undrain": (FLEET, {"json": {"hosts": ["spare"]}}),
+    "POST /hosts/{host}/retire": (FLEET, {}),
     "GET /failover": (ANY_TEAM, {}),
     "POST /failover/release": (FLEET, {}),
     "GET /recovery": (ANY_TEAM, {}),

@@ -81,7 +81,7 @@ def test_hosts_that_would_compete_for_a_budget_go_apart_until_the_deadline():
 
 def test_a_failed_host_keeps_its_place_and_a_missing_one_does_not():
     assert choose("b1 b2", {"a1": "failed"}) == "b1"
-    assert choose("b1 b2", {"a1": "failed"}, a1={"stopped": 1}) == ""
+    assert choose("b1 b2", {"a1": "failed"}, a1={"down": ["db/0"]}) == ""
     assert choose("b1 b2", {"a1": "missing"}) == "b1 b2"
 
 
