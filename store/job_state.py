@@ -50,8 +50,9 @@ def load_hosts(
     for row in tx.rows(
         "SELECT h.name, h.address, h.datacenter, h.power_domain, h.rack, h.type, h.labels, "
         "h.drivers, h.gpu_model, h.kind, h.state, h.fenced, h.ready, h.tenants, h.closed, "
-        f"{hosts.USER} AS pool, coalesce(b.seen_at, 0) AS seen_at "
-        f"FROM hosts h LEFT JOIN beats b ON b.host = h.name WHERE h.name = ANY(%(names)s) OR {also}",
+        f"{hosts.USER} AS pool, "
+        "coalesce((SELECT seen_at FROM beats WHERE host = h.name), 0) AS seen_at "
+        f"FROM hosts h WHERE h.name = ANY(%(names)s) OR {also}",
         names=list(names),
         **more,
     ):
