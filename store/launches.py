@@ -46,6 +46,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
             for name, version in own[0]["secret_versions"].items()
         }
         job_fields = {k: v for k, v in spec.document().items() if k not in TaskSpec.model_fields}
+        job_fields["on_host_lost"] = spec.on_host_lost  # As written: the task part spells it out.
         launches += [
             Launch(
                 **row,

@@ -130,7 +130,8 @@ class _Adoption:
                 revision.image_digest = told.image_digest
                 return tx.save(revision)
         # The job's own fields, such as its controller, are those of when the task was started.
-        spec = parse_job(told.job_fields | told.spec.document() | {"name": job.name})
+        fields = told.spec.document() | told.job_fields | {"name": job.name}
+        spec = parse_job({key: value for key, value in fields.items() if value is not None})
         admission.admit(tx, self._caller, spec, None)
         revision = self._add_revision(job, spec, admission.secret_versions(tx, spec), None)
         revision.image_digest = told.image_digest
