@@ -97,7 +97,7 @@ def _is_usable(tool: Tool, program: Path) -> bool:
     except (OSError, subprocess.SubprocessError):
         return False
     version = re.search(tool.version_label + rb"(\d+)\.(\d+)", answer.stdout + answer.stderr)
-    return version is not None and (int(version[1]), int(version[2])) >= tool.oldest
+    return ((int(version[1]), int(version[2])) if version else (0, 0)) >= tool.oldest
 
 
 def _fetch_once(tool: Tool) -> Path:
