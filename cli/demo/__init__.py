@@ -42,8 +42,9 @@ def demo(
         raise BadInput("--exit and --tour contradict each other: give one of them")
     attended = sys.stdin.isatty() and sys.stdout.isatty()
     tour = tour or (attended and not exit_early and not as_json)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup a hang-up is meant to be ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
 
     narrator = Narrator(note if as_json else say, sys.stdout.isatty() and not as_json)

@@ -14,8 +14,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from ...schemas.dev_folder import read_dev_env
 from ...schemas.documents import read_documents
 from ...schemas.errors import Unavailable
@@ -84,11 +82,12 @@ def running_region(narrator: Narrator, hosts: int) -> Iterator[Region]:
         with Client(env["TW_URL"], env["TW_TOKEN"]) as client:
             yield Region(folder, env, client, process)
     except Exception as error:
-        keep_logs = not isinstance(error, BrokenPipeError | typer.Abort)
+        keep_logs = not isinstance(error, BrokenPipeError)
         raise
     finally:
         # A second Ctrl-C would leave the folder behind.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
         process.terminate()
         process.wait()
         if keep_logs:
