@@ -44,12 +44,11 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
             wait = 0 if given.resend else task.sent_at + _RESEND - state.now
             if _is_due(state, task.host, wait):
                 tasks.setdefault(task.host, []).append(task)
-        elif task.host and not task.serving and state.is_live(task):
+        elif task.host and not task.serving and (deadline := _recall_deadline(state, task.host)):
             # Its stop may be older than the recall, and so know nothing of the deadline.
-            if deadline := _recall_deadline(state, task.host):
-                due = deadline if task.sent_at < deadline else task.sent_at + _RESEND
-                if _is_due(state, task.host, due - state.now):
-                    tasks.setdefault(task.host, []).append(task)
+            due = deadline if task.sent_at < deadline else task.sent_at + _RESEND
+            if state.is_live(task) and _is_due(state, task.host, due - state.now):
+                tasks.setdefault(task.host, []).append(task)
     leftovers: dict[str, list[Leftover]] = {}
     for leftover in state.leftovers:
         if _is_due(state, leftover.host, leftover.sent_at + _RESEND_SOON - state.now):

@@ -144,6 +144,7 @@ def test_concurrent_allocators_never_over_commit_pass_a_quota_or_share_a_host(re
                 region.run(loans.recall_for, "a", 2, "a peak", keep_for=0)
             handoffs.review_for(database, settings, random.choice(["a", "b", "e"]))
             check_books(database)
+            region.wait(0.3)
 
     with ThreadPoolExecutor(5) as workers:
         list(workers.map(submit_and_place, range(5)))

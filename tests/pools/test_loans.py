@@ -174,6 +174,25 @@ def test_a_second_recall_only_brings_the_deadline_forward(region):
     assert region.until(lambda: not lent(region)) <= 10
 
 
+def test_a_stop_that_began_before_the_recall_is_cut_short_at_the_deadline(region):
+    lend(region, 1, recall_deadline="10s")
+    region.apply("train", **BATCH | {"stop": {"timeout": "1h"}})
+    region.lingering.add("train")
+    region.run(job_commands.stop, SYSTEM, "train")
+    region.settle()
+    region.run(loans.recall_all, SYSTEM, "shop")
+    region.until(lambda: not lent(region), 15)
+    (loan,) = region.entitlement("shop").loans
+    assert loan.ended_at >= loan.deadline
+
+
+def test_a_borrowers_task_that_is_still_proving_its_health_does_not_delay_a_recall(region):
+    lend(region, 1, recall_deadline="10s")
+    region.apply("cache", entitlement="research", update={"min_healthy": "5m"})
+    assert region.run(loans.recall_all, SYSTEM, "shop") == ["host-1"]
+    region.until(lambda: not lent(region), 15)
+
+
 def test_a_forecast_counts_the_idle_hosts_and_those_on_their_way_back(region):
     lend(region, 4)
     region.apply("train", count=3, **BATCH, **STUBBORN)
@@ -235,6 +254,8 @@ def test_an_entitlement_that_shrinks_stops_lending_or_goes_gives_its_spare_hosts
     assert region.entitlement("shop").hosts_offered == 1
     region.run(pools.delete_entitlement, SYSTEM, "shop")
     assert region.where("owner IS NOT NULL") == []
+    region.entitle("shop")
+    assert region.entitlement("shop").loans == []
 
 
 def test_host_hours_are_recorded_for_lender_and_borrower(region):

@@ -6,6 +6,7 @@ Hosts apply profiles with the agent's own code, to private copies of /proc/sys.
 import asyncio
 import itertools
 from collections import defaultdict
+from functools import cached_property
 
 from opentwine.host.profiles.manager import ProfileManager
 from opentwine.schemas.access import SYSTEM
@@ -15,6 +16,7 @@ from opentwine.schemas.pool import ProfileSpec
 from opentwine.schemas.pool_steps import SwitchInput, SwitchReport
 from opentwine.schemas.taskcontrol import Response
 from opentwine.store import handoffs, health, pools, rounds, shards, switches, wakes
+from opentwine.store.database import Transaction
 from opentwine.store.views import hosts as host_views
 from opentwine.store.views import pools as pool_views
 from support.bare_region import BareRegion
@@ -82,10 +84,18 @@ class PoolRegion(BareRegion):
     def __init__(self, database, monkeypatch, folder):
         super().__init__(database, monkeypatch)
         self.settings = self.settings.model_copy(update={"keep_profile_for": 30.0})
+        # A slow machine must not move the clock: a transaction takes a millisecond.
+        ticks = itertools.count(self.now, 0.001)
+        now = cached_property(lambda tx: next(ticks) + self._ahead)
+        now.__set_name__(Transaction, "now")
+        monkeypatch.setattr(Transaction, "now", now)
         self.folder, self.agents = folder, {}
         # Every request that a host has carried out, and the knob's value at each task's start.
         self.applied, self.starts = [], []
         self.deleted_volumes = []
+        # These jobs' tasks ignore their stop signal, and all hosts report nothing else, until a
+        # stop comes that leaves them no time.
+        self.lingering = set()
         # Hosts that fail every profile, that keep a call waiting, and that poll no queue.
         self.faulty, self.slow, self.deaf = set(), set(), set()
         # Each activity dies after its first commit, then after its second, before it gets through.
@@ -163,6 +173,17 @@ class PoolRegion(BareRegion):
                 self._ahead += min(max(min(due, default=1e18) - self.now, 0.5), left + 0.001)
         raise AssertionError("the region does not come to rest")
 
+    def beat(self, exits=None):
+        if not self.lingering:
+            super().beat(exits)
+            return
+        self.sql(
+            "UPDATE attempts a SET state = 'stopping' FROM tasks t WHERE NOT t.serving "
+            "AND (t.job, t.index, t.generation) = (a.job, a.index, a.generation) "
+            "AND a.job = ANY(%(jobs)s) RETURNING a.job",
+            jobs=list(self.lingering),
+        )
+
     def _step(self):
         self.beat()
         changed_at = self.run(shards.fleet_changed_at)
@@ -199,6 +220,8 @@ class PoolRegion(BareRegion):
             self._activity(rounds.allocate_for, self._fleet, RoundInput(job=name))
         for start in result.starts:
             self.starts += [(name, start.host, self.knob(start.host))] * len(start.attempts)
+        if any(stop.kill_after == 0 for stop in result.stops):
+            self.lingering.discard(name)
         news = self._news[name]
         for cleanup in result.cleanups:
             self.deleted_volumes += [cleanup.host for it in cleanup.leftovers if it.delete_volume]
