@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..planning.allocator import Allocation, Demand, allocate
-from ..planning.gate.adoption import accept_inputs
 from ..planning.gate.records import Revision
 from ..planning.gate.round import run_round
 from ..planning.reservation import PartlyPlaced, reserve_room
@@ -63,8 +62,9 @@ class StoredBooks(Ledger):
 
     def avoided(self) -> Collection[str]:
         return self._tx.values(
-            """(SELECT host FROM attempts WHERE job = %(job)s AND changed_at > %(since)s AND NOT healthy
-                AND (restarts >= %(crashes)s OR ports_in_use != '{}' OR exit_code BETWEEN 1 AND 127))
+            """(SELECT host FROM attempts WHERE job = %(job)s AND changed_at > %(since)s
+                AND NOT healthy AND (restarts >= %(crashes)s OR ports_in_use != '{}'
+                    OR exit_code BETWEEN 1 AND 127))
             UNION (SELECT host FROM holds WHERE phase = 'notice' LIMIT %(most)s)""",
             job=self._job,
             since=self._tx.now - _FAILURE_MEMORY,
@@ -111,7 +111,6 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
     if shard := _moved_to(tx, given):
         return RoundResult(moved_to=shard)
     state = stored.state
-    accept_inputs(state)
     result = run_round(state, given)
     result.history_limit = settings.history_limit
     stored.save()

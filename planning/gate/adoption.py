@@ -2,12 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from .inputs import Inputs, update_places
+from .inputs import UNSTAMPED, update_places
 from .records import Attempt, Leftover, Placement, Task
 from .state import JobState
-
-# In place of a digest: the task is taken to have started with whatever its references now give.
-_AS_FOUND = "as found"
 
 
 def take_in(
@@ -19,7 +16,7 @@ def take_in(
     state.operations = {i: op for i, op in state.operations.items() if op.state != "pending"}
     for attempt in found:
         _empty_slot(state, attempt.index, attempt.generation - 1, attempt.host)
-        task = Task(attempt.index, attempt.revision, host=attempt.host, inputs=_AS_FOUND)
+        task = Task(attempt.index, attempt.revision, host=attempt.host, inputs=UNSTAMPED)
         task.generation, task.attached, task.serving = attempt.generation, True, True
         task.has_run, task.home = True, attempt.host if state.spec.type == "system" else None
         state.tasks[task.index], state.attempts[task.index] = task, attempt
@@ -65,13 +62,5 @@ def conclude(state: JobState) -> None:
         job.restart_before = job.restart_before or 1
     for task in state.tasks.values():
         if task.serving:
-            task.inputs = _AS_FOUND
+            task.inputs = UNSTAMPED
     update_places(state)
-
-
-def accept_inputs(state: JobState) -> None:
-    """Only now, since the jobs that it refers to may have been adopted after it."""
-    inputs = Inputs(state)
-    for task in state.tasks.values():
-        if task.inputs == _AS_FOUND and (digest := inputs.digest(task.revision)) is not None:
-            task.inputs = digest

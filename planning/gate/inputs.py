@@ -7,6 +7,9 @@ from ...schemas.agent_api import Peer, ReferencedJob
 from .records import Revision, Task
 from .state import JobState
 
+# In place of a digest: the task counts as started with whatever its references next resolve to.
+UNSTAMPED = "unstamped"
+
 
 class Unresolved(Exception):
     pass
@@ -87,6 +90,14 @@ class Inputs:
     def _peers(self) -> list[Peer]:
         places = ((i, place_of(self._state, task)) for i, task in sorted(self._state.tasks.items()))
         return [Peer(index=index, **place) for index, place in places if place]
+
+
+def stamp_inputs(state: JobState) -> None:
+    """For attempts that have just begun, once all that begin with them have their places."""
+    inputs = Inputs(state)
+    for task in state.tasks.values():
+        if task.inputs == UNSTAMPED and (digest := inputs.digest(task.revision)) is not None:
+            task.inputs = digest
 
 
 def _listed(peers: list[Peer]) -> list[object]:

@@ -1,6 +1,7 @@
 """The changes that a slot goes through: beginning an attempt, and giving a placement back."""
 
 from ..accounts import exact_placement
+from .inputs import UNSTAMPED
 from .records import Attempt, Leftover, Operation, Task
 from .state import JobState
 
@@ -10,7 +11,7 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
     placement = state.placements[task.index, op.to_host]
     placement.charged = True
     task.host, task.revision = op.to_host, op.revision
-    task.generation = state.next_generation()
+    task.generation, task.inputs = state.next_generation(), UNSTAMPED
     task.attached, task.serving, task.sent_at = True, True, 0
     task.restarts_told, op.state = 0, "starting"
     state.attempts.pop(task.index, None)

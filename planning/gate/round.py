@@ -3,7 +3,7 @@
 from ...schemas.control import Offer, RoundInput, RoundResult
 from ...schemas.names import controller_queue
 from . import approval, commands, negotiation, readiness, rollout, room, spares
-from .inputs import Inputs, update_places
+from .inputs import stamp_inputs, update_places
 from .intents import propose
 from .lifecycle import tidy_placements, vacate
 from .progress import settle
@@ -28,10 +28,9 @@ def run_round(state: JobState, given: RoundInput) -> RoundResult:
         negotiation.commit_answer(state, answer)
     _commit_the_rest(state)
     if state.approved:
-        _stamp_inputs(state)
         prepare(state)
         _commit_the_rest(state)
-        _stamp_inputs(state)
+        stamp_inputs(state)
     rollout.judge_success(state)
 
     result = RoundResult(allocate=bool(room.wanting_room(state)))
@@ -50,6 +49,7 @@ def run_round(state: JobState, given: RoundInput) -> RoundResult:
 def prepare(state: JobState) -> None:
     """Derives the operations, and finds which of them are ready."""
     resize(state)
+    stamp_inputs(state)
     propose(state)
     if spares.drop_unwanted(state):
         resize(state)
@@ -74,13 +74,6 @@ def _commit_the_rest(state: JobState) -> None:
         state.job.gate_reason = approval.budget_reason(state)
     elif all(op.state != "pending" for op in gated):
         state.job.gate_reason = ""
-
-
-def _stamp_inputs(state: JobState) -> None:
-    inputs = Inputs(state)
-    for op in state.approved:
-        if op.state == "starting" and op.index in state.tasks:
-            state.tasks[op.index].inputs = inputs.digest(op.revision) or ""
 
 
 def _offer(state: JobState, *, calling: bool) -> Offer | None:

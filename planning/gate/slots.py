@@ -80,9 +80,8 @@ def _first_to_go(state: JobState, tasks: list[Task]) -> list[Task]:
 
 
 def _follow_hosts(state: JobState) -> None:
-    wanted = {name for name, host in state.hosts.items() if _runs_system_job(state, host)}
-    if state.job.goal != "run":
-        wanted = set()
+    candidates = state.hosts.values() if state.job.goal == "run" else ()
+    wanted = {host.name for host in candidates if _runs_system_job(state, host)}
     for task in state.tasks.values():
         if task.home not in wanted and task.role == "regular":
             task.role = "leaving"

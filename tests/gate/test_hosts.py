@@ -210,3 +210,11 @@ def test_an_evicted_gang_queues_again_as_a_whole_without_using_a_retry():
     world.idle_for(10)
     assert (len(world.starts), len(world.healthy())) == (6, 3)
     assert [task.failures for task in job.state.tasks.values()] == [0, 0, 0]
+
+
+def test_a_member_that_moves_starts_once_and_its_peers_restart_to_learn_of_it():
+    files = {"peers": {"text": "{{ tasks }}", "template": True}}
+    world, _, hosts = deploy(files=files, **MOVABLE)
+    world.hold(hosts[0], impact="host_loss")
+    world.run()
+    assert [index for _, index, _ in world.starts[3:]] == [0, 1, 2]

@@ -1,0 +1,121 @@
+"""Recording specs, and planning them, on a bare database."""
+
+import pytest
+
+from opentwine.schemas.access import SYSTEM
+from opentwine.schemas.control import RoundInput
+from opentwine.schemas.documents import parse_job
+from opentwine.schemas.errors import Conflict
+from opentwine.schemas.rollout import Revert, RolloutInput
+from opentwine.store import job_commands, rollouts, rounds
+from opentwine.store.plan import plan_job
+from support.bare_region import BareRegion
+
+VOLUME = {"volumes": {"data": {"path": "/data"}}}
+
+
+@pytest.fixture
+def region(database, monkeypatch):
+    region = BareRegion(database, monkeypatch)
+    region.add_host("a")
+    region.add_host("b")
+    return region
+
+
+def document(**fields):
+    usual = {"command": ["run"], "resources": {"cpu": 1}, "update": {"min_healthy": 0}}
+    return {"kind": "job", "name": "job", "count": 2, **usual, **fields}
+
+
+def submit(region, **fields):
+    return region.run(rollouts.submit, rollouts.Origin(SYSTEM), parse_job(document(**fields)))
+
+
+def attempts(region):
+    return region.sql("SELECT index, generation FROM attempts ORDER BY generation")
+
+
+def test_a_default_that_a_new_release_adds_restarts_nothing(region):
+    region.apply("job", count=2)
+    before = attempts(region)
+    region.sql("UPDATE revisions SET spec = spec - 'logs' #- '{stop,delay}' RETURNING number")
+    assert not submit(region).changed
+    region.apply("job", count=3)
+    assert attempts(region)[:-1] == before
+
+
+def test_a_plan_says_that_a_full_quota_means_an_update_in_place_and_changes_nothing(region):
+    region.entitle("default", quota={"cpu": 2})
+    region.apply("job", count=2)
+    tables = ("jobs", "revisions", "tasks", "operations", "placements", "hosts", "events")
+    before = [region.sql(f"SELECT * FROM {table}") for table in tables]
+    spec = parse_job(document(env={"V": "2"}, update={"max_surge": 1, "max_unavailable": 0}))
+    plan = region.run(plan_job, SYSTEM, spec)
+    assert (plan.restart, plan.start, plan.fits) == ([0, 1], [], True)
+    assert "updated in place" in plan.notes[0]
+    assert "short by 1 core" in plan.notes[0]
+    assert [region.sql(f"SELECT * FROM {table}") for table in tables] == before
+
+
+def test_a_repeated_submission_does_not_undo_a_later_one(region):
+    first = rollouts.Origin(SYSTEM, "rollout/default/first")
+    wish = RolloutInput(spec=document(env={"V": "1"}))
+    answer = region.run(rollouts.carry_out, first, wish)
+    submit(region, env={"V": "2"})
+    assert region.run(rollouts.carry_out, first, wish) == answer
+    assert region.status("job").revision == 2
+
+
+def test_a_revert_keeps_a_count_that_was_set_by_hand(region):
+    region.apply("job", count=2, env={"V": "1"})
+    region.apply("job", count=2, env={"V": "2"})
+    region.run(job_commands.scale, SYSTEM, "job", 4)
+    region.run(rollouts.revert, rollouts.Origin(SYSTEM), Revert(job="job"))
+    region.settle()
+    status = region.status("job")
+    assert (status.revision, status.count, status.healthy) == (3, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({}, "has data in the volume data"),
+        ({"entitlement": "other", **VOLUME}, "not movable"),
+        ({"type": "batch", **VOLUME}, "delete it first with --volumes"),
+    ],
+)
+def test_a_spec_that_would_strand_data_is_refused(region, fields, cause):
+    region.entitle("other")
+    region.apply("job", count=2, **VOLUME)
+    with pytest.raises(Conflict, match=cause):
+        submit(region, **fields)
+
+
+def test_a_deleted_jobs_volumes_wait_for_a_job_of_its_name(region):
+    region.apply("job", count=2, **VOLUME)
+    volumes = "SELECT index, host, volume_id FROM placements ORDER BY index"
+    before = region.sql(volumes)
+    region.run(job_commands.delete, SYSTEM, "job")
+    region.settle()
+    # As the hosts would, once they have cleared the attempts away.
+    assert region.sql("DELETE FROM leftovers RETURNING delete_volume") == [(None,), (None,)]
+    region.settle()
+    assert region.sql("SELECT gone FROM jobs") == [(True,)]
+    region.apply("job", count=2, **VOLUME)
+    assert (region.sql(volumes), region.status("job").healthy) == (before, 2)
+
+
+def test_a_long_request_is_cut_and_can_be_had_whole(region):
+    region.add_host("huge", cpu_milli=10**7, memory=2**50)
+    fields = {"count": 2100, "controller": {"name": "c"}}
+    submit(region, **fields)
+    given = RoundInput(job="job")
+    rounds.round_for(region.database, region.settings, given)
+    rounds.allocate_for(region.database, region.settings, rounds.FleetCache(), given)
+    rounds.round_for(region.database, region.settings, given)
+    submit(region, env={"V": "2"}, **fields)
+    request = rounds.round_for(region.database, region.settings, given).offer.request
+    assert (len(request.pending), len(request.tasks)) == (2000, 2000)
+    assert request.more == f"/api/v1/jobs/job/task-control?sequence={request.sequence}"
+    whole = region.run(rounds.whole_request, request)
+    assert (len(whole.pending), len(whole.tasks), whole.more) == (2100, 2100, None)
