@@ -10,7 +10,7 @@ from .paging import select
 _OWN = "j.entitlement = coalesce(%(team)s, j.entitlement) AND NOT j.gone"
 
 _WAITS = f"""SELECT 'job' AS kind, name, waiting AS reason, waiting_since AS since,
-        CASE WHEN paused THEN 'paused' ELSE 'waiting' END AS state
+        CASE WHEN controller_fault != '' THEN 'failed' ELSE 'waiting' END AS state
     FROM jobs j WHERE waiting_since IS NOT NULL AND {_OWN}
     -- A maintenance's reason may name any team's jobs.
     UNION ALL SELECT 'maintenance', name, reason, greatest(progress_at, starts_at), state

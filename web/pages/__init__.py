@@ -37,7 +37,8 @@ _MODULES = (
 
 def add_pages(app: FastAPI, services: Services) -> None:
     app.state.sessions = Sessions(services.settings.secret_key)
-    app.state.tallies = Tallies()
+    app.state.sums = Tallies(quick=0.1, patience=1)
+    app.state.lists = Tallies(quick=0.75, patience=5)
     for module in _MODULES:
         app.include_router(module.router, include_in_schema=False)
     show_missing_pages(app)

@@ -125,5 +125,7 @@ def hosts_chart(history: list[HostsAt], quota: int | None) -> Chart | None:
         )
         if label == "held" or any(getattr(each, label) for each in history)
     ]
+    if series[-1].label == "borrowed" and all(each.held == each.borrowed for each in history):
+        series = [series[0]._replace(label="borrowed")]
     limit = Series("present quota", "tone-idle dashed", [(each.at, quota) for each in history])
     return line_chart("Hosts", [*series, limit], whole=True)

@@ -19,7 +19,7 @@ async def event_log(
     after: After = None,
 ) -> Response:
     # A search that finds little reads the whole log, so a live page must not repeat it freely.
-    found = await visit.tally(
+    found = await visit.listing(
         list_events,
         text=text.strip() or None,
         kind=kind.strip() or None,

@@ -33,7 +33,7 @@ async def host_list(
     place = Place(datacenter, power_domain, rack)
     drawn, listed = await asyncio.gather(
         visit.tally(fleet.fleet_map, place, colour),
-        visit.tally(
+        visit.listing(
             hosts.list_hosts,
             datacenter=datacenter,
             power_domain=power_domain,

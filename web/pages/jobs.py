@@ -48,7 +48,7 @@ async def job_list(
     waiting: bool = False,
     after: str | None = None,
 ) -> Response:
-    found = await visit.tally(
+    found = await visit.listing(
         jobs.list_jobs,
         prefix=prefix.strip() or None,
         state=state or None,

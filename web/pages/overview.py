@@ -18,7 +18,7 @@ async def overview(visit: VisitDep) -> Response:
     census, totals, some_jobs = await asyncio.gather(
         visit.tally(fleet.census),
         visit.tally(jobs.job_totals),
-        visit.tally(jobs.list_jobs, limit=_ROWS),
+        visit.listing(jobs.list_jobs, limit=_ROWS),
     )
     return visit.show(
         "overview",

@@ -35,7 +35,7 @@ async def entitlement_page(
     entitlement = await visit.read(pools.entitlement_status, name)
     history, own_jobs = await asyncio.gather(
         visit.tally(host_counts.history, name, SECONDS[span]),
-        visit.tally(jobs.list_jobs, entitlement=name, limit=10),
+        visit.listing(jobs.list_jobs, entitlement=name, limit=10),
     )
     move = None
     with suppress(NotFound, Forbidden):

@@ -13,11 +13,8 @@ from ...schemas.errors import Refusal
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
-# A count rests this many times as long as it took, which bounds its share of the database.
+# A slow count rests this many times as long as it took, which bounds its share of the database.
 _REST = 10
-# A count this quick is made afresh for each request: a small fleet's pages never lag.
-_QUICK = 0.1
-_FIRST_WAIT = 1.0
 _MOST_KEPT = 256
 _AT_ONCE = 3
 
@@ -40,7 +37,11 @@ class _Entry:
 
 
 class Tallies:
-    def __init__(self) -> None:
+    """A count that last took less than `quick` seconds is made afresh for each request, so that
+    a small fleet's pages never lag. No request waits longer than `patience`."""
+
+    def __init__(self, *, quick: float, patience: float) -> None:
+        self._quick, self._patience = quick, patience
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
@@ -52,12 +53,12 @@ class Tallies:
             _, dropped = self._entries.popitem(last=False)
             if dropped.refresh:
                 dropped.refresh.cancel()
-        quick = entry.took < _QUICK
+        quick = entry.took < self._quick
         rested = time.monotonic() - entry.made_at > _REST * entry.took
         if entry.refresh is None and (quick or rested):
             entry.refresh = asyncio.create_task(self._refresh(entry, count))
         if entry.refresh and quick:
-            await asyncio.wait([entry.refresh], timeout=_FIRST_WAIT)
+            await asyncio.wait([entry.refresh], timeout=self._patience)
         if entry.error:
             raise entry.error.with_traceback(None)
         return Counted(entry.value, time.monotonic() - entry.made_at if entry.made_at else 0.0)

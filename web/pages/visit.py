@@ -46,7 +46,25 @@ class Visit(Session):
         **keywords: Arguments.kwargs,
     ) -> Counted[Result]:
         """`read`, for a view whose cost grows with the fleet. It may be some seconds old."""
-        tallies: Tallies = self.request.app.state.tallies
+        return await self._kept(self.request.app.state.sums, view, arguments, keywords)
+
+    async def listing(
+        self,
+        view: Callable[Concatenate[Transaction, Caller, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Counted[Result]:
+        """`read`, for one page of a list. Only a filter that makes it slow makes it old."""
+        return await self._kept(self.request.app.state.lists, view, arguments, keywords)
+
+    async def _kept(
+        self,
+        tallies: Tallies,
+        view: Callable[..., Result],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> Counted[Result]:
         key = (view, self.caller.entitlement, arguments, tuple(keywords.items()))
         return await tallies.get(key, lambda: self.read(view, *arguments, **keywords))
 
