@@ -109,7 +109,7 @@ def test_a_team_has_only_its_own_rights_in_the_other_region(stacks, east, west):
     token = east.tokens.create("operator", entitlement="shop").token
     attempts = {
         "taken by a job of another entitlement": {"name": "billing"},
-        "only an admin": {"name": "mounts", "image": "busybox", "host_mounts": {"/data": "/srv"}},
+        "only an admin": {"name": "spy", "type": "system", "placement": {"whole_fleet": True}},
     }
     with stacks["east"].http_as(token) as team:
         for refusal, fields in attempts.items():

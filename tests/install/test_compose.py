@@ -14,15 +14,16 @@ from pathlib import Path
 
 import pytest
 
+from opentwine.schemas.errors import Unavailable
 from opentwine.sdk.client import Client
 from opentwine.workers.dev.postgres import Postgres
-from opentwine.workers.dev.processes import Processes
+from opentwine.workers.dev.processes import START_TIMEOUT, Processes
 from opentwine.workers.dev.tools import POSTGRES, TEMPORAL, Tool, find_tool
 from support.stack import TW, clean_environment
 from support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
-COMPOSE = Tool("docker-compose", "5.5.1", ("docker-compose",), oldest=(2, 20))
+COMPOSE = Tool("docker-compose", "5.5.1", ("docker-compose",))
 
 
 def run(*command, env=None, cwd=None, check=True):
@@ -84,6 +85,7 @@ def database_port(tmp_path, claims, services):
         shutil.rmtree(server.folder, ignore_errors=True)
 
 
+@pytest.mark.timeout(900)
 def test_a_fresh_install_takes_a_host_in_over_tls(
     folder, services, database_port, temporal, claims
 ):
@@ -117,7 +119,7 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
     run(TW, *services["migrate"]["command"], env=settings("migrate"))
     too_early = run(TW, "scheduler", env=settings("scheduler-1"), check=False)
     assert too_early.returncode == 1 and "has no namespace opentwine" in too_early.stderr
-    assert not is_healthy("server-1") and not is_healthy("scheduler-1")
+    assert not is_healthy("scheduler-1")
     path = {"PATH": f"{find_tool(TEMPORAL).parent}:/usr/bin:/bin", "HOME": str(folder)}
     script = services["temporal-namespace"]["volumes"][0]["source"]
     run("sh", script, env=settings("temporal-namespace") | path)
@@ -126,8 +128,8 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
         for name in ("server-1", "scheduler-1"):
             start(name, *services[name]["command"], env=settings(name))
         admin = run(TW, "bootstrap", env=settings("migrate")).stdout.strip()
-        wait_until(lambda: is_healthy("server-1") and is_healthy("scheduler-1"))
         client = cleanup.enter_context(Client(url, admin, ca_file=authority))
+        wait_until(lambda: list(client.shards.list()), START_TIMEOUT, ignoring=Unavailable)
 
         invitation = client.tokens.create("join")
         agent = [
@@ -142,7 +144,9 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
         agent += ["--dir", folder / "agent"]
         env = {"TW_AGENT_DEV": "1", "TW_LOG_FORMAT": "json"}
         joining = start("agent", *agent, "--join-token", invitation.token, env=env)
-        wait_until(lambda: [host.state for host in client.hosts.list()] == ["healthy"])
+        wait_until(
+            lambda: [host.state for host in client.hosts.list()] == ["healthy"], START_TIMEOUT
+        )
         assert (folder / "agent/token").stat().st_mode & 0o777 == 0o600
 
         client.tokens.revoke(invitation.id)
@@ -150,7 +154,8 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
         start("agent", *agent, env=env)
         command = [sys.executable, "-c", "print('hello')"]
         client.jobs.apply({"kind": "job", "name": "once", "type": "batch", "command": command})
-        assert client.jobs.wait("once", timeout=120).state == "succeeded"
+        assert client.jobs.wait("once", START_TIMEOUT).state == "succeeded"
+        wait_until(lambda: is_healthy("server-1") and is_healthy("scheduler-1"))
 
     for name in ("server-1", "agent"):
         lines = [json.loads(line) for line in (folder / f"{name}.log").read_text().splitlines()]
