@@ -1,0 +1,140 @@
+"""The jobs, and the people who keep changing them."""
+
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from campaign.judge import Promise
+from opentwine.schemas.documents import read_documents
+from opentwine.schemas.errors import Refusal
+
+_TASK = [sys.executable, "-I", "-S", str(Path(__file__).with_name("task.py"))]
+_ETCD = Path(__file__).parents[2] / "examples/etcd.yaml"
+# Patient, so that a busy machine makes no task unhealthy.
+_HEALTH = {"http": "/health", "interval": "1s", "timeout": "15s", "failures": 5}
+_SERVER = {"ports": {"http": "auto"}, "health": _HEALTH}
+_WHOLE_HOST = {"cpu": 17}
+
+
+class Workload:
+    """With `overspend` there is one more job, whose real budget is larger than the promised one."""
+
+    def __init__(self, api, diary, hosts, random, *, overspend=False):
+        self._api, self._diary, self._hosts, self._random = api, diary, hosts, random
+        self.promises = {"web": Promise(4, 1), "ledger": Promise(3, 1), "etcd": Promise(3, 1)}
+        if overspend:
+            self.promises["spendthrift"] = Promise(3, 1)
+        self.releases = dict.fromkeys(self.promises, 1)
+        self.done = Counter()
+        self._maintenances = 0
+        self._maintenance = None
+
+    def _job(self, name, port, **fields):
+        env = {
+            "DIARY": str(self._diary.path),
+            "JOB": name,
+            "INDEX": "${task.index}",
+            "HOST": "${host.name}",
+            "RELEASE": str(self.releases.get(name, 1)),
+            "ADDRESS": f"${{host.address}}:${{ports.{port}}}" if port else "none",
+        }
+        job = {"entitlement": "shop", "command": _TASK} | fields
+        return job | {"name": name, "env": fields.get("env", {}) | env}
+
+    def service(self, name):
+        promise = self.promises[name]
+        budget = promise.count if name == "spendthrift" else promise.max_unavailable
+        common = {
+            "count": promise.count,
+            "update": {"max_unavailable": budget, "min_healthy": "0.5s"},
+        }
+        if name == "etcd":
+            example = read_documents(_ETCD.read_bytes(), _ETCD.name)[0].document()
+            own = {"entitlement": "shop", "command": _TASK + example["command"]}
+            del example["name"]
+            return self._job(name, "client", **example | common | own)
+        if name == "ledger":
+            # Movable, so that a fence really hands the slot to another host.
+            volumes = {"data": {"path": "/data", "movable": True}}
+            common |= {"volumes": volumes, "on_host_lost": "wait", "env": {"EXCLUSIVE": "1"}}
+        if name == "spendthrift":
+            # Slow to start, so that its stops overlap however unevenly they arrive.
+            common["command"] = ["sh", "-c", 'sleep 2; exec "$@"', "sh", *_TASK]
+        return self._job(name, "http", **_SERVER, **common)
+
+    def deploy(self):
+        api = self._api
+        api.entitlements.apply({"name": "shop", "lend": {"recall_deadline": "8s"}})
+        api.entitlements.apply({"name": "research", "opportunistic": True})
+        for name in self.promises:
+            api.jobs.apply(self.service(name))
+        # Takes idle hosts for the shop and frees them again, which the shop then lends.
+        peak = {"command": ["sleep", "86400"], "resources": _WHOLE_HOST, "count": 0}
+        api.jobs.apply(self._job("peak", None, **peak))
+        batch = {"type": "batch", "count": 2, "retries": 1000, "entitlement": "research"}
+        batch |= {"resources": _WHOLE_HOST, "env": {"SECONDS": "6"}, "stop": {"timeout": "2s"}}
+        api.jobs.apply(self._job("batch", None, **batch))
+
+    def keep_changing(self):
+        """One turn. A request that fails is simply made again in a later one."""
+        for step in (self._roll_out, self._maintain, self._lend):
+            with suppress(Refusal):
+                step()
+
+    def _roll_out(self):
+        for job in self._api.jobs.list():
+            chance = 0.03 if job.state == "deploying" else 0.5
+            if job.name in self.promises and self._random.random() < chance:
+                self.roll_out(job.name)
+            elif job.name == "batch" and job.state in ("succeeded", "failed"):
+                self._api.jobs.restart("batch")
+
+    def roll_out(self, name):
+        self.releases[name] += 1
+        self._api.jobs.apply(self.service(name))
+
+    def _maintain(self):
+        if self._maintenance is None:
+            self._maintenances += 1
+            self._maintenance = {
+                "name": f"patch-{self._maintenances}",
+                "hosts": self._random.sample(self._hosts, 2),
+                "run": "noop",
+            }
+        self._api.maintenances.apply(self._maintenance)
+        self.follow_maintenance()
+
+    def follow_maintenance(self):
+        """True once none is under way. One whose action a fault has failed is called off."""
+        if self._maintenance:
+            self._api.maintenances.apply(self._maintenance)
+            status = self._api.maintenances.status(self._maintenance["name"])
+            if status.state in ("done", "cancelled"):
+                self.done[f"maintenances {status.state}"] += 1
+                self._maintenance = None
+            elif any(turn.state == "failed" for turn in status.hosts):
+                self._api.maintenances.cancel(status.name)
+        return self._maintenance is None
+
+    def _lend(self):
+        luck = self._random.random()
+        if luck < 0.15:
+            self._api.jobs.scale("peak", self._random.choice([0, 0, 2]))
+        elif luck < 0.2:
+            self._api.entitlements.recall("shop", keep_for="3s")
+
+    def wind_down(self):
+        """Says again what is wanted in the end, since any earlier request may have been lost."""
+        self._api.jobs.scale("peak", 0)
+        for name in self.promises:
+            self._api.jobs.apply(self.service(name))
+
+    def unfinished(self):
+        """What differs from that, going by the tasks themselves."""
+        found = []
+        for name, promise in self.promises.items():
+            running = [task.release for task in self._diary.living(name)]
+            if running != [str(self.releases[name])] * promise.count:
+                found.append(f"{name} runs releases {running}, not {self.releases[name]}")
+        return found
