@@ -7,24 +7,21 @@ in plain index order. Fails if a quorum or an acknowledged write is lost.
 import argparse
 import json
 import os
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opentwine.schemas.dev_folder import read_dev_env
 from opentwine.schemas.documents import read_documents
 from opentwine.sdk import Client
 from opentwine.workers.dev import control
 from opentwine.workers.dev.tools import ETCD, find_tool
 
 from .quorum_services import FAULTS, Etcd, Service, ZooKeeper
+from .region import dev_region
 
 Value = TypeVar("Value")
 
@@ -42,22 +39,6 @@ def until(what: str, look: Callable[[], Value], why: Callable[[], object] = str)
                 return found
         time.sleep(0.25)
     raise TimeoutError(f"waited {_PATIENCE}s for {what}: {why()}")
-
-
-@contextmanager
-def dev_stack(folder: Path, hosts: int) -> Iterator[Client]:
-    own = {k: v for k, v in os.environ.items() if not k.startswith("TW_") or k == "TW_TOOLS_DIR"}
-    own |= {"PATH": f"{find_tool(ETCD).parent}{os.pathsep}{own['PATH']}", "TW_LOST_AFTER": "6s"}
-    command = [sys.executable, "-m", "opentwine.cli", "dev", f"--dir={folder}", f"--hosts={hosts}"]
-    with subprocess.Popen(command, env=own, stdout=sys.stderr) as stack:
-        try:
-            until("the dev stack", lambda: (folder / "env").exists() or stack.poll() is not None)
-            if not (env := read_dev_env(folder)):
-                raise RuntimeError(f"tw dev exited with code {stack.returncode}")
-            with Client(env["TW_URL"], env["TW_TOKEN"]) as client:
-                yield client
-        finally:
-            stack.send_signal(signal.SIGINT)
 
 
 class Trial:
@@ -155,18 +136,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--members", type=int, choices=(3, 5, 7), default=5)
     parser.add_argument("--rollouts", type=int, default=3, help="under the controller")
     parser.add_argument("--index-order", type=int, default=3, help="rollouts without it")
-    parser.add_argument("--dir", type=Path, help="an empty folder, to keep the stack's logs in")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     if options.rollouts < 1 or options.index_order < 0:
         parser.error("it takes at least one rollout, and no negative number of them")
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.dir or Path(scratch)
-        with dev_stack(folder, options.members + 1) as client:
-            names = list(dict.fromkeys(options.service or SERVICES))
-            trial = Trial(client, folder, names, options.members)
-            trial.run(options.rollouts, options.index_order)
+    names = list(dict.fromkeys(options.service or SERVICES))
+    path = f"{find_tool(ETCD).parent}{os.pathsep}{os.environ['PATH']}"
+    with (
+        dev_region({"PATH": path, "TW_LOST_AFTER": "6s"}, hosts=options.members + 1) as region,
+        Client(region.env["TW_URL"], region.env["TW_TOKEN"]) as client,
+    ):
+        trial = Trial(client, region.folder, names, options.members)
+        trial.run(options.rollouts, options.index_order)
     print(json.dumps(trial.results, indent=None if options.json else 2))
     runs = [run for phases in trial.results.values() for each in phases.values() for run in each]
     return any(r["writes_lost"] or r["fewest_members_up"] * 2 <= options.members for r in runs)
