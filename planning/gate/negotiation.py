@@ -73,11 +73,14 @@ def commit_answer(state: JobState, answer: Answer) -> None:
         job.gate_reason += f" (it acknowledged {unknown} id(s) that were not offered)"
     pause = _pause(state) if response.retry_after is None else min(response.retry_after, 300)
     job.offer = offer | {"open": False, "next_at": state.now + max(pause, 0.1)}
-    if not set(state.down()) <= set(offer["down"]):
+    if not offer["pending"]:
+        # It was asked about nothing, so it has held nothing that came up during the call.
+        job.gate_reason = ""
+    elif not set(state.down()) <= set(offer["down"]):
         job.gate_reason = f"a task went down while {who} was deciding; asking again"
     elif not approval.commit(state, acknowledged, who, reason):
         job.gate_reason = approval.budget_reason(state)
-    elif not acknowledged and offer["pending"] and _gist(earlier) != _gist(job.gate_reason):
+    elif not acknowledged and _gist(earlier) != _gist(job.gate_reason):
         state.note("controller.held", job.gate_reason, reason=reason)
 
 

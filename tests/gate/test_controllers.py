@@ -155,3 +155,17 @@ def test_a_restart_after_a_crash_is_reported(world, job):
     assert [(op.kind, op.cause, op.task) for op in job.requests[0].completed] == [
         ("start", "failure", 2)
     ]
+
+
+def test_a_hold_is_recorded_even_if_it_follows_a_call_that_only_reported():
+    world = World()
+    release(world, "1")
+    job = world.jobs["job"]
+    world.run(until=lambda: job.offer and job.state.rollout.state == "succeeded")
+    assert not job.offer.request.pending
+    job.controller = lambda request: Response(ack=[], reason="not now")
+    release(world, "2")
+    world.round(job)
+    world.idle_for(5)
+    held = [event.message for event in job.events if event.kind == "controller.held"]
+    assert held == ["held by controller c: not now"]
