@@ -8,7 +8,7 @@ _TONES = {
     "good": "running healthy succeeded done placed approved promoted serving",
     "busy": "deploying scaling starting stopping draining returning preparing reverting deleting "
     "cancelling started away handed_over lent",
-    "held": "paused canary pending held queued waiting notice closed reserved overridden recalled",
+    "held": "paused canary pending held queued notice closed reserved overridden recalled",
     "warn": "degraded suspect restarting unhealthy backoff forced vanished aborted missing",
     "bad": "failed lost halted fenced silent",
 }
@@ -27,7 +27,8 @@ def moment(when: datetime | float) -> datetime:
 
 def span(seconds: float) -> str:
     """In its two largest units: `3h 20m`."""
-    left, parts = int(max(seconds, 0)), []
+    left = int(max(seconds, 0))
+    parts: list[str] = []
     for unit, length in _SPANS:
         count, left = divmod(left, length)
         if count or parts:
