@@ -51,7 +51,8 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
                 tasks.setdefault(task.host, []).append(task)
     leftovers: dict[str, list[Leftover]] = {}
     for leftover in state.leftovers:
-        if _is_due(state, leftover.host, leftover.sent_at + _RESEND_SOON - state.now):
+        wait = 0 if given.resend else leftover.sent_at + _RESEND_SOON - state.now
+        if _is_due(state, leftover.host, wait):
             leftovers.setdefault(leftover.host, []).append(leftover)
 
     busy = set(given.busy)
