@@ -15,9 +15,9 @@ class Promise:
 
 @dataclass
 class Verdict:
-    # Stops of tasks that were plainly up, each held against the budget.
-    judged: int = 0
-    # Stops of tasks that had lately crashed, been sick or been cut off: those cost no budget.
+    # Stops after which no more tasks were down than the budget allows, for whatever reason.
+    within: int = 0
+    # More were down, but a recent fault that the gate need not have known of explains it.
     excused: int = 0
     findings: list[str] = field(default_factory=list)
 
@@ -29,14 +29,17 @@ def judge_budget(entries, job, promise, silences=()):
     stopped = set()
     troubled_at = {}  # By slot.
     fallen_at = {}  # Slots that are down through no plan's doing, and since when.
+    freed_at = {}  # Slots whose stop kept to the budget, but need not have been charged to it.
     for entry in (entry for entry in entries if entry.job == job):
         slot = entry.index
         if entry.what == "ready":
             up[entry.pid] = slot
+            freed_at.pop(slot, None)
             if fallen_at.pop(slot, None):
                 troubled_at[slot] = entry.at
             if len(set(up.values())) >= promise.count:
                 fallen_at.clear()
+                freed_at.clear()
         elif entry.what == "sick":
             troubled_at[slot] = entry.at
         elif entry.what in ("exit", "dead"):
@@ -48,21 +51,24 @@ def judge_budget(entries, job, promise, silences=()):
             if up.pop(entry.pid, None) is None or slot in up.values():
                 continue
             since = entry.at - DOUBT
-            if troubled_at.get(slot, since) > since or any(
+            # The gate stops a task that it takes to be down without asking the budget.
+            maybe_free = troubled_at.get(slot, since) > since or any(
                 host == entry.host and began < entry.at and ended > since
                 for host, began, ended in silences
-            ):
+            )
+            unforeseen = sum(at > since for at in (fallen_at | freed_at).values())
+            down = promise.count - len(set(up.values()))
+            if down <= promise.max_unavailable:
+                verdict.within += 1
+            elif maybe_free or down - unforeseen <= promise.max_unavailable:
                 verdict.excused += 1
-                fallen_at[slot] = entry.at
-                continue
-            verdict.judged += 1
-            unforeseen = sum(at > since for at in fallen_at.values())
-            down = promise.count - len(set(up.values())) - unforeseen
-            if down > promise.max_unavailable:
+            else:
                 verdict.findings.append(
                     f"{job}: the stop of task {slot} on {entry.host} at {entry.at:.2f} left {down} "
                     f"down, and the budget is {promise.max_unavailable}"
                 )
+            if maybe_free:
+                (freed_at if down <= promise.max_unavailable else fallen_at)[slot] = entry.at
     return verdict
 
 

@@ -236,7 +236,7 @@ class Campaign:
             silences = () if job == "ledger" else self.saboteur.silences()
             verdict = judge.judge_budget(entries, job, promise, silences)
             self.findings["stops beyond the budget"] += verdict.findings
-            stops[job] = {"judged": verdict.judged, "excused": verdict.excused}
+            stops[job] = {"within the budget": verdict.within, "excused": verdict.excused}
         self.findings["duplicate slots"] += judge.duplicates(entries)
         self.figures |= {
             "planned stops": stops,

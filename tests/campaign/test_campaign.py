@@ -21,7 +21,7 @@ def test_a_short_campaign_finds_the_job_that_overspends_and_nothing_else(tmp_pat
     assert overspent and all(finding.startswith("spendthrift: ") for finding in overspent)
     assert not any(report["findings"].values()), report["findings"]
     assert report["figures"]["etcd writes"]["acknowledged"]
-    assert report["figures"]["planned stops"]["web"]["judged"]
+    assert report["figures"]["planned stops"]["web"]["within the budget"]
 
 
 def test_a_seed_gives_the_same_faults_and_each_deck_has_every_kind():
@@ -38,8 +38,8 @@ def diary(story):
     words = ["ready:0", "ready:1", "ready:2", "later", *story.split()]
     entries, now = [], 0.0
     for word in words:
-        now += DOUBT + 1 if word == "later" else 0.1
-        if word != "later":
+        now += {"later": DOUBT + 1, "soon": DOUBT * 0.6}.get(word, 0.1)
+        if ":" in word:
             what, task = word.split(":")
             entries.append(Entry(now, what, hash(task), "web", int(task[0]), f"h{task}", "1", ""))
     return entries
@@ -57,6 +57,10 @@ def diary(story):
         pytest.param("dead:0 later term:1", 1, id="a crash that it must know of"),
         pytest.param("dead:0 term:1 term:2", 1, id="a crash excuses no second stop"),
         pytest.param("term:0 sick:1 term:1", 0, id="a sick task costs nothing"),
+        pytest.param("sick:1 term:1 term:0", 0, id="the free stop arrives first"),
+        pytest.param(
+            "sick:1 soon term:1 ready:1b soon term:0 term:1b", 1, id="no inherited excuse"
+        ),
         pytest.param("sick:1 later term:0 term:1", 1, id="it was sick long ago"),
         pytest.param("dead:1 ready:1b term:0 term:1b", 0, id="it has only just come back"),
         pytest.param("term:1 exit:1 ready:1b term:0 term:1b", 1, id="a restart is no crash"),
