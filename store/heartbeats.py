@@ -14,8 +14,8 @@ from .recovery import pause, strays
 
 _QUIET_FIELDS = {"host", "agent_id", "boot_id", "profile_fault", "usage"}
 _APPLY_REPORTS = """UPDATE attempts a SET
-        serial = r.serial, state = r.state, healthy = r.healthy AND r.state = 'running', pid = r.pid,
-        restarts = r.restarts, exit_code = r.exit_code, reason = r.reason,
+        serial = r.serial, state = r.state, healthy = r.healthy AND r.state = 'running',
+        pid = r.pid, restarts = r.restarts, exit_code = r.exit_code, reason = r.reason,
         ports_in_use = r.ports_in_use,
         started_at = coalesce(a.started_at, CASE WHEN r.state IN ('running', 'backoff')
             OR r.exit_code IS NOT NULL THEN %(now)s END),
@@ -28,7 +28,9 @@ _APPLY_REPORTS = """UPDATE attempts a SET
         AND a.host = r.host AND r.serial > a.serial AND a.state != 'exited'
     RETURNING a.job, a.index, a.host, a.state, a.healthy, a.restarts, a.reason,
         old.state AS old_state, old.healthy AS was_healthy, old.restarts AS old_restarts,
-        (SELECT entitlement FROM jobs WHERE name = a.job)"""
+        (SELECT entitlement FROM jobs WHERE name = a.job),
+        (SELECT generation = a.generation FROM tasks WHERE (job, index) = (a.job, a.index))
+            AS is_current"""
 
 
 def record_beats(tx: Transaction, beats: Sequence[Heartbeat]) -> set[str]:
@@ -97,14 +99,16 @@ def _apply_reports(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
             tx.record(
                 "task.crashed", message, entitlement=row.entitlement, job=row.job, host=row.host
             )
-    flipped = {row.job for row in changed if row.healthy != row.was_healthy}
+    # The end of an attempt that has been superseded is no news to the gate or to discovery.
+    current = [row for row in changed if row.is_current]
+    flipped = {row.job for row in current if row.healthy != row.was_healthy}
     discovery.announce(tx, flipped)
     tx.wake("job", flipped)
     tx.wake(
         "job",
         {
             row.job
-            for row in changed
+            for row in current
             if row.restarts != row.old_restarts
             or (row.state != row.old_state and row.state in ("exited", "backoff"))
         },

@@ -113,8 +113,8 @@ def delete_secret(tx: Transaction, caller: Caller, entitlement: str, name: str) 
 def _users(tx: Transaction, entitlement: str, name: str, *, running_too: bool = False) -> list[str]:
     return tx.values(
         """SELECT DISTINCT j.name FROM jobs j JOIN revisions r ON r.job = j.name
-        WHERE j.entitlement = %(entitlement)s AND j.goal != 'delete' AND r.secret_versions ? %(name)s
-            AND (r.number = j.revision OR (%(running)s AND EXISTS (
+        WHERE j.entitlement = %(entitlement)s AND j.goal != 'delete'
+            AND r.secret_versions ? %(name)s AND (r.number = j.revision OR (%(running)s AND EXISTS (
                 SELECT FROM tasks t WHERE t.job = j.name AND t.revision = r.number)))
         ORDER BY j.name""",
         entitlement=entitlement,

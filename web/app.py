@@ -7,9 +7,9 @@ from . import agents, api, joining
 from .context import Services, ServicesDep
 from .errors import handle_errors
 from .heartbeats import HeartbeatDesk
-from .pages import add_pages
 from .limits import Limits
 from .monitoring import Monitor
+from .pages import add_pages
 
 
 def make_app(services: Services, heartbeats: HeartbeatDesk) -> FastAPI:
