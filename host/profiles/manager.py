@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...schemas.host_steps import ApplyProfile, ProfileOutcome
+from ..folder import describe
 from .boot import Boot, SimulatedBoot
 from .data_disk import DataDisk, Device, NoDevice, SimulatedDevice
 from .kernel import Kernel, NamespaceKernel, PrivateKernel
@@ -63,7 +64,10 @@ class ProfileManager:
             self._steps[key].add_done_callback(lambda _: self._steps.pop(key))
         step = self._steps[key]
         await asyncio.wait([step], timeout=_PATIENCE_SECONDS)
-        return step.result() if step.done() else self._outcome("working")
+        try:
+            return step.result() if step.done() else self._outcome("working")
+        except OSError as error:
+            return self._outcome("working", f"cannot record the switch: {describe(error)}")
 
     async def maintain(self) -> str | None:
         """Carries on a switch that a reboot cut short, and undoes drift. Returns what it cannot."""

@@ -26,6 +26,7 @@ class Switch:
         self._boot = boot
         self._disk = disk
         self._reboot_timeout = reboot_timeout
+        self._unsaved = False
         saved = file.read_bytes() if file.exists() else b"{}"
         self.state = ProfileState.model_validate_json(saved)
 
@@ -36,6 +37,8 @@ class Switch:
     def advance(self) -> bool:
         """Whether the request's profile holds now, and only waits for `finish`."""
         state = self.state
+        if self._unsaved:  # Nothing is done, or called verified, that a restart would forget.
+            self._save()
         if state.settled or state.request is None:
             return False
         if state.failure is None:
@@ -177,7 +180,9 @@ class Switch:
             raise ProfileError(f"the kernel came up with {' '.join(left)} still set")
 
     def _save(self) -> None:
+        self._unsaved = True
         write_atomically(self._file, self.state.model_dump_json().encode())
+        self._unsaved = False
 
 
 def _arguments(profile: ProfileSpec | None) -> list[str]:

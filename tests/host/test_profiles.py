@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from opentwine.host.profiles import manager as manager_module
+from opentwine.host.profiles import switch as switch_module
 from opentwine.host.profiles.kernel import CPU, ONLY_IN_THE_FIRST_NAMESPACE, Kernel
 from opentwine.host.profiles.manager import ProfileManager
 from opentwine.schemas.host_steps import ApplyProfile
@@ -339,3 +341,26 @@ def test_in_a_network_namespace_only_network_settings_are_real(tmp_path):
 def test_the_namespace_mode_needs_a_namespace(private):
     with pytest.raises(ValueError, match="no network namespace of its own"):
         private(mode="namespace")
+
+
+@pytest.mark.parametrize("writes_that_fit", [0, 2], ids=["at its start", "at its end"])
+async def test_a_full_disk_delays_a_switch_and_a_restart_does_not_undo_it(
+    private, copy, monkeypatch, writes_that_fit
+):
+    manager, asked = private(), request(1, sysctls={"vm.swappiness": "7"})
+    room, write = [None] * writes_that_fit, switch_module.write_atomically
+
+    def write_while_there_is_room(*arguments):
+        if not room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        room.pop()
+        write(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(switch_module, "write_atomically", write_while_there_is_room)
+        for _ in range(2):
+            outcome = await eventually(lambda: manager.apply(asked), holds=lambda now: now.detail)
+            assert outcome.state == "working" and "disk is full" in outcome.detail
+    assert (await settle(manager, asked)).state == "verified"
+    assert await private().maintain() is None
+    assert (copy.root / SWAPPINESS).read_text().strip() == "7"
