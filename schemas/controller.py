@@ -56,7 +56,7 @@ class Controller(Spec):
     http: UrlPath | None = None
     command: Command | None = None
     drain: Drain | None = None
-    # Run inside the leader's task, followed by the arguments of ZooKeeper's `reconfig`.
+    # Run inside a healthy member's task, followed by the arguments of ZooKeeper's `reconfig`.
     reconfig: Command | None = None
     # The shards that each task holds, by the task's index.
     shards: dict[Annotated[int, Field(ge=0)], list[Text]] | None = None
