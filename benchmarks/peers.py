@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.control import RoundInput
 from opentwine.schemas.documents import parse_job
+from opentwine.schemas.errors import Unavailable
 from opentwine.schemas.settings import Settings
 from opentwine.store import rollouts, rounds
 from opentwine.store.fleet_cache import FleetCache
@@ -119,27 +120,35 @@ def compare(ours: float, peer: float, unit: str) -> dict[str, Any]:
     }
 
 
-def main(argv: list[str]) -> None:
+def beside_kubernetes() -> dict[str, Any]:
+    end_to_end, from_allocator = placement_rates()
+    say(f"opentwine: {end_to_end:.0f} placements/s, {from_allocator:.0f} from the allocator")
+    peer = kubernetes_peer.binding_rate(HOSTS, JOBS, TASKS_PER_JOB)
+    rates = {"placement": end_to_end, "allocator_to_commit": from_allocator}
+    return {k: compare(ours, peer, "tasks/s") | {"hosts": "inventory"} for k, ours in rates.items()}
+
+
+def beside_nomad() -> dict[str, Any]:
+    with dev_region(hosts=1) as region:
+        ours = task_times(OpenTwine(region))
+    say(f"opentwine: {ours}")
+    with nomad() as peer:
+        theirs = task_times(peer)
+    return {name: compare(ours[name], theirs[name], "s") | {"hosts": "real"} for name in ours}
+
+
+def main(argv: list[str]) -> int:
+    peers = {"kubernetes": beside_kubernetes, "nomad": beside_nomad}
     parser = argparse.ArgumentParser(prog="scripts/bench peers", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", choices=["kubernetes", "nomad"], help="leave the other peer out")
+    parser.add_argument("--only", choices=list(peers), help="leave the other peer out")
     options = parser.parse_args(argv)
-    results = {}
-    if options.only != "nomad":
-        end_to_end, from_allocator = placement_rates()
-        say(f"opentwine: {end_to_end:.0f} placements/s, {from_allocator:.0f} from the allocator")
-        peer = kubernetes_peer.binding_rate(HOSTS, JOBS, TASKS_PER_JOB)
-        results["placement"] = compare(end_to_end, peer, "tasks/s") | {"hosts": "inventory"}
-        results["allocator_to_commit"] = compare(from_allocator, peer, "tasks/s") | {
-            "hosts": "inventory"
-        }
-    if options.only != "kubernetes":
-        with dev_region(hosts=1) as region:
-            ours = task_times(OpenTwine(region))
-        say(f"opentwine: {ours}")
-        with nomad() as peer_manager:
-            theirs = task_times(peer_manager)
-        results |= {
-            name: compare(ours[name], theirs[name], "s") | {"hosts": "real"} for name in ours
-        }
+    results, failed = {}, False
+    for name in [options.only] if options.only else peers:
+        try:
+            results |= peers[name]()
+        except Unavailable as error:
+            say(f"{name} could not be measured: {error}")
+            failed = True
     show(results, options.json)
+    return int(failed)

@@ -147,6 +147,8 @@ def import_hosts(
 ) -> None:
     """Add hosts from a file, or update them. One bad row, and none is imported.
 
+    A host takes tasks once its agent has checked in, unless its `kind` is `inventory`.
+
     Example: tw host import fleet.csv
     """
     from ..schemas.fleet_file import MAX_FLEET_BYTES, iter_fleet
