@@ -5,9 +5,9 @@ from the server, so that specs and secrets stay out of Temporal's history, and s
 which was delayed cannot start an attempt that has been superseded since.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from .base import Message
 from .pool import ProfileSpec
@@ -20,6 +20,9 @@ TEAR_DOWN_TASKS = "TearDownTasks"  # TearDown -> TornDown
 APPLY_PROFILE = "ApplyProfile"  # ApplyProfile -> ProfileOutcome
 RUN_ACTION = "RunAction"  # RunAction -> ActionOutcome
 
+# A host's own words. PostgreSQL cannot store a NUL.
+Remark = Annotated[str, Field(max_length=2000), AfterValidator(lambda text: text.replace("\0", ""))]
+
 
 class FetchImage(Message):
     job: str
@@ -30,7 +33,7 @@ class FetchImage(Message):
 
 class FetchedImage(Message):
     digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
-    error: str | None = Field(default=None, max_length=2000)
+    error: Remark | None = None
     # Trying again cannot help: no such image, a wrong digest, a corrupt layer, a refused login.
     permanent: bool = False
 
@@ -58,7 +61,7 @@ class StopAttempts(Attempts):
 class StepDone(Message):
     """The intent is on the agent's disk. What comes of it is told in heartbeats."""
 
-    error: str | None = Field(default=None, max_length=2000)
+    error: Remark | None = None
 
 
 class Leftover(AttemptId):
@@ -91,7 +94,7 @@ class ProfileOutcome(Message):
 
     state: Literal["verified", "working", "failed"]
     # For `failed`: what did not hold. The host has gone back to its earlier values.
-    detail: str = Field(default="", max_length=2000)
+    detail: Remark = ""
     # Applied to a private copy of /proc/sys and /sys, as dev hosts do.
     private: bool = False
 
@@ -105,4 +108,4 @@ class RunAction(Message):
 
 class ActionOutcome(Message):
     state: Literal["running", "succeeded", "failed"]
-    detail: str = Field(default="", max_length=2000)
+    detail: Remark = ""

@@ -106,6 +106,7 @@ def start(tx: Transaction, caller: Caller, name: str) -> None:
     job = _living_job(tx, caller, name)
     job.goal = "run"
     commit_change(tx, job, caller.name, "job.started", "started the job")
+    rollouts.reopen(tx, caller, job)
 
 
 def delete(tx: Transaction, caller: Caller, name: str, volumes: bool = False) -> None:

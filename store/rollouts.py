@@ -116,7 +116,7 @@ def submit(
 
     rollout = tx.get(Rollout, job.rollout_id)
     rescaled = job.count != count_after_apply(job, spec)
-    if job.goal == "run" and (rescaled or (rollout and rollout.state == "failed")):
+    if job.goal == "run" and (rescaled or (rollout and rollout.state in ("failed", "superseded"))):
         job.count = count_after_apply(job, spec)
         return _begin(tx, origin, job, require_revision(tx, job.name, present))
     return Submission(
@@ -285,6 +285,13 @@ def renew(tx: Transaction, caller: Caller, job: Job, note: str) -> Submission:
     job.revision = revision.number
     commit_change(tx, job, caller.name, "job.revised", note)
     return Submission(job=job.name, revision=revision.number, rollout=None, changed=True)
+
+
+def reopen(tx: Transaction, caller: Caller, job: Job) -> None:
+    """For a job that starts again: takes up the rollout that its stop cut short."""
+    rollout = tx.get(Rollout, job.rollout_id)
+    if job.revision != job.stable_revision and rollout and rollout.state not in (*_OPEN, "failed"):
+        _begin(tx, Origin(caller), job, require_revision(tx, job.name, job.revision))
 
 
 def resume(tx: Transaction, origin: Origin, rollout_id: int) -> Submission:

@@ -75,7 +75,7 @@ async def call(
         return reply.model_validate_json(raw.payload.data if raw else b"null")
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
-        where = ".".join(map(str, problem["loc"]))[:100] or "the reply"
+        where = _printable(".".join(map(str, problem["loc"])))[:100] or "the reply"
         raise NoReply(f"gave an invalid answer ({where}: {problem['msg']})") from None
 
 
@@ -102,8 +102,11 @@ def _what_went_wrong(error: ActivityError, queue: str | None, timeout: float) ->
         if cause.type == TimeoutType.SCHEDULE_TO_START:
             return f"is not answering: no worker polls the queue {queue}"
         return f"is not answering: a call timed out (the limit is {timeout:g}s)"
-    message = "".join(filter(str.isprintable, getattr(cause, "message", None) or str(cause)))
-    return f"failed: {message[:300]}"
+    return f"failed: {_printable(getattr(cause, 'message', None) or str(cause))[:300]}"
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
 
 
 async def wait(condition: Callable[[], bool], seconds: float | None) -> None:

@@ -1,6 +1,7 @@
 """What each task needs next, and the one open operation that stands for it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...schemas.taskcontrol import Action, Cause, Kind
 from ...schemas.units import share_of
@@ -8,7 +9,7 @@ from . import batch
 from .inputs import Inputs
 from .progress import fence_reason
 from .records import Hold, Host, Operation, Task
-from .rollout import misplaced, suits
+from .rollout import canary_allowance, misplaced, suits
 from .state import JobState
 
 
@@ -34,7 +35,7 @@ def propose(state: JobState) -> None:
         op = state.operations.get(task.index)
         if op and op.state in ("stopping", "left"):
             continue
-        if task.request and task.request.get("expires", state.now) < state.now:
+        if task.request and _has_lapsed(state, task, task.request):
             task.request = None
         intent = needs.of(task)
         if op and op.state == "starting":
@@ -50,6 +51,14 @@ def propose(state: JobState) -> None:
             state.end(op, "cancelled")
         if intent:
             _write(state, task, intent)
+
+
+def _has_lapsed(state: JobState, task: Task, request: dict[str, Any]) -> bool:
+    if request.get("expires", state.now) < state.now:
+        return True
+    # Its volume may have been declared not movable since.
+    moves = request.get("kind") == "move" or request["cause"] == "rebalance"
+    return moves and not request.get("discard") and not state.may_move(task)
 
 
 def _same(state: JobState, op: Operation, intent: Intent) -> bool:
@@ -88,7 +97,8 @@ def _write(state: JobState, task: Task, intent: Intent) -> None:
 
 
 def _deadline(host: Host | None) -> float | None:
-    if host is None or not host.holds:
+    # Nothing can be forced on a lost host: its tasks fail over instead.
+    if host is None or host.lost or not host.holds:
         return None
     return min((h.deadline for h in host.holds if h.drains and h.deadline), default=None)
 
@@ -100,6 +110,9 @@ class _Needs:
         self.inputs = Inputs(state)
         self.gang_is_broken = batch.gang_is_broken(state)
         spec = state.spec
+        self.rolls_freely = (
+            state.rolling_out and not state.job.paused and canary_allowance(state) is None
+        )
         # A spare runs beside the task that it replaces, under another index.
         interchangeable = spec.type == "service" and not (
             spec.volumes or spec.waits_for_fence or state.target.references.lists_tasks
@@ -114,7 +127,7 @@ class _Needs:
         if task.role == "retired":
             return None
         if task.role in ("leaving", "dropped"):
-            gated = task.role == "leaving" and state.spec.type != "system"
+            gated = task.role == "leaving" and not self._lost_its_host(task, host)
             return Intent("stop", "scale", task.revision, gated=gated)
         if task.outcome:
             stop = Intent("stop", "failure", task.revision, gated=False)
@@ -134,6 +147,22 @@ class _Needs:
             return self._start_in_place(task, host)
         return self._while_running(task)
 
+    def _lost_its_host(self, task: Task, host: Host | None) -> bool:
+        """A system task has no say when its host goes, or goes to another pool."""
+        if task.home is None or host is None:
+            return False
+        spec = self.state.spec_of(task)
+        theirs = spec.placement.whole_fleet or host.user == self.state.pools[spec.entitlement]
+        return host.lost or not theirs
+
+    def _comeback(self, task: Task) -> int:
+        """The revision for a task that is down: its own, unless that is what keeps it down."""
+        state, op = self.state, self.state.operations.get(task.index)
+        if not op or not self.rolls_freely or task.role != "regular" or state.spec.type == "batch":
+            return task.revision
+        stuck = op.state == "pending" and bool(op.no_room or op.fetch_error)
+        return state.job.revision if stuck or state.is_current(op.revision) else task.revision
+
     def _hold_on(self, host: Host) -> Hold | None:
         hold = host.drain
         # A change of profile or of user does not take the machine away from its system tasks.
@@ -151,7 +180,7 @@ class _Needs:
         only_host = task.home or (task.request or {}).get("to")
         gated = task.joining and task.role == "regular"
         cause = self._start_cause(task)
-        return Intent("start", cause, task.revision, gated=gated, only_host=only_host)
+        return Intent("start", cause, self._comeback(task), gated=gated, only_host=only_host)
 
     def _start_in_place(self, task: Task, host: Host) -> Intent:
         state = self.state
@@ -161,14 +190,15 @@ class _Needs:
             # Its stop was given up on, and the host has come back since.
             return Intent("stop", "failure", task.revision, gated=False)
         unsuited = state.spec.type == "service" and not suits(state, host)
-        if unsuited and state.is_current(task.revision) and state.may_move(task):
-            return Intent("move", "rollout", task.revision)
+        revision = self._comeback(task)
+        if unsuited and state.is_current(revision) and state.may_move(task):
+            return Intent("move", "rollout", revision)
         placement = state.placement_of(task)
         cause = "maintenance" if placement and placement.cleared_for else self._start_cause(task)
         op = state.operations.get(task.index)
         if op and op.kind == "start":
             cause = op.cause
-        return Intent("start", cause, task.revision, gated=task.joining and not task.has_run)
+        return Intent("start", cause, revision, gated=task.joining and not task.has_run)
 
     def _after_loss(self, task: Task, host: Host) -> Intent | None:
         state = self.state
@@ -182,7 +212,7 @@ class _Needs:
             blocked = f"waits for {host.name} to return: {self._stuck_volume(task)}"
         if state.spec.type == "batch":
             return Intent("stop", "failure", task.revision, blocked=blocked)
-        return Intent("move", "failure", task.revision, discard=discard, blocked=blocked)
+        return Intent("move", "failure", self._comeback(task), discard=discard, blocked=blocked)
 
     def _stuck_volume(self, task: Task) -> str:
         command = f"tw job replace {self.state.job.name} --task {task.index} --discard-volume"
@@ -210,6 +240,7 @@ class _Needs:
         return replace(
             stop,
             kind="move",
+            revision=task.revision if live else self._comeback(task),
             otherwise="stop" if live and not hold.destroys_state else None,
             discard=discard,
             start_first=self.moves_start_first and live,

@@ -76,7 +76,7 @@ def commit_answer(state: JobState, answer: Answer) -> None:
     if not offer["pending"]:
         # It was asked about nothing, so it has held nothing that came up during the call.
         job.gate_reason = ""
-    elif not set(state.down()) <= set(offer["down"]):
+    elif not set(state.unwell()) <= set(offer["down"]):
         job.gate_reason = f"a task went down while {who} was deciding; asking again"
     elif not approval.commit(state, acknowledged, who, reason):
         job.gate_reason = approval.budget_reason(state)
@@ -125,7 +125,7 @@ def next_request(state: JobState, *, calling: bool) -> tc.Request | None:
     """The call to make now, if one is due."""
     job, offer = state.job, state.job.offer or {}
     offered = [] if _awaits_images(state) else [op for op in approval.ready(state) if op.gated]
-    notices, down = _notices(state), state.down()
+    notices, down = _notices(state), state.unwell()
     gist = (
         [(op.number, op.ready_since) for op in offered],
         [op.number for op in state.ended],

@@ -6,6 +6,7 @@ from .records import Attempt, Operation, Task
 from .state import JobState
 
 _PORT_RETRY = 3.0
+_CRASH_LOOP = 3
 
 
 def settle(state: JobState) -> None:
@@ -44,7 +45,8 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
         since = attempt.changed_at + stop.delay + stop.timeout
     else:
         # A task that keeps turning healthy for a moment does not restart the clock.
-        since = attempt.started_at if op and op.state == "starting" else attempt.changed_at
+        unproven = (op and op.state == "starting") or attempt.restarts >= _CRASH_LOOP
+        since = attempt.started_at if unproven else attempt.changed_at
     due = max(since, not_from_before) + state.spec.update.progress_deadline
     if host.seen_at < due:
         state.look_within(max(due - state.now, 1))
@@ -138,7 +140,7 @@ def fence_reason(host: str) -> str:
 def _arrive(state: JobState, task: Task, op: Operation) -> None:
     assert op.to_host is not None
     destination = state.hosts[op.to_host]
-    if destination.lost or destination.drain:
+    if destination.lost or destination.drain or not (op.discard or state.may_move(task)):
         # The source is still whole, so nothing is lost by trying again.
         state.end(op, "failed")
         return

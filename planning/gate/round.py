@@ -115,10 +115,16 @@ def _clear_holds(state: JobState) -> None:
         if not host or not placement or not (host.holds or placement.cleared_for):
             continue
         op, hold = state.operations.get(task.index), host.drain
-        draining = [each.id for each in host.holds if each.drains]
+        draining = [each for each in host.holds if each.drains]
         stays = task.home is not None and hold is not None and hold.cause != "maintenance"
-        cleared = stays or not state.is_live(task) or (op is not None and op.state == "left")
-        placement.cleared_for = draining if cleared else []
+        if stays or not state.is_live(task):
+            placement.cleared_for = [each.id for each in draining]
+        elif op is not None and op.state == "left":
+            # Leaving it running was agreed for one hold. Another must wait for its own turn.
+            harmless = (each for each in draining if each.id == op.hold or each.impact == "network")
+            placement.cleared_for = [each.id for each in harmless]
+        else:
+            placement.cleared_for = []
         # A task that a deadline stopped has no claim on a host that it will not come back to.
         evicted = hold is not None and hold.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home

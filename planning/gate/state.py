@@ -112,8 +112,22 @@ class JobState:
         return sorted(
             task.index
             for task in self.regular()
-            if task.has_run and not task.outcome and not self.is_up(task)
+            if self._is_member(task) and not task.outcome and not self.is_up(task)
         )
+
+    def _is_member(self, task: Task) -> bool:
+        # A stopped job that starts again misses each slot that has data until it is back.
+        returning = task.generation > 0 and not task.joining and self.holds_volume(task)
+        return task.has_run or returning
+
+    def unwell(self) -> list[int]:
+        """What a controller must reckon with: also tasks that fail while they wait to leave."""
+        failing = [
+            task.index
+            for task in self.tasks.values()
+            if task.role == "leaving" and task.serving and not self.is_healthy(task)
+        ]
+        return sorted(self.down() + failing) if self.job.goal == "run" else []
 
     def holds_volume(self, task: Task) -> bool:
         placement = self.placement_of(task)

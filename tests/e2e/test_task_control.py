@@ -70,6 +70,7 @@ async def test_a_bad_controller_approves_nothing_wedges_nothing_and_is_named(sta
             (answering({"ack": "everything"}), "invalid answer (ack"),
             (answering(b"\xff\x00"), "invalid answer (the reply"),
             (answering({"ack": ["x"], "reason": "a\x00b"}), "1 id(s) that were not offered"),
+            (answering({"ack": [], "actions": {"a\x00": "x"}}), "invalid answer (actions.a:"),
             (answering(None), "invalid answer"),
         ):
             await says(text)

@@ -169,3 +169,13 @@ def test_a_hold_is_recorded_even_if_it_follows_a_call_that_only_reported():
     world.idle_for(5)
     held = [event.message for event in job.events if event.kind == "controller.held"]
     assert held == ["held by controller c: not now"]
+
+
+def test_the_failure_of_a_task_that_waits_to_leave_voids_an_answer_too(world, job):
+    job.state.job.count = 3
+    world.round(job)
+    request, job.offer = job.offer.request, None
+    job.state.attempts[3].healthy = False
+    reply(world, job, request, [op.id for op in request.pending if op.task == 4])
+    assert job.state.tasks[4].serving
+    assert job.offer.request.unhealthy == [3]

@@ -218,3 +218,70 @@ def test_a_member_that_moves_starts_once_and_its_peers_restart_to_learn_of_it():
     world.hold(hosts[0], impact="host_loss")
     world.run()
     assert [index for _, index, _ in world.starts[3:]] == [0, 1, 2]
+
+
+def test_a_drains_deadline_does_not_keep_a_lost_hosts_task_from_failing_over():
+    world, _, hosts = deploy()
+    world.cut_off(hosts[0], power_off=True, lost=True)
+    hold = world.hold(hosts[0], deadline=world.now)
+    world.run()
+    assert len(world.healthy()) == 3
+    assert world.is_clear(hosts[0], hold)
+
+
+def test_a_member_that_is_missing_after_a_stop_and_start_counts_as_down():
+    world, job, hosts = deploy(**PINNED)
+    job.state.job.goal = "stop"
+    world.run()
+    world.fence(hosts[2])
+    job.state.job.goal = "run"
+    world.idle_for(6)
+    world.hold(hosts[0])
+    world.idle_for(10)
+    assert (job.state.down(), len(world.healthy())) == ([2], 2)
+
+
+@pytest.mark.parametrize("approved_already", [False, True])
+def test_a_volume_that_is_declared_not_movable_survives_an_earlier_wish_to_move(approved_already):
+    world, job, hosts = deploy(**MOVABLE)
+    job.state.tasks[0].request = {"cause": "restart", "kind": "move"}
+    if approved_already:
+        world.round(job)
+    world.apply(count=3, **PINNED)
+    world.run()
+    assert (world.deleted_volumes, world.healthy()[0]) == ([], (0, hosts[0]))
+
+
+def test_a_system_jobs_controller_is_asked_before_a_new_rule_stops_its_tasks():
+    world = World()
+    fields = {"type": "system", "controller": {"name": "c"}}
+    job = world.apply(placement={"whole_fleet": True}, **fields)
+    world.run()
+    job.controller = lambda request: Response(ack=[])
+    world.apply(placement={"whole_fleet": True, "require": {"rack": "mistyped"}}, **fields)
+    world.idle_for(10)
+    assert (len(world.healthy()), job.state.rollout.state) == (6, "running")
+
+
+def test_a_new_revision_repairs_a_lost_task_that_no_longer_fits_with_its_old_one():
+    world, _, hosts = deploy(hosts=3, resources={"cpu": 6}, placement={})
+    world.fence(hosts[0])
+    world.idle_for(5)
+    world.apply(count=3, resources={"cpu": 1})
+    world.run()
+    assert len(world.healthy()) == 3
+
+
+def test_leaving_a_task_running_for_one_maintenance_is_no_consent_to_the_next():
+    world, job, hosts = deploy(controller={"name": "c"})
+    first = world.hold(hosts[0])
+    job.controller = lambda request: approve_all(request).model_copy(
+        update={"actions": {first.owner: "leave"}}
+    )
+    world.run(lambda: world.is_clear(hosts[0], first))
+    second = world.hold(hosts[0])
+    world.idle_for(10)
+    assert not world.is_clear(hosts[0], second)
+    world.end_hold(hosts[0], first)
+    world.run(lambda: world.is_clear(hosts[0], second))
+    assert hosts[0] not in dict(world.healthy()).values()

@@ -248,3 +248,17 @@ def test_a_task_waits_for_what_it_refers_to_and_restarts_when_that_changes(world
     world.run()
     world.run()
     assert Counter(name for name, _, _ in world.starts) == {"db": 2, "web": 4}
+
+
+def test_a_crash_loop_that_begins_after_min_healthy_fails_the_rollout(world):
+    release(world, "1")
+    world.run()
+    job = release(world, "2", update={"canary": 1})
+    world.run(lambda: job.state.rollout.state == "canary")
+    process = world.machines[job.state.tasks[0].host].slots["job", 0][-1]
+    for _ in range(8):
+        world.idle_for(2)
+        process.healthy, process.restarts = False, process.restarts + 1
+        world.report(world.machines[job.state.tasks[0].host])
+        world.round(job)
+    assert job.state.rollout.state == "failed"

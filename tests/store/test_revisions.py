@@ -119,3 +119,15 @@ def test_a_long_request_is_cut_and_can_be_had_whole(region):
     assert request.more == f"/api/v1/jobs/job/task-control?sequence={request.sequence}"
     whole = region.run(rounds.whole_request, request)
     assert (len(whole.pending), len(whole.tasks), whole.more) == (2100, 2100, None)
+
+
+def test_a_job_that_is_stopped_in_mid_rollout_takes_it_up_when_it_starts(region):
+    region.apply("job", count=2, env={"V": "1"})
+    region.apply("job", count=2, env={"V": "2"}, update={"canary": 1, "min_healthy": 0})
+    region.run(job_commands.stop, SYSTEM, "job")
+    region.run(job_commands.start, SYSTEM, "job")
+    region.settle()
+    assert region.status("job").state == "canary"
+    region.run(job_commands.promote, SYSTEM, "job")
+    region.settle()
+    assert [task.revision for task in region.status("job").tasks] == [2, 2]
