@@ -1,5 +1,6 @@
 """What each task needs next, and the one open operation that stands for it."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -107,6 +108,7 @@ class _Needs:
     def __init__(self, state: JobState) -> None:
         self.state = state
         self.misplaced = misplaced(state)
+        self.per_host = Counter(task.host for task in state.regular())
         self.inputs = Inputs(state)
         self.gang_is_broken = batch.gang_is_broken(state)
         spec = state.spec
@@ -254,6 +256,9 @@ class _Needs:
         if chosen and (chosen != "move" or state.may_move(task)):
             return chosen
         if not state.holds_volume(task):
+            return "move"
+        # More than the budget could never all stand still here at once, as the hold needs.
+        if self.per_host[task.host] > max(state.max_unavailable, 1) and state.may_move(task):
             return "move"
         return "leave" if hold.impact == "network" else "stop_in_place"
 

@@ -285,3 +285,14 @@ def test_leaving_a_task_running_for_one_maintenance_is_no_consent_to_the_next():
     world.end_hold(hosts[0], first)
     world.run(lambda: world.is_clear(hosts[0], second))
     assert hosts[0] not in dict(world.healthy()).values()
+
+
+def test_movable_tasks_that_outnumber_the_budget_on_a_host_move_until_the_rest_can_stay():
+    world, job, _ = deploy(hosts=2, count=4, placement={"max_per_host": 4}, **MOVABLE)
+    hosts = [task.host for task in job.state.tasks.values()]
+    crowded = max(hosts, key=hosts.count)
+    hold = world.hold(crowded)
+    world.run()
+    assert world.is_clear(crowded, hold)
+    assert [task.host for task in job.state.tasks.values()].count(crowded) == 1
+    assert len(job.state.down()) == 1
