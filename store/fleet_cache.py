@@ -35,8 +35,10 @@ class FleetCache:
         """
         with self._lock:
             self._doubtful.update(uncommitted)
+            # A snapshot leaves its own transaction out of those that are running.
             snapshot, server = tx.tuples(
-                "SELECT pg_current_snapshot()::text, extract(epoch FROM pg_postmaster_start_time())"
+                "SELECT concat(pg_current_snapshot(), ',', pg_current_xact_id_if_assigned()), "
+                "extract(epoch FROM pg_postmaster_start_time())"
             )[0]
             # After a failover or a restore, transaction ids say nothing about what was seen.
             if self._fleet is None or server != self._server:
