@@ -112,6 +112,10 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
         lost_after=settings.lost_after,
         brake_share=settings.brake_share,
     )
+    if listening.brake and not verdict.brake and not all(each.released for each in silent):
+        # Hosts are coming back. The stragglers get their full time again.
+        tx.execute("UPDATE listening SET since = until")
+        verdict = failover.Verdict(lost=[])
     set_state(tx, verdict.lost, "lost", "it has been silent for too long")
     if verdict.brake != listening.brake:
         tx.execute("UPDATE listening SET brake = %(brake)s", brake=verdict.brake)
