@@ -131,9 +131,10 @@ def temporal(tmp_path_factory, claims):
         shutil.rmtree(server.folder, ignore_errors=True)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    """A `tw dev` with six hosts that tests share: use names of your own, and break nothing."""
+    """A `tw dev` with six hosts that a module's tests share: use names of your own."""
+    # Kept for the whole session, its heartbeats would cost more than starting it again does.
     with _stack_factory(tmp_path_factory, []) as make:
         yield make()
 

@@ -1,6 +1,6 @@
 """What operators do to maintenances and drains."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Literal
 
@@ -137,7 +137,7 @@ def _commit(
     row: Maintenance,
     kind: str,
     deed: str,
-    data: dict[str, object] | None = None,
+    data: Mapping[str, object] | None = None,
 ) -> None:
     tx.record(
         f"maintenance.{kind}",

@@ -100,6 +100,7 @@ def test_every_part_can_be_crashed_and_started(new_stack, tmp_path):
     assert not list(filter(is_alive, processes))
 
 
+@pytest.mark.slow
 def test_a_killed_stack_is_cleaned_up_and_a_stopped_one_leaves_nothing(new_stack):
     stack = new_stack(hosts=1)
     _, task = deploy(stack)
@@ -122,6 +123,7 @@ def test_a_killed_stack_is_cleaned_up_and_a_stopped_one_leaves_nothing(new_stack
     assert not (stack.folder / "env").exists()
 
 
+@pytest.mark.slow
 def test_a_stack_stopped_while_starting_leaves_nothing(new_stack):
     stack = new_stack(hosts=1, wait=False)
     wait_until((stack.folder / "logs/temporal.log").exists)
@@ -131,6 +133,7 @@ def test_a_stack_stopped_while_starting_leaves_nothing(new_stack):
     assert host_states(stack.up()) == {"host-1": "healthy"}
 
 
+@pytest.mark.slow
 def test_a_host_in_a_namespace_can_be_cut_off_and_come_back(new_stack):
     stack = new_stack(hosts=2, namespaces=True)
     unused_port = (stack.network.address_of("host-2"), 9)

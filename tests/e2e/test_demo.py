@@ -107,6 +107,7 @@ def test_from_a_wheel_the_leader_goes_last_no_write_is_lost_and_nothing_stays(tm
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_on_a_terminal_a_tour_follows_and_the_fleet_runs_until_ctrl_c(scratch):
     ours, theirs = pty.openpty()
     env = clean_environment() | {"TMPDIR": str(scratch)}

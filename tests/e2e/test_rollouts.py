@@ -204,7 +204,7 @@ def test_the_temporal_cli_deploys(stack, job):
 
 async def test_a_team_cannot_take_over_or_steer_another_teams_job(stack, job):
     stack.http.post(
-        "/api/v1/entitlements", json={"spec": {"kind": "entitlement", "name": "rivals"}}
+        "/api/v1/entitlements", json={"kind": "entitlement", "name": "rivals"}
     ).raise_for_status()
     before = job.deploy(1)
     theirs = job.submit(2, update={"canary": 1})

@@ -44,6 +44,7 @@ async def summary_when(client, job, holds):
     return await eventually(look, 900, holds=holds, interval=0.3)
 
 
+@pytest.mark.slow
 async def test_tasks_that_share_a_shard_with_a_failed_one_are_held(stack, client):
     spec = TINY | {
         "name": "seven",
@@ -103,6 +104,7 @@ def is_held_by_a_shard(client):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.slow
 async def test_a_release_of_1000_tasks_finishes_through_a_power_failure(stack, client):
     spec = TINY | {
         "name": "kv",
