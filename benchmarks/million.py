@@ -16,7 +16,7 @@ READS = {"job_status": "/api/v1/jobs/timed-0", "host_list": "/api/v1/hosts", "ov
 def measure(hosts: int, tasks: int) -> dict[str, Any]:
     with dev_region(hosts=0, shards=SHARDS) as region:
         for team in TEAMS:
-            region.post("entitlements", {"spec": {"kind": "entitlement", "name": team}})
+            region.post("entitlements", {"kind": "entitlement", "name": team})
         began = time.monotonic()
         region.add_inventory(hosts)
         found: dict[str, Any] = {"hosts": hosts, "import_seconds": round(time.monotonic() - began)}
