@@ -14,8 +14,9 @@ from ..schemas.tables.jobs import Job
 from ..schemas.taskcontrol import Request, Response
 from ..sdk.access import Method
 from ..sdk.controllers import builtin_controller
-from ..store import jobs, relay, rounds
+from ..store import jobs, relay
 from ..store.database import Transaction
+from ..store.gate import rounds
 from .context import Control, attended
 
 _MOST_OUTPUT = 8 * 1024 * 1024

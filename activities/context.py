@@ -14,7 +14,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.settings import Settings
 from ..store.database import Database
-from ..store.fleet_cache import FleetCache
+from ..store.gate.fleet_cache import FleetCache
 from ..store.notifications import Notifications
 
 Result = TypeVar("Result")

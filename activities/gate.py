@@ -3,7 +3,7 @@
 from temporalio import activity
 
 from ..schemas.control import ALLOCATE, RUN_ROUND, RoundInput, RoundResult
-from ..store import rounds
+from ..store.gate import rounds
 from .context import Control
 
 

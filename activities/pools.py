@@ -3,7 +3,7 @@
 from temporalio import activity
 
 from ..schemas import pool_steps as p
-from ..store import handoffs, switches
+from ..store.pooling import handoffs, switches
 from .context import Control
 
 

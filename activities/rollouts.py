@@ -8,7 +8,8 @@ from temporalio.common import RawValue
 
 from ..schemas import rollout as r
 from ..schemas.errors import BadInput
-from ..store import job_commands, rollouts, tokens, wakes
+from ..store import job_commands, rollouts, wakes
+from ..store.access import tokens
 from ..store.database import Transaction
 from .context import Control, attended
 

@@ -15,7 +15,8 @@ from ..schemas import scheduled
 from ..schemas.access import SYSTEM
 from ..schemas.errors import Unavailable
 from ..schemas.job import PrometheusMetric
-from ..store import autoscaling, metrics, peaks, rebalancing, schedules, swaps
+from ..store.elastic import autoscaling, metrics, peaks, rebalancing, schedules
+from ..store.pooling import swaps
 from . import prometheus
 from .context import Control, attended
 

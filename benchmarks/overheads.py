@@ -20,8 +20,11 @@ from opentwine.schemas.control import RoundInput
 from opentwine.schemas.documents import parse_job
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.settings import Settings
-from opentwine.store import hosts, rollouts, rounds, tokens, wakes
-from opentwine.store.fleet_cache import FleetCache
+from opentwine.store import rollouts, wakes
+from opentwine.store.access import tokens
+from opentwine.store.fleet import hosts
+from opentwine.store.gate import rounds
+from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.workers.dev import control
 
 from .peers import OpenTwine, time_to_run

@@ -10,8 +10,9 @@ from opentwine.schemas.control import RoundInput
 from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import Unavailable
 from opentwine.schemas.settings import Settings
-from opentwine.store import rollouts, rounds
-from opentwine.store.fleet_cache import FleetCache
+from opentwine.store import rollouts
+from opentwine.store.gate import rounds
+from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.workers.dev import control
 
 from . import kubernetes_peer

@@ -20,7 +20,7 @@ from opentwine.schemas.dev_folder import read_dev_env
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.units import GIB
 from opentwine.store.database import Database
-from opentwine.store.hosts import import_hosts
+from opentwine.store.fleet.hosts import import_hosts
 from opentwine.workers.dev import control
 
 ZONES = 12

@@ -27,7 +27,8 @@ def bootstrap(
 
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw bootstrap
     """
-    from ..store import first_tokens, migrate
+    from ..store import migrate
+    from ..store.access import first_tokens
     from ..store.database import Database
 
     if not (url := os.environ.get("TW_DATABASE_URL")):

@@ -14,10 +14,10 @@ from ..schemas.tables.jobs import Job
 from ..schemas.units import share_of
 from . import admission, rollouts
 from .database import Transaction
-from .fleet_cache import FleetCache
-from .job_state import StoredJob, load_hosts
+from .gate.fleet_cache import FleetCache
+from .gate.job_state import StoredJob, load_hosts
+from .gate.rounds import StoredBooks
 from .jobs import spec_of
-from .rounds import StoredBooks
 
 # Loaded by a server's first plan that needs a host.
 FLEET = FleetCache()

@@ -7,7 +7,9 @@ from fastapi import APIRouter, Request
 
 from ..schemas import agent_api as api
 from ..schemas import relay as messages
-from ..store import hosts, launches, relay
+from ..store import relay
+from ..store.fleet import hosts
+from ..store.gate import launches
 from .context import CallerDep, ServicesDep
 from .discovery import watch_endpoints
 from .heartbeats import HeartbeatDesk

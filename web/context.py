@@ -11,7 +11,7 @@ from temporalio.client import Client
 from ..schemas.access import Caller
 from ..schemas.errors import Unauthenticated
 from ..schemas.settings import Settings
-from ..store import tokens
+from ..store.access import tokens
 from ..store.database import Database
 from ..store.notifications import Notifications
 

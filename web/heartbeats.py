@@ -6,7 +6,7 @@ import time
 
 from ..schemas.agent_api import Heartbeat, HeartbeatReply
 from ..schemas.errors import Conflict, Unavailable
-from ..store import health, heartbeats
+from ..store.fleet import health, heartbeats
 from ..store.recovery import pause, strays
 from .context import Services
 

@@ -8,7 +8,7 @@ from ..schemas.access import Caller
 from ..schemas.errors import BadInput, NotFound, Refusal, Unavailable
 from ..schemas.relay import Ask, ReadLogs, Stream
 from ..schemas.views.output import Output
-from ..store import tokens
+from ..store.access import tokens
 from ..store.database import Transaction
 from ..store.views.attempts import LogSources, Target, log_sources
 from .context import Services

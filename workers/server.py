@@ -16,10 +16,10 @@ from ..schemas.errors import BadInput, Conflict
 from ..schemas.rollout import SUBMITTED_CHANNEL
 from ..schemas.settings import Settings
 from ..store import relay, retention
+from ..store.access.tokens import REVOKED_CHANNEL
 from ..store.discovery import ENDPOINTS_CHANNEL
-from ..store.job_state import JOB_CHANNEL
+from ..store.gate.job_state import JOB_CHANNEL
 from ..store.notifications import Notifications
-from ..store.tokens import REVOKED_CHANNEL
 from ..web.app import make_app
 from ..web.context import Services
 from ..web.gateway import start_gateway

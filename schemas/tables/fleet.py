@@ -47,7 +47,7 @@ class Host(SQLModel, table=True):
     state_since: float = c.time_of_insert()
     # An operator has vouched that nothing runs there. Ends when the agent checks in.
     fenced: bool = c.flag()
-    # Why nothing new may land here; empty when open. See `store.hosts.refresh_closed`.
+    # Why nothing new may land here; empty when open. See `store.fleet.hosts.refresh_closed`.
     closed: str = c.words()
 
     # An entitlement that does not `share`. None: the free pool.

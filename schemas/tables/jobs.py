@@ -189,7 +189,7 @@ class Operation(SQLModel, table=True):
 
 
 class Placement(SQLModel, table=True):
-    """What a slot has taken on a host. Written only through `store/ledger.py`."""
+    """What a slot has taken on a host. Written only through `store/gate/ledger.py`."""
 
     __tablename__ = "placements"
     __table_args__ = (

@@ -13,8 +13,8 @@ from ...schemas.maintenance_steps import KIND
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
 from ...schemas.views.maintenance import DrainHosts, Extend, MaintenancePlan
-from .. import profile_failures
 from ..database import Transaction
+from ..pooling import profile_failures
 from . import record
 from .progress import Look
 

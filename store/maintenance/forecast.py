@@ -12,9 +12,9 @@ from ...schemas.access import Caller
 from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.views.maintenance import MaintenancePlan
 from ..database import Transaction
-from ..job_state import StoredJob
+from ..gate.job_state import StoredJob
+from ..gate.rounds import StoredBooks
 from ..plan import FLEET
-from ..rounds import StoredBooks
 from . import commands, record, sight
 
 _WAVES_REHEARSED = 6

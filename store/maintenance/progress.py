@@ -12,8 +12,9 @@ from ...schemas.host_steps import RunAction
 from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
-from .. import hosts, wakes
+from .. import wakes
 from ..database import Database, Transaction
+from ..fleet import hosts
 from . import record, retirement, sight
 
 # Each is a pending activity of one workflow.

@@ -11,9 +11,9 @@ from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.maintenance_steps import KIND
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
-from .. import hosts
 from ..database import Transaction
-from ..tracking import column_list
+from ..fleet import hosts
+from ..gate.tracking import column_list
 
 _LOCK = 0x74776D61696E74
 _DRAINS = ("draining", "handed_over")

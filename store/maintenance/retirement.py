@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict
-from .. import health, hosts
 from ..database import Transaction
-from ..ledger import Ledger
+from ..fleet import health, hosts
+from ..gate.ledger import Ledger
 from . import record, sight
 
 

@@ -11,7 +11,7 @@ from ...schemas.job import JobSpec
 from ...schemas.maintenance_steps import KIND
 from ...schemas.units import share_of
 from ..database import Transaction
-from ..job_state import load_revisions
+from ..gate.job_state import load_revisions
 
 # For the slot `t`. A task on a host without an agent has no attempt.
 _HEALTHY = """(t.serving AND (SELECT state FROM hosts WHERE name = t.host) = 'healthy'

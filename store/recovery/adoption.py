@@ -15,9 +15,9 @@ from ...schemas.tables.jobs import Job, Revision, Rollout
 from ...schemas.views.recovery import Decided, StrayChoice
 from .. import admission, rollouts
 from ..database import Transaction
-from ..job_state import StoredJob, load_hosts, load_revisions
+from ..gate.job_state import StoredJob, load_hosts, load_revisions
+from ..gate.ledger import Ledger
 from ..jobs import commit_change, require_revision
-from ..ledger import Ledger
 from . import holding, strays
 
 _SUPERSEDED = """EXISTS (SELECT FROM strays newer WHERE (newer.job, newer.index) = (s.job, s.index)

@@ -10,8 +10,9 @@ from ...schemas.agent_api import MOST_DESCRIPTIONS, AttemptName, Heartbeat, Hear
 from ...schemas.errors import NotFound
 from ...schemas.host_steps import Leftover
 from ...schemas.views.recovery import Decided, StrayChoice
-from .. import discovery, hosts
+from .. import discovery
 from ..database import Transaction
+from ..fleet import hosts
 from . import holding
 
 KEY = ["job", "index", "generation", "host"]

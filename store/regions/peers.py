@@ -10,7 +10,7 @@ from ...schemas.errors import BadInput, Conflict, NotFound, Unavailable
 from ...schemas.regions import AddPeer, RegionView
 from ...schemas.settings import Settings
 from ...schemas.tables.regions import Peer
-from .. import secrets, tokens
+from ..access import secrets, tokens
 from ..database import Transaction
 from ..views.paging import select
 

@@ -12,9 +12,9 @@ from ...schemas.job import Autoscale
 from ...schemas.tables.elastic import Autoscaler
 from ...schemas.tables.jobs import Job
 from ...schemas.views.metrics import AutoscaleStatus, ChartPoint, ScalingChart
-from .. import metrics
-from ..autoscaling import power_domains
 from ..database import Transaction
+from ..elastic import metrics
+from ..elastic.autoscaling import power_domains
 from ..jobs import require_job, spec_of
 from .paging import select
 

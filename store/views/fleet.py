@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...schemas.access import Caller
 from ...schemas.views.fleet import Census, Colouring, FleetMap, Place, Unit
 from ..database import Transaction
-from ..power import READING_LIFE
+from ..elastic.power import READING_LIFE
 from .paging import Where, select
 
 MOST_TILES = 1200

@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
-from .. import profile_failures
 from ..database import Transaction
+from ..pooling import profile_failures
 from . import loans, switches
 from .paging import Page, Where, select, select_page
 

@@ -1,7 +1,7 @@
 """How far a profile switch has come, in a sentence."""
 
-from .. import profile_failures, switches
 from ..database import Transaction
+from ..pooling import profile_failures, switches
 
 
 def of_pool(tx: Transaction, pool: str) -> str:

@@ -10,8 +10,9 @@ from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import BadInput, Conflict, NotFound
 from opentwine.schemas.job import PrometheusMetric
 from opentwine.schemas.views.metrics import Push, Sample
-from opentwine.store import autoscaling, job_commands, metrics, peaks
+from opentwine.store import job_commands
 from opentwine.store.database import Database
+from opentwine.store.elastic import autoscaling, metrics, peaks
 from opentwine.store.views.autoscaling import scaling_chart
 
 DAY = 86400

@@ -6,7 +6,9 @@ from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import NotFound
 from opentwine.schemas.views.capacity import HostType
 from opentwine.schemas.views.rebalancing import SetPowerLimit
-from opentwine.store import job_commands, power, rebalancing, swaps
+from opentwine.store import job_commands
+from opentwine.store.elastic import power, rebalancing
+from opentwine.store.pooling import swaps
 from opentwine.store.views import capacity
 
 PACKED = {"spread": []}

@@ -7,7 +7,8 @@ from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.client import Client
 
 from opentwine.schemas.access import SYSTEM
-from opentwine.store import job_commands, schedules
+from opentwine.store import job_commands
+from opentwine.store.elastic import schedules
 from opentwine.workers import schedules as reconciler
 from support.waiting import eventually
 

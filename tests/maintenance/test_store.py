@@ -14,9 +14,12 @@ from opentwine.schemas.maintenance_steps import ActionReport, Advance
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
 from opentwine.schemas.views.maintenance import DrainHosts, Extend
-from opentwine.store import health, hosts, job_commands, pools, rollouts, rounds
-from opentwine.store.fleet_cache import FleetCache
+from opentwine.store import job_commands, rollouts
+from opentwine.store.fleet import health, hosts
+from opentwine.store.gate import rounds
+from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.store.maintenance import commands, forecast, progress, retirement
+from opentwine.store.pooling import pools
 from opentwine.store.views import hosts as host_views
 from opentwine.store.views import maintenance as views
 from support.waiting import wait_until

@@ -9,8 +9,11 @@ from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.control import RoundInput
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.inventory import HostFacts
-from opentwine.store import handoffs, hosts, job_commands, loans, rounds
-from opentwine.store.fleet_cache import FleetCache
+from opentwine.store import job_commands
+from opentwine.store.fleet import hosts
+from opentwine.store.gate import rounds
+from opentwine.store.gate.fleet_cache import FleetCache
+from opentwine.store.pooling import handoffs, loans
 from support.pool_region import check_books
 
 WHOLE_HOST = {"resources": {"cpu": 10}}

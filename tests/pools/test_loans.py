@@ -6,7 +6,8 @@ import pytest
 
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import BadInput
-from opentwine.store import job_commands, loans, pools
+from opentwine.store import job_commands
+from opentwine.store.pooling import loans, pools
 
 WHOLE_HOST = {"resources": {"cpu": 10}}
 BATCH = {"entitlement": "research", "type": "batch", "stop": {"timeout": "5s"}, **WHOLE_HOST}

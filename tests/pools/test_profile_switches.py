@@ -7,8 +7,10 @@ from opentwine.schemas.agent_api import PROTOCOL, Enrolment, Heartbeat
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.pool import ProfileSpec
-from opentwine.store import health, heartbeats, hosts, job_commands, pools
+from opentwine.store import job_commands
+from opentwine.store.fleet import health, heartbeats, hosts
 from opentwine.store.maintenance.commands import undrain
+from opentwine.store.pooling import pools
 from opentwine.store.views.pools import profile_status
 
 UNKNOWN = {"net.core.no_such_knob": "1"}

@@ -6,7 +6,7 @@ import pytest
 
 from opentwine.schemas.agent_api import Join
 from opentwine.schemas.errors import BadInput, Conflict, Unauthenticated
-from opentwine.store import first_tokens, tokens
+from opentwine.store.access import first_tokens, tokens
 
 
 def wish(host):

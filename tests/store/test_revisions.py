@@ -7,7 +7,8 @@ from opentwine.schemas.control import RoundInput
 from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.rollout import Revert, RolloutInput
-from opentwine.store import job_commands, rollouts, rounds
+from opentwine.store import job_commands, rollouts
+from opentwine.store.gate import rounds
 from opentwine.store.plan import plan_job
 from support.bare_region import BareRegion
 

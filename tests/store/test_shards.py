@@ -10,7 +10,9 @@ from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import Conflict, NotFound
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
-from opentwine.store import pools, rollouts, rounds, shards
+from opentwine.store import rollouts, shards
+from opentwine.store.gate import rounds
+from opentwine.store.pooling import pools
 from opentwine.store.views.shards import latest_move, list_shards
 from support.waiting import wait_until
 

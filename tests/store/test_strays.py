@@ -7,7 +7,9 @@ from opentwine.schemas.agent_api import Heartbeat
 from opentwine.schemas.control import RoundInput
 from opentwine.schemas.errors import BadInput, Conflict, Unavailable
 from opentwine.schemas.views.recovery import StrayChoice
-from opentwine.store import discovery, health, heartbeats, job_commands, rounds, wakes
+from opentwine.store import discovery, job_commands, wakes
+from opentwine.store.fleet import health, heartbeats
+from opentwine.store.gate import rounds
 from opentwine.store.recovery import adoption, pause, strays
 from support.bare_region import BareRegion
 

@@ -12,9 +12,12 @@ from opentwine.schemas.documents import parse_job
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
-from opentwine.store import heartbeats, hosts, pools, rollouts, rounds
+from opentwine.store import rollouts
 from opentwine.store.database import Transaction
-from opentwine.store.fleet_cache import FleetCache
+from opentwine.store.fleet import heartbeats, hosts
+from opentwine.store.gate import rounds
+from opentwine.store.gate.fleet_cache import FleetCache
+from opentwine.store.pooling import pools
 from opentwine.store.views.jobs import job_status
 
 GIB = 2**30

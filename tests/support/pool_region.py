@@ -15,8 +15,11 @@ from opentwine.schemas.host_steps import ProfileOutcome
 from opentwine.schemas.pool import ProfileSpec
 from opentwine.schemas.pool_steps import SwitchInput, SwitchReport
 from opentwine.schemas.taskcontrol import Response
-from opentwine.store import handoffs, health, pools, rounds, shards, switches, wakes
+from opentwine.store import shards, wakes
 from opentwine.store.database import Transaction
+from opentwine.store.fleet import health
+from opentwine.store.gate import rounds
+from opentwine.store.pooling import handoffs, pools, switches
 from opentwine.store.views import hosts as host_views
 from opentwine.store.views import pools as pool_views
 from support.bare_region import BareRegion

@@ -21,7 +21,7 @@ from opentwine.schemas.documents import parse_job
 from opentwine.schemas.host_steps import FetchedImage
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.taskcontrol import Response
-from opentwine.store.ledger import Ledger, LockedHost
+from opentwine.store.gate.ledger import Ledger, LockedHost
 
 GIB = 2**30
 DIGEST = "sha256:" + "0" * 64

@@ -5,8 +5,8 @@ from contextlib import closing
 
 from opentwine.planning.rebalance import Move, Swap
 from opentwine.sdk import Client
-from opentwine.store import swaps
 from opentwine.store.database import Database
+from opentwine.store.pooling import swaps
 from support.waiting import wait_until
 
 QUIET = {"TW_SUSPECT_AFTER": "2m", "TW_LOST_AFTER": "5m"}

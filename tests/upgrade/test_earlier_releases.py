@@ -22,7 +22,7 @@ from opentwine.schemas.errors import Conflict
 from opentwine.schemas.settings import Settings
 from opentwine.store import migrate
 from opentwine.store.database import Database
-from opentwine.store.job_state import StoredJob
+from opentwine.store.gate.job_state import StoredJob
 from opentwine.store.views import events, hosts, jobs, loans, maintenance, pools, rollouts, tasks
 from opentwine.workers.scheduler import workflow_runner
 from opentwine.workflows.callers import CallerInterceptor

@@ -12,7 +12,7 @@ from ...schemas.views.rebalancing import (
     RebalanceNow,
     SetPowerLimit,
 )
-from ...store import power, rebalancing
+from ...store.elastic import power, rebalancing
 from ...store.views import capacity
 from .common import SessionDep
 

@@ -15,11 +15,12 @@ from ...schemas.rollout import RolloutInput
 from ...schemas.tables.jobs import Job
 from ...schemas.views.documents import Checked, DocumentSet, in_apply_order
 from ...schemas.views.maintenance import MaintenancePlan
-from ...store import pools, rollouts
+from ...store import rollouts
 from ...store.database import Transaction
 from ...store.maintenance import commands as maintenance
 from ...store.maintenance.forecast import plan_maintenance
 from ...store.plan import plan_job
+from ...store.pooling import pools
 from ...store.regions import journeys
 from .common import SessionDep
 

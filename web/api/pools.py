@@ -19,7 +19,7 @@ from ...schemas.views.pools import (
     Recalled,
     Retried,
 )
-from ...store import loans, pools
+from ...store.pooling import loans, pools
 from ...store.views import loans as loan_views
 from ...store.views import pools as views
 from .common import PAGED, AfterName, AfterNumber, Limit, NamePath, SessionDep

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from ...schemas.access import Caller, Role
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.tokens import CreateToken, NewToken, TokenView
-from ...store import tokens
+from ...store.access import tokens
 from ...store.database import Transaction
 from ...store.views import tokens as views
 from .common import PAGED, AfterName, Limit, SessionDep

@@ -8,7 +8,7 @@ from fastapi import Response
 from ...schemas.errors import Forbidden, NotFound
 from ...schemas.pool import Quota
 from ...schemas.views.pools import EntitlementView
-from ...store import host_counts
+from ...store.pooling import host_counts
 from ...store.views import jobs, loans, pools, shards
 from ..api.common import NamePath
 from .charts import SECONDS, Span, hosts_chart

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Refusal, Unauthenticated
-from ...store import tokens
+from ...store.access import tokens
 from ...store.database import Arguments, Result, Transaction
 from ..api.common import Session, admit
 from ..context import Services, ServicesDep

@@ -18,9 +18,9 @@ from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
 from ...schemas.names import host_queue
 from ...store import migrate
+from ...store.access.tokens import create_token
 from ...store.database import Database
-from ...store.hosts import import_hosts
-from ...store.tokens import create_token
+from ...store.fleet.hosts import import_hosts
 from .claims import Claims
 from .environments import control_plane_environment, plain_environment
 from .postgres import Postgres

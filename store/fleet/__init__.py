@@ -1,0 +1,1 @@
+"""The hosts: their inventory, their heartbeats and their health."""

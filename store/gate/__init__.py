@@ -1,0 +1,1 @@
+"""The gate's transactions, and what they read and book."""

@@ -1,0 +1,1 @@
+"""Who holds which host: entitlements, profile switches, loans and swaps."""
