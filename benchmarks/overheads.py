@@ -4,14 +4,18 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 from temporalio.client import Client
 
 from opentwine.schemas.access import SYSTEM
@@ -30,7 +34,7 @@ from opentwine.workers.dev import control
 from .peers import OpenTwine, time_to_run
 from .region import Region, dev_region, say, seconds_until, show, spread_jobs
 
-WATCH_SECONDS = 15
+WATCH_SECONDS, IDLE_SECONDS = 15, 60
 BEATING_HOSTS, BEATS_PER_HOST = 500, 40
 PRODUCTION_TIMES = {"TW_HEARTBEAT_INTERVAL": "5s", "TW_SUSPECT_AFTER": "20s", "TW_LOST_AFTER": "1h"}
 
@@ -47,13 +51,13 @@ def cpu_seconds(process: psutil.Process) -> float:
     return total
 
 
-def at_rest(region: Region) -> dict[str, Any]:
+def at_rest(region: Region, seconds: float = WATCH_SECONDS) -> dict[str, Any]:
     processes = region.processes()
     before = {name: cpu_seconds(each) for name, each in processes.items()}
-    time.sleep(WATCH_SECONDS)
+    time.sleep(seconds)
     found = {}
     for name, process in processes.items():
-        share = (cpu_seconds(process) - before[name]) / WATCH_SECONDS
+        share = (cpu_seconds(process) - before[name]) / seconds
         found[f"{name}_cpu_percent"] = round(100 * share, 1)
         found[f"{name}_mb"] = sum(each.memory_full_info().pss for each in family(process)) >> 20
     return found
@@ -74,21 +78,30 @@ def idle_jobs(region: Region, jobs: int) -> dict[str, Any]:
             rounds.allocate_for(database, settings, cache, given)
         database.run(wakes.drop, "rollout", str(rollout))
     control.ask(region.folder, "start", name="scheduler")
-    before = asyncio.run(_workflows(region))
-    found = at_rest(region)
-    after = asyncio.run(_workflows(region))
-    placed = region.value("SELECT count(*) FROM tasks WHERE serving")
+    time.sleep(WATCH_SECONDS)  # The scheduler's own start is no cost of the jobs.
+    before = _temporal_requests(region)
+    found = at_rest(region, IDLE_SECONDS)
     return {
-        "jobs": placed,
-        "open_workflows": after[0],
-        "workflows_started": after[1] - before[1],
+        "jobs": region.value("SELECT count(*) FROM tasks WHERE serving"),
+        "temporal_requests": dict(_temporal_requests(region) - before),
+        "open_workflows": asyncio.run(_open_workflows(region)),
     } | found
 
 
-async def _workflows(region: Region) -> tuple[int, int]:
+def _temporal_requests(region: Region) -> Counter[str]:
+    """By method, as Temporal itself has counted them."""
+    [address] = re.findall(r"Metrics: (\S+)", (region.folder / "logs/temporal.log").read_text())
+    requests: Counter[str] = Counter()
+    for metric in text_string_to_metric_families(httpx.get(address, trust_env=False).text):
+        for sample in metric.samples if metric.name == "service_requests" else ():
+            if sample.labels.items() >= {("service_name", "frontend"), ("namespace", "default")}:
+                requests[sample.labels["operation"]] += int(sample.value)
+    return requests
+
+
+async def _open_workflows(region: Region) -> int:
     client = await Client.connect(region.env["TW_TEMPORAL_SERVER"])
-    running = await client.count_workflows("ExecutionStatus = 'Running'")
-    return running.count, (await client.count_workflows()).count
+    return (await client.count_workflows("ExecutionStatus = 'Running'")).count
 
 
 def heartbeats(region: Region) -> dict[str, Any]:
@@ -177,5 +190,6 @@ def main(argv: list[str]) -> None:
     with dev_region(PRODUCTION_TIMES, hosts=0) as region:
         region.add_inventory(options.idle_jobs)
         results["idle_jobs"] = idle_jobs(region, options.idle_jobs)
+    say(str(results["idle_jobs"]))
     results["cold_start"] = cold_start(options.cold_hosts)
     show(results, options.json)
