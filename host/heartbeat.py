@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol
@@ -74,6 +75,7 @@ class Session:
         self._descriptions: list[Description] = []
         self._news = asyncio.Event()
         self._complaint = ""
+        self._retry_pause = RETRY_PAUSE
 
     def publish(self, report: AttemptReport) -> None:
         self._changed[report.job, report.index, report.generation] = report
@@ -94,16 +96,18 @@ class Session:
             try:
                 enrolled = await self.link.call(ENROL_PATH, self._enrolment, Enrolled)
             except Unavailable as error:
-                self._complain(error)
-                await asyncio.sleep(RETRY_PAUSE)
+                await self._back_off(error)
             else:
                 self.interval = enrolled.heartbeat_interval
                 return enrolled
 
-    def _complain(self, error: Exception) -> None:
+    async def _back_off(self, error: Exception) -> None:
+        """Ever longer and at random, or a whole fleet would fall on a server that returns."""
         if str(error) != self._complaint:
             self._complaint = str(error)
             log.warning("%s: %s; tasks keep running, and it will try again", self.host, error)
+        await asyncio.sleep(self._retry_pause * random.uniform(0.5, 1.5))
+        self._retry_pause = max(RETRY_PAUSE, min(self._retry_pause * 1.25, self.interval * 2 / 3))
 
     async def keep_beating(
         self, tasks: Reported, usage: Callable[[], Awaitable[Usage | None]]
@@ -155,6 +159,7 @@ class Session:
         if self._complaint:
             log.info("%s: in touch with %s", self.host, self.link.url)
         self.interval, self.in_touch, self._complaint = reply.interval, True, ""
+        self._retry_pause = RETRY_PAUSE
         for launch in filter(None, map(tasks.launch_of, reply.describe)):
             self._descriptions.append(Description.model_validate(launch, from_attributes=True))
             self._news.set()
@@ -164,8 +169,7 @@ class Session:
         return reply.send_full
 
     async def _recover(self, error: Refusal) -> None:
-        self._complain(error)
-        await asyncio.sleep(RETRY_PAUSE)
+        await self._back_off(error)
         if not isinstance(error, Unavailable):
             # The server may have forgotten this host, as after a restore from a backup.
             try:

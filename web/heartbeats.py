@@ -1,7 +1,6 @@
 """Takes heartbeats. Those with news share a transaction; the others wait in memory for the next."""
 
 import asyncio
-import logging
 import time
 
 from ..schemas.agent_api import Heartbeat, HeartbeatReply
@@ -9,8 +8,6 @@ from ..schemas.errors import Conflict, Unavailable
 from ..store.fleet import health, heartbeats
 from ..store.recovery import pause, strays
 from .context import Services
-
-log = logging.getLogger(__name__)
 
 _BATCH = 2000
 
@@ -22,6 +19,7 @@ class HeartbeatDesk:
         self._quiet: dict[str, Heartbeat] = {}
         # Hosts that this server has no reason to doubt, and when it last heard from each.
         self._heard: dict[str, float] = {}
+        self._written_until = time.monotonic()
         self._reports: asyncio.Queue[tuple[Heartbeat, asyncio.Future[HeartbeatReply]]]
         self._reports = asyncio.Queue()
 
@@ -30,6 +28,9 @@ class HeartbeatDesk:
             reply: asyncio.Future[HeartbeatReply] = asyncio.get_running_loop().create_future()
             self._reports.put_nowait((beat, reply))
             return await reply
+        if self.is_behind:
+            # Other servers would take this host for silent. Refused, its agent turns to them.
+            raise Unavailable("this server cannot write heartbeats to the database")
         now, interval = time.monotonic(), self._settings.heartbeat_interval
         heard = self._heard.get(beat.host)
         if heard is None or now - heard > self._settings.suspect_after:
@@ -75,27 +76,32 @@ class HeartbeatDesk:
             answer.interval = self._settings.heartbeat_interval
             reply.set_result(answer)
 
-    async def watch_hosts(self) -> None:
-        """Writes the quiet heartbeats, and only then judges anybody's silence."""
-        run, settings = self._services.run, self._settings
-        while True:
-            await asyncio.sleep(min(settings.heartbeat_interval / 2, 1))
-            try:
-                await run(pause.review)
-                await run(strays.forget_fenced)
-                await self._flush()
-                await run(health.keep_listening, settings)
-                while await run(health.find_suspects, settings):
-                    pass
-                await run(health.declare_lost, settings)
-            except Unavailable as error:
-                log.warning("cannot check on hosts: %s", error)
-            except Exception:
-                log.exception("cannot check on hosts")
+    @property
+    def is_behind(self) -> bool:
+        """Whether heartbeats that were answered have waited too long to be written."""
+        return time.monotonic() - self._written_until > self._settings.suspect_after / 3
 
-    async def _flush(self) -> None:
-        beats, self._quiet = [self._quiet[name] for name in sorted(self._quiet)], {}
-        for start in range(0, len(beats), _BATCH):
-            batch = beats[start : start + _BATCH]
-            for doubted in await self._services.run(heartbeats.record_beats, batch):
-                self._heard.pop(doubted, None)
+    async def write_quiet_beats(self) -> None:
+        began = time.monotonic()
+        waiting, self._quiet = self._quiet, {}
+        beats = [waiting[name] for name in sorted(waiting)]
+        try:
+            for start in range(0, len(beats), _BATCH):
+                batch = beats[start : start + _BATCH]
+                for doubted in await self._services.run(heartbeats.record_beats, batch):
+                    self._heard.pop(doubted, None)
+        except Unavailable:
+            self._quiet = waiting | self._quiet
+            raise
+        self._written_until = began
+
+    async def check_on_hosts(self) -> None:
+        run, settings = self._services.run, self._settings
+        await run(pause.review)
+        await run(strays.forget_fenced)
+        if self.is_behind:
+            return
+        await run(health.keep_listening, settings)
+        while await run(health.find_suspects, settings):
+            pass
+        await run(health.declare_lost, settings)

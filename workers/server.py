@@ -112,13 +112,15 @@ async def serve(settings: Settings) -> None:
         ssl_keyfile=settings.tls_key,
     )
     gateway = await start_gateway(settings, services.authenticate)
+    tick = min(settings.suspect_after / 10, 1)
     gc.freeze()
     try:
         await process.run_together(
             _HttpServer(config).serve([_listen(settings.listen)]),
             notifications.run(),
             heartbeats.write_reports(),
-            heartbeats.watch_hosts(),
+            process.repeat("write heartbeats", tick, heartbeats.write_quiet_beats),
+            process.repeat("check on hosts", tick, heartbeats.check_on_hosts),
             _keep_house(services),
         )
     finally:
