@@ -44,7 +44,7 @@ def set_state(
 
 
 def keep_listening(tx: Transaction, settings: Settings) -> None:
-    """Each server calls this after it has written its heartbeats. A gap restarts every clock."""
+    """Each server calls this while it writes its heartbeats. A gap restarts every clock."""
     tx.skip_flush_to_disk()
     tx.execute(
         "UPDATE listening SET until = greatest(until, %(now)s), "
@@ -108,7 +108,7 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
     verdict = failover.judge(
         silent,
         lately_lost=lately_lost,
-        fleet=tx.value("SELECT count(*) FROM beats") - _long_gone(tx, settings),
+        fleet=_fleet_size(tx, settings, vanished=lately_lost + len(silent)),
         allowance=settings.hosts_lost_per_minute - this_minute,
         lost_after=settings.lost_after,
         brake_share=settings.brake_share,
@@ -125,12 +125,14 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
             tx.record(kind, verdict.brake or "the failover brake is off")
 
 
-def _long_gone(tx: Transaction, settings: Settings) -> int:
+def _fleet_size(tx: Transaction, settings: Settings, vanished: int) -> int:
+    """Counts no further than the size at which that many hosts cannot set off the brake."""
     return int(
         tx.value(
-            "SELECT count(*) FROM hosts WHERE state IN ('lost', 'retired') AND kind != 'inventory' "
-            "AND state_since < %(lately)s",
+            "SELECT count(*) FROM (SELECT FROM beats b WHERE NOT (SELECT state_since < %(lately)s "
+            "AND state IN ('lost', 'retired') FROM hosts WHERE name = b.host) LIMIT %(enough)s) f",
             lately=tx.now - settings.lost_after,
+            enough=int(vanished / settings.brake_share) + 1,
         )
     )
 

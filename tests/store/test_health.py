@@ -26,3 +26,16 @@ def test_stragglers_get_their_full_time_when_the_brake_comes_off(database, monke
     region.hosts = ["a", "b", "c"]
     assert lost_after(region, 4) == []
     assert lost_after(region, 22) == ["d"]
+
+
+def test_hosts_that_were_lost_long_ago_do_not_dilute_the_brake(database, monkeypatch):
+    region = BareRegion(database, monkeypatch)
+    for name in "abcdefghij":
+        region.add_host(name)
+    region.hosts = list("abcdef")
+    assert sorted(lost_after(region, 30)) == list("ghij")
+    lost_after(region, 30)
+    region.hosts = list("abc")
+    assert sorted(lost_after(region, 30)) == list("ghij")
+    [why] = region.events("brake.on")
+    assert why.startswith("3 of 6 hosts fell silent")
