@@ -1,8 +1,9 @@
 """Settings of `tw server` and `tw scheduler`, each read from the variable `TW_<NAME>`."""
 
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from .units import MIB, Bytes, Duration, Name
@@ -14,7 +15,7 @@ class Settings(BaseSettings):
     )
 
     database_url: str
-    database_connections: int = 16
+    database_connections: int = Field(default=16, ge=2)
     region: Name = "local"
     # Encrypts secrets and signs task tokens and sessions. The same on every server.
     secret_key: SecretStr | None = None
@@ -35,7 +36,7 @@ class Settings(BaseSettings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_plaintext: bool = False
-    max_request_size: Bytes = 16 * MIB
+    max_request_size: Bytes = Field(default=16 * MIB, gt=0)
     # For each token on each server. 0: no limit.
     requests_per_second: int = Field(default=1000, ge=0)
 
@@ -43,26 +44,35 @@ class Settings(BaseSettings):
     # Exited attempts, submissions, ended holds and old global rollouts.
     keep_history: Duration = 7 * 86_400.0
 
-    heartbeat_interval: Duration = 5.0
+    heartbeat_interval: Duration = Field(default=5.0, gt=0)
     suspect_after: Duration = 20.0
     lost_after: Duration = 60.0
     # No host is declared lost while more than this share of them, and at least three, are silent.
-    brake_share: float = 0.4
-    hosts_lost_per_minute: int = 120
+    brake_share: float = Field(default=0.4, ge=0.001, le=1)
+    hosts_lost_per_minute: int = Field(default=120, ge=0)
 
     # How long a host that nobody uses keeps its last profile, in case that is wanted again.
     keep_profile_for: Duration = 600.0
     # How long a host that was recalled for a waiting job is kept from borrowers.
     owners_turn: Duration = 60.0
 
-    autoscale_interval: Duration = 30.0
+    autoscale_interval: Duration = Field(default=30.0, gt=0)
     # For this long after a task starts, its CPU use says nothing about demand.
     autoscale_warm_up: Duration = 30.0
     # 0 turns background rebalancing off.
     rebalance_interval: Duration = 300.0
-    rebalance_moves_per_hour: int = 60
+    rebalance_moves_per_hour: int = Field(default=60, ge=0)
     # What the link of a host without the label `network_gbps` carries, both ways together.
-    network_gbps: float = 10.0
+    network_gbps: float = Field(default=10.0, gt=0, allow_inf_nan=False)
 
     # Continue as new after this many history events, sooner than Temporal suggests.
-    history_limit: int | None = None
+    history_limit: int | None = Field(default=None, ge=1)
+
+    @model_validator(mode="after")
+    def _allows_a_missed_heartbeat(self) -> Self:
+        if self.suspect_after < 2 * self.heartbeat_interval:
+            raise ValueError(
+                "TW_SUSPECT_AFTER must be at least twice TW_HEARTBEAT_INTERVAL, "
+                "or healthy hosts would be suspected"
+            )
+        return self

@@ -31,7 +31,6 @@ WAKE_CHANNEL = "opentwine_wake"
 _SESSION_OPTIONS = "-c idle_in_transaction_session_timeout=30s -c jit=off"
 _CONNECT_OPTIONS: dict[str, Any] = {
     "connect_timeout": 5,
-    "options": _SESSION_OPTIONS,
     "keepalives_idle": 10,
     "keepalives_interval": 5,
     "tcp_user_timeout": 30_000,
@@ -211,6 +210,10 @@ class Database:
                 "the database's URL must look like postgresql://USER@HOST/NAME"
             ) from None
         self._conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
+        # The URL's own options come last, and so win.
+        options = " ".join([_SESSION_OPTIONS, *parsed.normalized_query.get("options", ())])
+        defaults = {key: each for key, each in _CONNECT_OPTIONS.items() if key not in parsed.query}
+        self._connect_options = {**defaults, "options": options}
         self._threads = ThreadPoolExecutor(connections, "database")
         self.engine = sqlalchemy.create_engine(
             parsed,
@@ -221,7 +224,7 @@ class Database:
             pool_pre_ping=True,
             json_deserializer=from_json,
             # A plan that is kept from when a table was small would scan it once it is large.
-            connect_args={**_CONNECT_OPTIONS, "prepare_threshold": None},
+            connect_args={**self._connect_options, "prepare_threshold": None},
         )
 
     @contextmanager
@@ -267,7 +270,7 @@ class Database:
 
     async def listen(self, channels: Iterable[str]) -> psycopg.AsyncConnection[Any]:
         connection = await psycopg.AsyncConnection.connect(
-            self._conninfo, autocommit=True, **_CONNECT_OPTIONS
+            self._conninfo, autocommit=True, **self._connect_options
         )
         for channel in channels:
             await connection.execute(f"LISTEN {channel}".encode())

@@ -11,7 +11,8 @@ def read_settings() -> Settings:
         return Settings()
     except ValidationError as error:
         problems = (
-            f"TW_{str(each['loc'][0]).upper()}: {each['msg'].removeprefix('Value error, ')}"
+            "".join(f"TW_{str(name).upper()}: " for name in each["loc"][:1])
+            + each["msg"].removeprefix("Value error, ")
             for each in error.errors()
         )
         raise BadInput("; ".join(problems)) from None

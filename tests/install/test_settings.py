@@ -2,13 +2,16 @@
 
 import shutil
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from opentwine.schemas.errors import BadInput
 from opentwine.schemas.settings import Settings
+from opentwine.store.database import Database
 from opentwine.workers import server
+from opentwine.workers.settings import read_settings
 from support.certificates import self_signed
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +40,29 @@ def test_unusable_tls_files_are_named(tmp_path):
     ]:
         with pytest.raises(BadInput, match=cause):
             check(tls_cert=certificate, tls_key=key)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("TW_BRAKE_SHARE", "40", "TW_BRAKE_SHARE: .*less than or equal to 1"),
+        ("TW_DATABASE_CONNECTIONS", "0", "TW_DATABASE_CONNECTIONS: .*greater than"),
+        ("TW_HEARTBEAT_INTERVAL", "0", "TW_HEARTBEAT_INTERVAL: .*greater than 0"),
+        ("TW_HEARTBEAT_INTERVAL", "30s", "^TW_SUSPECT_AFTER must be at least twice"),
+        ("TW_LOST_AFTER", "60", "TW_LOST_AFTER: 60 has no unit"),
+    ],
+)
+def test_a_setting_out_of_range_is_named(monkeypatch, name, value, cause):
+    monkeypatch.setenv("TW_DATABASE_URL", "postgresql://tw@127.0.0.1/tw")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(BadInput, match=cause):
+        read_settings()
+
+
+def test_options_in_the_database_url_are_kept_beside_ours(database_url):
+    url = f"{database_url}{'&' if '?' in database_url else '?'}options=-c%20work_mem%3D7MB"
+    with closing(Database(url)) as database, database.transaction() as tx:
+        assert (tx.value("SHOW work_mem"), tx.value("SHOW jit")) == ("7MB", "off")
 
 
 def test_every_setting_is_in_the_manual():
