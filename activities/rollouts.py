@@ -8,7 +8,7 @@ from temporalio.common import RawValue
 
 from ..schemas import rollout as r
 from ..schemas.errors import BadInput
-from ..store import job_commands, rollouts, wakes
+from ..store import job_commands, rollout_progress, rollouts, submissions, wakes
 from ..store.access import tokens
 from ..store.database import Transaction
 from .context import Control, attended
@@ -23,17 +23,19 @@ class Rollouts:
         def record(tx: Transaction) -> r.Submission:
             caller = tokens.caller_by_id(tx, start.caller)
             origin = rollouts.Origin(caller, start.workflow_id, start.request_id)
-            return rollouts.carry_out(tx, origin, _read_input(given))
+            return submissions.carry_out(tx, origin, _read_input(given))
 
         return await attended(self._database.call(record))
 
     @activity.defn(name=r.CHECK_ROLLOUT)
-    async def check(self, given: r.CheckRollout) -> r.Progress:
+    async def check(self, given: r.CheckRollout) -> r.Checked:
         call = self._database.call
         stamp = await attended(call(wakes.begin_look, "rollout", str(given.rollout)))
-        progress = await attended(call(rollouts.check, given.rollout, given.workflow_id, stamp))
-        progress.history_limit = self._settings.history_limit
-        return progress
+        checked = await attended(
+            call(rollout_progress.check, given.rollout, given.workflow_id, stamp)
+        )
+        checked.history_limit = self._settings.history_limit
+        return checked
 
     @activity.defn(name=r.STEER_ROLLOUT)
     async def steer(self, given: r.SteerRollout) -> bool:

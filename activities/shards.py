@@ -22,7 +22,7 @@ _PAUSE = 0.5
 _GRACE = 20.0
 
 
-async def find_stray(temporal: Client, job: str, shard: str) -> WorkflowExecution | None:
+async def find_on_other_shard(temporal: Client, job: str, shard: str) -> WorkflowExecution | None:
     """The job's `JobControl`, if it runs on another shard than this."""
     try:
         run = await temporal.get_workflow_handle(f"job/{job}").describe(rpc_timeout=_CALL)
@@ -30,13 +30,11 @@ async def find_stray(temporal: Client, job: str, shard: str) -> WorkflowExecutio
         if error.status == RPCStatusCode.NOT_FOUND:
             return None
         raise
-    is_stray = run.status == WorkflowExecutionStatus.RUNNING and run.task_queue != shard_queue(
-        shard
-    )
-    return run if is_stray else None
+    is_running = run.status == WorkflowExecutionStatus.RUNNING
+    return run if is_running and run.task_queue != shard_queue(shard) else None
 
 
-async def end_stray(temporal: Client, run: WorkflowExecution) -> None:
+async def end_on_other_shard(temporal: Client, run: WorkflowExecution) -> None:
     """Safe at any moment: the next run starts from PostgreSQL and sends its commands again."""
     handle = temporal.get_workflow_handle(run.id, run_id=run.run_id)
     try:
@@ -71,11 +69,11 @@ class Migrations:
 
         async def visit(job: str) -> None:
             async with turns:
-                run = await find_stray(temporal, job, moving.target)
+                run = await find_on_other_shard(temporal, job, moving.target)
                 if run and run.task_queue in patient:
                     left.append(job)
                 elif run:
-                    await end_stray(temporal, run)
+                    await end_on_other_shard(temporal, run)
                     ended.append(job)
 
         await asyncio.gather(*map(visit, jobs))

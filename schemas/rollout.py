@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from .base import Message, Spec
+from .looks import Looked
 from .units import Name
 
 WORKFLOW = "JobRollout"
@@ -58,9 +59,10 @@ class Progress(Message):
     count: int = 0
     # Why it failed, or what it waits for.
     reason: str = ""
-    # Seconds until it is worth checking again. None: it is over.
-    again: float | None = None
-    history_limit: int | None = None
+
+
+class Checked(Looked):
+    progress: Progress
 
 
 class CheckRollout(Message):

@@ -17,7 +17,7 @@ from ..schemas.access import Caller
 from ..schemas.documents import parse_job
 from ..schemas.errors import BadInput, Refusal, Unavailable
 from ..schemas.rollout import SUBMITTED_CHANNEL, WORKFLOW, RolloutInput, Submission
-from ..store import rollouts
+from ..store import submissions
 from .context import Services
 
 _PATIENCE = 30.0
@@ -28,7 +28,7 @@ async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) 
     spec = parse_job(wish.spec) if wish.spec is not None else None
     if spec is None and wish.revert is None:
         raise BadInput("a rollout needs a spec or a revert")
-    job, entitlement = await services.run(rollouts.precheck, caller, spec, wish)
+    job, entitlement = await services.run(submissions.precheck, caller, spec, wish)
     workflow_id = f"{names.rollout_prefix(entitlement)}{job}/{uuid.uuid4().hex[:12]}"
     with services.notifications.watch(SUBMITTED_CHANNEL, [workflow_id]) as watch:
         try:
@@ -38,7 +38,7 @@ async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) 
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline:
             notified = await watch.wait(1)
-            if submission := await services.run(rollouts.submitted_by, workflow_id):
+            if submission := await services.run(submissions.submitted_by, workflow_id):
                 return submission
             if not notified:
                 await _raise_if_refused(services, workflow_id)

@@ -8,7 +8,7 @@ from datetime import timedelta
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..activities.shards import end_stray, find_stray
+from ..activities.shards import end_on_other_shard, find_on_other_shard
 from ..schemas import names, rollout
 from ..schemas.control import JobControlInput
 from ..store import shards, wakes
@@ -69,9 +69,9 @@ class Dispatcher:
                 return
             if due.kind == "job" and due.unanswered:
                 # Its workflow may be left on the queue of a shard that has died.
-                stray = await find_stray(self._temporal, due.key, self._shard)
-                if stray:
-                    await end_stray(self._temporal, stray)
+                misplaced = await find_on_other_shard(self._temporal, due.key, self._shard)
+                if misplaced:
+                    await end_on_other_shard(self._temporal, misplaced)
             await self._temporal.start_workflow(
                 target.workflow,
                 target.argument,

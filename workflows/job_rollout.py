@@ -30,14 +30,16 @@ class JobRollout:
             rollout=submission.rollout,
             state="running" if submission.rollout else "succeeded",
             reason=submission.note,
-            again=_FIRST_CHECK if submission.changed else 0,
         )
-        while progress.rollout and progress.again is not None:
-            await steps.wait(lambda: self._woken, progress.again or 0.01)
+        again: float | None = _FIRST_CHECK if submission.changed else 0
+        while progress.rollout and again is not None:
+            await steps.wait(lambda: self._woken, again or 0.01)
             self._woken = False
             check = r.CheckRollout(rollout=progress.rollout, workflow_id=info.workflow_id)
-            self._progress = progress = await steps.control(r.CHECK_ROLLOUT, r.Progress, check)
-            if progress.again is not None and steps.history_is_long(progress.history_limit):
+            checked = await steps.control(r.CHECK_ROLLOUT, r.Checked, check)
+            self._progress = progress = checked.progress
+            again = checked.again
+            if again is not None and steps.history_is_long(checked.history_limit):
                 await workflow.wait_condition(workflow.all_handlers_finished)
                 workflow.continue_as_new({"resume": progress.rollout})
         await workflow.wait_condition(workflow.all_handlers_finished)
@@ -47,7 +49,7 @@ class JobRollout:
                 type=progress.state,
                 non_retryable=True,
             )
-        return progress.model_copy(update={"again": None})
+        return progress
 
     @workflow.signal(name=LOOK_SIGNAL)
     def look(self) -> None:

@@ -8,7 +8,7 @@ from ...schemas.regions import Order, Sighting
 from ...schemas.rollout import Revert, RolloutInput, Submission
 from ...schemas.tables.jobs import Job, Receipt, Rollout
 from ...schemas.views.jobs import JobSummary
-from .. import rollouts
+from .. import rollouts, submissions
 from ..database import Transaction
 from ..jobs import require_job, spec_of
 from ..views.jobs import job_summary
@@ -58,7 +58,7 @@ def _once(tx: Transaction, caller: Caller, order: Order, wish: RolloutInput) -> 
         job = require_job(tx, caller, order.job, manage=True)
         if not _is_still(tx, job, order.revision or 0) or job.goal != "run":
             raise Conflict(f"job {job.name} has been changed there since, and is left as it is")
-    return rollouts.carry_out(tx, rollouts.Origin(caller, request_id=request_id), wish)
+    return submissions.carry_out(tx, rollouts.Origin(caller, request_id=request_id), wish)
 
 
 def _is_still(tx: Transaction, job: Job, revision: int) -> bool:

@@ -7,7 +7,7 @@ from opentwine.schemas.control import RoundInput
 from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.rollout import Revert, RolloutInput
-from opentwine.store import job_commands, rollouts
+from opentwine.store import job_commands, rollouts, submissions
 from opentwine.store.gate import rounds
 from opentwine.store.plan import plan_job
 from support.bare_region import BareRegion
@@ -61,9 +61,9 @@ def test_a_plan_says_that_a_full_quota_means_an_update_in_place_and_changes_noth
 def test_a_repeated_submission_does_not_undo_a_later_one(region):
     first = rollouts.Origin(SYSTEM, "rollout/default/first")
     wish = RolloutInput(spec=document(env={"V": "1"}))
-    answer = region.run(rollouts.carry_out, first, wish)
+    answer = region.run(submissions.carry_out, first, wish)
     submit(region, env={"V": "2"})
-    assert region.run(rollouts.carry_out, first, wish) == answer
+    assert region.run(submissions.carry_out, first, wish) == answer
     assert region.status("job").revision == 2
 
 

@@ -15,7 +15,7 @@ from ...schemas.rollout import RolloutInput
 from ...schemas.tables.jobs import Job
 from ...schemas.views.documents import Checked, DocumentSet, in_apply_order
 from ...schemas.views.maintenance import MaintenancePlan
-from ...store import rollouts
+from ...store import submissions
 from ...store.database import Transaction
 from ...store.maintenance import commands as maintenance
 from ...store.maintenance.forecast import plan_maintenance
@@ -37,7 +37,7 @@ class Kind:
 
 
 def _check_job(tx: Transaction, caller: Caller, spec: JobSpec) -> None:
-    rollouts.precheck(tx, caller, spec, RolloutInput())
+    submissions.precheck(tx, caller, spec, RolloutInput())
 
 
 # In the order in which they are applied.
