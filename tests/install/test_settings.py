@@ -11,6 +11,7 @@ from opentwine.schemas.errors import BadInput
 from opentwine.schemas.settings import Settings
 from opentwine.store.database import Database
 from opentwine.workers import server
+from opentwine.workers.dev.environments import control_plane_environment
 from opentwine.workers.settings import read_settings
 from support.certificates import self_signed
 
@@ -57,6 +58,14 @@ def test_a_setting_out_of_range_is_named(monkeypatch, name, value, cause):
     monkeypatch.setenv(name, value)
     with pytest.raises(BadInput, match=cause):
         read_settings()
+
+
+def test_a_dev_stack_judges_a_setting_beside_its_own_defaults(monkeypatch):
+    monkeypatch.setenv("TW_SUSPECT_AFTER", "4s")
+    assert control_plane_environment()["TW_HEARTBEAT_INTERVAL"] == "1s"
+    monkeypatch.setenv("TW_SUSPECT_AFTER", "1s")
+    with pytest.raises(BadInput, match="at least twice"):
+        control_plane_environment()
 
 
 def test_options_in_the_database_url_are_kept_beside_ours(database_url):

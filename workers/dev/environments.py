@@ -2,10 +2,7 @@
 
 import os
 
-from pydantic import ValidationError
-
-from ...schemas.errors import BadInput
-from ...schemas.settings import Settings
+from ..settings import read_settings
 from .tools import search_path
 
 _DEV_DEFAULTS = {
@@ -36,15 +33,12 @@ def plain_environment() -> dict[str, str]:
 
 def control_plane_environment() -> dict[str, str]:
     """For servers and schedulers: the caller's settings over the dev defaults."""
-    try:
-        Settings(database_url="")
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = first["msg"].removeprefix("Value error, ")
-        raise BadInput(f"TW_{str(first['loc'][0]).upper()}: {cause}") from None
     inherited = {
         name: value
         for name, value in os.environ.items()
         if name.startswith("TW_") and value and not name.startswith(_NOT_INHERITED)
     }
-    return plain_environment() | _DEV_DEFAULTS | inherited
+    defaults = {name: value for name, value in _DEV_DEFAULTS.items() if name not in inherited}
+    # A bad value is refused here, and not by each process in its own log.
+    read_settings(database_url="", **{name[3:].lower(): value for name, value in defaults.items()})
+    return plain_environment() | defaults | inherited
