@@ -10,6 +10,10 @@ from dataclasses import dataclass, field
 MOST_IN_FLIGHT = 200
 MOST_UNHURRIED = 25
 FAILURES_THAT_HALT = 3
+# A drain that keeps tasks down for this long is given up, and tried again after the rest. Both
+# double each time, so that a slow controller still gets through in the end.
+DRAIN_PATIENCE, DRAIN_REST = 900.0, 3600.0
+_MOST_DOUBLINGS = 4
 _POLL = 10.0
 # Nothing announces that an earlier user's tasks have been torn down.
 _TEARDOWN_POLL = 0.5
@@ -37,9 +41,24 @@ class Candidate:
     asked: bool = False
     # This pool's hold on it: "", "closed" or "draining".
     hold: str = ""
+    held_since: float = 0
     emptied: bool = False
+    # Tasks have stopped in place for the hold.
+    keeps_down: bool = False
+    # How often its drain has been given up, and when last.
+    passed_over: int = 0
+    passed_over_at: float = 0
     # It has changed hands, and only the hold is left.
     gone: bool = False
+
+    def is_stalled(self, now: float) -> bool:
+        patience = DRAIN_PATIENCE * 2 ** min(self.passed_over, _MOST_DOUBLINGS)
+        is_emptying = self.hold == "draining" and self.ready and not self.emptied
+        return is_emptying and self.keeps_down and now > self.held_since + patience
+
+    def is_resting(self, now: float) -> bool:
+        rest = DRAIN_REST * 2 ** min(self.passed_over - 1, _MOST_DOUBLINGS)
+        return bool(self.passed_over and self.tenants and now < self.passed_over_at + rest)
 
 
 @dataclass
@@ -50,6 +69,8 @@ class Steps:
     # Closed, so that the tasks which wait for them look elsewhere.
     turn_away: list[str] = field(default_factory=list)
     end_hold: list[str] = field(default_factory=list)
+    # Their holds end too, although they have not been switched.
+    pass_over: list[str] = field(default_factory=list)
     again: float | None = None
 
     def look_within(self, seconds: float) -> None:
@@ -87,6 +108,9 @@ def next_steps(
         elif host.hold == "closed":
             steps.end_hold.append(host.name)
             steps.look_within(0)
+        elif host.is_stalled(now):
+            steps.pass_over.append(host.name)
+            steps.look_within(0)
         elif host.asked or not host.ready or host.hold:
             under_way += bool(host.hold) or not host.tenants
             _carry_on(steps, host)
@@ -94,7 +118,8 @@ def next_steps(
             steps.look_within(host.unused_since + keep - now)
         else:
             steps.look_within(_POLL)
-            unhurried += [host] if host.healthy and not host.held_by_others else []
+            is_free = host.healthy and not host.held_by_others and not host.is_resting(now)
+            unhurried += [host] if is_free else []
     # Empty hosts first: they try the profile at no cost, and then take the tasks that move.
     unhurried.sort(key=lambda host: (host.tenants, host.name))
     for host in unhurried[: max(0, batch - under_way)]:

@@ -23,11 +23,12 @@ def place(tx: Transaction, names: Collection[str], **columns: Any) -> dict[str, 
     )
 
 
-def end(tx: Transaction, names: Collection[str], owner: str) -> None:
+def end(tx: Transaction, names: Collection[str], owner: str, note: str | None = None) -> None:
     if names:
         ended = tx.values(
-            "UPDATE holds SET phase = 'ended', ends_at = %(now)s WHERE host = ANY(%(names)s) "
-            "AND owner = %(owner)s AND phase != 'ended' RETURNING host",
+            "UPDATE holds SET phase = 'ended', ends_at = %(now)s, note = coalesce(%(note)s, note) "
+            "WHERE host = ANY(%(names)s) AND owner = %(owner)s AND phase != 'ended' RETURNING host",
+            note=note,
             now=tx.now,
             names=list(names),
             owner=owner,

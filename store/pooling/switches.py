@@ -18,6 +18,8 @@ _MOST_REVIEWED = 1000
 # An agent gives a reboot 15 minutes, and a switch that fails may need two.
 _REBOOT_PATIENCE = 1900.0
 _SHORTEST_WAIT = 0.05
+# The note of a hold that was given up.
+_PASSED_OVER = "passed over"
 
 MISMATCH = (
     "(h.profile, h.profile_version) IS DISTINCT FROM (%(profile)s::text, %(version)s::bigint)"
@@ -33,12 +35,19 @@ _LOAD = f"""SELECT h.name, h.kind, h.state, h.ready, h.tenants, h.last_user, h.i
     ARRAY(SELECT o.phase {_OPEN_HOLD} AND o.owner != %(owner)s AND o.phase != 'notice') AS others,
     own.phase = 'draining' AND NOT EXISTS (SELECT FROM placements p WHERE p.host = h.name
         AND p.tenant AND p.shape != '' AND own.id != ALL(p.cleared_for)) AS emptied,
+    own.starts_at AS held_since, EXISTS (SELECT FROM placements p JOIN tasks t
+        USING (job, index, host) WHERE p.host = h.name AND p.tenant AND t.role = 'regular'
+        AND own.id = ANY(p.cleared_for)) AS keeps_down,
+    passed.times AS passed_over, passed.at AS passed_over_at,
     EXISTS (SELECT FROM leftovers l WHERE l.host = h.name) OR EXISTS (
         SELECT FROM placements p JOIN entitlements e ON e.name = p.entitlement
         WHERE p.host = h.name AND NOT p.tenant AND p.charged AND p.shape != ''
             AND e.pool != %(pool)s) AS tearing_down
     FROM hosts h LEFT JOIN host_setups s ON s.host = h.name
     LEFT JOIN holds own ON own.host = h.name AND own.owner = %(owner)s AND own.phase != 'ended'
+    LEFT JOIN (SELECT host, count(*) AS times, max(ends_at) AS at FROM holds
+        WHERE owner = %(owner)s AND phase = 'ended' AND note = '{_PASSED_OVER}' GROUP BY host
+    ) passed ON passed.host = h.name
     WHERE h.name = ANY(%(names)s) ORDER BY h.ready, h.name"""
 
 
@@ -156,7 +165,11 @@ def _candidate(row: Any, target: Target, failures: profile_failures.Failures) ->
         failed=row.name in failures.hosts,
         asked=bool(row.asked),
         hold=row.hold or "",
+        held_since=row.held_since or 0,
         emptied=bool(row.emptied),
+        keeps_down=row.keeps_down,
+        passed_over=row.passed_over or 0,
+        passed_over_at=row.passed_over_at or 0,
         gone=row.keeper != target.pool,
     )
 
@@ -175,6 +188,10 @@ def _carry_out(tx: Transaction, target: Target, steps: profiles.Steps) -> None:
         )
         hosts.wake_jobs_on(tx, steps.make_ready)
     pool_holds.end(tx, steps.end_hold, target.owner)
+    pool_holds.end(tx, steps.pass_over, target.owner, _PASSED_OVER)
+    for name in steps.pass_over:
+        message = f"{name} would not empty, so its tasks start again; it gets {target.title} later"
+        tx.record("profile.passed_over", message, entitlement=target.pool, host=name)
     hold = {"owner": target.owner, "cause": "profile"}
     note = f"cannot be given {target.title}"
     pool_holds.place(tx, steps.turn_away, **hold, phase="closed", note=note)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from opentwine.planning import profiles
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.agent_api import PROTOCOL, Enrolment, Heartbeat
 from opentwine.schemas.errors import Conflict
@@ -272,3 +273,22 @@ def test_a_reboot_for_kernel_arguments_is_not_taken_for_a_failure(region):
     region.run(lambda tx: tx.execute("UPDATE listening SET since = 0, until = %(t)s", t=tx.now))
     region.run(health.find_suspects, region.settings.model_copy(update={"suspect_after": 20.0}))
     assert region.where("state = 'healthy'") == [rebooting]
+
+
+def test_a_drain_that_keeps_a_task_down_is_given_up_and_tried_again_later(region, monkeypatch):
+    monkeypatch.setattr(profiles, "DRAIN_PATIENCE", 40)
+    monkeypatch.setattr(profiles, "DRAIN_REST", 120)
+    fast_entitlement(region, 1)
+    region.apply("db", entitlement="shop", count=1, **PINNED)
+    region.apply("slow", entitlement="shop", count=1, controller={"name": "slow"}, **PINNED)
+    region.controller = lambda request: []
+    region.define("fast", 2222)
+    region.until(lambda: not region.places("db"))
+    region.pass_time(45)
+    region.until(running(region, "db", 1))
+    assert (region.knob("host-1"), region.where("closed != ''")) == (1111, [])
+    region.controller = lambda request: [op.id for op in request.pending]
+    region.pass_time(30)
+    assert region.knob("host-1") == 1111
+    region.pass_time(90)
+    region.until(lambda: region.knob("host-1") == 2222)
