@@ -4,7 +4,8 @@ A host's turn runs waiting, draining, away, returning, restarting, done. It is f
 its action or its profile check fails, and `missing` if it does not come back.
 
 Invariants: no more than `max_parallel` hosts are between draining and done, all of them in one
-fault domain; and no host is away while anything on it may run or would be lost.
+fault domain, but for a missing one that turns up; and no host is away while anything on it may run
+or would be lost.
 """
 
 from collections import Counter
@@ -146,8 +147,10 @@ def _step(turn: Turn, host: Sight, rules: Rules) -> None:
     elif turn.state == "returning":
         _returning(turn, host, rules)
     elif turn.state == "missing" and not host.silent:
-        # Its tasks may run again by now, so work that was not seen to end needs a new drain.
-        turn.become("returning" if turn.worked else "waiting", rules.now)
+        # Its tasks may run again by now, so work that was not seen to end needs a new drain. Other
+        # hosts have taken its turn, so it is held once more only if it is unfit.
+        back: State = "returning" if host.profile_fault else "restarting"
+        turn.become(back if turn.worked else "waiting", rules.now)
 
 
 def unreachable(name: str, host: Sight, rules: Rules) -> str:

@@ -42,7 +42,8 @@ SILENT = {"state": "suspect", "state_since": 0}
         ({"state": "restarting"}, {"down": ["db/0"]}, {}, "restarting", "db/0"),
         ({"state": "restarting"}, {"down": ["db/0"]}, {"deadline": 1}, "done", ""),
         ({"state": "missing"}, {}, {"run": "fix"}, "waiting", ""),
-        ({"state": "missing", "worked": True}, {}, {}, "returning", "heartbeat"),
+        ({"state": "missing", "worked": True}, {}, {}, "done", ""),
+        ({"state": "missing", "worked": True}, {"profile_fault": "x"}, {}, "returning", ""),
         ({"state": "failed"}, {"state": "retired"}, {}, "retired", ""),
     ],
 )
