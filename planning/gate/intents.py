@@ -7,9 +7,10 @@ from typing import Any
 from ...schemas.taskcontrol import Action, Cause, Kind
 from ...schemas.units import share_of
 from . import batch
+from .approval import limit_for
 from .inputs import Inputs
 from .progress import fence_reason
-from .records import Hold, Host, Operation, Task
+from .records import Hold, Host, Operation, Task, most_severe
 from .rollout import canary_allowance, misplaced, suits
 from .state import JobState
 
@@ -82,6 +83,9 @@ def _write(state: JobState, task: Task, intent: Intent) -> None:
     kind, only_host = intent.kind, intent.only_host
     if intent.kind == "stop":
         op.start_first, op.spare = False, None
+    elif intent.start_first and not limit_for(state, op):
+        # The budget may have shrunk since it chose to go without a spare.
+        op.start_first, op.fallback = True, False
     if op.spare is not None:
         kind = "move" if op.hold or op.cause == "rebalance" else "stop"
     elif op.fallback and intent.otherwise:
@@ -94,14 +98,14 @@ def _write(state: JobState, task: Task, intent: Intent) -> None:
         op.to_host, op.ready_since, op.fetched = None, None, False
     op.kind, op.only_host, op.leave = kind, only_host, intent.leave
     op.from_host, op.revision, op.blocked = task.host, intent.revision, intent.blocked
-    op.deadline = _deadline(state.host_of(task)) if state.is_live(task) else None
+    op.deadline = _deadline(state, state.host_of(task)) if state.is_live(task) else None
 
 
-def _deadline(host: Host | None) -> float | None:
+def _deadline(state: JobState, host: Host | None) -> float | None:
     # Nothing can be forced on a lost host: its tasks fail over instead.
     if host is None or host.lost or not host.holds:
         return None
-    return min((h.deadline for h in host.holds if h.drains and h.deadline), default=None)
+    return min((hold.deadline for hold in state.drains_of(host) if hold.deadline), default=None)
 
 
 class _Needs:
@@ -136,12 +140,12 @@ class _Needs:
             return stop if state.is_live(task) else None
         if host is None:
             return self._first_start(task)
-        hold = self._hold_on(host)
+        hold = most_severe(state.drains_of(host)) if host.holds else None
         if host.lost and (host.fenced or not hold or state.is_live(task)):
             return self._after_loss(task, host)
         if hold:
             urgent = self._for_hold(task, host, hold)
-            if not (urgent and urgent.blocked and task.serving) or _deadline(host):
+            if not (urgent and urgent.blocked and task.serving) or _deadline(state, host):
                 return urgent
             other = self._while_running(task)
             return other if other and not other.blocked else urgent
@@ -164,12 +168,6 @@ class _Needs:
             return task.revision
         stuck = op.state == "pending" and bool(op.no_room or op.fetch_error)
         return state.job.revision if stuck or state.is_current(op.revision) else task.revision
-
-    def _hold_on(self, host: Host) -> Hold | None:
-        hold = host.drain
-        # A change of profile or of user does not take the machine away from its system tasks.
-        spared = hold and self.state.spec.type == "system" and hold.cause != "maintenance"
-        return None if spared else hold
 
     def _start_cause(self, task: Task) -> Cause:
         if task.has_run:
@@ -238,7 +236,8 @@ class _Needs:
             return stop if live or hold.evicts else None
         action = "move" if discard else self._action(task, hold)
         if action != "move":
-            return replace(stop, leave=action == "leave") if live else None
+            blocked = self._too_many_to_stay(task, host)
+            return replace(stop, leave=action == "leave", blocked=blocked) if live else None
         return replace(
             stop,
             kind="move",
@@ -246,6 +245,16 @@ class _Needs:
             otherwise="stop" if live and not hold.destroys_state else None,
             discard=discard,
             start_first=self.moves_start_first and live,
+        )
+
+    def _too_many_to_stay(self, task: Task, host: Host) -> str:
+        """The first to stop would stay down for good, waiting for a budget that it has used up."""
+        state, here = self.state, self.per_host[host.name]
+        if here <= max(state.max_unavailable, 1) or state.may_move(task) or not state.is_up(task):
+            return ""
+        return (
+            f"{host.name} needs {here} tasks down at once, as their volumes are not movable, and "
+            f"max_unavailable is {state.max_unavailable}. Raise that, or give the drain a deadline"
         )
 
     def _action(self, task: Task, hold: Hold) -> Action:

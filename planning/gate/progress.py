@@ -2,7 +2,7 @@
 
 from . import batch
 from .lifecycle import begin_attempt, leave_behind, remove_slot, vacate
-from .records import Attempt, Operation, Task
+from .records import Attempt, Operation, Task, most_severe
 from .state import JobState
 
 _PORT_RETRY = 3.0
@@ -101,7 +101,7 @@ def _avoid_ports(state: JobState, task: Task, attempt: Attempt) -> None:
 
 def _advance_left(state: JobState, task: Task, op: Operation) -> None:
     host = state.host_of(task)
-    hold = host.drain if host else None
+    hold = most_severe(state.drains_of(host))
     if not host or not hold or hold.id != op.hold or host.fenced or task.role != "regular":
         state.end(op, "done")
 

@@ -4,6 +4,7 @@ Lists and dictionaries in a record are replaced, never changed in place: the sto
 write by comparing each record with the row that it read.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -248,6 +249,10 @@ class Hold:
         return self.destroys_state or self.cause == "recall"
 
 
+def most_severe(holds: Iterable[Hold]) -> Hold | None:
+    return max(holds, key=lambda hold: (IMPACTS.index(hold.impact), -hold.id), default=None)
+
+
 @dataclass(slots=True)
 class Host:
     name: str
@@ -277,10 +282,7 @@ class Host:
     @property
     def drain(self) -> Hold | None:
         """The most severe of the holds that want it empty."""
-        if not self.holds:
-            return None
-        draining = (hold for hold in self.holds if hold.drains)
-        return max(draining, key=lambda hold: (IMPACTS.index(hold.impact), -hold.id), default=None)
+        return most_severe(hold for hold in self.holds if hold.drains) if self.holds else None
 
     def matches(self, required: dict[str, str]) -> bool:
         place = {"datacenter": self.datacenter, "power_domain": self.power_domain}

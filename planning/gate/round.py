@@ -115,16 +115,11 @@ def _clear_holds(state: JobState) -> None:
         if not host or not placement or not (host.holds or placement.cleared_for):
             continue
         op, hold = state.operations.get(task.index), host.drain
-        draining = [each for each in host.holds if each.drains]
-        stays = task.home is not None and hold is not None and hold.cause != "maintenance"
-        if stays or not state.is_live(task):
-            placement.cleared_for = [each.id for each in draining]
-        elif op is not None and op.state == "left":
+        in_the_way = state.drains_of(host) if state.is_live(task) else []
+        if op is not None and op.state == "left":
             # Leaving it running was agreed for one hold. Another must wait for its own turn.
-            harmless = (each for each in draining if each.id == op.hold or each.impact == "network")
-            placement.cleared_for = [each.id for each in harmless]
-        else:
-            placement.cleared_for = []
+            in_the_way = [h for h in in_the_way if h.id != op.hold and h.impact != "network"]
+        placement.cleared_for = [h.id for h in host.holds if h.drains and h not in in_the_way]
         # A task that a deadline stopped has no claim on a host that it will not come back to.
         evicted = hold is not None and hold.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home
@@ -154,6 +149,17 @@ def _waiting(state: JobState) -> str:
             alike = sorted(op.index for op in group if op.reason == first.reason)
             return f"{name_tasks(alike, most=3)}: {first.reason}"
     if state.rolling_out:
-        behind = [t.index for t in state.regular() if not state.is_up(t) and not t.outcome]
-        return f"waits for {name_tasks(behind)} to be up" if behind else ""
+        return _behind(state)
     return ""
+
+
+def _behind(state: JobState) -> str:
+    behind = [task for task in state.regular() if not state.is_up(task) and not task.outcome]
+    if not behind:
+        return ""
+    held = [
+        f": {hold.owner} keeps task {task.index} down on {task.host}"
+        for task in behind
+        for hold in state.drains_of(state.host_of(task))
+    ]
+    return f"waits for {name_tasks(task.index for task in behind)} to be up{''.join(held[:1])}"

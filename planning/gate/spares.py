@@ -1,6 +1,7 @@
 """Start-first: a spare slot is brought up before the task that it replaces is stopped."""
 
 from ...schemas.units import share_of
+from .approval import limit_for
 from .records import Operation, Task
 from .rollout import canary_allowance
 from .slots import free_indexes
@@ -31,6 +32,8 @@ def drop_unwanted(state: JobState) -> bool:
         op, own = partners.get(spare.index), state.operations.get(spare.index)
         host = state.host_of(spare)
         no_room = bool(own and own.no_room and not own.to_host) and not room_is_coming
+        # Without a budget it could never go alone, so its spare goes on looking for room.
+        no_room &= op is not None and limit_for(state, op) > 0
         if op and not no_room and not (host and (host.lost or host.drain)):
             continue
         spare.role, changed = "dropped", True
@@ -60,7 +63,7 @@ def add_spares(state: JobState) -> bool:
             continue
         if op.cause == "rollout" and canary is not None:
             canary -= 1
-        op.spare, op.to_host, op.ready_since = next(indexes), None, None
+        op.spare, op.to_host, op.ready_since, op.no_room = next(indexes), None, None, ""
         wish = {"cause": op.cause, "to": op.only_host if op.cause == "rebalance" else None}
         state.tasks[op.spare] = Task(op.spare, op.revision, role="spare", request=wish)
         extra, added = extra + 1, True

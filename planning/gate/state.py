@@ -10,6 +10,7 @@ from ...schemas.taskcontrol import Cause, Kind, Outcome
 from ...schemas.units import share_of
 from .records import (
     Attempt,
+    Hold,
     Host,
     Job,
     Leftover,
@@ -84,6 +85,14 @@ class JobState:
 
     def host_of(self, task: Task) -> Host | None:
         return self.hosts[task.host] if task.host else None
+
+    def drains_of(self, host: Host | None) -> list[Hold]:
+        """The holds that want this job's tasks off the host."""
+        if host is None or not host.holds:
+            return []
+        # A change of profile or of user does not take the machine away from its system tasks.
+        is_system = self.spec.type == "system"
+        return [h for h in host.holds if h.drains and (h.cause == "maintenance" or not is_system)]
 
     def placement_of(self, task: Task) -> Placement | None:
         return self.placements.get((task.index, task.host)) if task.host else None

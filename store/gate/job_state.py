@@ -171,10 +171,13 @@ class StoredJob:
         also = "h.kind != 'inventory'" if state.spec.placement.whole_fleet else theirs
         pool = state.pools.get(state.spec.entitlement)
         state.hosts = load_hosts(tx, names, self._silent_after, also, pool=pool)
+        drains = {name: hold for name, host in state.hosts.items() if (hold := host.drain)}
         for name in tx.values(
             "SELECT DISTINCT host FROM placements WHERE host = ANY(%(names)s) "
-            "AND tenant AND shape != '' AND cleared_for = '{}'",
-            names=[name for name, host in state.hosts.items() if host.drain],
+            "AND tenant AND (shape != '' AND cleared_for = '{}' "
+            "OR volume_id != 0 AND host = ANY(%(wiped)s))",
+            names=list(drains),
+            wiped=[name for name, hold in drains.items() if hold.destroys_state],
         ):
             state.hosts[name].others_remain = True
 

@@ -296,3 +296,55 @@ def test_movable_tasks_that_outnumber_the_budget_on_a_host_move_until_the_rest_c
     assert world.is_clear(crowded, hold)
     assert [task.host for task in job.state.tasks.values()].count(crowded) == 1
     assert len(job.state.down()) == 1
+
+
+def test_no_task_stops_for_a_drain_that_the_budget_could_never_let_finish():
+    world, job, _ = deploy(hosts=1, count=2, placement={}, **PINNED)
+    hold = world.hold("host-0")
+    world.idle_for(10)
+    assert len(world.healthy()) == 2
+    assert "needs 2 tasks down at once" in job.state.job.waiting
+    world.apply(count=2, update={"min_healthy": "0s", "max_unavailable": 2}, **PINNED)
+    world.run(lambda: world.is_clear("host-0", hold))
+    assert world.healthy() == []
+
+
+@pytest.mark.parametrize("earlier", [{"max_unavailable": 0, "max_surge": 1}, {}])
+def test_a_drain_without_a_budget_goes_on_once_there_is_room_for_a_replacement(earlier):
+    fields = {"count": 1, "controller": {"name": "c"}, "placement": {"max_per_host": 1}}
+    world, job, [host] = deploy(hosts=2, update=earlier, **fields)
+    [other] = world.hosts.keys() - {host}
+    job.controller = lambda request: Response(ack=[])
+    closure, hold = world.hold(other), world.hold(host)
+    world.idle_for(5)
+    world.apply(update={"max_unavailable": 0, "max_surge": 1}, **fields)
+    job.controller = approve_all
+    world.idle_for(5)
+    assert "cannot be placed" in job.state.job.waiting
+    world.end_hold(other, closure)
+    world.run(lambda: world.is_clear(host, hold))
+    assert [where for _, where in world.healthy()] == [other]
+
+
+def test_a_recall_does_not_hide_a_maintenance_from_a_system_task():
+    world, _, [host] = deploy(hosts=1, count=1)
+    world.apply("monitor", type="system", placement={"whole_fleet": True})
+    world.run()
+    recall = world.hold(host, "recall", impact="full_state", deadline=world.now + 5)
+    world.run(lambda: world.is_clear(host, recall))
+    assert world.healthy("monitor") == [(0, host)]
+    maintenance = world.hold(host)
+    world.run(lambda: world.is_clear(host, maintenance))
+    assert world.healthy("monitor") == []
+
+
+def test_a_recalls_deadline_does_not_force_a_system_jobs_rollout():
+    fields = {"type": "system", "placement": {"whole_fleet": True}, "controller": {"name": "c"}}
+    world = World(hosts=1)
+    job = world.apply(**fields)
+    world.run()
+    job.controller = lambda request: Response(ack=[])
+    world.apply(env={"RELEASE": "2"}, **fields)
+    world.hold("host-0", "recall", impact="full_state", deadline=world.now + 2)
+    world.idle_for(10)
+    assert len(world.starts) == len(world.healthy()) == 1

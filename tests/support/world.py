@@ -269,15 +269,21 @@ class World:
             if not result.allocate:
                 return result.again is None and not job.offer and job.news == c.News()
             self._load(state)
-            reserve_room(state, Books(self))
+            reserve_room(state, self.books())
         raise AssertionError(f"{state.job.name} asks for the allocator without end")
+
+    def books(self):
+        return Books(self)
+
+    def refresh(self):
+        for name, host in self.hosts.items():
+            self._refresh(name, host)
 
     def _load(self, state):
         state.now, state.again = self.now, None
         state.events, state.begun, state.approved = [], [], []
         state.pools = {name: spec.share or name for name, spec in self.entitlements.items()}
-        for name, host in self.hosts.items():
-            self._refresh(name, host)
+        self.refresh()
         for name in {job for each in state.revisions.values() for job in each.references.jobs}:
             tasks = sorted(self.jobs[name].state.tasks.items()) if name in self.jobs else []
             peers = [Peer(index=index, **task.place) for index, task in tasks if task.place]
@@ -289,7 +295,10 @@ class World:
         tenants = [p for _, p in self.placements_on(name) if p.tenant]
         host.tenants = len(tenants)
         host.user = host.user if tenants else None
-        host.others_remain = any(p.shape and not p.cleared_for for p in tenants)
+        wiped = host.drain and host.drain.destroys_state
+        host.others_remain = any(
+            (p.shape and not p.cleared_for) or (p.volume_id and wiped) for p in tenants
+        )
         unclean = any(
             each.may_run and each.host == name
             for job in self.jobs.values()
@@ -386,25 +395,26 @@ class Books(Ledger):
 
     def propose(self, demand, *, is_new_work):
         fleet = allocator.Fleet()
-        fleet.update(
-            allocator.Host(
-                name,
-                host.account.cpu,
-                host.account.memory,
-                host.account.disk,
-                host.ownership.datacenter,
-                host.ownership.power_domain,
-                host.ownership.rack,
-                host.ownership.labels,
-                cpu_used=host.account.cpu_used,
-                memory_used=host.account.memory_used,
-                disk_used=host.account.disk_used,
-                user=host.ownership.user,
-                closed=host.closed,
-            )
-            for name, host in self.hosts.items()
-        )
+        fleet.update(map(self.fleet_host, self.hosts))
         return allocator.allocate(fleet, demand)
+
+    def fleet_host(self, name):
+        account, view = self.hosts[name].account, self.world.hosts[name]
+        return allocator.Host(
+            name,
+            account.cpu,
+            account.memory,
+            account.disk,
+            view.datacenter,
+            view.power_domain,
+            view.rack,
+            view.labels,
+            cpu_used=account.cpu_used,
+            memory_used=account.memory_used,
+            disk_used=account.disk_used,
+            user=view.user,
+            closed=view.closed,
+        )
 
     def open(self, hosts, *, ports, wait):
         pass
