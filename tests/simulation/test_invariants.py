@@ -1,35 +1,73 @@
-"""The invariants under random changes and faults. See tests/support/simulation.py."""
+"""The invariants under random changes and faults, and proof that their checks can fail."""
+
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from opentwine.planning import failover, maintenance, profiles
 from opentwine.planning.gate import approval, negotiation
-from support.simulation import run_seed
+from simulation.run import run_seed
 
-SEEDS_PER_TEST = 25
+SEEDS_PER_TEST = 100
+CAUSES = ("rollout", "scale", "restart", "failure", "maintenance", "profile", "rebalance")
+MUST_HAPPEN = {
+    *(f"stop approved for {cause}" for cause in CAUSES),
+    *("healthy task stopped", "stop forced for maintenance", "stop forced for recall"),
+    *("host lost", "step under the brake", "host maintained"),
+    *("host switched", "host cleared", "host drained for a profile", "switch failed"),
+    *("host offered", "loan.began", "recall completed", "recall for a waiting task"),
+}
 
 
-@pytest.mark.parametrize("first", range(0, 300, SEEDS_PER_TEST))
-def test_invariants_hold_and_every_job_converges(first):
-    runs = [run_seed(seed) for seed in range(first, first + SEEDS_PER_TEST)]
-    assert sum(run.checked_stops for run in runs) > 0
+@pytest.mark.parametrize("first", [0, SEEDS_PER_TEST])
+def test_invariants_hold_and_all_work_converges(first):
+    seen = sum((run_seed(seed).seen for seed in range(first, first + SEEDS_PER_TEST)), Counter())
+    assert MUST_HAPPEN - seen.keys() == set()
 
 
 def test_a_seed_gives_the_same_run_each_time():
     first, second = run_seed(7), run_seed(7)
-    assert first.world.starts == second.world.starts
-    assert first.world.now == second.world.now
+    assert (first.starts, first.now, first.seen) == (second.starts, second.now, second.seen)
 
 
-def test_a_broken_budget_is_caught_and_its_seed_named(monkeypatch):
-    monkeypatch.setattr(approval, "limit_for", lambda state, op: state.max_unavailable + 1)
-    with pytest.raises(AssertionError, match=r"the budget of \d+ is broken") as caught:
+def switching_at_once(steps, host, carry_on=profiles._carry_on):
+    carry_on(steps, replace(host, emptied=True))
+
+
+def without_a_brake(silent, judge=failover.judge, **limits):
+    return judge(silent, **limits | {"brake_share": 1})
+
+
+def handing_over_at_once(turn, host, rules):
+    turn.become("away", rules.now)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "broken", "finding"),
+    [
+        (
+            approval,
+            "limit_for",
+            lambda state, _: state.max_unavailable + 1,
+            "budget of . is broken",
+        ),
+        (
+            negotiation,
+            "_acknowledged",
+            lambda s, _: (approval.ready(s), 0),
+            "without its controller",
+        ),
+        (approval, "enforce_deadlines", lambda state: None, "outstayed the recall"),
+        (maintenance, "_draining", handing_over_at_once, "was handed over with|was wiped with"),
+        (maintenance, "pinned_domain", lambda turns, hosts: None, "two fault domains"),
+        (profiles, "_carry_on", switching_at_once, "was switched under"),
+        (failover, "judge", without_a_brake, "through the brake"),
+    ],
+)
+def test_a_planner_that_is_broken_on_purpose_is_caught(monkeypatch, module, name, broken, finding):
+    monkeypatch.setattr(module, name, broken)
+    with pytest.raises(AssertionError, match=finding) as caught:
         for seed in range(100):
             run_seed(seed)
-    assert f"simulation.py {seed} {seed}" in caught.value.__notes__[0]
-
-
-def test_a_gate_that_ignores_the_controller_is_caught(monkeypatch):
-    monkeypatch.setattr(negotiation, "_acknowledged", lambda state, _: (approval.ready(state), 0))
-    with pytest.raises(AssertionError, match="approved without its controller"):
-        for seed in range(100):
-            run_seed(seed)
+    assert f"scripts/simulate {seed}" in caught.value.__notes__[0]

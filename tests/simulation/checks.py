@@ -1,0 +1,78 @@
+"""The invariants of the gate and the allocator, judged by what really runs on the hosts."""
+
+from collections import Counter
+
+from opentwine.schemas.units import share_of
+
+
+def check_round(region, job, given, before):
+    """Judges what a round let through by what really ran on the hosts."""
+    state, name = job.state, job.state.job.name
+    assert state.job.waiting or not state.pending(), "something waits and does not say why"
+    answer = given.news.answer.response if given.news.answer else None
+    consented = {*answer.ack, *(answer.actions or ())} if answer else set()
+    for op in state.approved:
+        if state.spec.controller and op.gated and not op.forced:
+            assert state.operation_id(op) in consented, "approved without its controller"
+        assert not op.forced or op.deadline, "forced without a deadline"
+        region.seen[f"stop {'forced' if op.forced else 'approved'} for {op.cause}"] += (
+            op.kind != "start"
+        )
+    if state.spec.type != "service":
+        return
+    serving = {
+        slot[1]
+        for machine in region.machines.values()
+        for slot, process in machine.running()
+        if slot[0] == name
+        and process.healthy
+        and machine.reachable
+        and process.generation == getattr(before.get(slot[1]), "generation", None)
+        and before[slot[1]].serving
+    }
+    regular = {task.index for task in state.regular() if task.has_run}
+    struck = {
+        index
+        for index in serving & regular
+        if not state.tasks[index].serving
+        or state.tasks[index].generation != before[index].generation
+    }
+    assert struck <= {op.index for op in state.approved}, "stopped outside the gate"
+    forced = {op.index for op in state.approved if op.forced}
+    if struck - forced:
+        region.seen["healthy task stopped"] += 1
+        down = (regular - serving) | (struck - forced)
+        limit = max(1, share_of(state.spec.update.max_unavailable, state.job.count))
+        assert len(down) <= limit, f"the budget of {limit} is broken: {sorted(down)} are down"
+
+
+def check_hosts(region, may_lose_data):
+    holders = Counter()
+    for name, machine in region.machines.items():
+        running = list(machine.running())
+        placements = [placement for _, placement in region.placements_on(name)]
+        assert sum(each.cpu for each in placements) <= machine.cpu, f"{name} is over-committed"
+        assert sum(p.spec.resources.cpu_milli for _, p in running) <= machine.cpu
+        ports = [port for _, process in running for port in process.ports.values()]
+        assert len(ports) == len(set(ports)), f"a port is used twice on {name}"
+        pools = {region.pool_of(p) for p in placements if p.tenant}
+        pools |= {region.pool_of(p.spec) for _, p in running if p.spec.type != "system"}
+        assert len(pools) <= 1, f"{name} has two owners"
+        for slot, process in running:
+            if process.spec.waits_for_fence or (machine.reachable and process.state == "running"):
+                holders[slot] += 1
+        _check_cleared(region, name, running)
+    assert max(holders.values(), default=0) <= 1, f"two holders of one slot: {holders}"
+    for pool, spec in region.entitlements.items():
+        used = sum(pool in (host.owner, host.lent_to) for host in region.ownership.values())
+        assert spec.quota.hosts is None or used <= spec.quota.hosts, f"{pool} passed its quota"
+    for name, index, host in region.deleted_volumes:
+        assert {name, (name, index)} & may_lose_data, f"{name}.{index} lost data on {host}"
+
+
+def _check_cleared(region, host, running):
+    for job, placement in region.placements_on(host):
+        op = job.state.operations.get(placement.index)
+        stays = not placement.tenant or (op and op.state == "left")
+        if placement.cleared_for and not stays:
+            assert (job.state.job.name, placement.index) not in dict(running), "cleared too soon"
