@@ -40,4 +40,23 @@ def prune(tx: Transaction, settings: Settings) -> bool:
         )
         for table, expired in _EXPIRED.items()
     ]
-    return BATCH in deleted
+    return BATCH in (*deleted, _prune_loans(tx, settings))
+
+
+def _prune_loans(tx: Transaction, settings: Settings) -> int:
+    """Their hours stay in the entitlements' totals."""
+    return int(
+        tx.value(
+            """WITH gone AS (DELETE FROM loans WHERE id IN (SELECT id FROM loans
+                WHERE ended_at < %(before)s AND hold IS NULL LIMIT %(batch)s)
+                RETURNING lender, borrower, ended_at - started_at AS seconds),
+            totals AS (SELECT party, sum(lent) AS lent, sum(borrowed) AS borrowed FROM gone,
+                LATERAL (VALUES (lender, seconds, 0), (borrower, 0, seconds))
+                    sides(party, lent, borrowed) GROUP BY party),
+            kept AS (UPDATE host_time h SET lent = h.lent + t.lent,
+                borrowed = h.borrowed + t.borrowed FROM totals t WHERE h.entitlement = t.party)
+            SELECT count(*) FROM gone""",
+            before=tx.now - settings.keep_events,
+            batch=BATCH,
+        )
+    )

@@ -84,3 +84,6 @@ class HostTime(SQLModel, table=True):
     seconds: float = c.real()
     hosts: int = c.number()
     as_of: float = c.real()
+    # Seconds of the loans whose rows have been deleted.
+    lent: float = c.real()
+    borrowed: float = c.real()

@@ -34,10 +34,15 @@ def why_job_is_held(tx: Transaction, job: str) -> str:
     return _PAUSED if paused else ""
 
 
+def why_fleet_is_held(tx: Transaction) -> str:
+    """Empty if a host can be trusted to be empty when the database says so."""
+    unknown = tx.value(f"SELECT {_IS_PAUSED} OR EXISTS (SELECT FROM strays)")
+    return "it waits until the fleet is accounted for; see `tw recovery status`" if unknown else ""
+
+
 def require_known_fleet(tx: Transaction) -> None:
-    """For work that trusts a host to be empty when the database says so."""
-    if tx.value(f"SELECT {_IS_PAUSED} OR EXISTS (SELECT FROM strays)"):
-        raise Unavailable("it waits until the fleet is accounted for; see `tw recovery status`")
+    if why := why_fleet_is_held(tx):
+        raise Unavailable(why)
 
 
 def ask_for_full_heartbeats(tx: Transaction, names: Collection[str] | None = None) -> None:

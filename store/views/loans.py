@@ -5,12 +5,13 @@ from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.pools import HostHours, LoanView
 from ..database import Transaction
+from ..recovery import holding
 from .paging import Page, Where, select, select_page
 
 _LOANS = """SELECT id, host, lender, borrower, started_at, ended_at, recalled_at, deadline, reason,
     CASE WHEN hold IS NOT NULL THEN 'recalled' WHEN ended_at IS NULL THEN 'lent' ELSE 'ended' END
         AS state FROM loans"""
-_HOURS_ON_LOAN = "coalesce(sum(coalesce(ended_at, %(now)s) - started_at), 0) / 3600"
+_ON_LOAN = "coalesce(sum(coalesce(ended_at, %(now)s) - started_at), 0)"
 
 
 def list_loans(
@@ -27,17 +28,22 @@ def list_loans(
         raise NotFound(f"there is no entitlement {entitlement}")
     where = Where(party=entitlement).when(True, "%(party)s IN (lender, borrower)")
     where.given("id < {}", after)
-    return select_page(tx, LoanView, _LOANS, where, "id DESC", limit, lambda loan: str(loan.id))
+    page = select_page(tx, LoanView, _LOANS, where, "id DESC", limit, lambda loan: str(loan.id))
+    if held := holding.why_fleet_is_held(tx):
+        for loan in page.items:
+            loan.reason += f"; {held}" if loan.state == "recalled" else ""
+    return page
 
 
 def host_hours(tx: Transaction, entitlement: str) -> HostHours:
     return select(
         tx,
         HostHours,
-        f"""SELECT coalesce((SELECT (seconds + hosts * (%(now)s - as_of)) / 3600 FROM host_time
-            WHERE entitlement = %(name)s), 0) AS held,
-        (SELECT {_HOURS_ON_LOAN} FROM loans WHERE lender = %(name)s) AS lent,
-        (SELECT {_HOURS_ON_LOAN} FROM loans WHERE borrower = %(name)s) AS borrowed""",
+        f"""SELECT coalesce(sum(seconds + hosts * (%(now)s - as_of)), 0) / 3600 AS held,
+        (coalesce(sum(lent), 0) + (SELECT {_ON_LOAN} FROM loans WHERE lender = %(name)s))
+            / 3600 AS lent,
+        (coalesce(sum(borrowed), 0) + (SELECT {_ON_LOAN} FROM loans WHERE borrower = %(name)s))
+            / 3600 AS borrowed FROM host_time WHERE entitlement = %(name)s""",
         name=entitlement,
         now=tx.now,
     )[0]

@@ -2,6 +2,7 @@
 
 from opentwine.schemas.settings import Settings
 from opentwine.store import retention
+from opentwine.store.views.loans import host_hours
 
 SETTINGS = Settings(database_url="", keep_events="10d", keep_history="2d")
 DAY = 86_400
@@ -50,3 +51,19 @@ def test_a_backlog_is_deleted_in_batches(database):
     database.run(lambda tx: tx.insert("events", backlog))
     assert [database.run(retention.prune, SETTINGS) for _ in range(2)] == [True, False]
     assert database.run(lambda tx: tx.value("SELECT count(*) FROM events")) == 0
+
+
+def test_old_loans_go_and_their_hours_stay(database):
+    def hours(tx):
+        return [round(host_hours(tx, "a").lent), round(host_hours(tx, "b").borrowed)]
+
+    with database.transaction() as tx:
+        tx.insert("host_time", [{"entitlement": "a"}, {"entitlement": "b"}])
+        for lender, days_ago in (("a", 30), ("a", 20), (None, 20), ("a", 1)):
+            ended = tx.now - days_ago * DAY
+            loan = {"host": "h", "lender": lender, "borrower": "b", "ended_at": ended}
+            tx.insert("loans", [loan | {"started_at": ended - 3600}])
+        assert hours(tx) == [3, 4]
+    database.run(retention.prune, SETTINGS)
+    assert database.run(hours) == [3, 4]
+    assert database.run(lambda tx: tx.value("SELECT count(*) FROM loans")) == 1

@@ -234,6 +234,8 @@ def _create_tables() -> None:
         sa.Column("seconds", sa.Double(), server_default=sa.text("0"), nullable=False),
         sa.Column("hosts", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("as_of", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("lent", sa.Double(), server_default=sa.text("0"), nullable=False),
+        sa.Column("borrowed", sa.Double(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("entitlement"),
     )
     op.create_table(
