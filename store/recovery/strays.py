@@ -118,8 +118,9 @@ def _refresh(tx: Transaction, keys: Sequence[Key]) -> None:
 def forget_fenced(tx: Transaction) -> None:
     """An operator has vouched that nothing runs on their hosts."""
     rows = tx.rows(
-        "SELECT s.* FROM strays s JOIN hosts h ON h.name = s.host "
-        "WHERE h.fenced OR h.state = 'retired'"
+        # Not a join, which PostgreSQL would begin by reading every host. This runs each second.
+        "SELECT * FROM strays s "
+        "WHERE (SELECT fenced OR state = 'retired' FROM hosts WHERE name = s.host)"
     )
     remove(tx, [key_of(row) for row in rows])
 

@@ -18,6 +18,7 @@ _STATE = """CASE WHEN closed = '' OR state IN ('lost', 'retired') THEN state ELS
     WHERE holds.host = hosts.name AND cause = 'maintenance' AND phase != 'ended'
         AND (phase = 'handed_over' OR (phase = 'draining' AND hosts.state != 'suspect'))
     ORDER BY phase = 'draining', m.drain LIMIT 1), state) END"""
+_SHOWN_FOR_HOLDS = ("draining", "drained", "maintenance")
 _COLUMNS = f"""name, datacenter, power_domain, rack, {_STATE} AS state,
     owner AS entitlement, profile, lent_to,
     closed, fenced, kind, address, type, cpu, cpu_used, memory, memory_used, disk, disk_used,
@@ -62,6 +63,9 @@ def list_hosts(
     }
     for column, value in equal.items():
         where.given(f"{column} = {{}}", value)
+    # Implied by the above, but these can use an index.
+    where.when(state in _SHOWN_FOR_HOLDS, "name IN (SELECT host FROM holds WHERE phase != 'ended')")
+    where.when(state not in (None, "healthy", *_SHOWN_FOR_HOLDS), "state != 'healthy'")
     where.when(free, "owner IS NULL AND lent_to IS NULL")
     query = f"SELECT {_COLUMNS} FROM hosts"
     return select_page(tx, HostView, query, where, "name", limit, lambda host: host.name)
