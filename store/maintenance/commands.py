@@ -1,4 +1,4 @@
-"""What operators do to maintenances and drains."""
+"""What operators do to maintenances."""
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -12,13 +12,12 @@ from ...schemas.maintenance import MaintenanceSpec, parse_deadline
 from ...schemas.maintenance_steps import KIND
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
-from ...schemas.views.maintenance import DrainHosts, Extend, MaintenancePlan
+from ...schemas.views.maintenance import Extend, MaintenancePlan
 from ..database import Transaction
-from ..pooling import profile_failures
 from . import record
 from .progress import Look
 
-_OPEN = ("waiting", *UNDER_WAY, *FLAGGED)
+OPEN = ("waiting", *UNDER_WAY, *FLAGGED)
 # What a maintenance that has begun can still take from its file.
 _ADJUSTABLE = {"deadline", "duration", "max_parallel"}
 
@@ -49,7 +48,7 @@ def check(tx: Transaction, caller: Caller, spec: MaintenanceSpec) -> Maintenance
         if present.began_at:
             return plan
     record.admitted_hosts(tx, spec)
-    _deadline(tx, spec.deadline, _start(tx, spec))
+    deadline_at(tx, spec.deadline, _start(tx, spec))
     return plan
 
 
@@ -57,7 +56,7 @@ def _start(tx: Transaction, spec: MaintenanceSpec) -> float:
     return max(spec.start.timestamp(), tx.now) if spec.start else tx.now
 
 
-def _deadline(tx: Transaction, deadline: float | datetime | None, start: float) -> float | None:
+def deadline_at(tx: Transaction, deadline: float | datetime | None, start: float) -> float | None:
     if not isinstance(deadline, datetime):
         return None if deadline is None else start + deadline
     if deadline.timestamp() < tx.now:
@@ -79,19 +78,19 @@ def apply(
     if row and row.began_at and row.ended_at is None:
         changed = {change.path for change in plan.changes}
         if "deadline" in changed:
-            row.deadline = _deadline(tx, spec.deadline, row.starts_at)
+            row.deadline = deadline_at(tx, spec.deadline, row.starts_at)
         if "duration" in changed:
             row.duration = spec.duration
         row.spec = spec.document()
-        _refresh_holds(tx, row, settings)
+        refresh_holds(tx, row, settings)
     else:
-        row = _create(tx, caller, spec, settings, drain=False)
+        row = create(tx, caller, spec, settings, drain=False)
     data = {"changes": [change.model_dump() for change in plan.changes if change.path != "hosts"]}
-    _commit(Look(tx, row, settings), tx, caller, row, "applied", f"{plan.action}d", data)
+    commit(Look(tx, row, settings), tx, caller, row, "applied", f"{plan.action}d", data)
     return plan.action
 
 
-def _create(
+def create(
     tx: Transaction, caller: Caller, spec: MaintenanceSpec, settings: Settings, *, drain: bool
 ) -> Maintenance:
     """Takes the place of any earlier one of its name that is over or has not begun."""
@@ -103,7 +102,7 @@ def _create(
         author=caller.name,
         created_at=tx.now,
         starts_at=start,
-        deadline=_deadline(tx, spec.deadline, start),
+        deadline=deadline_at(tx, spec.deadline, start),
         duration=spec.duration,
     )
     row = tx.get(Maintenance, spec.name)
@@ -125,12 +124,12 @@ def _drop_waiting(tx: Transaction, row: Maintenance, settings: Settings) -> None
     record.sync_holds(tx, row, turns, record.rules_of(tx, row, settings))
 
 
-def _refresh_holds(tx: Transaction, row: Maintenance, settings: Settings) -> None:
-    turns = record.load_turns(tx, row.name, _OPEN)
+def refresh_holds(tx: Transaction, row: Maintenance, settings: Settings) -> None:
+    turns = record.load_turns(tx, row.name, OPEN)
     record.sync_holds(tx, row, turns, record.rules_of(tx, row, settings))
 
 
-def _commit(
+def commit(
     look: Look,
     tx: Transaction,
     caller: Caller,
@@ -164,7 +163,7 @@ def cancel(tx: Transaction, caller: Caller, name: str, settings: Settings) -> No
     row = _open(tx, caller, name)
     row.state = "cancelling"
     _drop_waiting(tx, row, settings)
-    _commit(Look(tx, row, settings), tx, caller, row, "cancelling", "cancelled")
+    commit(Look(tx, row, settings), tx, caller, row, "cancelling", "cancelled")
 
 
 def pause(tx: Transaction, caller: Caller, name: str, settings: Settings) -> None:
@@ -172,8 +171,8 @@ def pause(tx: Transaction, caller: Caller, name: str, settings: Settings) -> Non
     if row.state == "cancelling":
         raise Conflict(f"maintenance {name} is being cancelled")
     row.state = "paused"
-    _refresh_holds(tx, row, settings)
-    _commit(Look(tx, row, settings), tx, caller, row, "paused", "paused")
+    refresh_holds(tx, row, settings)
+    commit(Look(tx, row, settings), tx, caller, row, "paused", "paused")
 
 
 def resume(tx: Transaction, caller: Caller, name: str, settings: Settings) -> None:
@@ -185,11 +184,11 @@ def resume(tx: Transaction, caller: Caller, name: str, settings: Settings) -> No
         raise Conflict(f"maintenance {name} is {row.state}, and no host of it has failed")
     row.state, row.failures = "running" if row.began_at else "scheduled", 0
     row.progress_at = tx.now
-    _refresh_holds(tx, row, settings)
+    refresh_holds(tx, row, settings)
     for turn in failed:
         turn.tries += 1
         turn.become("returning" if turn.worked else "away", tx.now)
-    _commit(look, tx, caller, row, "resumed", "resumed")
+    commit(look, tx, caller, row, "resumed", "resumed")
 
 
 def extend(tx: Transaction, caller: Caller, name: str, wish: Extend, settings: Settings) -> None:
@@ -204,14 +203,14 @@ def extend(tx: Transaction, caller: Caller, name: str, wish: Extend, settings: S
         row.deadline = None
     elif wish.deadline is not None:
         start = max(row.deadline or row.starts_at, tx.now)
-        row.deadline = _deadline(tx, _parse_deadline(wish.deadline), start)
+        row.deadline = deadline_at(tx, read_deadline(wish.deadline), start)
         if row.deadline is not None and row.deadline <= row.starts_at:
             raise BadInput(f"the deadline must be after maintenance {name} starts")
-    _refresh_holds(tx, row, settings)
-    _commit(Look(tx, row, settings), tx, caller, row, "extended", "extended", wish.document())
+    refresh_holds(tx, row, settings)
+    commit(Look(tx, row, settings), tx, caller, row, "extended", "extended", wish.document())
 
 
-def _parse_deadline(text: str) -> float | datetime:
+def read_deadline(text: str) -> float | datetime:
     try:
         return parse_deadline(text)
     except ValueError as error:
@@ -248,7 +247,7 @@ def hand_back(
         elif turn.state == "failed":
             turn.become("away", tx.now)
     deed = f"handed back {record.name_some(names or ready)} in"
-    _commit(look, tx, caller, row, "handed_back", deed)
+    commit(look, tx, caller, row, "handed_back", deed)
 
 
 def _with_states(tx: Transaction, name: str, names: Collection[str]) -> str:
@@ -272,61 +271,3 @@ def delete(tx: Transaction, caller: Caller, name: str) -> None:
     tx.execute("DELETE FROM maintenances WHERE name = %(name)s", name=name)
     tx.execute("DELETE FROM holds WHERE owner = %(o)s AND phase = 'ended'", o=f"{KIND}/{name}")
     tx.record("maintenance.deleted", f"deleted maintenance {name}", author=caller.name)
-
-
-def drain(tx: Transaction, caller: Caller, wish: DrainHosts, settings: Settings) -> str:
-    """Returns the drain's name. Asked again for the same hosts, it is the same drain."""
-    caller.require_fleet_operator("drain a host")
-    record.lock(tx)
-    names = sorted(set(wish.hosts))
-    deadline = None if wish.deadline is None else _parse_deadline(wish.deadline)
-    same = tx.value(
-        """SELECT name FROM maintenances m WHERE drain AND ended_at IS NULL AND state = 'running'
-        AND spec ->> 'impact' = %(impact)s AND %(names)s::text[] = ARRAY(
-            SELECT host FROM maintenance_hosts WHERE maintenance = m.name
-            AND state IN ('draining', 'away') ORDER BY host COLLATE "C")""",
-        names=names,
-        impact=wish.impact,
-    )
-    if same:
-        row = record.require(tx, same)
-        if deadline is not None:
-            row.deadline = _deadline(tx, deadline, tx.now)
-            _refresh_holds(tx, row, settings)
-    else:
-        last = tx.value(
-            "SELECT max(substring(name FROM '^drain-([0-9]{1,15})$')::bigint) FROM maintenances"
-        )
-        spec = MaintenanceSpec.model_validate(
-            wish.document()
-            | {"name": f"drain-{(last or 0) + 1}", "hosts": names, "max_parallel": len(names)}
-        )
-        row = _create(tx, caller, spec, settings, drain=True)
-    deed = f"asked to drain {record.name_some(names)} as"
-    _commit(Look(tx, row, settings), tx, caller, row, "drain", deed)
-    return row.name
-
-
-def undrain(tx: Transaction, caller: Caller, names: Collection[str], settings: Settings) -> None:
-    """Ends every drain of these hosts, and takes back those set aside. Other holds stay."""
-    caller.require_fleet_operator("undrain a host")
-    record.lock(tx)
-    known = tx.values("SELECT name FROM hosts WHERE name = ANY(%(names)s)", names=list(names))
-    if unknown := set(names) - set(known):
-        raise BadInput(f"there is no host {record.name_some(unknown)}")
-    profile_failures.take_back(tx, names, caller.name)
-    for name, drained in tx.tuples(
-        "SELECT name, array_agg(host) FROM maintenances m JOIN maintenance_hosts t ON "
-        "t.maintenance = name WHERE drain AND host = ANY(%(names)s) AND t.state = ANY(%(open)s) "
-        "GROUP BY name ORDER BY name",
-        names=list(names),
-        open=list(_OPEN),
-    ):
-        row, wanted = record.require(tx, name), set(drained)
-        look = Look(tx, row, settings)
-        for turn in look.turns:
-            if turn.host in wanted:
-                turn.worked = True
-                if turn.state != "away":
-                    turn.become("cancelled", tx.now)
-        _commit(look, tx, caller, row, "undrain", f"undrained {record.name_some(wanted)} in")

@@ -7,6 +7,7 @@ from ...schemas.errors import Conflict
 from ..database import Transaction
 from ..fleet import health, hosts
 from ..gate.ledger import Ledger
+from ..recovery import holding
 from . import record, sight
 
 
@@ -17,6 +18,8 @@ def retire_host(tx: Transaction, caller: Caller, name: str) -> None:
     host = hosts.require_host(tx, name, lock=True)
     if host.state == "retired":
         return
+    if not host.fenced and (why := holding.why_fleet_is_held(tx)):
+        raise Conflict(f"{name} may run tasks that the database does not know, so {why}")
     for volume in sight.volumes_on(tx, [name]):
         if not volume.movable:
             raise Conflict(f"{name} cannot be retired: {volume.advice}")

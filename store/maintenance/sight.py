@@ -12,6 +12,7 @@ from ...schemas.maintenance_steps import KIND
 from ...schemas.units import share_of
 from ..database import Transaction
 from ..gate.job_state import load_revisions
+from ..recovery import holding
 
 # For the slot `t`. A task on a host without an agent has no attempt.
 _HEALTHY = """(t.serving AND (SELECT state FROM hosts WHERE name = t.host) = 'healthy'
@@ -121,6 +122,9 @@ def _find_obstacles(
         sights[host].remaining += 1
         worst[host] = min(worst.get(host, (rank, sentence)), (rank, sentence))
 
+    if why := sights and holding.why_fleet_is_held(tx):
+        for host in sights:
+            obstruct(host, -1, why)
     stuck = {(v.host, v.job, v.index): v for v in volumes if rules.destroys_state and not v.movable}
     for slot in tx.rows(
         """SELECT p.host, p.job, p.index, p.tenant, p.volume_id != 0 AND p.tenant AS has_volume,

@@ -1,5 +1,7 @@
 """Maintenances. What they wait for names jobs, so a team's token is not told that."""
 
+from collections.abc import Sequence
+
 from ...planning.maintenance import OVER, Turn
 from ...schemas.access import Caller
 from ...schemas.settings import Settings
@@ -7,6 +9,7 @@ from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.maintenance import HostTurn, MaintenanceStatus, MaintenanceView
 from ..database import Transaction
 from ..maintenance import record, sight
+from ..recovery import holding
 from .paging import Page, Where, select, select_page
 
 _COLUMNS = """name, state, reason, needs_person, drain, domain, author, starts_at, deadline,
@@ -30,9 +33,18 @@ def list_maintenances(
     where.when(open_only, "ended_at IS NULL")
     query = f"SELECT {_COLUMNS} FROM maintenances"
     page = select_page(tx, MaintenanceView, query, where, "name", limit, lambda each: each.name)
-    for each in page.items if caller.entitlement else ():
-        each.reason = ""
+    _amend_reasons(tx, caller, page.items)
     return page
+
+
+def _amend_reasons(tx: Transaction, caller: Caller, views: Sequence[MaintenanceView]) -> None:
+    # While it is held nothing looks at it, so what it last waited for is out of date.
+    held = holding.why_fleet_is_held(tx)
+    for each in views:
+        if caller.entitlement:
+            each.reason = ""
+        elif held and each.ended_at is None:
+            each.reason = held
 
 
 def maintenance_status(
@@ -51,8 +63,8 @@ def maintenance_status(
         over=list(OVER),
         most=DEFAULT_PAGE,
     )
+    _amend_reasons(tx, caller, [status])
     if caller.entitlement:
-        status.reason = ""
         status.hosts = [turn.model_copy(update={"reason": ""}) for turn in status.hosts]
     elif waiting := [turn for turn in status.hosts if turn.state == "waiting"]:
         sights, _ = sight.survey(tx, [Turn(turn.host) for turn in waiting], rules)

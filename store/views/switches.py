@@ -2,6 +2,7 @@
 
 from ..database import Transaction
 from ..pooling import profile_failures, switches
+from ..recovery import holding
 
 
 def of_pool(tx: Transaction, pool: str) -> str:
@@ -18,7 +19,7 @@ def of_pool(tx: Transaction, pool: str) -> str:
     if not behind:
         return ""
     how_many = "1 host has" if len(behind) == 1 else f"{len(behind):,} hosts have"
-    doing = of_host(tx, behind[0]) or "waits for its turn"
+    doing = holding.why_fleet_is_held(tx) or of_host(tx, behind[0]) or "waits for its turn"
     return f"{how_many} yet to be given {target.title}; {behind[0]}: {doing}"
 
 

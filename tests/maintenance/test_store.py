@@ -18,7 +18,7 @@ from opentwine.store import job_commands, rollouts
 from opentwine.store.fleet import health, hosts
 from opentwine.store.gate import rounds
 from opentwine.store.gate.fleet_cache import FleetCache
-from opentwine.store.maintenance import commands, forecast, progress, retirement
+from opentwine.store.maintenance import commands, drains, forecast, progress, retirement
 from opentwine.store.pooling import pools
 from opentwine.store.views import hosts as host_views
 from opentwine.store.views import maintenance as views
@@ -93,7 +93,7 @@ class Region:
         return self.run(forecast.plan_maintenance, SYSTEM, spec)
 
     def drain(self, *names, **fields):
-        return self.command(commands.drain, DrainHosts(hosts=names, **fields))
+        return self.command(drains.drain, DrainHosts(hosts=names, **fields))
 
     def done(self, name, *names):
         self.command(commands.hand_back, name, names)
@@ -151,7 +151,7 @@ def test_ending_one_of_two_holds_on_a_host_leaves_the_other(region):
     assert region.serving("db") == []
 
     region.apply("again", "a1")
-    region.command(commands.undrain, ["a1"])
+    region.command(drains.undrain, ["a1"])
     assert (region.host("a1").state, region.serving("db")) == ("maintenance", [])
     region.command(commands.cancel, "again")
     assert (region.host("a1").state, region.serving("db")) == ("healthy", ["a1"])

@@ -10,7 +10,7 @@ from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.pool import ProfileSpec
 from opentwine.store import job_commands
 from opentwine.store.fleet import health, heartbeats, hosts
-from opentwine.store.maintenance.commands import undrain
+from opentwine.store.maintenance.drains import undrain
 from opentwine.store.pooling import pools
 from opentwine.store.views.pools import profile_status
 

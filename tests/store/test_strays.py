@@ -6,11 +6,14 @@ from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.agent_api import Heartbeat
 from opentwine.schemas.control import RoundInput
 from opentwine.schemas.errors import BadInput, Conflict, Unavailable
+from opentwine.schemas.views.maintenance import DrainHosts
 from opentwine.schemas.views.recovery import StrayChoice
 from opentwine.store import discovery, job_commands, wakes
 from opentwine.store.fleet import health, heartbeats
 from opentwine.store.gate import rounds
+from opentwine.store.maintenance import drains, retirement
 from opentwine.store.recovery import adoption, pause, strays
+from opentwine.store.views.maintenance import maintenance_status
 from support.bare_region import BareRegion
 
 TASK = {"command": ["run"], "resources": {"cpu": 1}}
@@ -139,3 +142,13 @@ def test_the_pause_waits_for_every_host_and_for_a_word_on_old_work(region):
 def test_a_workflow_of_a_job_that_the_database_lacks_ends(region):
     assert one_round(region, "forgotten").again is None
     assert not region.sql("SELECT key FROM wakes WHERE key = 'forgotten'")
+
+
+def test_a_host_with_a_stray_is_neither_called_drained_nor_retired(region):
+    report(region, "a", 0)
+    name = region.run(drains.drain, SYSTEM, DrainHosts(hosts=["a"]), region.settings)
+    status = region.run(maintenance_status, SYSTEM, name, region.settings)
+    assert [turn.state for turn in status.hosts] == ["draining"]
+    assert "tw recovery status" in status.reason
+    with pytest.raises(Conflict, match="tw recovery status"):
+        region.run(retirement.retire_host, SYSTEM, "a")

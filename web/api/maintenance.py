@@ -11,7 +11,7 @@ from ...schemas.views import maintenance as m
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
 from ...schemas.views.hosts import HostStatus
 from ...store.database import Transaction
-from ...store.maintenance import commands, retirement
+from ...store.maintenance import commands, drains, retirement
 from ...store.views import hosts
 from ...store.views import maintenance as views
 from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
@@ -96,7 +96,7 @@ async def hand_back_hosts(
 @router.post("/drain")
 async def drain_hosts(session: SessionDep, body: m.DrainHosts) -> m.MaintenanceStatus:
     """Empties hosts, all at once, and holds them until they are undrained."""
-    name = await session.change(commands.drain, body, session.services.settings)
+    name = await session.change(drains.drain, body, session.services.settings)
     return await maintenance_status(session, name)
 
 
@@ -107,7 +107,7 @@ async def undrain_hosts(session: SessionDep, body: m.SomeHosts) -> list[HostStat
     def statuses(tx: Transaction, caller: Caller) -> list[HostStatus]:
         return [hosts.host_status(tx, caller, name) for name in dict.fromkeys(body.hosts)]
 
-    await session.change(commands.undrain, body.hosts, session.services.settings)
+    await session.change(drains.undrain, body.hosts, session.services.settings)
     return await session.read(statuses)
 
 

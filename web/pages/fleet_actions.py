@@ -6,7 +6,7 @@ from fastapi import Form, Response
 
 from ...schemas.views.maintenance import DrainHosts
 from ...store.fleet import health
-from ...store.maintenance import commands
+from ...store.maintenance import commands, drains
 from ...store.views import hosts, maintenance
 from ..api.common import NamePath
 from .visit import Visit, VisitDep, go_to, page_router
@@ -55,9 +55,9 @@ async def act_on_host(
     settings = visit.services.settings
     if verb == "drain":
         wish = DrainHosts(hosts=[name], deadline=deadline.strip() or None)
-        return go_to(f"/maintenance/{await visit.change(commands.drain, wish, settings)}")
+        return go_to(f"/maintenance/{await visit.change(drains.drain, wish, settings)}")
     if verb == "undrain":
-        await visit.change(commands.undrain, [name], settings)
+        await visit.change(drains.undrain, [name], settings)
     else:
         await visit.change(health.fence, name)
     return go_to(f"/hosts/{name}")
