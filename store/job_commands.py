@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..planning.gate.rollout import reverts_on_failure
 from ..schemas.access import Caller
 from ..schemas.errors import BadInput, Conflict, NotFound
 from ..schemas.job import MAX_COUNT
@@ -146,8 +147,7 @@ def abort(tx: Transaction, caller: Caller, name: str) -> None:
     """Fails the rollout, which is then reverted if its spec says so."""
     job = _running_job(tx, caller, name)
     rollout = _open_rollout(tx, job)
-    reverts = spec_of(tx, job).update.auto_revert and not rollout.is_revert
-    if reverts and job.stable_revision not in (None, job.revision):
+    if reverts_on_failure(spec_of(tx, job), job.revision, job.stable_revision, rollout.is_revert):
         rollout.state = "reverting"
     else:
         rollout.state, rollout.ended_at = "failed", tx.now

@@ -1,5 +1,6 @@
 """Finding a job on a caller's behalf."""
 
+from ..planning.gate.state import generation_after
 from ..schemas.access import Caller
 from ..schemas.errors import NotFound
 from ..schemas.job import JobSpec
@@ -33,7 +34,7 @@ def spec_of(tx: Transaction, job: Job) -> JobSpec:
 
 
 def next_generation(tx: Transaction, job: Job) -> int:
-    job.generation = max(job.generation + 1, int(tx.now * 1000))
+    job.generation = generation_after(job.generation, tx.now)
     return job.generation
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ...schemas.job import JobSpec
 from ...schemas.units import format_duration, share_of
 from .progress import overdue
 from .records import Host, Task
@@ -83,12 +84,15 @@ def misplaced(state: JobState) -> set[int]:
     return found
 
 
+def reverts_on_failure(spec: JobSpec, revision: int, stable: int | None, is_revert: bool) -> bool:
+    return spec.update.auto_revert and not is_revert and stable not in (None, revision)
+
+
 def fail(state: JobState, reason: str) -> None:
-    rollout, stable = state.rollout, state.job.stable_revision
+    rollout, job = state.rollout, state.job
     if rollout is None or not state.rolling_out:
         return
-    reverts = state.spec.update.auto_revert and not rollout.is_revert
-    if reverts and stable not in (None, state.job.revision):
+    if reverts_on_failure(state.spec, job.revision, job.stable_revision, rollout.is_revert):
         rollout.state = "reverting"
     else:
         rollout.state, rollout.ended_at = "failed", state.now

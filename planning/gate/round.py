@@ -33,10 +33,11 @@ def run_round(state: JobState, given: RoundInput) -> RoundResult:
         stamp_inputs(state)
     rollout.judge_success(state)
 
-    result = RoundResult(allocate=bool(room.wanting_room(state)))
+    wanting = room.wanting_room(state)
+    result = RoundResult(allocate=bool(wanting))
     if state.spec.controller:
         # What the allocator is about to make ready belongs in the same offer.
-        incomplete = any(not op.no_room and op.gated for op in room.wanting_room(state))
+        incomplete = any(not op.no_room and op.gated for op in wanting)
         result.offer = _offer(state, calling=given.calling or incomplete)
     else:
         state.ended, state.job.offer, state.job.controller_fault = [], None, ""

@@ -146,8 +146,7 @@ class JobState:
         return not self.holds_volume(task) or (self.spec_of(task).movable and self.spec.movable)
 
     def next_generation(self) -> int:
-        # Tied to the clock, so that a database restored from a backup reuses no number.
-        self.job.generation = max(self.job.generation + 1, int(self.now * 1000))
+        self.job.generation = generation_after(self.job.generation, self.now)
         return self.job.generation
 
     def new_operation(self, task: Task, kind: Kind, cause: Cause, revision: int) -> Operation:
@@ -171,6 +170,11 @@ class JobState:
 
     def note(self, kind: str, message: str, **data: Any) -> None:
         self.events.append(Event(kind, message, data))
+
+
+def generation_after(last: int, now: float) -> int:
+    """Tied to the clock, so that a database restored from a backup reuses no number."""
+    return max(last + 1, int(now * 1000))
 
 
 def name_tasks(indexes: Iterable[int], most: int = 8) -> str:

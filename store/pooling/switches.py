@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...planning import profiles
+from ...planning.gate.state import generation_after
 from ...schemas.host_steps import ApplyProfile
 from ...schemas.pool import ProfileSpec
 from ...schemas.pool_steps import FREE_POOL, SWITCH_WAKE, SwitchInput, SwitchOrder, SwitchResult
@@ -208,8 +209,7 @@ def _ask(tx: Transaction, target: Target, rows: list[Any]) -> list[SwitchOrder]:
         generation, clear = row.generation or 0, _needs_clearing(row)
         asked = (row.asked_profile, row.asked_version, row.clear) if row.asked else None
         if asked != (target.profile, target.version, clear):
-            # By the clock, so that it still grows after the database is restored from a backup.
-            generation = max(generation + 1, int(tx.now * 1000))
+            generation = generation_after(generation, tx.now)
             reboots = bool(row.has_kernel_args or (target.spec and target.spec.kernel_args))
             setups.append(
                 {

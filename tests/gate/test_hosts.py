@@ -348,3 +348,16 @@ def test_a_recalls_deadline_does_not_force_a_system_jobs_rollout():
     world.hold("host-0", "recall", impact="full_state", deadline=world.now + 2)
     world.idle_for(10)
     assert len(world.starts) == len(world.healthy()) == 1
+
+
+def test_the_budget_stays_tied_to_the_desired_size_as_members_are_removed_in_turn():
+    world, job, hosts = deploy(hosts=5, count=5, **MOVABLE)
+    evicted = world.hold(hosts[0], impact="full_state", deadline=world.now + 2)
+    world.run(lambda: not world.placements_on(hosts[0]))
+    assert len(world.healthy()) == 4
+    second = world.hold(hosts[1])
+    world.idle_for(20)
+    assert len(world.healthy()) == 4 and job.state.down() == [0]
+    world.end_hold(hosts[0], evicted)
+    world.run(lambda: world.is_clear(hosts[1], second))
+    assert len(world.healthy()) == 4
