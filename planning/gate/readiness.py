@@ -4,7 +4,7 @@ from ...schemas.control import Fetched
 from .inputs import Inputs
 from .records import Operation
 from .rollout import canary_allowance, fail
-from .room import all_or_nothing, is_paused, needs_destination
+from .room import all_or_nothing, giving_way, is_paused, needs_destination
 from .spares import goes_alone
 from .state import JobState
 
@@ -13,9 +13,11 @@ _FETCH_RETRY = 3.0
 
 def review(state: JobState) -> None:
     inputs, held_by_canary = Inputs(state), canary_allowance(state) == 0
-    pending = state.pending()
+    pending, give_way = state.pending(), giving_way(state)
     for op in pending:
         op.reason = _why_held(state, op, held_by_canary) or _why_unprepared(state, op, inputs)
+        if op.index in give_way and not op.blocked:
+            op.reason = "waits until the tasks that are down have found room"
     together = [op for op in pending if all_or_nothing(state, op)]
     straggler = next((op for op in together if op.reason), None)
     for op in together:

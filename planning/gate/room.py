@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from ...schemas.job import JobSpec
 from ..accounts import EntitlementAccount
 from ..allocator.model import Demand, Shape
+from .approval import costs_budget, limit_for
 from .records import Operation, Placement, Revision
 from .rollout import canary_allowance
 from .spares import goes_alone
@@ -24,12 +25,32 @@ def is_paused(state: JobState, op: Operation) -> bool:
     return state.job.paused and op.cause in ROLLING and op.kind != "start"
 
 
+def giving_way(state: JobState) -> set[int]:
+    """Moves that wait for the budget, and so must not take the room that a repair is short of."""
+    pending = state.pending()
+    starved = {op.index for op in pending if op.no_room and not op.to_host and not op.only_host}
+    down = state.down() if starved else []
+    if starved.isdisjoint(down):
+        return set()
+    return {
+        op.index
+        for op in pending
+        if op.kind == "move"
+        and op.deadline is None
+        and costs_budget(state, op)
+        and len(down) >= limit_for(state, op)
+    }
+
+
 def review_destinations(state: JobState) -> None:
     """Gives up reservations that have gone bad, and uses the task's own place where it serves."""
+    give_way = giving_way(state)
     for op in state.pending():
         task, revision = state.tasks[op.index], state.revisions[op.revision]
         if op.blocked or not needs_destination(state, op):
             op.to_host = None
+        elif op.index in give_way:
+            op.to_host, op.fetched, op.no_room = None, False, ""
         elif op.to_host and op.to_host != task.host:
             host = state.hosts[op.to_host]
             taken = not task.home and host.user != state.pools[revision.spec.entitlement]
@@ -43,12 +64,13 @@ def review_destinations(state: JobState) -> None:
 def wanting_room(state: JobState) -> list[Operation]:
     """The operations for the allocator to try now, most pressing first."""
     pending = state.pending()
-    held_by_canary = canary_allowance(state) == 0
+    held_by_canary, give_way = canary_allowance(state) == 0, giving_way(state)
     wanting = [
         op
         for op in pending
         if op.to_host is None
         and not op.blocked
+        and op.index not in give_way
         and needs_destination(state, op)
         and not is_paused(state, op)
         and not (held_by_canary and op.cause == "rollout" and op.kind != "start")

@@ -361,3 +361,16 @@ def test_the_budget_stays_tied_to_the_desired_size_as_members_are_removed_in_tur
     world.end_hold(hosts[0], evicted)
     world.run(lambda: world.is_clear(hosts[1], second))
     assert len(world.healthy()) == 4
+
+
+def test_a_move_that_waits_for_the_budget_leaves_the_last_room_to_the_repair():
+    world, job, hosts = deploy(hosts=3, count=2, controller={"name": "c"})
+    [spare] = world.hosts.keys() - set(hosts)
+    job.controller = lambda request: Response(ack=[])
+    world.hold(hosts[0], impact="full_state")
+    world.idle_for(3)
+    assert job.state.operations[0].to_host == spare
+    world.fence(hosts[1])
+    job.controller = approve_all
+    world.run(lambda: len(world.healthy()) == 2, steps=20)
+    assert world.healthy() == [(0, hosts[0]), (1, spare)]
