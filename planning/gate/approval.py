@@ -117,6 +117,6 @@ def _finish_commit(
 def budget_reason(state: JobState) -> str:
     down, limit = state.down(), state.max_unavailable
     if not down:
-        return f"max_unavailable is {limit}, and there is no room to start a replacement first"
+        return f"max_unavailable is {limit}, so a task may stop only once a replacement is up"
     verb = "is" if len(down) == 1 else "are"
     return f"the budget is used up: {name_tasks(down)} {verb} down and max_unavailable is {limit}"

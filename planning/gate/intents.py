@@ -169,6 +169,15 @@ class _Needs:
         stuck = op.state == "pending" and bool(op.no_room or op.fetch_error)
         return state.job.revision if stuck or state.is_current(op.revision) else task.revision
 
+    def _revision_to_leave_with(self, task: Task, hold: Hold) -> int:
+        """Its own, unless that finds no room: the rollout that would cure that waits behind it."""
+        state, op = self.state, self.state.operations.get(task.index)
+        if not op or op.hold != hold.id or not self.rolls_freely or task.role != "regular":
+            return task.revision
+        seeker = op if op.spare is None else state.operations.get(op.spare, op)
+        updates = seeker.no_room or state.is_current(op.revision)
+        return state.job.revision if updates else task.revision
+
     def _start_cause(self, task: Task) -> Cause:
         if task.has_run:
             return "failure"
@@ -241,7 +250,7 @@ class _Needs:
         return replace(
             stop,
             kind="move",
-            revision=task.revision if live else self._comeback(task),
+            revision=self._revision_to_leave_with(task, hold) if live else self._comeback(task),
             otherwise="stop" if live and not hold.destroys_state else None,
             discard=discard,
             start_first=self.moves_start_first and live,

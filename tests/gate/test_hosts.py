@@ -374,3 +374,17 @@ def test_a_move_that_waits_for_the_budget_leaves_the_last_room_to_the_repair():
     job.controller = approve_all
     world.run(lambda: len(world.healthy()) == 2, steps=20)
     assert world.healthy() == [(0, hosts[0]), (1, spare)]
+
+
+def test_a_drained_task_whose_revision_finds_no_room_moves_with_the_one_being_rolled_out():
+    world = World(hosts=2)
+    world.entitle("full", quota={"hosts": 1})
+    job = world.apply(entitlement="full", count=1)
+    world.run()
+    [(_, host)] = world.healthy()
+    hold = world.hold(host, impact="full_state")
+    world.idle_for(5)
+    assert "quota" in job.state.job.waiting
+    world.apply(entitlement="default", count=1)
+    world.run()
+    assert world.is_clear(host, hold) and job.state.rollout.state == "succeeded"

@@ -39,9 +39,10 @@ class Switches:
         for pool in ("default", "small", "spot", FREE_POOL):
             self._review(pool)
 
-    def _apply(self, name, profile, version, clear):
+    def _apply(self, name, profile, version, clear, left):
         region, host = self.region, self.region.ownership[name]
-        disturbed = [slot for slot in region.unexcused_on(name) if slot[0] != "monitor"]
+        disturbed = [slot for slot in region.unexcused_on(name) if slot not in left]
+        disturbed = [slot for slot in disturbed if slot[0] != "monitor"]
         assert not disturbed, f"{name} was switched under {disturbed}"
         if profile and name in self.faulty:
             region.profile_failures.add(name)
@@ -81,7 +82,9 @@ class Switches:
                 region.hosts[name].holds[-1] = replace(hold, owner=owner, starts_at=region.now)
         for name in steps.switch:
             host = region.ownership[name]
-            self._asked[name] = (*target, _needs_clearing(host))
+            # A request may arrive late. What was agreed when it was sent holds for it.
+            left = dict(region.machines[name].running()).keys() - region.unexcused_on(name)
+            self._asked[name] = (*target, _needs_clearing(host), left)
             host.profile_version, host.ready = UNVERIFIED, host.user is None
         region.seen["host drained for a profile"] += len(steps.drain)
 

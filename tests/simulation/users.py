@@ -172,3 +172,5 @@ class Users:
         for job in self.region.jobs.values():
             job.controller, job.state.job.paused = approve_all, False
             job.state.rollout.promoted = True
+            for task in job.state.tasks.values():
+                task.choices = {}
