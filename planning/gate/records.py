@@ -117,7 +117,7 @@ class Task:
     outcome: Literal["succeeded", "failed"] | None = None
     failures: int = 0
     not_before: float = 0
-    # A wish from outside: {cause, kind?, to?, discard?, expires?}. See `intents._requested`.
+    # A wish from outside: {cause, kind?, to?, discard?, expires?}. See `Needs._requested`.
     request: dict[str, Any] | None = None
     # Its controller's choice for each hold, by id.
     choices: dict[str, Action] = field(default_factory=dict)

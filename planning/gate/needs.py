@@ -1,0 +1,263 @@
+"""What each task needs next, whatever the cause."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from ...schemas.taskcontrol import Action, Cause, Kind
+from ...schemas.units import share_of
+from . import batch
+from .inputs import Inputs
+from .progress import fence_reason
+from .records import Hold, Host, Task, most_severe
+from .rollout import canary_allowance, misplaced, suits
+from .state import JobState
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    kind: Kind
+    cause: Cause
+    revision: int
+    # What to do instead if there is no room for that.
+    otherwise: Kind | None = None
+    gated: bool = True
+    hold: int | None = None
+    leave: bool = False
+    discard: bool = False
+    start_first: bool = False
+    only_host: str | None = None
+    blocked: str = ""
+
+
+def deadline_on(state: JobState, host: Host | None) -> float | None:
+    # Nothing can be forced on a lost host: its tasks fail over instead.
+    if host is None or host.lost or not host.holds:
+        return None
+    return min((hold.deadline for hold in state.drains_of(host) if hold.deadline), default=None)
+
+
+class Needs:
+    def __init__(self, state: JobState) -> None:
+        self.state = state
+        self.misplaced = misplaced(state)
+        self.per_host = Counter(task.host for task in state.regular())
+        self.inputs = Inputs(state)
+        self.gang_is_broken = batch.gang_is_broken(state)
+        spec = state.spec
+        self.rolls_freely = (
+            state.rolling_out and not state.job.paused and canary_allowance(state) is None
+        )
+        # A spare runs beside the task that it replaces, under another index.
+        interchangeable = spec.type == "service" and not (
+            spec.volumes or spec.waits_for_fence or state.target.references.lists_tasks
+        )
+        self.surges = interchangeable and share_of(spec.update.max_surge, state.job.count) > 0
+        # A controller may know tasks by their index, so it gets spares only if the job asks.
+        self.moves_start_first = self.surges or (interchangeable and spec.controller is None)
+
+    def of(self, task: Task) -> Intent | None:
+        """The most pressing need that can be met, or else the most pressing one."""
+        state, host = self.state, self.state.host_of(task)
+        if task.role == "retired":
+            return None
+        if task.role in ("leaving", "dropped"):
+            gated = task.role == "leaving" and not self._lost_its_host(task, host)
+            return Intent("stop", "scale", task.revision, gated=gated)
+        if task.outcome:
+            stop = Intent("stop", "failure", task.revision, gated=False)
+            return stop if state.is_live(task) else None
+        if host is None:
+            return self._first_start(task)
+        hold = most_severe(state.drains_of(host)) if host.holds else None
+        if host.lost and (host.fenced or not hold or state.is_live(task)):
+            return self._after_loss(task, host)
+        if hold:
+            urgent = self._for_hold(task, host, hold)
+            if not (urgent and urgent.blocked and task.serving) or deadline_on(state, host):
+                return urgent
+            other = self._while_running(task)
+            return other if other and not other.blocked else urgent
+        if not task.serving:
+            return self._start_in_place(task, host)
+        return self._while_running(task)
+
+    def _lost_its_host(self, task: Task, host: Host | None) -> bool:
+        """A system task has no say when its host goes, or goes to another pool."""
+        if task.home is None or host is None:
+            return False
+        spec = self.state.spec_of(task)
+        theirs = spec.placement.whole_fleet or host.user == self.state.pools[spec.entitlement]
+        return host.lost or not theirs
+
+    def _comeback(self, task: Task) -> int:
+        """The revision for a task that is down: its own, unless that is what keeps it down."""
+        state, op = self.state, self.state.operations.get(task.index)
+        if not op or not self.rolls_freely or task.role != "regular" or state.spec.type == "batch":
+            return task.revision
+        stuck = op.state == "pending" and bool(op.no_room or op.fetch_error)
+        return state.job.revision if stuck or state.is_current(op.revision) else task.revision
+
+    def _revision_to_leave_with(self, task: Task, hold: Hold) -> int:
+        """Its own, unless that finds no room: the rollout that would cure that waits behind it."""
+        state, op = self.state, self.state.operations.get(task.index)
+        if not op or op.hold != hold.id or not self.rolls_freely or task.role != "regular":
+            return task.revision
+        seeker = op if op.spare is None else state.operations.get(op.spare, op)
+        updates = seeker.no_room or state.is_current(op.revision)
+        return state.job.revision if updates else task.revision
+
+    def _start_cause(self, task: Task) -> Cause:
+        if task.has_run:
+            return "failure"
+        if task.role == "spare":
+            return (task.request or {}).get("cause", "rollout")  # type: ignore[no-any-return]
+        return "rollout" if self.state.rolling_out and not task.joining else "scale"
+
+    def _first_start(self, task: Task) -> Intent:
+        only_host = task.home or (task.request or {}).get("to")
+        gated = task.joining and task.role == "regular"
+        cause = self._start_cause(task)
+        return Intent("start", cause, self._comeback(task), gated=gated, only_host=only_host)
+
+    def _start_in_place(self, task: Task, host: Host) -> Intent:
+        state = self.state
+        if task.request and task.request.get("discard"):
+            return self._requested(task)
+        if state.is_live(task):
+            # Its stop was given up on, and the host has come back since.
+            return Intent("stop", "failure", task.revision, gated=False)
+        unsuited = state.spec.type == "service" and not suits(state, host)
+        revision = self._comeback(task)
+        if unsuited and state.is_current(revision) and state.may_move(task):
+            return Intent("move", "rollout", revision)
+        placement = state.placement_of(task)
+        cause = "maintenance" if placement and placement.cleared_for else self._start_cause(task)
+        op = state.operations.get(task.index)
+        if op and op.kind == "start":
+            cause = op.cause
+        return Intent("start", cause, revision, gated=task.joining and not task.has_run)
+
+    def _after_loss(self, task: Task, host: Host) -> Intent | None:
+        state = self.state
+        if state.spec.type == "system":
+            return None
+        discard = bool(task.request and task.request.get("discard"))
+        blocked = ""
+        if state.is_live(task) and state.spec_of(task).waits_for_fence and not host.fenced:
+            blocked = fence_reason(host.name)
+        elif not discard and not state.may_move(task):
+            blocked = f"waits for {host.name} to return: {self._stuck_volume(task)}"
+        if state.spec.type == "batch":
+            return Intent("stop", "failure", task.revision, blocked=blocked)
+        return Intent("move", "failure", self._comeback(task), discard=discard, blocked=blocked)
+
+    def _stuck_volume(self, task: Task) -> str:
+        command = f"tw job replace {self.state.job.name} --task {task.index} --discard-volume"
+        return f"its volume is not movable. To give up its data, run `{command}`"
+
+    def _for_hold(self, task: Task, host: Host, hold: Hold) -> Intent | None:
+        state = self.state
+        live, kind = state.is_live(task), state.spec.type
+        stop = Intent("stop", hold.cause, task.revision, hold=hold.id)
+        discard = bool(task.request and task.request.get("discard"))
+        stuck = hold.evicts and not discard and not state.may_move(task)
+        if kind == "system":
+            if hold.impact == "network":
+                return replace(stop, leave=True, gated=False) if live else None
+            blocked = f"stops last, once {host.name} is empty" if host.others_remain else ""
+            return replace(stop, gated=False, blocked=blocked) if live else None
+        if stuck:
+            blocked = f"{hold.owner} would destroy it, and {self._stuck_volume(task)}"
+            return replace(stop, kind="move", blocked=blocked)
+        if kind == "batch":
+            return stop if live or hold.evicts else None
+        action = "move" if discard else self._action(task, hold)
+        if action != "move":
+            blocked = self._too_many_to_stay(task, host)
+            return replace(stop, leave=action == "leave", blocked=blocked) if live else None
+        return replace(
+            stop,
+            kind="move",
+            revision=self._revision_to_leave_with(task, hold) if live else self._comeback(task),
+            otherwise="stop" if live and not hold.destroys_state else None,
+            discard=discard,
+            start_first=self.moves_start_first and live,
+        )
+
+    def _too_many_to_stay(self, task: Task, host: Host) -> str:
+        """The first to stop would stay down for good, waiting for a budget that it has used up."""
+        state, here = self.state, self.per_host[host.name]
+        if here <= max(state.max_unavailable, 1) or state.may_move(task) or not state.is_up(task):
+            return ""
+        return (
+            f"{host.name} needs {here} tasks down at once, as their volumes are not movable, and "
+            f"max_unavailable is {state.max_unavailable}. Raise that, or give the drain a deadline"
+        )
+
+    def _action(self, task: Task, hold: Hold) -> Action:
+        state = self.state
+        if hold.evicts:
+            return "move"
+        chosen = task.choices.get(str(hold.id)) or hold.action
+        if chosen and (chosen != "move" or state.may_move(task)):
+            return chosen
+        if not state.holds_volume(task):
+            return "move"
+        # More than the budget could never all stand still here at once, as the hold needs.
+        if self.per_host[task.host] > max(state.max_unavailable, 1) and state.may_move(task):
+            return "move"
+        return "leave" if hold.impact == "network" else "stop_in_place"
+
+    def _while_running(self, task: Task) -> Intent | None:
+        state = self.state
+        if task.role == "spare":
+            return None
+        if state.spec.type == "batch":
+            return self._for_running_batch(task)
+        if task.request and task.request["cause"] == "restart":
+            return self._requested(task)
+        roams = state.spec.type == "service" and not state.holds_volume(task)
+        if task.index in self.misplaced:
+            blocked = ""
+            if not state.may_move(task):
+                blocked = f"the new revision rules {task.host} out, and {self._stuck_volume(task)}"
+            start_first = self.moves_start_first
+            return Intent(
+                "move", "rollout", state.job.revision, start_first=start_first, blocked=blocked
+            )
+        if state.rolling_out and not state.is_current(task.revision):
+            otherwise: Kind | None = "move" if roams else None
+            return Intent(
+                "restart", "rollout", state.job.revision, otherwise, start_first=self.surges
+            )
+        stale = self.inputs.digest(task.revision) not in (None, task.inputs)
+        if stale or task.generation < state.job.restart_before:
+            return Intent("restart", "restart", task.revision, start_first=self.surges)
+        return self._requested(task) if task.request else None
+
+    def _for_running_batch(self, task: Task) -> Intent | None:
+        if self.gang_is_broken:
+            return Intent("stop", "failure", task.revision, gated=False)
+        if task.generation < self.state.job.restart_before or task.request:
+            cause: Cause = "restart" if self.state.is_current(task.revision) else "rollout"
+            return Intent("stop", cause, task.revision)
+        return None
+
+    def _requested(self, task: Task) -> Intent:
+        """`tw job restart --task`, `tw job replace`, or a move by the rebalancer."""
+        state, request = self.state, task.request or {}
+        revision = task.revision
+        if request["cause"] == "rebalance":
+            start_first = self.moves_start_first
+            only_host = request["to"]
+            return Intent(
+                "move", "rebalance", revision, only_host=only_host, start_first=start_first
+            )
+        if state.spec.type == "batch":
+            return Intent("stop", "restart", revision)
+        if request.get("kind") == "restart":
+            return Intent("restart", "restart", revision)
+        if task.index in self.misplaced:
+            revision = state.job.revision
+        discard = bool(request.get("discard"))
+        return Intent("move", "restart", revision, "move", discard=discard, only_host=task.home)
