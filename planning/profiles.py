@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 MOST_IN_FLIGHT = 200
 MOST_UNHURRIED = 25
 FAILURES_THAT_HALT = 3
-# A drain that keeps tasks down for this long is given up, and tried again after the rest. Both
-# double each time, so that a slow controller still gets through in the end.
+# A drain that keeps tasks down or other hosts waiting for this long is given up, and tried again
+# after the rest. Both double each time, so that a slow controller still gets through in the end.
 DRAIN_PATIENCE, DRAIN_REST = 900.0, 3600.0
 _MOST_DOUBLINGS = 4
 _POLL = 10.0
@@ -54,7 +54,7 @@ class Candidate:
     def is_stalled(self, now: float) -> bool:
         patience = DRAIN_PATIENCE * 2 ** min(self.passed_over, _MOST_DOUBLINGS)
         is_emptying = self.hold == "draining" and self.ready and not self.emptied
-        return is_emptying and self.keeps_down and now > self.held_since + patience
+        return is_emptying and now > self.held_since + patience
 
     def is_resting(self, now: float) -> bool:
         rest = DRAIN_REST * 2 ** min(self.passed_over - 1, _MOST_DOUBLINGS)
@@ -96,7 +96,7 @@ def next_steps(
     candidates: Iterable[Candidate], *, batch: int, halted: bool, keep: float, now: float
 ) -> Steps:
     """`keep`: how long an unused host keeps the profile that it has."""
-    steps, unhurried, under_way = Steps(), [], 0
+    steps, unhurried, stalled, under_way = Steps(), [], [], 0
     for host in candidates:
         if host.gone or host.lost:
             steps.end_hold += [host.name] if host.hold else []
@@ -109,8 +109,8 @@ def next_steps(
             steps.end_hold.append(host.name)
             steps.look_within(0)
         elif host.is_stalled(now):
-            steps.pass_over.append(host.name)
-            steps.look_within(0)
+            stalled.append(host)
+            steps.look_within(_POLL)
         elif host.asked or not host.ready or host.hold:
             under_way += bool(host.hold) or not host.tenants
             _carry_on(steps, host)
@@ -120,6 +120,7 @@ def next_steps(
             steps.look_within(_POLL)
             is_free = host.healthy and not host.held_by_others and not host.is_resting(now)
             unhurried += [host] if is_free else []
+    steps.pass_over = [host.name for host in stalled if host.keeps_down or unhurried]
     # Empty hosts first: they try the profile at no cost, and then take the tasks that move.
     unhurried.sort(key=lambda host: (host.tenants, host.name))
     for host in unhurried[: max(0, batch - under_way)]:

@@ -191,7 +191,7 @@ class Needs:
             return ""
         return (
             f"{host.name} needs {here} tasks down at once, as their volumes are not movable, and "
-            f"max_unavailable is {state.max_unavailable}. Raise that, or give the drain a deadline"
+            f"max_unavailable is {state.max_unavailable}. It goes on once that is raised"
         )
 
     def _action(self, task: Task, hold: Hold) -> Action:

@@ -1,5 +1,6 @@
 """The pure decisions behind profile switches and loans."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -16,6 +17,17 @@ NOON = 12 * 3600.0
 def steps_for(*hosts, batch=1, halted=False):
     steps = profiles.next_steps(hosts, batch=batch, halted=halted, keep=60, now=1000)
     return {step: names for step, names in vars(steps).items() if names and step != "again"}
+
+
+def test_a_stalled_drain_gives_way_only_where_it_does_harm_and_then_rests():
+    stalled = Candidate("a", tenants=1, hold="draining")
+    waiting = Candidate("b", tenants=1)
+    assert steps_for(stalled) == {}
+    assert steps_for(replace(stalled, keeps_down=True)) == {"pass_over": ["a"]}
+    assert steps_for(stalled, waiting) == {"pass_over": ["a"], "drain": ["b"]}
+    assert steps_for(replace(stalled, passed_over=1), waiting) == {}
+    assert steps_for(replace(waiting, passed_over=1)) == {}
+    assert steps_for(replace(waiting, passed_over=1, passed_over_at=-3000)) == {"drain": ["b"]}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +65,7 @@ def test_a_halt_lets_switches_in_flight_finish_and_begins_no_other():
 
 def test_an_edit_takes_a_batch_of_hosts_the_emptiest_first():
     hosts = [Candidate(f"h{n}", tenants=n) for n in (5, 0, 3, 1)]
-    under_way = Candidate("busy", tenants=1, hold="draining")
+    under_way = Candidate("busy", tenants=1, hold="draining", held_since=990)
     assert steps_for(*hosts, under_way, batch=3) == {"switch": ["h0"], "drain": ["h1"]}
 
 

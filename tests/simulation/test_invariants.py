@@ -2,15 +2,17 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 
 from opentwine.planning import failover, maintenance, profiles
 from opentwine.planning.gate import approval, negotiation
+from opentwine.schemas.taskcontrol import Cause
 from simulation.run import run_seed
 
 SEEDS_PER_TEST = 100
-CAUSES = ("rollout", "scale", "restart", "failure", "maintenance", "profile", "rebalance")
+CAUSES = get_args(Cause)
 MUST_HAPPEN = {
     *(f"stop approved for {cause}" for cause in CAUSES),
     *("healthy task stopped", "stop forced for maintenance", "stop forced for recall"),

@@ -53,6 +53,8 @@ class Users:
             "env": {"RELEASE": str(self.region.now), "ACT": act},
             "resources": {"cpu": "100m" if kind == "system" or calm else pick([1, 1, 2, 3])},
             "update": update,
+            # Shorter than a recall's deadline, so that there is time to ask.
+            "stop": {"delay": "0s", "timeout": "2s"},
         }
         if kind != "system":
             fields["count"] = self.random.randint(1, 3 if calm else 5)
