@@ -8,6 +8,7 @@ import itertools
 import os
 import secrets
 import shutil
+import signal
 
 import pytest
 
@@ -17,6 +18,10 @@ _database_numbers = itertools.count()
 
 def pytest_configure(config):
     config.stash[_STACKS] = []
+    # Under nohup or `&` these are ignored, which children would inherit. A handler they do not.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(wrapper=True)
