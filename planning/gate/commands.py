@@ -40,15 +40,9 @@ def _is_unconfirmed(state: JobState, task: Task) -> bool:
 def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> None:
     tasks: dict[str, list[Task]] = {}
     for task in state.tasks.values():
-        if task.host and _is_unconfirmed(state, task):
-            wait = 0 if given.resend else task.sent_at + _RESEND - state.now
-            if _is_due(state, task.host, wait):
-                tasks.setdefault(task.host, []).append(task)
-        elif task.host and not task.serving and (deadline := _recall_deadline(state, task.host)):
-            # Its stop may be older than the recall, and so know nothing of the deadline.
-            due = deadline if task.sent_at < deadline else task.sent_at + _RESEND
-            if state.is_live(task) and _is_due(state, task.host, due - state.now):
-                tasks.setdefault(task.host, []).append(task)
+        wait = _time_to_send(state, task, resend=given.resend)
+        if task.host and wait is not None and _is_due(state, task.host, wait):
+            tasks.setdefault(task.host, []).append(task)
     leftovers: dict[str, list[Leftover]] = {}
     for leftover in state.leftovers:
         wait = 0 if given.resend else leftover.sent_at + _RESEND_SOON - state.now
@@ -66,6 +60,19 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
         if host in leftovers:
             result.cleanups.append(_cleanup(state, host, leftovers[host]))
     result.fetches = _fetches(state, set(given.fetching))
+
+
+def _time_to_send(state: JobState, task: Task, *, resend: bool) -> float | None:
+    """None if its host needs to be told nothing."""
+    if task.host is None:
+        return None
+    again = task.sent_at + _RESEND
+    due = [state.now if resend else again] if _is_unconfirmed(state, task) else []
+    stopping = not task.serving and state.is_live(task)
+    if stopping and (deadline := _recall_deadline(state, task.host)):
+        # Its stop may be lost, or be older than the recall and so know nothing of the deadline.
+        due.append(deadline if task.sent_at < deadline else again)
+    return min(due) - state.now if due else None
 
 
 def _recall_deadline(state: JobState, host: str) -> float | None:
