@@ -40,7 +40,14 @@ class Needs:
     def __init__(self, state: JobState) -> None:
         self.state = state
         self.misplaced = misplaced(state)
-        self.per_host = Counter(task.host for task in state.regular())
+        held = [task for task in state.regular() if task.host and state.hosts[task.host].holds]
+        self.per_held_host = Counter(task.host for task in held if state.is_member(task))
+        # Whatever stood still there would stay down for good, using up the budget of the rest.
+        self.crowded = {
+            task.host
+            for task in held
+            if self.per_held_host[task.host] > max(state.max_unavailable, 1) and state.is_up(task)
+        }
         self.inputs = Inputs(state)
         self.gang_is_broken = batch.gang_is_broken(state)
         spec = state.spec
@@ -172,27 +179,29 @@ class Needs:
         if kind == "batch":
             return stop if live or hold.evicts else None
         action = "move" if discard else self._action(task, hold)
+        crowded = host.name in self.crowded
+        if action != "move" and live:
+            blocked = self._too_many_to_stay(task, host) if crowded and task.serving else ""
+            return replace(stop, leave=action == "leave", blocked=blocked)
         if action != "move":
-            blocked = self._too_many_to_stay(task, host)
-            return replace(stop, leave=action == "leave", blocked=blocked) if live else None
+            stalled = crowded and state.is_member(task) and not deadline_on(state, host)
+            return self._start_in_place(task, host) if stalled else None
         return replace(
             stop,
             kind="move",
             revision=self._revision_to_leave_with(task, hold) if live else self._comeback(task),
-            otherwise="stop" if live and not hold.destroys_state else None,
+            otherwise="stop" if live and not hold.destroys_state and not crowded else None,
             discard=discard,
             start_first=self.moves_start_first and live,
         )
 
     def _too_many_to_stay(self, task: Task, host: Host) -> str:
-        """The first to stop would stay down for good, waiting for a budget that it has used up."""
-        state, here = self.state, self.per_host[host.name]
-        if here <= max(state.max_unavailable, 1) or state.may_move(task) or not state.is_up(task):
-            return ""
-        return (
-            f"{host.name} needs {here} tasks down at once, as their volumes are not movable, and "
-            f"max_unavailable is {state.max_unavailable}. It goes on once that is raised"
-        )
+        state = self.state
+        needs = f"{host.name} needs {self.per_held_host[host.name]} tasks down at once"
+        limit = f"max_unavailable is {state.max_unavailable}. It goes on once that is raised"
+        if state.may_move(task):
+            return f"{needs} if this one stays as chosen, and {limit}, or others have moved"
+        return f"{needs}, as their volumes are not movable, and {limit}"
 
     def _action(self, task: Task, hold: Hold) -> Action:
         state = self.state
@@ -204,7 +213,7 @@ class Needs:
         if not state.holds_volume(task):
             return "move"
         # More than the budget could never all stand still here at once, as the hold needs.
-        if self.per_host[task.host] > max(state.max_unavailable, 1) and state.may_move(task):
+        if self.per_held_host[task.host] > max(state.max_unavailable, 1) and state.may_move(task):
             return "move"
         return "leave" if hold.impact == "network" else "stop_in_place"
 

@@ -121,10 +121,10 @@ class JobState:
         return sorted(
             task.index
             for task in self.regular()
-            if self._is_member(task) and not task.outcome and not self.is_up(task)
+            if self.is_member(task) and not task.outcome and not self.is_up(task)
         )
 
-    def _is_member(self, task: Task) -> bool:
+    def is_member(self, task: Task) -> bool:
         # A stopped job that starts again misses each slot that has data until it is back.
         returning = task.generation > 0 and not task.joining and self.holds_volume(task)
         return task.has_run or returning

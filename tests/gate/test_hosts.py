@@ -309,6 +309,76 @@ def test_no_task_stops_for_a_drain_that_the_budget_could_never_let_finish():
     assert world.healthy() == []
 
 
+def test_a_task_that_falls_sick_is_not_stopped_for_a_drain_that_cannot_finish():
+    world, job, _ = deploy(hosts=1, count=2, placement={}, **PINNED)
+    machine = world.machines["host-0"]
+    world.hold("host-0")
+    next(machine.running())[1].healthy = False
+    world.report(machine)
+    world.round(job)
+    assert job.state.down() == [0]
+    world.idle_for(10)
+    assert len(world.starts) == len(world.healthy()) == 2
+
+
+def test_a_task_that_stopped_in_place_returns_once_the_drain_can_no_longer_finish():
+    fields = {"count": 2, "placement": {}, "controller": {"name": "c"}, **PINNED}
+    world, job, _ = deploy(hosts=1, update={"min_healthy": "0s", "max_unavailable": 2}, **fields)
+    job.controller = lambda request: Response(ack=[op.id for op in request.pending if op.task == 0])
+    hold = world.hold("host-0")
+    world.run(lambda: job.state.placements[0, "host-0"].cleared_for)
+    world.apply(update={"min_healthy": "0s", "max_unavailable": 1}, **fields)
+    world.run(lambda: len(world.healthy()) == 2)
+    world.idle_for(10)
+    assert len(world.starts) == 3 and len(world.healthy()) == 2
+    assert hold.id not in job.state.placements[0, "host-0"].cleared_for
+
+
+def test_a_slot_that_has_never_run_does_not_keep_its_neighbour_from_stopping_in_place():
+    fields = {"placement": {}, "controller": {"name": "c"}, **PINNED}
+    world, job, _ = deploy(hosts=1, count=1, **fields)
+    job.controller = lambda request: Response(ack=[])
+    world.apply(count=2, update={"min_healthy": "0s", "max_unavailable": 1}, **fields)
+    world.run(lambda: (1, "host-0") in job.state.placements)
+    job.state.tasks[1].host = "host-0"
+    hold = world.hold("host-0")
+    job.controller = approve_all
+    world.run(lambda: world.is_clear("host-0", hold))
+    world.end_hold("host-0", hold)
+    world.run(lambda: len(world.healthy()) == 2)
+
+
+@pytest.mark.parametrize("action", ["stop_in_place", "leave"])
+def test_a_task_that_is_to_stay_lets_those_go_first_that_need_the_budget(action):
+    world, job, _ = deploy(hosts=1, count=2, placement={}, controller={"name": "c"})
+    world.add_host()
+    job.controller = lambda request: Response(
+        ack=[op.id for op in request.pending],
+        actions={op.id: action for op in request.pending if op.task == 0},
+    )
+    hold = world.hold("host-0")
+    world.run(lambda: world.is_clear("host-0", hold))
+    assert [task.host for task in job.state.regular()] == ["host-0", "host-1"]
+
+
+def test_tasks_with_nowhere_to_go_keep_running_if_they_cannot_all_stop_in_place():
+    world, job, _ = deploy(hosts=1, count=2, placement={})
+    hold = world.hold("host-0")
+    world.idle_for(10)
+    assert len(world.healthy()) == 2 and "cannot be placed" in job.state.job.waiting
+    world.add_host()
+    world.run(lambda: world.is_clear("host-0", hold) and len(world.healthy()) == 2)
+
+
+def test_a_stop_that_was_lost_is_sent_again_by_the_deadline_of_its_recall():
+    world, job, [host] = deploy(hosts=1, count=1)
+    world.hold(host, "recall", impact="full_state", deadline=world.now + 3)
+    world.round(job, lose_result=True)
+    assert not job.state.tasks[0].serving
+    world.idle_for(4)
+    assert not list(world.machines[host].running())
+
+
 @pytest.mark.parametrize("earlier", [{"max_unavailable": 0, "max_surge": 1}, {}])
 def test_a_drain_without_a_budget_goes_on_once_there_is_room_for_a_replacement(earlier):
     fields = {"count": 1, "controller": {"name": "c"}, "placement": {"max_per_host": 1}}

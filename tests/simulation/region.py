@@ -54,9 +54,13 @@ class Region(World):
         return [slot for slot, _ in self.machines[host].running() if slot not in left]
 
     def crowded(self, host):
-        """It has more of a job's tasks that cannot move than that job may have down at once."""
+        """More of a job's tasks must stay there, or chose to, than it may have down at once."""
+
+        def stays(state, task):
+            return not state.may_move(task) or bool({*task.choices.values()} - {"move"})
+
         return any(
-            sum(task.host == host and not job.state.may_move(task) for task in job.state.regular())
+            sum(task.host == host and stays(job.state, task) for task in job.state.regular())
             > job.state.max_unavailable
             for job in self.jobs.values()
         )

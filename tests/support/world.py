@@ -86,12 +86,9 @@ class World:
     def __init__(self, hosts=6, seed=0, **machine):
         self.now = 1_000_000.0
         self.random = Random(seed)
-        self.machines = {}
-        for n in range(hosts):
-            place = {"datacenter": f"dc-{n % 3}", "power_domain": "pd", "rack": f"rack-{n}"}
-            view = r.Host(f"host-{n}", f"127.0.9.{n + 1}", **place, seen_at=self.now)
-            self.machines[view.name] = Machine(view, **machine)
-        self.hosts = {name: machine.view for name, machine in self.machines.items()}
+        self.machines, self.hosts = {}, {}
+        for _ in range(hosts):
+            self.add_host(**machine)
         self.entitlements = {}
         self.entitle("default")
         self.jobs = {}
@@ -99,6 +96,12 @@ class World:
         self.deleted_volumes = []
         self.starts = []
         self.on_round = lambda job, given, before: None
+
+    def add_host(self, **machine):
+        n = len(self.hosts)
+        place = {"datacenter": f"dc-{n % 3}", "power_domain": "pd", "rack": f"rack-{n}"}
+        view = r.Host(f"host-{n}", f"127.0.9.{n + 1}", **place, seen_at=self.now)
+        self.hosts[view.name], self.machines[view.name] = view, Machine(view, **machine)
 
     def entitle(self, name, **fields):
         self.entitlements[name] = EntitlementSpec.model_validate({"name": name, **fields})
