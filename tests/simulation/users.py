@@ -145,10 +145,11 @@ class Users:
                 self.region.report(machine)
 
     def crash_scheduler(self, name):
-        """A round commits, and everything that it was to send is lost."""
+        """A round commits, and all that it was to send is lost. Temporal then retries it."""
         job = self.region.jobs[name]
         job.offer = None
         self.region.round(job, lose_result=True)
+        job.resend = True
 
     def unsettle_controller(self, name):
         random = self.random

@@ -73,6 +73,7 @@ class Job:
         self.state = state
         self.news = c.News()
         self.offer = None
+        self.resend = False
         self.controller = approve_all
         self.requests = []
         self.events = []
@@ -261,6 +262,7 @@ class World:
             self._load(state)
             news, job.news = job.news, c.News()
             given = c.RoundInput(job=state.job.name, news=news, calling=job.offer is not None)
+            given.resend, job.resend = job.resend, False
             before = {index: copy(task) for index, task in state.tasks.items()}
             result = run_round(state, given)
             job.events += state.events
