@@ -12,6 +12,10 @@ def propose(state: JobState) -> None:
     needs = Needs(state)
     for task in state.tasks.values():
         op = state.operations.get(task.index)
+        if op and op.state == "left" and task.host in needs.crowded:
+            # It counts as down, and a neighbour that has come up since needs that budget to go.
+            state.end(op, "cancelled")
+            op = None
         if op and op.state in ("stopping", "left"):
             continue
         if task.request and _has_lapsed(state, task, task.request):

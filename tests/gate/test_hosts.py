@@ -361,6 +361,25 @@ def test_a_task_that_is_to_stay_lets_those_go_first_that_need_the_budget(action)
     assert [task.host for task in job.state.regular()] == ["host-0", "host-1"]
 
 
+def test_a_task_left_running_gives_the_budget_back_to_a_neighbour_that_has_recovered():
+    world, job, _ = deploy(hosts=1, count=2, placement={}, controller={"name": "c"})
+    machine = world.machines["host-0"]
+    hold = world.hold("host-0", impact="network")
+    job.state.tasks[0].choices = {str(hold.id): "leave"}
+    for _, process in machine.running():
+        process.healthy = False
+    world.report(machine)
+    world.round(job)
+    job.controller = lambda request: Response(ack=[op.id for op in request.pending if op.task == 0])
+    world.answer(job)
+    world.round(job)
+    assert job.state.operations[0].state == "left"
+    job.controller = approve_all
+    world.add_host()
+    world.run(lambda: world.is_clear("host-0", hold))
+    assert [task.host for task in job.state.regular()] == ["host-0", "host-1"]
+
+
 def test_tasks_with_nowhere_to_go_keep_running_if_they_cannot_all_stop_in_place():
     world, job, _ = deploy(hosts=1, count=2, placement={})
     hold = world.hold("host-0")
