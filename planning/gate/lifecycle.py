@@ -10,7 +10,8 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
     assert op.to_host is not None
     placement = state.placements[task.index, op.to_host]
     placement.charged = True
-    task.host, task.revision = op.to_host, op.revision
+    task.host = op.to_host
+    take_revision(state, task, op.revision)
     task.generation, task.inputs = state.next_generation(), UNSTAMPED
     task.attached, task.serving, task.sent_at = True, True, 0
     task.restarts_told, op.state = 0, "starting"
@@ -24,6 +25,13 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
     else:
         # No report will ever say so, and without it the task would not count against the budget.
         task.has_run = True
+
+
+def take_revision(state: JobState, task: Task, revision: int) -> None:
+    if revision != task.revision and state.spec.type != "batch":
+        # Port conflicts of the last revision must not fail the one that may cure them.
+        task.failures = 0
+    task.revision = revision
 
 
 def leave_behind(state: JobState, task: Task, *, delete_volume: bool) -> None:

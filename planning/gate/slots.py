@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 
 from . import batch
-from .lifecycle import remove_slot, vacate
+from .lifecycle import remove_slot, take_revision, vacate
 from .records import Host, Task
 from .rollout import revision_for_new_slots
 from .state import JobState
@@ -26,7 +26,7 @@ def resize(state: JobState) -> None:
         if task.role == "regular":
             queued = state.spec.type == "batch" or not task.has_run
             if queued and not task.outcome and not task.serving and not state.is_live(task):
-                task.revision = revision
+                take_revision(state, task, revision)
         elif task.role != "spare":
             _clear_away(state, task)
 

@@ -262,3 +262,13 @@ def test_a_crash_loop_that_begins_after_min_healthy_fails_the_rollout(world):
         world.report(world.machines[job.state.tasks[0].host])
         world.round(job)
     assert job.state.rollout.state == "failed"
+
+
+def test_a_revision_with_another_port_is_not_failed_by_the_conflicts_of_the_last():
+    world = World(hosts=1)
+    world.machines["host-0"].busy_ports.add(8080)
+    job = release(world, "1", count=1, ports={"http": 8080})
+    world.run(lambda: job.state.rollout.state == "failed")
+    release(world, "2", count=1, ports={"http": 8081})
+    world.run(lambda: job.state.rollout.state in ("succeeded", "failed"))
+    assert job.state.rollout.state == "succeeded", job.state.rollout.reason
