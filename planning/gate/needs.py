@@ -42,11 +42,12 @@ class Needs:
         self.misplaced = misplaced(state)
         held = [task for task in state.regular() if task.host and state.hosts[task.host].holds]
         self.per_held_host = Counter(task.host for task in held if state.is_member(task))
+        # More than the budget could never all stand still at once, as a hold needs.
+        limit = max(state.max_unavailable, 1)
+        self.overfull = {host for host, tasks in self.per_held_host.items() if tasks > limit}
         # Whatever stood still there would stay down for good, using up the budget of the rest.
         self.crowded = {
-            task.host
-            for task in held
-            if self.per_held_host[task.host] > max(state.max_unavailable, 1) and state.is_up(task)
+            task.host for task in held if task.host in self.overfull and state.is_up(task)
         }
         self.inputs = Inputs(state)
         self.gang_is_broken = batch.gang_is_broken(state)
@@ -212,8 +213,7 @@ class Needs:
             return chosen
         if not state.holds_volume(task):
             return "move"
-        # More than the budget could never all stand still here at once, as the hold needs.
-        if self.per_held_host[task.host] > max(state.max_unavailable, 1) and state.may_move(task):
+        if task.host in self.overfull and state.may_move(task):
             return "move"
         return "leave" if hold.impact == "network" else "stop_in_place"
 
