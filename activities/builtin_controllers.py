@@ -6,17 +6,18 @@ from contextlib import aclosing
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from ..schemas import relay as messages
-from ..schemas.control import BUILTIN_TASK_CONTROL
 from ..schemas.errors import Unavailable
 from ..schemas.job import JobSpec
+from ..schemas.messages import relay as messages
+from ..schemas.messages.job_control import BUILTIN_TASK_CONTROL
 from ..schemas.tables.jobs import Job
 from ..schemas.taskcontrol import Request, Response
 from ..sdk.access import Method
 from ..sdk.controllers import builtin_controller
-from ..store import jobs, relay
-from ..store.database import Transaction
+from ..store.broker import relay
+from ..store.db.database import Transaction
 from ..store.gate import rounds
+from ..store.shard import jobs
 from .context import Control, attended
 
 _MOST_OUTPUT = 8 * 1024 * 1024

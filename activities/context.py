@@ -13,9 +13,9 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.settings import Settings
-from ..store.database import Database
-from ..store.gate.fleet_cache import FleetCache
-from ..store.notifications import Notifications
+from ..store.broker.fleet_cache import FleetCache
+from ..store.db.database import Database
+from ..store.db.notifications import Notifications
 
 Result = TypeVar("Result")
 

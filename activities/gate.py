@@ -2,7 +2,7 @@
 
 from temporalio import activity
 
-from ..schemas.control import ALLOCATE, RUN_ROUND, RoundInput, RoundResult
+from ..schemas.messages.job_control import ALLOCATE, RUN_ROUND, RoundInput, RoundResult
 from ..store.gate import rounds
 from .context import Control
 

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from ..schemas import host_steps as steps
 from ..schemas.errors import Unavailable
+from ..schemas.messages import host_steps as steps
 
 _HEARTBEAT_SECONDS = 2.0
 

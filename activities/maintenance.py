@@ -2,7 +2,7 @@
 
 from temporalio import activity
 
-from ..schemas.maintenance_steps import ADVANCE, Advance, Advanced
+from ..schemas.messages.maintenance_steps import ADVANCE, Advance, Advanced
 from ..store.maintenance import progress
 from .context import Control
 

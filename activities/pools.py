@@ -2,7 +2,7 @@
 
 from temporalio import activity
 
-from ..schemas import pool_steps as p
+from ..schemas.messages import pool_steps as p
 from ..store.pooling import handoffs, switches
 from .context import Control
 

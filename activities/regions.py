@@ -9,11 +9,12 @@ from temporalio import activity
 from ..planning import regions as planning
 from ..schemas.access import SYSTEM
 from ..schemas.errors import BadInput, Conflict, Forbidden, NotFound, Refusal
-from ..schemas.looks import Looked
-from ..schemas.regions import ADVANCE, WAKE_KIND, Journey, Leg, Sighting
+from ..schemas.messages.looks import Looked
+from ..schemas.messages.regions import ADVANCE, WAKE_KIND, Journey, Leg, Sighting
 from ..sdk.client import Client
-from ..store import wakes
-from ..store.regions import journeys, orders, peers
+from ..store.db import outbox
+from ..store.directory import peers
+from ..store.regions import journeys, orders
 from .context import Control, attended
 
 _TIMEOUT = 15.0
@@ -30,10 +31,10 @@ class Regions:
         return Looked(again=again, history_limit=self._settings.history_limit)
 
     async def _look(self, job: str) -> float | None:
-        stamp = await self._call(wakes.begin_look, WAKE_KIND, job)
+        stamp = await self._call(outbox.begin_look, WAKE_KIND, job)
         errand = await self._call(journeys.next_errand, self._settings.region, job)
         if errand is None:
-            await self._call(wakes.end_look, WAKE_KIND, job, stamp, None)
+            await self._call(outbox.end_look, WAKE_KIND, job, stamp, None)
             return None
         return await self._call(journeys.note, errand, stamp, await self._run(errand))
 

@@ -6,11 +6,12 @@ from pydantic import ValidationError
 from temporalio import activity
 from temporalio.common import RawValue
 
-from ..schemas import rollout as r
 from ..schemas.errors import BadInput
-from ..store import job_commands, rollout_progress, rollouts, submissions, wakes
-from ..store.access import tokens
-from ..store.database import Transaction
+from ..schemas.messages import rollout as r
+from ..store import job_commands, rollout_progress, rollouts, submissions
+from ..store.db import outbox
+from ..store.db.database import Transaction
+from ..store.directory import tokens
 from .context import Control, attended
 
 
@@ -30,7 +31,7 @@ class Rollouts:
     @activity.defn(name=r.CHECK_ROLLOUT)
     async def check(self, given: r.CheckRollout) -> r.Checked:
         call = self._database.call
-        stamp = await attended(call(wakes.begin_look, "rollout", str(given.rollout)))
+        stamp = await attended(call(outbox.begin_look, "rollout", str(given.rollout)))
         checked = await attended(
             call(rollout_progress.check, given.rollout, given.workflow_id, stamp)
         )

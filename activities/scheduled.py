@@ -11,10 +11,10 @@ import httpx
 from temporalio import activity
 
 from ..planning.autoscale import Reading
-from ..schemas import scheduled
 from ..schemas.access import SYSTEM
 from ..schemas.errors import Unavailable
 from ..schemas.job import PrometheusMetric
+from ..schemas.messages import scheduled
 from ..store.elastic import autoscaling, metrics, peaks, rebalancing, schedules
 from ..store.pooling import swaps
 from . import prometheus

@@ -8,11 +8,12 @@ from temporalio import activity
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..schemas.looks import Looked
+from ..schemas.messages.looks import Looked
+from ..schemas.messages.shards import HAND_OVER_JOBS, WAKE_KIND
 from ..schemas.names import shard_queue
-from ..schemas.shards import HAND_OVER_JOBS, WAKE_KIND
 from ..schemas.tables.shards import ShardMove
-from ..store import shards, wakes
+from ..store.db import outbox
+from ..store.directory import shards
 from .context import Control, attended
 
 _CALL = timedelta(seconds=5)
@@ -53,10 +54,10 @@ class Migrations:
         return await attended(self._look(entitlement))
 
     async def _look(self, entitlement: str) -> Looked:
-        stamp = await self._call(wakes.begin_look, WAKE_KIND, entitlement)
+        stamp = await self._call(outbox.begin_look, WAKE_KIND, entitlement)
         moving = await self._call(shards.open_move, entitlement)
         again = None if moving is None or await self._bring_over(moving) else _PAUSE
-        await self._call(wakes.end_look, WAKE_KIND, entitlement, stamp, again)
+        await self._call(outbox.end_look, WAKE_KIND, entitlement, stamp, again)
         return Looked(again=again, history_limit=self._control.settings.history_limit)
 
     async def _bring_over(self, moving: ShardMove) -> bool:

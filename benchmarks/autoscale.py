@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from opentwine.formats.series import read_samples
 from opentwine.planning.autoscale import HISTORY_SPAN, History, Policy, Reading, State, decide
 from opentwine.planning.autoscale.model import Floats
 from opentwine.schemas.errors import BadInput
 from opentwine.schemas.job import MAX_COUNT
-from opentwine.schemas.series import read_samples
 
 PEAK_TASKS = 200
 UNSCORED = 14 * 86400

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opentwine.schemas.documents import read_documents
+from opentwine.formats.documents import read_documents
 from opentwine.sdk import Client
 from opentwine.workers.dev import control
 from opentwine.workers.dev.tools import ETCD, find_tool

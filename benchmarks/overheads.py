@@ -18,17 +18,24 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from temporalio.client import Client
 
+from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.agent_api import HEARTBEAT_PATH, PROTOCOL, Enrolment, Heartbeat, Usage
-from opentwine.schemas.control import RoundInput
-from opentwine.schemas.documents import parse_job
 from opentwine.schemas.inventory import HostFacts
+from opentwine.schemas.messages.agent_api import (
+    HEARTBEAT_PATH,
+    PROTOCOL,
+    Enrolment,
+    Heartbeat,
+    Usage,
+)
+from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.settings import Settings
-from opentwine.store import rollouts, wakes
-from opentwine.store.access import tokens
-from opentwine.store.fleet import hosts
+from opentwine.store import rollouts
+from opentwine.store.broker import hosts
+from opentwine.store.broker.fleet_cache import FleetCache
+from opentwine.store.db import outbox
+from opentwine.store.directory import tokens
 from opentwine.store.gate import rounds
-from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.workers.dev import control
 
 from .peers import OpenTwine, time_to_run
@@ -76,7 +83,7 @@ def idle_jobs(region: Region, jobs: int) -> dict[str, Any]:
         given = RoundInput(job=spec.name, shard="shard-1")
         while rounds.round_for(database, settings, given).allocate:
             rounds.allocate_for(database, settings, cache, given)
-        database.run(wakes.drop, "rollout", str(rollout))
+        database.run(outbox.drop, "rollout", str(rollout))
     control.ask(region.folder, "start", name="scheduler")
     time.sleep(WATCH_SECONDS)  # The scheduler's own start is no cost of the jobs.
     before = _temporal_requests(region)

@@ -20,10 +20,10 @@ from pathlib import Path
 
 import numpy as np
 
+from opentwine.formats.problems import Problems
+from opentwine.formats.tabular import read_table
 from opentwine.planning.allocator import Demand, Fleet, Host, Shape, allocate
 from opentwine.schemas.errors import BadInput
-from opentwine.schemas.problems import Problems
-from opentwine.schemas.tabular import read_table
 
 DEMAND = 1.3
 GPU = 1000

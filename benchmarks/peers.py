@@ -5,14 +5,14 @@ import statistics
 import time
 from typing import Any, Protocol
 
+from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.control import RoundInput
-from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import Unavailable
+from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.settings import Settings
 from opentwine.store import rollouts
+from opentwine.store.broker.fleet_cache import FleetCache
 from opentwine.store.gate import rounds
-from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.workers.dev import control
 
 from . import kubernetes_peer

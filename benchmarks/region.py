@@ -19,8 +19,8 @@ import psutil
 from opentwine.schemas.dev_folder import read_dev_env
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.units import GIB
-from opentwine.store.database import Database
-from opentwine.store.fleet.hosts import import_hosts
+from opentwine.store.broker.hosts import import_hosts
+from opentwine.store.db.database import Database
 from opentwine.workers.dev import control
 
 ZONES = 12

@@ -13,7 +13,7 @@ from .output import note, plural, print_json, print_json_list, say
 from .progress import exit_unless, follow
 
 if TYPE_CHECKING:
-    from ..schemas.documents import Document
+    from ..formats.documents import Document
     from ..schemas.plan import Plan
 
 Files = Annotated[
@@ -25,7 +25,7 @@ _MOST_INDEXES = 12
 
 
 def _read(paths: Sequence[str]) -> list["Document"]:
-    from ..schemas.documents import MAX_FILE_BYTES, read_documents
+    from ..formats.documents import MAX_FILE_BYTES, read_documents
 
     documents: list[Document] = []
     sources: dict[tuple[str, str], str] = {}
@@ -129,7 +129,7 @@ def apply(
 
     Example: tw apply web.yaml
     """
-    from ..schemas.views.documents import in_apply_order
+    from ..formats.documents import in_apply_order
 
     documents = in_apply_order(_read(files), KINDS)
     _check(documents, if_revision)

@@ -151,7 +151,7 @@ def import_hosts(
 
     Example: tw host import fleet.csv
     """
-    from ..schemas.fleet_file import MAX_FLEET_BYTES, iter_fleet
+    from ..formats.fleet_file import MAX_FLEET_BYTES, iter_fleet
 
     hosts = iter_fleet(read_input(file, MAX_FLEET_BYTES), input_name(file))
     reply = client().hosts.add(hosts)

@@ -27,9 +27,9 @@ def bootstrap(
 
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw bootstrap
     """
-    from ..store import migrate
-    from ..store.access import first_tokens
-    from ..store.database import Database
+    from ..store.db import migrate
+    from ..store.db.database import Database
+    from ..store.directory import first_tokens
 
     if not (url := os.environ.get("TW_DATABASE_URL")):
         raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")

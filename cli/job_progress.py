@@ -9,7 +9,7 @@ from .output import plural
 from .progress import Step, Watched
 
 if TYPE_CHECKING:
-    from ..schemas.rollout import Submission
+    from ..schemas.messages.rollout import Submission
     from ..schemas.views.jobs import JobSummary, RolloutView
 
 

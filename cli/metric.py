@@ -42,8 +42,8 @@ def load(
 
     Example: tw metric load web requests last-month.csv
     """
-    from ..schemas.encoding import check_size
-    from ..schemas.series import read_samples
+    from ..formats.encoding import check_size
+    from ..formats.series import read_samples
 
     data = read_input(file, _MOST_BYTES)
     check_size(len(data), _MOST_BYTES, input_name(file))

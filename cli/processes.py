@@ -38,7 +38,7 @@ def migrate() -> None:
 
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw migrate
     """
-    from ..store.migrate import upgrade
+    from ..store.db.migrate import upgrade
 
     if not (url := os.environ.get("TW_DATABASE_URL")):
         raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")

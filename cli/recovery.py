@@ -65,8 +65,8 @@ def begin(as_json: Json = False) -> None:
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw recovery begin
     """
     from ..schemas.access import SYSTEM
-    from ..store import migrate
-    from ..store.database import Database
+    from ..store.db import migrate
+    from ..store.db.database import Database
     from ..store.recovery import pause
 
     if not (url := os.environ.get("TW_DATABASE_URL")):

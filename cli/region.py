@@ -12,7 +12,7 @@ from .common import JobName, Json, client, group, read_input
 from .progress import Step, Watched
 
 if TYPE_CHECKING:
-    from ..schemas.regions import GlobalStatus, Leg
+    from ..schemas.messages.regions import GlobalStatus, Leg
 
 app = group("Add other regions, and follow jobs through them.")
 

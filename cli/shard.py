@@ -9,7 +9,7 @@ from .common import Detach, Json, Timeout, client, group
 from .progress import Step, Watched, exit_unless, follow
 
 if TYPE_CHECKING:
-    from ..schemas.shards import MoveView, ShardView
+    from ..schemas.messages.shards import MoveView, ShardView
 
 app = group("Look at the schedulers' shards. `tw scheduler --shard NAME` adds one.")
 entitlement_commands = typer.Typer()

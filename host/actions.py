@@ -8,7 +8,7 @@ import signal
 import time
 from pathlib import Path
 
-from ..schemas.host_steps import ActionOutcome, RunAction
+from ..schemas.messages.host_steps import ActionOutcome, RunAction
 from ..schemas.units import MAX_NAME_LENGTH, MIB, NAME_PATTERN
 from .driver import LOG_NAME, SetupError
 from .folder import describe, make_folder, write_atomically

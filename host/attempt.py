@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
-from ..schemas.agent_api import Launch
+from ..schemas.messages.agent_api import Launch
 from .driver import Driver, ExecCommand, Exit, Handle, SetupError, TaskFolders, TaskPlan
 from .endpoints import EndpointFiles
 from .folder import AgentFolder, describe, remove_tree

@@ -7,8 +7,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ..schemas.agent_api import ENDPOINTS_PATH, Endpoints, EndpointsUpdate, EndpointsWatch
 from ..schemas.errors import Refusal
+from ..schemas.messages.agent_api import ENDPOINTS_PATH, Endpoints, EndpointsUpdate, EndpointsWatch
 from .driver import ENDPOINTS_NAME
 from .folder import describe, write_atomically
 from .heartbeat import Session

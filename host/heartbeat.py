@@ -8,7 +8,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol
 
-from ..schemas.agent_api import (
+from ..schemas.errors import Refusal, Unavailable
+from ..schemas.messages.agent_api import (
     ENROL_PATH,
     HEARTBEAT_PATH,
     LAUNCHES_PATH,
@@ -24,8 +25,7 @@ from ..schemas.agent_api import (
     LaunchRequest,
     Usage,
 )
-from ..schemas.errors import Refusal, Unavailable
-from ..schemas.host_steps import Attempts, Leftover
+from ..schemas.messages.host_steps import Attempts, Leftover
 from .link import RETRY_PAUSE, ServerLink
 
 log = logging.getLogger(__name__)

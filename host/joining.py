@@ -5,8 +5,8 @@ import logging
 import secrets
 from dataclasses import replace
 
-from ..schemas.agent_api import JOIN_PATH, Join, Joined
 from ..schemas.errors import Refusal, Unavailable
+from ..schemas.messages.agent_api import JOIN_PATH, Join, Joined
 from .folder import write_atomically
 from .link import Post, ServerLink
 from .settings import TOKEN_FILE, AgentSettings

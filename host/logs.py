@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ..schemas.relay import Stream
+from ..schemas.messages.relay import Stream
 from .containers.log_parts import SPARE_NAME
 from .driver import LOG_NAME
 from .folder import remove_tree

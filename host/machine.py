@@ -6,8 +6,8 @@ import os
 from collections.abc import Awaitable, Callable
 
 from .. import __version__
-from ..schemas.agent_api import PROTOCOL, Enrolment
-from ..schemas.host_steps import FetchedImage, FetchImage
+from ..schemas.messages.agent_api import PROTOCOL, Enrolment
+from ..schemas.messages.host_steps import FetchedImage, FetchImage
 from .actions import Actions
 from .attempt import Surroundings
 from .containers.check import missing_for_containers

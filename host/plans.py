@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..schemas.agent_api import Launch
+from ..schemas.messages.agent_api import Launch
 from ..schemas.references import PLACEHOLDER
 from .driver import SetupError, TaskFile, TaskPlan, VolumeMount
 from .folder import PASSABLE, AgentFolder, make_folder

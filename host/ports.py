@@ -4,7 +4,7 @@ import errno
 import socket
 from pathlib import Path
 
-from ..schemas.agent_api import Launch
+from ..schemas.messages.agent_api import Launch
 
 
 def _can_bind(address: str, port: int) -> bool:

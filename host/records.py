@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
-from ..schemas.agent_api import AttemptReport, Launch
 from ..schemas.base import Message
+from ..schemas.messages.agent_api import AttemptReport, Launch
 from .driver import Handle
 from .folder import AgentFolder
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 import httpx
 
 from ..schemas.errors import Refusal
-from ..schemas.relay import (
+from ..schemas.messages.relay import (
     ANSWER_PATH,
     MAX_CHUNK_BYTES,
     POLL_PATH,

@@ -4,8 +4,9 @@ import hashlib
 from typing import Any
 
 from .. import __version__
-from ..schemas.agent_api import PROTOCOL, AttemptName, AttemptReport, Enrolment, Launch
-from ..schemas.host_steps import (
+from ..schemas.inventory import HostFacts
+from ..schemas.messages.agent_api import PROTOCOL, AttemptName, AttemptReport, Enrolment, Launch
+from ..schemas.messages.host_steps import (
     ActionOutcome,
     ApplyProfile,
     Attempts,
@@ -19,7 +20,6 @@ from ..schemas.host_steps import (
     TearDown,
     TornDown,
 )
-from ..schemas.inventory import HostFacts
 from .heartbeat import Session, next_serial
 from .link import ServerLink
 

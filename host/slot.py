@@ -5,7 +5,7 @@ import logging
 import time
 from typing import get_args
 
-from ..schemas.agent_api import AttemptReport, Launch
+from ..schemas.messages.agent_api import AttemptReport, Launch
 from .attempt import Attempt, Surroundings
 from .folder import describe, write_atomically
 from .heartbeat import next_serial

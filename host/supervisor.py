@@ -6,9 +6,16 @@ import logging
 import time
 from collections.abc import Iterable
 
-from ..schemas.agent_api import AttemptName, AttemptReport, Launch
 from ..schemas.errors import Refusal, Unavailable
-from ..schemas.host_steps import Attempts, Leftover, StepDone, StopAttempts, TearDown, TornDown
+from ..schemas.messages.agent_api import AttemptName, AttemptReport, Launch
+from ..schemas.messages.host_steps import (
+    Attempts,
+    Leftover,
+    StepDone,
+    StopAttempts,
+    TearDown,
+    TornDown,
+)
 from ..schemas.units import check_name
 from .attempt import Attempt, Surroundings
 from .folder import describe, remove_tree

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 
 import psutil
 
-from ..schemas.agent_api import TaskUsage, Usage
+from ..schemas.messages.agent_api import TaskUsage, Usage
 from .attempt import Attempt
 from .driver import SetupError
 

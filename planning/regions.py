@@ -7,7 +7,7 @@ touched, and with `auto_revert` those that were are taken back, the latest first
 from typing import Any
 
 from ..schemas.job import JobSpec, Region
-from ..schemas.regions import Journey, Leg, Sighting
+from ..schemas.messages.regions import Journey, Leg, Sighting
 from ..schemas.units import format_duration
 
 # In a large job something always crashes: a bake forgives one task in this many.

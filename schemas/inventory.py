@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from .base import Message
-from .formats import Address, Labels, Line
+from .text_fields import Address, Labels, Line
 from .units import Name
 
 # real: runs `tw agent`. simulated: speaks the agent's protocol but starts no process.

@@ -8,10 +8,10 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from .base import Spec
 from .controller import Controller
 from .cron import check_cron
-from .formats import Labels
 from .job_rules import job_mistakes
 from .mistakes import quoted, refuse, repeats
 from .task import TaskSpec
+from .text_fields import Labels
 from .units import Duration, Name, Share, Text, Timeout, share_of
 
 MAX_COUNT = 100_000

@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 from pydantic import AwareDatetime, Field, field_serializer, field_validator, model_validator
 
 from .base import Spec
-from .formats import Labels
 from .mistakes import Mistake, refuse, repeats
 from .taskcontrol import Impact
+from .text_fields import Labels
 from .units import Duration, Name, format_duration, parse_duration, parse_time
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from .base import Spec
-from .formats import Governor, KernelArgument, Labels, Line, PageSize, SysctlName
 from .mistakes import Mistake, quoted, refuse, repeats
+from .text_fields import Governor, KernelArgument, Labels, Line, PageSize, SysctlName
 from .units import Bytes, Cores, Duration, Name, Text, parse_bytes
 
 _MAX_HOSTS = 100_000_000

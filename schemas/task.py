@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from .base import Spec
-from .formats import (
+from .mistakes import quoted, refuse
+from .references import template_paths
+from .task_rules import port_name, task_mistakes
+from .text_fields import (
     Argument,
     EnvName,
     FileMode,
@@ -19,9 +22,6 @@ from .formats import (
     UrlPath,
     User,
 )
-from .mistakes import quoted, refuse
-from .references import template_paths
-from .task_rules import port_name, task_mistakes
 from .units import (
     KIB,
     MIB,

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from .formats import path_parts
 from .mistakes import Location, Mistake, quoted, repeats, suggest
 from .references import Path, placeholder_paths, template_paths
+from .text_fields import path_parts
 
 if TYPE_CHECKING:
     from .task import TaskSpec

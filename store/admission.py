@@ -5,8 +5,8 @@ from ..schemas.errors import BadInput, Conflict, Forbidden
 from ..schemas.job import JobSpec
 from ..schemas.tables.fleet import Entitlement
 from ..schemas.tables.jobs import Job
-from .database import Transaction
-from .jobs import spec_of
+from .db.database import Transaction
+from .shard.jobs import spec_of
 
 
 def admit(tx: Transaction, caller: Caller, spec: JobSpec, job: Job | None) -> None:

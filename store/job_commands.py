@@ -8,8 +8,8 @@ from ..schemas.errors import BadInput, Conflict, NotFound
 from ..schemas.job import MAX_COUNT
 from ..schemas.tables.jobs import Job, Rollout, Task
 from . import rollouts
-from .database import Transaction
-from .jobs import commit_change, next_generation, require_job, spec_of
+from .db.database import Transaction
+from .shard.jobs import commit_change, next_generation, require_job, spec_of
 
 
 def _living_job(tx: Transaction, caller: Caller, name: str) -> Job:

@@ -13,11 +13,11 @@ from ..schemas.plan import JobPlan
 from ..schemas.tables.jobs import Job
 from ..schemas.units import share_of
 from . import admission, rollouts
-from .database import Transaction
-from .gate.fleet_cache import FleetCache
-from .gate.job_state import StoredJob, load_hosts
+from .broker.fleet_cache import FleetCache
+from .db.database import Transaction
 from .gate.rounds import StoredBooks
-from .jobs import spec_of
+from .shard.job_state import StoredJob, load_hosts
+from .shard.jobs import spec_of
 
 # Loaded by a server's first plan that needs a host.
 FLEET = FleetCache()

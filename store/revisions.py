@@ -3,8 +3,8 @@
 from ..schemas.access import Caller
 from ..schemas.job import JobSpec
 from ..schemas.tables.jobs import Job, Revision
-from .database import Transaction
-from .jobs import require_revision
+from .db.database import Transaction
+from .shard.jobs import require_revision
 
 
 def is_same(revision: Revision, spec: JobSpec, secrets: dict[str, int]) -> bool:

@@ -1,12 +1,12 @@
 """How a rollout stands, for the workflow that follows it."""
 
 from ..schemas.access import SYSTEM
-from ..schemas.rollout import Checked, Progress
+from ..schemas.messages.rollout import Checked, Progress
 from ..schemas.tables.jobs import Job, Rollout
-from . import wakes
-from .database import Transaction
-from .jobs import require_revision
+from .db import outbox
+from .db.database import Transaction
 from .rollouts import OPEN_STATES, Origin, revert_to
+from .shard.jobs import require_revision
 
 # How often a workflow checks on its rollout: its own is woken on each change, another's is not.
 _OWN_CHECK, _BORROWED_CHECK = 5.0, 1.0
@@ -17,7 +17,7 @@ def check(tx: Transaction, rollout_id: int, workflow_id: str, stamp: int) -> Che
     """Reports on a rollout, after reverting it if it has failed and its spec says so."""
     rollout = tx.get(Rollout, rollout_id)
     if rollout is None:
-        wakes.end_look(tx, "rollout", str(rollout_id), stamp, None)
+        outbox.end_look(tx, "rollout", str(rollout_id), stamp, None)
         gone = Progress(job="", revision=0, state="superseded", reason="the job was deleted")
         return Checked(progress=gone)
     if rollout.state == "reverting":
@@ -46,8 +46,8 @@ def check(tx: Transaction, rollout_id: int, workflow_id: str, stamp: int) -> Che
         again = min(max(_OWN_CHECK if is_own else _BORROWED_CHECK, waited / 10), _SLOWEST_CHECK)
     if repair:
         # The revert shares this workflow, which ends only once both are over.
-        wakes.drop(tx, "rollout", str(repair.id))
-    wakes.end_look(tx, "rollout", str(rollout_id), stamp, again)
+        outbox.drop(tx, "rollout", str(repair.id))
+    outbox.end_look(tx, "rollout", str(rollout_id), stamp, again)
     return Checked(progress=progress, again=again)
 
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from ..schemas.access import Caller
 from ..schemas.errors import Conflict, Forbidden
 from ..schemas.job import JobSpec
+from ..schemas.messages.rollout import Revert, Submission
 from ..schemas.names import rollout_prefix
 from ..schemas.references import references
-from ..schemas.rollout import Revert, Submission
 from ..schemas.tables.jobs import Job, Revision, Rollout
-from . import admission, wakes
-from .database import Transaction
-from .jobs import commit_change, next_generation, require_job, require_revision, spec_of
+from . import admission
+from .db import outbox
+from .db.database import Transaction
 from .revisions import add_revision, is_same
+from .shard.jobs import commit_change, next_generation, require_job, require_revision, spec_of
 
 OPEN_STATES = ("running", "canary", "reverting")
 # The tables that hold a job's past.
@@ -118,7 +119,7 @@ def _begin(
     what = revision.note or f"applied revision {revision.number}"
     commit_change(tx, job, origin.caller.name, "rollout.started", what)
     # Without a workflow of its own yet, the rollout gets one at once.
-    tx.wake("rollout", str(rollout.id), after=wakes.PATIENCE if origin.workflow_id else 0)
+    tx.wake("rollout", str(rollout.id), after=outbox.PATIENCE if origin.workflow_id else 0)
     note = f"it is paused; `tw job resume {job.name}` lets it roll" if job.paused else ""
     return Submission(
         job=job.name, revision=revision.number, rollout=rollout.id, changed=True, note=note

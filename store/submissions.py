@@ -1,15 +1,15 @@
 """What `JobRollout` was started with, carried out once however often it is asked."""
 
+from ..formats.documents import parse_job
 from ..schemas.access import Caller
-from ..schemas.documents import parse_job
 from ..schemas.errors import BadInput, NotFound
 from ..schemas.job import JobSpec
-from ..schemas.rollout import SUBMITTED_CHANNEL, RolloutInput, Submission
+from ..schemas.messages.rollout import SUBMITTED_CHANNEL, RolloutInput, Submission
 from ..schemas.tables.jobs import Job, Receipt, Rollout
 from . import admission
-from .database import Transaction
-from .jobs import require_job
+from .db.database import Transaction
 from .rollouts import Origin, revert, submit
+from .shard.jobs import require_job
 
 
 def carry_out(tx: Transaction, origin: Origin, wish: RolloutInput) -> Submission:

@@ -82,7 +82,7 @@ def new_database(postgres):
     """`with new_database() as url:` gives a migrated database, for fixtures of any scope."""
     import psycopg
 
-    from opentwine.store import migrate
+    from opentwine.store.db import migrate
 
     def execute(statement):
         with psycopg.connect(postgres.url(), autocommit=True) as connection:
@@ -114,7 +114,7 @@ def database_url(new_database):
 @pytest.fixture
 def database(database_url):
     """A `Database` of this test's own, freshly migrated."""
-    from opentwine.store.database import Database
+    from opentwine.store.db.database import Database
 
     with contextlib.closing(Database(database_url)) as opened:
         yield opened

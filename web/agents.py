@@ -5,11 +5,10 @@ import time
 
 from fastapi import APIRouter, Request
 
-from ..schemas import agent_api as api
-from ..schemas import relay as messages
-from ..store import relay
-from ..store.fleet import hosts
-from ..store.gate import launches
+from ..schemas.messages import agent_api as api
+from ..schemas.messages import relay as messages
+from ..store.broker import hosts, relay
+from ..store.shard import launches
 from .context import CallerDep, ServicesDep
 from .discovery import watch_endpoints
 from .heartbeats import HeartbeatDesk

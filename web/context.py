@@ -11,9 +11,9 @@ from temporalio.client import Client
 from ..schemas.access import Caller
 from ..schemas.errors import Unauthenticated
 from ..schemas.settings import Settings
-from ..store.access import tokens
-from ..store.database import Database
-from ..store.notifications import Notifications
+from ..store.db.database import Database
+from ..store.db.notifications import Notifications
+from ..store.directory import tokens
 
 # Hosts call too often to look their token up each time. This bounds how long a revoked one works
 # if the notification of that is lost.

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping
 
-from ..schemas.agent_api import Endpoints
-from ..store.discovery import ENDPOINTS_CHANNEL, endpoints_of
+from ..schemas.messages.agent_api import Endpoints
+from ..store.shard.discovery import ENDPOINTS_CHANNEL, endpoints_of
 from .context import Services
 
 

@@ -3,9 +3,10 @@
 import asyncio
 import time
 
-from ..schemas.agent_api import Heartbeat, HeartbeatReply
 from ..schemas.errors import Conflict, Unavailable
-from ..store.fleet import health, heartbeats
+from ..schemas.messages.agent_api import Heartbeat, HeartbeatReply
+from ..store.broker import health
+from ..store.fleet import heartbeats
 from ..store.recovery import pause, strays
 from .context import Services
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header
 
-from ..schemas.agent_api import JOIN_PATH, Join, Joined
-from ..store.access import first_tokens
+from ..schemas.messages.agent_api import JOIN_PATH, Join, Joined
+from ..store.directory import first_tokens
 from .context import ServicesDep
 
 router = APIRouter(include_in_schema=False)

@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncGenerator
 
-from ..schemas.relay import Answer, Ask
-from ..store import relay
+from ..schemas.messages.relay import Answer, Ask
+from ..store.broker import relay
 from .context import Services
 
 

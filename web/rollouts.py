@@ -12,11 +12,11 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
+from ..formats.documents import parse_job
 from ..schemas import names
 from ..schemas.access import Caller
-from ..schemas.documents import parse_job
 from ..schemas.errors import BadInput, Refusal, Unavailable
-from ..schemas.rollout import SUBMITTED_CHANNEL, WORKFLOW, RolloutInput, Submission
+from ..schemas.messages.rollout import SUBMITTED_CHANNEL, WORKFLOW, RolloutInput, Submission
 from ..store import submissions
 from .context import Services
 

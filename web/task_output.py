@@ -6,10 +6,10 @@ from contextlib import aclosing
 
 from ..schemas.access import Caller
 from ..schemas.errors import BadInput, NotFound, Refusal, Unavailable
-from ..schemas.relay import Ask, ReadLogs, Stream
+from ..schemas.messages.relay import Ask, ReadLogs, Stream
 from ..schemas.views.output import Output
-from ..store.access import tokens
-from ..store.database import Transaction
+from ..store.db.database import Transaction
+from ..store.directory import tokens
 from ..store.views.attempts import LogSources, Target, log_sources
 from .context import Services
 from .relay import ask_agent

@@ -26,8 +26,8 @@ from ..host.joining import with_token
 from ..host.link import RETRY_PAUSE, ServerLink, http_client, posting_with
 from ..host.machine import Machine
 from ..host.settings import AgentSettings
-from ..schemas.agent_api import Enrolled
 from ..schemas.errors import BadInput, Refusal
+from ..schemas.messages.agent_api import Enrolled
 from ..schemas.names import host_queue
 from .logs import configure_logs
 

@@ -9,11 +9,13 @@ from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..activities.shards import end_on_other_shard, find_on_other_shard
-from ..schemas import names, rollout
-from ..schemas.control import JobControlInput
-from ..store import shards, wakes
-from ..store.database import WAKE_CHANNEL, Database
-from ..store.notifications import Notifications
+from ..schemas import names
+from ..schemas.messages import rollout
+from ..schemas.messages.job_control import JobControlInput
+from ..store.db import outbox
+from ..store.db.database import WAKE_CHANNEL, Database
+from ..store.db.notifications import Notifications
+from ..store.directory import shards
 from ..workflows.registry import WOKEN_BY_KIND
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ class _Target:
     argument: object
 
 
-def _target(due: wakes.Due) -> _Target:
+def _target(due: outbox.Due) -> _Target:
     if due.kind == "job":
         shard = due.shard or ""
         given = JobControlInput(job=due.key, shard=shard, shard_epoch=due.shard_epoch or 0)
@@ -54,18 +56,18 @@ class Dispatcher:
     async def deliver(self) -> None:
         with self._notifications.watch(WAKE_CHANNEL, [""]) as watch:
             while True:
-                due = await self._database.call(wakes.claim_due, self._shard)
+                due = await self._database.call(outbox.claim_due, self._shard)
                 await asyncio.gather(*map(self._deliver, due))
-                if len(due) < wakes.CLAIM_LIMIT:
+                if len(due) < outbox.CLAIM_LIMIT:
                     await watch.wait(0.5)
 
-    async def _deliver(self, due: wakes.Due) -> None:
+    async def _deliver(self, due: outbox.Due) -> None:
         target = _target(due)
         try:
             if due.over:
                 handle = self._temporal.get_workflow_handle(target.id)
                 await handle.signal(names.LOOK_SIGNAL, rpc_timeout=_CALL)
-                await self._database.call(wakes.drop, due.kind, due.key)
+                await self._database.call(outbox.drop, due.kind, due.key)
                 return
             if due.kind == "job" and due.unanswered:
                 # Its workflow may be left on the queue of a shard that has died.
@@ -83,13 +85,13 @@ class Dispatcher:
             )
         except RPCError as error:
             if due.over and error.status == RPCStatusCode.NOT_FOUND:
-                await self._database.call(wakes.drop, due.kind, due.key)
+                await self._database.call(outbox.drop, due.kind, due.key)
                 return
             log.warning("cannot wake %s: %s", target.id, error.message)
-            await self._database.call(wakes.release_claim, due.kind, due.key, _RETRY)
+            await self._database.call(outbox.release_claim, due.kind, due.key, _RETRY)
 
     async def wake_starved(self) -> None:
         """Jobs that wait for room look again whenever any host has changed."""
         changed_at = await self._database.call(shards.fleet_changed_at)
-        if changed_at != self._fleet_seen and not await self._database.call(wakes.wake_starved):
+        if changed_at != self._fleet_seen and not await self._database.call(outbox.wake_starved):
             self._fleet_seen = changed_at

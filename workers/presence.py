@@ -5,8 +5,8 @@ import uuid
 
 from temporalio.runtime import MetricBuffer
 
-from ..store import shards
-from ..store.database import Database
+from ..store.db.database import Database
+from ..store.directory import shards
 
 # Room for every measurement that Temporal's library takes between two check-ins.
 _BUFFER_SIZE = 50_000

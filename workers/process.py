@@ -18,8 +18,8 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ..schemas.errors import BadInput, Conflict, Refusal, Unavailable
 from ..schemas.settings import Settings
-from ..store import migrate
-from ..store.database import Database
+from ..store.db import migrate
+from ..store.db.database import Database
 from .logs import configure_logs, temporal_runtime
 from .settings import read_settings
 

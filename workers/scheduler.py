@@ -16,10 +16,10 @@ from ..schemas import names
 from ..schemas.errors import BadInput
 from ..schemas.settings import Settings
 from ..schemas.units import check_name
-from ..store import relay
-from ..store.database import WAKE_CHANNEL
+from ..store.broker import relay
+from ..store.db.database import WAKE_CHANNEL
+from ..store.db.notifications import Notifications
 from ..store.elastic import autoscaling
-from ..store.notifications import Notifications
 from ..workflows.callers import CallerInterceptor
 from ..workflows.registry import MAIN_WORKFLOWS, SHARD_WORKFLOWS
 from . import process

@@ -15,7 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..schemas import cron, names
 from ..schemas.errors import Unavailable
 from ..schemas.settings import Settings
-from ..store.database import Database
+from ..store.db.database import Database
 from ..store.elastic import schedules
 
 log = logging.getLogger(__name__)

@@ -13,13 +13,14 @@ from pydantic.warnings import UnsupportedFieldAttributeWarning
 
 from ..schemas.addresses import is_loopback
 from ..schemas.errors import BadInput, Conflict
-from ..schemas.rollout import SUBMITTED_CHANNEL
+from ..schemas.messages.rollout import SUBMITTED_CHANNEL
 from ..schemas.settings import Settings
-from ..store import relay, retention
-from ..store.access.tokens import REVOKED_CHANNEL
-from ..store.discovery import ENDPOINTS_CHANNEL
-from ..store.gate.job_state import JOB_CHANNEL
-from ..store.notifications import Notifications
+from ..store.broker import relay
+from ..store.db import retention
+from ..store.db.notifications import Notifications
+from ..store.directory.tokens import REVOKED_CHANNEL
+from ..store.shard.discovery import ENDPOINTS_CHANNEL
+from ..store.shard.job_state import JOB_CHANNEL
 from ..web.app import make_app
 from ..web.context import Services
 from ..web.gateway import start_gateway

@@ -29,10 +29,10 @@ from ..host.light_http import LightHttp
 from ..host.link import RETRY_PAUSE, ServerLink, trust_for
 from ..host.settings import AgentSettings
 from ..host.simulated import SimulatedHost
-from ..schemas.agent_api import Enrolled
 from ..schemas.base import Message
 from ..schemas.errors import BadInput, Refusal
 from ..schemas.inventory import HostFacts
+from ..schemas.messages.agent_api import Enrolled
 from ..schemas.names import host_queue
 from .agent import gateway_addresses, gateway_tls, run_until_signalled
 

@@ -6,8 +6,8 @@ offered, lent (the allocator), set up (`HostProfileSwitch`), recalled, emptied (
 
 from temporalio import workflow
 
+from ..schemas.messages.pool_steps import REVIEW_LOANS, HandoffResult
 from ..schemas.names import LOOK_SIGNAL
-from ..schemas.pool_steps import REVIEW_LOANS, HandoffResult
 from . import steps
 
 

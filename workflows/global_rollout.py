@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from ..schemas import regions
+from ..schemas.messages import regions
 from ..schemas.names import LOOK_SIGNAL
 from .looking import Looker
 

@@ -4,8 +4,8 @@ import asyncio
 
 from temporalio import workflow
 
-from ..schemas import pool_steps as p
-from ..schemas.host_steps import APPLY_PROFILE, ProfileOutcome
+from ..schemas.messages import pool_steps as p
+from ..schemas.messages.host_steps import APPLY_PROFILE, ProfileOutcome
 from ..schemas.names import LOOK_SIGNAL
 from . import steps
 

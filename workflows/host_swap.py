@@ -2,7 +2,8 @@
 
 from temporalio import workflow
 
-from ..schemas import names, scheduled
+from ..schemas import names
+from ..schemas.messages import scheduled
 from . import steps
 
 

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from temporalio import workflow
 
-from ..schemas import control as c
-from ..schemas import host_steps as h
 from ..schemas import names, taskcontrol
+from ..schemas.messages import host_steps as h
+from ..schemas.messages import job_control as c
 from . import steps
 
 _FETCH_TIMEOUT = 3600.0

@@ -4,7 +4,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
-from ..schemas import rollout as r
+from ..schemas.messages import rollout as r
 from ..schemas.names import LOOK_SIGNAL
 from . import callers, steps
 

@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from ..schemas.looks import Looked
+from ..schemas.messages.looks import Looked
 from . import steps
 
 

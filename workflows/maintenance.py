@@ -4,8 +4,8 @@ import asyncio
 
 from temporalio import workflow
 
-from ..schemas import maintenance_steps as m
-from ..schemas.host_steps import RUN_ACTION, ActionOutcome
+from ..schemas.messages import maintenance_steps as m
+from ..schemas.messages.host_steps import RUN_ACTION, ActionOutcome
 from ..schemas.names import LOOK_SIGNAL
 from . import steps
 

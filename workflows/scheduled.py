@@ -2,8 +2,8 @@
 
 from temporalio import workflow
 
-from ..schemas import scheduled
-from ..schemas.scheduled import ScaledPage, Trouble
+from ..schemas.messages import scheduled
+from ..schemas.messages.scheduled import ScaledPage, Trouble
 from . import steps
 
 

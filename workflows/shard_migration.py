@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from ..schemas import shards
+from ..schemas.messages import shards
 from ..schemas.names import LOOK_SIGNAL
 from .looking import Looker
 

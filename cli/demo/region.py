@@ -14,8 +14,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from ...formats.documents import read_documents
 from ...schemas.dev_folder import read_dev_env
-from ...schemas.documents import read_documents
 from ...schemas.errors import Unavailable
 from ...sdk.client import Client
 from ...workers.dev.processes import tail

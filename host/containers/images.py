@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...schemas.host_steps import FetchedImage, FetchImage
+from ...schemas.messages.host_steps import FetchedImage, FetchImage
 from ...schemas.units import GIB, MIB
 from .mounts import on_btrfs, remove_tree
 from .pull import ImageConfig, Pull

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
-from ...schemas.host_steps import ApplyProfile, ProfileOutcome
+from ...schemas.messages.host_steps import ApplyProfile, ProfileOutcome
 from ..folder import describe
 from .boot import Boot, SimulatedBoot
 from .data_disk import DataDisk, Device, NoDevice, SimulatedDevice

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from ...schemas.base import Message
-from ...schemas.host_steps import ApplyProfile
+from ...schemas.messages.host_steps import ApplyProfile
 from ...schemas.pool import ProfileSpec
 
 

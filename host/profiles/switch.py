@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from ...schemas.host_steps import ApplyProfile
+from ...schemas.messages.host_steps import ApplyProfile
 from ...schemas.pool import ProfileSpec
 from ..folder import write_atomically
 from .boot import Boot

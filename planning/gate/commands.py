@@ -1,7 +1,7 @@
 """What to send to which host. Derived from what is unconfirmed, so nothing stays lost."""
 
-from ...schemas import host_steps
-from ...schemas.control import Cleanup, Fetch, RoundInput, RoundResult, Start, Stop
+from ...schemas.messages import host_steps
+from ...schemas.messages.job_control import Cleanup, Fetch, RoundInput, RoundResult, Start, Stop
 from .readiness import needs_fetch
 from .records import Leftover, Task
 from .state import JobState

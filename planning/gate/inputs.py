@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import Any
 
-from ...schemas.agent_api import Peer, ReferencedJob
+from ...schemas.messages.agent_api import Peer, ReferencedJob
 from .records import Revision, Task
 from .state import JobState
 

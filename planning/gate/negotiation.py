@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 from ...schemas import taskcontrol as tc
-from ...schemas.control import Answer
+from ...schemas.messages.job_control import Answer
 from . import approval
 from .inputs import place_of
 from .readiness import needs_fetch

@@ -1,6 +1,6 @@
 """Which pending operations could run now, and for each of the others, why not."""
 
-from ...schemas.control import Fetched
+from ...schemas.messages.job_control import Fetched
 from .inputs import Inputs
 from .records import Operation
 from .rollout import canary_allowance, fail

@@ -10,8 +10,8 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any, Literal
 
-from ...schemas.agent_api import AttemptState
 from ...schemas.job import JobSpec
+from ...schemas.messages.agent_api import AttemptState
 from ...schemas.references import References, references
 from ...schemas.taskcontrol import Action, Cause, Impact, Kind, Outcome
 

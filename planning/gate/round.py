@@ -1,6 +1,6 @@
 """One round of the gate: settle, propose, prepare, commit, offer, carry out."""
 
-from ...schemas.control import Offer, RoundInput, RoundResult
+from ...schemas.messages.job_control import Offer, RoundInput, RoundResult
 from ...schemas.names import controller_queue
 from . import approval, commands, negotiation, readiness, rollout, room, spares
 from .inputs import stamp_inputs, update_places

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...schemas.agent_api import ReferencedJob
 from ...schemas.job import JobSpec
+from ...schemas.messages.agent_api import ReferencedJob
 from ...schemas.taskcontrol import Cause, Kind, Outcome
 from ...schemas.units import share_of
 from .records import (

@@ -1,19 +1,12 @@
 """Checking and planning a file's documents together."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from pydantic import Field
 
 from ..base import Message, Spec
-from ..errors import BadInput
 from ..units import Name
 from .common import Id
-
-if TYPE_CHECKING:
-    from ..documents import Document
-
-_Document = TypeVar("_Document", bound="Document")
 
 
 class DocumentSet(Spec):
@@ -29,13 +22,3 @@ class DocumentSet(Spec):
 
 class Checked(Message):
     documents: int
-
-
-def in_apply_order(documents: Iterable[_Document], kinds: Iterable[str]) -> list[_Document]:
-    """By kind, and an entitlement that shares after those whose hosts it may use."""
-    ranks = {kind: rank for rank, kind in enumerate(kinds)}
-    listed = list(documents)
-    for each in listed:
-        if each.kind not in ranks:
-            raise BadInput(f"{each.kind} {each.name}: this release cannot apply a {each.kind}")
-    return sorted(listed, key=lambda each: (ranks[each.kind], bool(getattr(each, "share", None))))

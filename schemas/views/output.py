@@ -5,7 +5,7 @@ import base64
 from pydantic import Field
 
 from ..base import Message, Spec
-from ..relay import Stream
+from ..messages.relay import Stream
 from ..units import Text, Timeout
 
 MAX_STDIN_BYTES = 1024**2

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ..base import Message, Spec
-from ..formats import Line
+from ..text_fields import Line
 from ..units import Name
 
 Level = Literal["rack", "power_domain"]

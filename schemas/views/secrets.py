@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from ..base import Message, Spec
-from ..rollout import Submission
+from ..messages.rollout import Submission
 
 
 class SetSecret(Spec):

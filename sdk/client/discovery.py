@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
-from ...schemas.agent_api import Endpoints
 from ...schemas.errors import Unavailable
+from ...schemas.messages.agent_api import Endpoints
 from .jobs import job_path
 from .transport import Resource
 

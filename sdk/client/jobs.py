@@ -7,7 +7,7 @@ from typing import Any
 
 from ...schemas.base import Spec
 from ...schemas.errors import Unavailable
-from ...schemas.rollout import Submission
+from ...schemas.messages.rollout import Submission
 from ...schemas.views.jobs import (
     Approved,
     HistoryEntry,

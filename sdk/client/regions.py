@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...schemas.regions import GlobalStatus, Order, RegionView, Sighting
+from ...schemas.messages.regions import GlobalStatus, Order, RegionView, Sighting
 from ...schemas.views.common import Deleted
 from .documents import AnyDocument, as_json
 from .transport import Resource, segment

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...schemas.shards import MoveView, ShardView
+from ...schemas.messages.shards import MoveView, ShardView
 from .transport import Resource, segment
 
 

@@ -8,8 +8,8 @@ from ...schemas.job import JobSpec, PrometheusMetric, PushedMetric
 from ...schemas.settings import Settings
 from ...schemas.tables.elastic import Autoscaler
 from ...schemas.tables.jobs import Job
-from ..database import Transaction
-from ..jobs import commit_change, spec_of
+from ..db.database import Transaction
+from ..shard.jobs import commit_change, spec_of
 from . import metrics, peaks
 
 AUTHOR = "autoscaler"

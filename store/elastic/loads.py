@@ -9,8 +9,8 @@ from ...planning.allocator import Host, Shape
 from ...planning.rebalance import HostLoad, JobRules, PowerLimit, TaskLoad
 from ...schemas.settings import Settings
 from ...schemas.units import share_of
-from ..database import Transaction
-from ..gate.fleet_cache import read_hosts
+from ..broker.fleet_cache import read_hosts
+from ..db.database import Transaction
 from . import power, workload
 from .workload import PlacedJob
 

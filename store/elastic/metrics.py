@@ -12,8 +12,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict, NotFound
 from ...schemas.job import Autoscale, PrometheusMetric, PushedMetric
 from ...schemas.views.metrics import Push, Pushed, SourceView
-from ..database import Transaction
-from ..jobs import require_job, spec_of
+from ..db.database import Transaction
+from ..shard.jobs import require_job, spec_of
 
 # How far ahead of the database's clock a sender's may be.
 _CLOCK_SKEW = 60.0

@@ -8,8 +8,8 @@ from ...planning.capacity import empty_hosts_needed
 from ...schemas.job import JobSpec
 from ...schemas.pool import EntitlementSpec
 from ...schemas.settings import Settings
-from ..database import Transaction
-from ..gate.fleet_cache import read_hosts
+from ..broker.fleet_cache import read_hosts
+from ..db.database import Transaction
 from ..pooling import loans
 from . import workload
 

@@ -6,8 +6,8 @@ from ...planning.rebalance import PowerLimit
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.rebalancing import PowerLimitView, PowerPushed, SetPowerLimit
-from ..database import Transaction
-from ..views.paging import select
+from ..db.database import Transaction
+from ..db.paging import select
 
 # After this long without a new reading, a host's power is estimated again.
 READING_LIFE = 600.0

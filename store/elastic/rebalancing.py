@@ -9,10 +9,10 @@ from ...schemas.access import Caller
 from ...schemas.settings import Settings
 from ...schemas.tables.jobs import Job
 from ...schemas.views.rebalancing import MoveView, Rebalanced, ScoreView
-from ..database import Database, Transaction
-from ..jobs import commit_change
+from ..db.database import Database, Transaction
+from ..db.paging import take_snapshot
 from ..pooling import swaps
-from ..views.paging import take_snapshot
+from ..shard.jobs import commit_change
 from .loads import IS_SETTLED, Loads, read_loads
 from .workload import IS_AT_REST
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ...schemas import scheduled
+from ...schemas.messages import scheduled
 from ...schemas.settings import Settings
 from ...schemas.tables.elastic import CronFiring
 from ...schemas.tables.jobs import Job
-from ..database import Transaction
-from ..jobs import commit_change, next_generation, spec_of
+from ..db.database import Transaction
+from ..shard.jobs import commit_change, next_generation, spec_of
 from .autoscaling import RUNNING_WITH
 
 # Every schedule whose id begins so is ours to change and delete.

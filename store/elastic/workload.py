@@ -8,7 +8,7 @@ from ...planning.allocator import Demand
 from ...planning.gate.room import shape_of
 from ...schemas.job import JobSpec
 from ...schemas.pool import EntitlementSpec
-from ..database import Transaction
+from ..db.database import Transaction
 
 # SQL that is true of a job `j` whose tasks may be moved for the fleet's sake.
 IS_AT_REST = """j.goal = 'run' AND j.type = 'service' AND NOT j.paused AND NOT EXISTS (

@@ -4,14 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...schemas.agent_api import Heartbeat, HeartbeatReply
-from ...schemas.host_steps import Leftover
-from .. import discovery
-from ..database import Transaction
-from ..gate.job_state import JOB_CHANNEL
+from ...schemas.messages.agent_api import Heartbeat, HeartbeatReply
+from ...schemas.messages.host_steps import Leftover
+from ..broker import health
+from ..db.database import Transaction
 from ..pooling.ownership import note_check_ins
 from ..recovery import pause, strays
-from . import health
+from ..shard import discovery
+from ..shard.job_state import JOB_CHANNEL
 
 _QUIET_FIELDS = {"host", "agent_id", "boot_id", "profile_fault", "usage"}
 _APPLY_REPORTS = """UPDATE attempts a SET

@@ -10,8 +10,8 @@ from typing import Any
 from ...planning.accounts import DoesNotFit, EntitlementAccount, HostAccount, OverQuota, fit
 from ...planning.gate.records import Placement, Revision
 from ...schemas.pool import EntitlementSpec
-from ..database import Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db.database import Transaction
 from ..pooling.ownership import Owners, Ownership
 from .tracking import column_list
 

@@ -7,15 +7,16 @@ from ...planning.allocator import Allocation, Demand, allocate
 from ...planning.gate.records import Revision
 from ...planning.gate.round import run_round
 from ...planning.reservation import PartlyPlaced, reserve_room
-from ...schemas.control import RoundInput, RoundResult, Shard
+from ...schemas.messages.job_control import RoundInput, RoundResult, Shard
 from ...schemas.settings import Settings
 from ...schemas.taskcontrol import MAX_LIST_ENTRIES, Request
-from .. import shards, wakes
-from ..database import Database, Transaction
+from ..broker.fleet_cache import FleetCache
+from ..db import outbox
+from ..db.database import Database, Transaction
+from ..directory import shards
 from ..pooling import pool_room
 from ..recovery import holding
-from .fleet_cache import FleetCache
-from .job_state import JOB_CHANNEL, StoredJob
+from ..shard.job_state import JOB_CHANNEL, StoredJob
 from .ledger import Ledger
 
 _FAILURE_MEMORY = 3600.0
@@ -100,13 +101,13 @@ def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: Rou
 
 
 def round_for(database: Database, settings: Settings, given: RoundInput) -> RoundResult:
-    stamp = database.run(wakes.begin_look, "job", given.job)
+    stamp = database.run(outbox.begin_look, "job", given.job)
     return database.run(_round, settings, given, stamp)
 
 
 def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -> RoundResult:
     if held := _held(tx, given.job):
-        wakes.end_look(tx, "job", given.job, stamp, held.again)
+        outbox.end_look(tx, "job", given.job, stamp, held.again)
         return held
     stored = StoredJob(tx, given.job, settings.suspect_after)
     if shard := _moved_to(tx, given):
@@ -119,9 +120,9 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
         result.offer.request = _cut_to_size(tx, result.offer.request)
     # What is in flight dies with the workflow, so the wake must outlive it.
     in_flight = result.allocate or result.offer or given.calling or given.fetching or result.fetches
-    again = min(result.again or wakes.PATIENCE, wakes.PATIENCE) if in_flight else result.again
+    again = min(result.again or outbox.PATIENCE, outbox.PATIENCE) if in_flight else result.again
     starved = any(op.no_room and op.to_host is None for op in state.operations.values())
-    wakes.end_look(tx, "job", given.job, stamp, again, starved)
+    outbox.end_look(tx, "job", given.job, stamp, again, starved)
     return result
 
 

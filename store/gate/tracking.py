@@ -5,7 +5,7 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from ..database import Transaction
+from ..db.database import Transaction
 
 Record = TypeVar("Record")
 

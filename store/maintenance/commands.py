@@ -9,11 +9,11 @@ from ...planning.maintenance import FLAGGED, UNDER_WAY
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict
 from ...schemas.maintenance import MaintenanceSpec, parse_deadline
-from ...schemas.maintenance_steps import KIND
+from ...schemas.messages.maintenance_steps import KIND
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
 from ...schemas.views.maintenance import Extend, MaintenancePlan
-from ..database import Transaction
+from ..db.database import Transaction
 from . import record
 from .progress import Look
 

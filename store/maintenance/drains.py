@@ -7,7 +7,7 @@ from ...schemas.errors import BadInput
 from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.settings import Settings
 from ...schemas.views.maintenance import DrainHosts
-from ..database import Transaction
+from ..db.database import Transaction
 from ..pooling import profile_failures
 from . import record
 from .commands import OPEN, commit, create, deadline_at, read_deadline, refresh_holds

@@ -11,10 +11,10 @@ from ...planning.reservation import reserve_room
 from ...schemas.access import Caller
 from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.views.maintenance import MaintenancePlan
-from ..database import Transaction
-from ..gate.job_state import StoredJob
+from ..db.database import Transaction
 from ..gate.rounds import StoredBooks
 from ..plan import FLEET
+from ..shard.job_state import StoredJob
 from . import commands, record, sight
 
 _WAVES_REHEARSED = 6

@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 
 from ...planning import maintenance as planner
 from ...planning.maintenance import FLAGGED, OVER, UNDER_WAY, Sight, Turn
-from ...schemas import maintenance_steps as steps
-from ...schemas.host_steps import RunAction
 from ...schemas.maintenance import MaintenanceSpec
+from ...schemas.messages import maintenance_steps as steps
+from ...schemas.messages.host_steps import RunAction
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
-from .. import wakes
-from ..database import Database, Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db import outbox
+from ..db.database import Database, Transaction
 from . import record, retirement, sight
 
 # Each is a pending activity of one workflow.
@@ -35,7 +35,7 @@ _TOLD = {
 
 
 def look(database: Database, settings: Settings, given: steps.Advance) -> steps.Advanced:
-    stamp = database.run(wakes.begin_look, steps.KIND, given.name)
+    stamp = database.run(outbox.begin_look, steps.KIND, given.name)
     return database.run(_look, settings, given, stamp)
 
 
@@ -45,7 +45,7 @@ def _look(tx: Transaction, settings: Settings, given: steps.Advance, stamp: int)
     if row is not None and row.ended_at is None:
         result = Look(tx, row, settings).take(given.reports)
     result.history_limit = settings.history_limit
-    wakes.end_look(tx, steps.KIND, given.name, stamp, result.again)
+    outbox.end_look(tx, steps.KIND, given.name, stamp, result.again)
     return result
 
 

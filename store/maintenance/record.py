@@ -8,11 +8,11 @@ from ...planning import maintenance as planner
 from ...planning.maintenance import Rules, Turn
 from ...schemas.errors import BadInput, NotFound
 from ...schemas.maintenance import MaintenanceSpec
-from ...schemas.maintenance_steps import KIND
+from ...schemas.messages.maintenance_steps import KIND
 from ...schemas.settings import Settings
 from ...schemas.tables.maintenance import Maintenance
-from ..database import Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db.database import Transaction
 from ..gate.tracking import column_list
 
 _LOCK = 0x74776D61696E74

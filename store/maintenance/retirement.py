@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict
-from ..database import Transaction
-from ..fleet import health, hosts
+from ..broker import health, hosts
+from ..db.database import Transaction
 from ..gate.ledger import Ledger
 from ..recovery import holding
 from . import record, sight

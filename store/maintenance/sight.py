@@ -8,11 +8,11 @@ from typing import Any
 from ...planning import maintenance as planner
 from ...planning.maintenance import Rules, Sight, Turn
 from ...schemas.job import JobSpec
-from ...schemas.maintenance_steps import KIND
+from ...schemas.messages.maintenance_steps import KIND
 from ...schemas.units import share_of
-from ..database import Transaction
-from ..gate.job_state import load_revisions
+from ..db.database import Transaction
 from ..recovery import holding
+from ..shard.job_state import load_revisions
 
 # For the slot `t`. A task on a host without an agent has no attempt.
 _HEALTHY = """(t.serving AND (SELECT state FROM hosts WHERE name = t.host) = 'healthy'

@@ -3,11 +3,11 @@
 from typing import Any
 
 from ...planning import lending
+from ...schemas.messages.pool_steps import FREE_POOL, HANDOFF_WAKE, HandoffResult
 from ...schemas.pool import EntitlementSpec
-from ...schemas.pool_steps import FREE_POOL, HANDOFF_WAKE, HandoffResult
 from ...schemas.settings import Settings
-from .. import wakes
-from ..database import Database, Transaction
+from ..db import outbox
+from ..db.database import Database, Transaction
 from ..gate.ledger import Ledger
 from . import loans, pool_holds, profile_failures
 
@@ -19,7 +19,7 @@ _IDLE_POLL = 60.0
 
 
 def review_for(database: Database, settings: Settings, pool: str) -> HandoffResult:
-    stamp = database.run(wakes.begin_look, HANDOFF_WAKE, pool)
+    stamp = database.run(outbox.begin_look, HANDOFF_WAKE, pool)
     return database.run(_review, settings, pool, stamp)
 
 
@@ -32,7 +32,7 @@ def _review(tx: Transaction, settings: Settings, pool: str, stamp: int) -> Hando
         waits += _review_loans(tx, ledger, spec) + _review_offers(tx, ledger, spec)
     ledger.commit()
     again = max(min(waits), 0.05) if waits else None
-    wakes.end_look(tx, HANDOFF_WAKE, pool, stamp, again)
+    outbox.end_look(tx, HANDOFF_WAKE, pool, stamp, again)
     return HandoffResult(again=again, history_limit=settings.history_limit)
 
 

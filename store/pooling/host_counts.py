@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from ...schemas.access import Caller
 from ...schemas.views.fleet import HostsAt
-from ..database import Transaction
-from ..views.paging import select
+from ..db.database import Transaction
+from ..db.paging import select
 
 _KEPT_MINUTES = 31 * 24 * 60
 _POINTS = 120

@@ -5,10 +5,10 @@ from typing import Any
 
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, NotFound
+from ...schemas.messages.pool_steps import FREE_POOL, HANDOFF_WAKE
 from ...schemas.pool import EntitlementSpec, Lend
-from ...schemas.pool_steps import FREE_POOL, HANDOFF_WAKE
-from ..database import Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db.database import Transaction
 from ..gate.ledger import Ledger
 from . import pool_holds
 

@@ -15,8 +15,8 @@ from functools import cache
 from typing import Any
 
 from ...planning.accounts import DoesNotFit, EntitlementAccount, OverQuota
-from ...schemas.pool_steps import FREE_POOL, HANDOFF_WAKE, SWITCH_WAKE
-from ..database import Transaction
+from ...schemas.messages.pool_steps import FREE_POOL, HANDOFF_WAKE, SWITCH_WAKE
+from ..db.database import Transaction
 from . import host_counts
 
 # As a `profile_version`: nobody knows what the host has, so it matches no profile.

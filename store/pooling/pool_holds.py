@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from ..database import Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db.database import Transaction
 
 
 def place(tx: Transaction, names: Collection[str], **columns: Any) -> dict[str, int]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from ...planning import lending
 from ...planning.allocator import Allocation, Demand, Host, allocate, explain
-from ...schemas.pool_steps import HANDOFF_WAKE
-from ..database import Transaction
-from ..gate.fleet_cache import FleetCache
+from ...schemas.messages.pool_steps import HANDOFF_WAKE
+from ..broker.fleet_cache import FleetCache
+from ..db.database import Transaction
 from ..gate.ledger import Ledger
 from . import loans, profile_failures, switches
 

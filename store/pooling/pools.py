@@ -6,13 +6,13 @@ from ...planning.diff import changed_fields
 from ...planning.profiles import batch_size
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict, NotFound
+from ...schemas.messages.pool_steps import HANDOFF_WAKE, SWITCH_WAKE
 from ...schemas.plan import Plan
 from ...schemas.pool import EntitlementSpec, ProfileSpec
-from ...schemas.pool_steps import HANDOFF_WAKE, SWITCH_WAKE
 from ...schemas.tables.fleet import Entitlement, Profile
 from ...schemas.units import format_bytes
-from .. import shards
-from ..database import Transaction
+from ..db.database import Transaction
+from ..directory import shards
 from ..gate.ledger import Ledger
 from . import profile_failures
 

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...planning import profiles
-from ...schemas.pool_steps import SWITCH_WAKE
-from ..database import Transaction
-from ..fleet import hosts
+from ...schemas.messages.pool_steps import SWITCH_WAKE
+from ..broker import hosts
+from ..db.database import Transaction
 from . import pool_holds
 from .ownership import note_check_ins
 

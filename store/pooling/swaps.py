@@ -14,11 +14,11 @@ from ...planning.gate.records import Placement
 from ...planning.rebalance import Swap
 from ...schemas.settings import Settings
 from ...schemas.units import format_duration
-from .. import wakes
-from ..database import Database, Transaction
-from ..fleet import hosts
-from ..gate.job_state import StoredJob
+from ..broker import hosts
+from ..db import outbox
+from ..db.database import Database, Transaction
 from ..gate.ledger import Ledger
+from ..shard.job_state import StoredJob
 
 KIND = "swap"
 # Tasks that have stopped stay down while others wait for their controllers, so this is short.
@@ -62,7 +62,7 @@ def begin(tx: Transaction, author: str, swap: Swap) -> bool:
 
 def look(database: Database, settings: Settings, key: str) -> float | None:
     """Returns when to look again, or None once the swap is over."""
-    stamp = database.run(wakes.begin_look, KIND, key)
+    stamp = database.run(outbox.begin_look, KIND, key)
     try:
         return database.run(_advance, settings, key, stamp)
     except (_CalledOff, DoesNotFit) as why:
@@ -97,7 +97,7 @@ def _advance(tx: Transaction, settings: Settings, key: str, stamp: int) -> float
             raise _CalledOff(f"their tasks were not let go within {format_duration(PATIENCE)}")
         else:
             again = _LOOK_AGAIN
-    wakes.end_look(tx, KIND, key, stamp, again)
+    outbox.end_look(tx, KIND, key, stamp, again)
     return again
 
 
@@ -153,7 +153,7 @@ def _exchange(tx: Transaction, settings: Settings, key: str, jobs: list[StoredJo
 def _call_off(tx: Transaction, key: str, stamp: int, why: str) -> None:
     if _end_holds(tx, key):
         _announce(tx, key.split("+"), "swap.called_off", f"stay as they are: {why}")
-    wakes.end_look(tx, KIND, key, stamp, None)
+    outbox.end_look(tx, KIND, key, stamp, None)
 
 
 def _end_holds(tx: Transaction, key: str) -> bool:

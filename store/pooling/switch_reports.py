@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ...schemas.host_steps import ProfileOutcome
-from ...schemas.pool_steps import FREE_POOL, HANDOFF_WAKE, SWITCH_WAKE, SwitchReport
+from ...schemas.messages.host_steps import ProfileOutcome
+from ...schemas.messages.pool_steps import FREE_POOL, HANDOFF_WAKE, SWITCH_WAKE, SwitchReport
 from ...schemas.settings import Settings
-from ..database import Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db.database import Transaction
 from . import profile_failures
 
 # Each takes at least five seconds.

@@ -5,13 +5,19 @@ from typing import Any
 
 from ...planning import profiles
 from ...planning.gate.state import generation_after
-from ...schemas.host_steps import ApplyProfile
+from ...schemas.messages.host_steps import ApplyProfile
+from ...schemas.messages.pool_steps import (
+    FREE_POOL,
+    SWITCH_WAKE,
+    SwitchInput,
+    SwitchOrder,
+    SwitchResult,
+)
 from ...schemas.pool import ProfileSpec
-from ...schemas.pool_steps import FREE_POOL, SWITCH_WAKE, SwitchInput, SwitchOrder, SwitchResult
 from ...schemas.settings import Settings
-from .. import wakes
-from ..database import Database, Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db import outbox
+from ..db.database import Database, Transaction
 from . import pool_holds, profile_failures, switch_reports
 from .ownership import UNVERIFIED
 
@@ -91,9 +97,9 @@ def target_of(tx: Transaction, pool: str) -> Target:
 def review_for(database: Database, settings: Settings, given: SwitchInput) -> SwitchResult:
     if f"{SWITCH_WAKE}/{given.pool}" == profile_failures.ASIDE:
         # Whoever ends a hold may wake its owner, and this one is no pool.
-        database.run(wakes.drop, SWITCH_WAKE, given.pool)
+        database.run(outbox.drop, SWITCH_WAKE, given.pool)
         return SwitchResult()
-    stamp = database.run(wakes.begin_look, SWITCH_WAKE, given.pool)
+    stamp = database.run(outbox.begin_look, SWITCH_WAKE, given.pool)
     return database.run(_review, settings, given, stamp)
 
 
@@ -125,9 +131,9 @@ def _review(tx: Transaction, settings: Settings, given: SwitchInput, stamp: int)
     due = [rows[name] for name in steps.switch if name not in given.busy][:free_hands]
     orders = _ask(tx, target, due)
     if len(names) >= _MOST_REVIEWED:
-        steps.look_within(0 if agentless or steps.make_ready else wakes.PATIENCE)
+        steps.look_within(0 if agentless or steps.make_ready else outbox.PATIENCE)
     again = None if steps.again is None else max(steps.again, _SHORTEST_WAIT)
-    wakes.end_look(tx, SWITCH_WAKE, given.pool, stamp, again)
+    outbox.end_look(tx, SWITCH_WAKE, given.pool, stamp, again)
     return SwitchResult(orders=orders, again=again, history_limit=settings.history_limit)
 
 

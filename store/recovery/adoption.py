@@ -2,22 +2,22 @@
 
 from typing import Any
 
+from ...formats.documents import parse_job
 from ...planning.accounts import DoesNotFit
 from ...planning.gate import adoption
 from ...planning.gate import records as r
 from ...schemas.access import Caller
-from ...schemas.agent_api import Description
-from ...schemas.documents import parse_job
 from ...schemas.errors import Conflict
 from ...schemas.job import JobSpec
+from ...schemas.messages.agent_api import Description
 from ...schemas.references import references
 from ...schemas.tables.jobs import Job, Revision, Rollout
 from ...schemas.views.recovery import Decided, StrayChoice
 from .. import admission, rollouts
-from ..database import Transaction
-from ..gate.job_state import StoredJob, load_hosts, load_revisions
+from ..db.database import Transaction
 from ..gate.ledger import Ledger
-from ..jobs import commit_change, require_revision
+from ..shard.job_state import StoredJob, load_hosts, load_revisions
+from ..shard.jobs import commit_change, require_revision
 from . import holding, strays
 
 _SUPERSEDED = """EXISTS (SELECT FROM strays newer WHERE (newer.job, newer.index) = (s.job, s.index)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ...schemas.errors import Unavailable
-from ..database import Transaction
+from ..db.database import Transaction
 
 # A dump keeps a row's values, but not its table's id or the transaction that wrote it.
 IS_COPY = "EXISTS (SELECT FROM lineage WHERE mark != tableoid || '/' || xmin)"

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from ...planning.gate.state import name_tasks
 from ...schemas.access import SYSTEM, Caller
-from ...schemas.agent_api import Heartbeat
 from ...schemas.errors import Conflict
+from ...schemas.messages.agent_api import Heartbeat
 from ...schemas.units import format_duration
 from ...schemas.views.recovery import RecoveryStatus
-from ..database import Transaction
+from ..db.database import Transaction
 from . import holding
 
 # A longer gap may hide whole hosts, whose tokens the database does not know.

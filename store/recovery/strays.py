@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...schemas.access import Caller
-from ...schemas.agent_api import MOST_DESCRIPTIONS, AttemptName, Heartbeat, HeartbeatReply
 from ...schemas.errors import NotFound
-from ...schemas.host_steps import Leftover
+from ...schemas.messages.agent_api import MOST_DESCRIPTIONS, AttemptName, Heartbeat, HeartbeatReply
+from ...schemas.messages.host_steps import Leftover
 from ...schemas.views.recovery import Decided, StrayChoice
-from .. import discovery
-from ..database import Transaction
-from ..fleet import hosts
+from ..broker import hosts
+from ..db.database import Transaction
+from ..shard import discovery
 from . import holding
 
 KEY = ["job", "index", "generation", "host"]

@@ -4,21 +4,22 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...formats.documents import parse_job
 from ...planning import regions as planning
 from ...planning.diff import changed_fields
 from ...schemas.access import Caller
-from ...schemas.documents import parse_job
 from ...schemas.errors import BadInput, Conflict, Forbidden, NotFound
 from ...schemas.job import JobSpec
+from ...schemas.messages.regions import WAKE_KIND, GlobalStatus, Journey, Leg, Order
 from ...schemas.plan import JobPlan
-from ...schemas.regions import WAKE_KIND, GlobalStatus, Journey, Leg, Order
 from ...schemas.tables.jobs import Job
 from ...schemas.tables.regions import GlobalRollout
 from ...schemas.units import format_duration
-from .. import admission, wakes
-from ..database import Transaction
+from .. import admission
+from ..db import outbox
+from ..db.database import Transaction
+from ..directory import peers
 from ..plan import plan_job
-from . import peers
 
 _JOB_LOCKS = 7_700_004
 
@@ -174,7 +175,7 @@ def note(
     if journey.is_open:
         moved_on = planning.current_leg(journey) is not leg
         again = 0 if moved_on else planning.pause(journey, tx.now - row.started_at, tx.now)
-    wakes.end_look(tx, WAKE_KIND, job, stamp, again)
+    outbox.end_look(tx, WAKE_KIND, job, stamp, again)
     return again
 
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict
-from ...schemas.regions import Order, Sighting
-from ...schemas.rollout import Revert, RolloutInput, Submission
+from ...schemas.messages.regions import Order, Sighting
+from ...schemas.messages.rollout import Revert, RolloutInput, Submission
 from ...schemas.tables.jobs import Job, Receipt, Rollout
 from ...schemas.views.jobs import JobSummary
 from .. import rollouts, submissions
-from ..database import Transaction
-from ..jobs import require_job, spec_of
+from ..db.database import Transaction
+from ..shard.jobs import require_job, spec_of
 from ..views.jobs import job_summary
 from ..views.tasks import TASK_JOINS
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict, NotFound
-from ..database import Transaction
-from ..jobs import require_job
-from .paging import Where
+from ..db.database import Transaction
+from ..db.paging import Where
+from ..shard.jobs import require_job
 
 
 class Target(NamedTuple):

@@ -12,11 +12,11 @@ from ...schemas.job import Autoscale
 from ...schemas.tables.elastic import Autoscaler
 from ...schemas.tables.jobs import Job
 from ...schemas.views.metrics import AutoscaleStatus, ChartPoint, ScalingChart
-from ..database import Transaction
+from ..db.database import Transaction
+from ..db.paging import select
 from ..elastic import metrics
 from ..elastic.autoscaling import power_domains
-from ..jobs import require_job, spec_of
-from .paging import select
+from ..shard.jobs import require_job, spec_of
 
 _POINTS = 300
 # The part of the chart's span that it adds for the forecast.

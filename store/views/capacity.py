@@ -11,9 +11,9 @@ from ...planning.allocator import Demand, Host
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.capacity import Capacity, HostType, WhatIf
-from ..database import Transaction
+from ..broker.fleet_cache import read_hosts
+from ..db.database import Transaction
 from ..elastic import workload
-from ..gate.fleet_cache import read_hosts
 
 COST_LABEL = "cost"
 _ENOUGH_DISK = 2**55

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...schemas.access import Caller
-from ...schemas.agent_api import Peer
-from ..database import Transaction
-from ..discovery import endpoints_of
-from .paging import Where
+from ...schemas.messages.agent_api import Peer
+from ..db.database import Transaction
+from ..db.paging import Where
+from ..shard.discovery import endpoints_of
 
 
 class Service(NamedTuple):

@@ -3,8 +3,8 @@
 from ...schemas.access import Caller
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.events import EventView
-from ..database import Transaction
-from .paging import Page, Where, select_page
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select_page
 
 # A team sees its own events, and those of the fleet.
 _VISIBLE = (

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from ...schemas.access import Caller
 from ...schemas.views.fleet import Census, Colouring, FleetMap, Place, Unit
-from ..database import Transaction
+from ..db.database import Transaction
+from ..db.paging import Where, select
 from ..elastic.power import READING_LIFE
-from .paging import Where, select
 
 MOST_TILES = 1200
 _MOST_CATEGORIES = 12

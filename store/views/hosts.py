@@ -4,9 +4,9 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.hosts import Failover, HostHold, HostStatus, HostTask, HostView
-from ..database import Transaction
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
 from . import switches
-from .paging import Page, Where, select, select_page
 from .strays import list_strays
 from .tasks import TASK_JOINS
 

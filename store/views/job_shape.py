@@ -4,9 +4,9 @@ from ...schemas.access import Caller
 from ...schemas.errors import Conflict
 from ...schemas.views.jobs import OperationView
 from ...schemas.views.work import GridCell, OperationGroup, SpreadRow
-from ..database import Transaction
-from ..jobs import require_job
-from .paging import select
+from ..db.database import Transaction
+from ..db.paging import select
+from ..shard.jobs import require_job
 from .tasks import IS_LISTED, TASK_JOINS, operations_of
 
 MOST_CELLS = 300

@@ -5,10 +5,10 @@ from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import JobStatus, JobSummary
 from ...schemas.views.work import JobTotals
-from ..database import Transaction
-from ..jobs import require_job
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
+from ..shard.jobs import require_job
 from .autoscaling import autoscale_status
-from .paging import Page, Where, select, select_page
 from .rollouts import ROLLOUT_COLUMNS
 from .tasks import IS_LISTED, TASK_JOINS, operations_of, tasks_of
 

@@ -4,9 +4,9 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.pools import HostHours, LoanView
-from ..database import Transaction
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
 from ..recovery import holding
-from .paging import Page, Where, select, select_page
 
 _LOANS = """SELECT id, host, lender, borrower, started_at, ended_at, recalled_at, deadline, reason,
     CASE WHEN hold IS NOT NULL THEN 'recalled' WHEN ended_at IS NULL THEN 'lent' ELSE 'ended' END

@@ -7,10 +7,10 @@ from ...schemas.access import Caller
 from ...schemas.settings import Settings
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.maintenance import HostTurn, MaintenanceStatus, MaintenanceView
-from ..database import Transaction
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
 from ..maintenance import record, sight
 from ..recovery import holding
-from .paging import Page, Where, select, select_page
 
 _COLUMNS = """name, state, reason, needs_person, drain, domain, author, starts_at, deadline,
     duration, ended_at, spec ->> 'impact' AS impact, spec ->> 'run' AS run,

@@ -4,10 +4,10 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
-from ..database import Transaction
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
 from ..pooling import profile_failures
 from . import loans, switches
-from .paging import Page, Where, select, select_page
 
 _LATEST_LOANS = 20
 _ENTITLEMENT = """name, pool, shard, hosts_used, cpu_used, memory_used,

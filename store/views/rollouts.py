@@ -4,9 +4,9 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import HistoryEntry, RevisionView, RolloutView
-from ..database import Transaction
-from ..jobs import require_job, require_revision
-from .paging import Page, Where, select, select_page
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
+from ..shard.jobs import require_job, require_revision
 
 # The fields of a RolloutView, for the rollout `r`. A revert follows its failure at once.
 ROLLOUT_COLUMNS = """r.*, CASE WHEN r.is_revert THEN (

@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.secrets import SecretView
-from ..database import Transaction
-from .paging import Page, Where, select, select_page
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
 
 _LATEST = """SELECT DISTINCT ON (entitlement, name)
     entitlement, name, version, author, created_at AS updated_at FROM secrets"""

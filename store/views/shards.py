@@ -2,11 +2,11 @@
 
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
-from ...schemas.shards import MoveView, ShardView
+from ...schemas.messages.shards import MoveView, ShardView
 from ...schemas.views.common import DEFAULT_PAGE
-from ..database import Transaction
-from ..shards import ALIVE, LOAD
-from .paging import Page, Where, select, select_page
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
+from ..directory.shards import ALIVE, LOAD
 
 _SHARDS = f"""SELECT s.name, s.seen_at, s.seen_at > %(since)s AS alive, served.*, running.*,
     (SELECT count(*) FROM jobs j JOIN entitlements e ON e.name = j.entitlement

@@ -1,6 +1,6 @@
 """How far a profile switch has come, in a sentence."""
 
-from ..database import Transaction
+from ..db.database import Transaction
 from ..pooling import profile_failures, switches
 from ..recovery import holding
 

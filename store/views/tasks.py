@@ -5,9 +5,9 @@ from ...schemas.errors import NotFound
 from ...schemas.tables.jobs import Job
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import AttemptView, OperationView, TaskView
-from ..database import Transaction
-from ..jobs import require_job
-from .paging import Page, Where, select_page
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select_page
+from ..shard.jobs import require_job
 
 # For each slot `t`: its latest attempt `a`, its host `h`, and `s.state` and `s.healthy`.
 # The limits pin the plan to look-ups by key, whatever the planner believes of a table's size.

@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.tokens import TokenView
-from ..database import Transaction
-from .paging import Page, Where, select, select_page
+from ..db.database import Transaction
+from ..db.paging import Page, Where, select, select_page
 
 _TOKENS = "SELECT id, name, role, entitlement, host, created_at, expires_at, revoked_at FROM tokens"
 

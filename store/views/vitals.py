@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...schemas.access import Caller
-from ..database import Transaction
-from ..shards import ALIVE
+from ..db.database import Transaction
+from ..directory.shards import ALIVE
 
 # Past this, the number of hosts is PostgreSQL's own estimate.
 _MOST_COUNTED = 50_000

@@ -3,9 +3,9 @@
 from ...planning.maintenance import OVER
 from ...schemas.access import Caller
 from ...schemas.views.work import Work
-from ..database import Transaction
-from ..shards import ALIVE
-from .paging import select
+from ..db.database import Transaction
+from ..db.paging import select
+from ..directory.shards import ALIVE
 
 _OWN = "j.entitlement = coalesce(%(team)s, j.entitlement) AND NOT j.gone"
 

@@ -12,7 +12,7 @@ ENDED = {"generation": 1}
 
 @pytest.fixture(scope="module")
 def database(new_database):
-    from opentwine.store.database import Database
+    from opentwine.store.db.database import Database
 
     with new_database() as url:
         opened = Database(url)

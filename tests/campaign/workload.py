@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from campaign.judge import Promise
-from opentwine.schemas.documents import read_documents
+from opentwine.formats.documents import read_documents
 from opentwine.schemas.errors import Refusal
 
 _TASK = [sys.executable, "-I", "-S", str(Path(__file__).with_name("task.py"))]

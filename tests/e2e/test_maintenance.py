@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from opentwine.schemas.documents import read_documents
+from opentwine.formats.documents import read_documents
 from opentwine.sdk import Client, Controller, approve
 from opentwine.sdk.worker import Gateway, serve_controller
 from support.waiting import eventually, holds_for, wait_until

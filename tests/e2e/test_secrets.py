@@ -8,7 +8,7 @@ import secrets
 import psycopg
 import pytest
 
-from opentwine.schemas.agent_api import LAUNCHES_PATH
+from opentwine.schemas.messages.agent_api import LAUNCHES_PATH
 from support.services import QUICK, client_of, histories, logs_of, roll_out, tasks_of
 from support.waiting import wait_until
 

@@ -11,7 +11,7 @@ from opentwine.schemas.errors import BadInput, Conflict, NotFound
 from opentwine.schemas.job import PrometheusMetric
 from opentwine.schemas.views.metrics import Push, Sample
 from opentwine.store import job_commands
-from opentwine.store.database import Database
+from opentwine.store.db.database import Database
 from opentwine.store.elastic import autoscaling, metrics, peaks
 from opentwine.store.views.autoscaling import scaling_chart
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opentwine.schemas.control import Answer
+from opentwine.schemas.messages.job_control import Answer
 from opentwine.schemas.taskcontrol import Response
 from support.world import World, approve_all
 

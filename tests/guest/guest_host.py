@@ -14,7 +14,7 @@ from opentwine.host.containers.check import missing_for_containers
 from opentwine.host.driver import Exit
 from opentwine.host.profiles.kernel import Kernel
 from opentwine.host.profiles.manager import ProfileManager
-from opentwine.schemas.host_steps import ApplyProfile
+from opentwine.schemas.messages.host_steps import ApplyProfile
 from opentwine.schemas.units import MIB
 from support.containers import ContainerHost, cgroups_of, log_of
 from support.images import busybox_image, run

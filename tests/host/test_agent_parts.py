@@ -24,8 +24,8 @@ from opentwine.host.ports import ports_in_use
 from opentwine.host.process_driver import ProcessDriver
 from opentwine.host.settings import AgentSettings
 from opentwine.host.templates import Templates
-from opentwine.schemas.agent_api import Launch
 from opentwine.schemas.errors import BadInput, Refusal
+from opentwine.schemas.messages.agent_api import Launch
 
 
 def launch_of(ports=None, **spec):

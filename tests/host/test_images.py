@@ -11,7 +11,7 @@ from opentwine.host.containers.images import ImageStore
 from opentwine.host.containers.pull import ARCHITECTURE
 from opentwine.host.containers.reference import BadImage, parse_reference
 from opentwine.host.containers.settings import ContainerSettings
-from opentwine.schemas.host_steps import FetchImage
+from opentwine.schemas.messages.host_steps import FetchImage
 from opentwine.schemas.units import MIB
 from support import images
 from support.images import Registry, build_image, entry, layer, link, loop_mount, needs, run

@@ -11,7 +11,7 @@ from opentwine.host.profiles import manager as manager_module
 from opentwine.host.profiles import switch as switch_module
 from opentwine.host.profiles.kernel import CPU, ONLY_IN_THE_FIRST_NAMESPACE, Kernel
 from opentwine.host.profiles.manager import ProfileManager
-from opentwine.schemas.host_steps import ApplyProfile
+from opentwine.schemas.messages.host_steps import ApplyProfile
 from opentwine.schemas.pool import CpuSettings, ProfileSpec
 from support.images import loop_device, needs, run
 from support.waiting import eventually

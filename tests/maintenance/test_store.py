@@ -5,19 +5,19 @@ import threading
 import pytest
 
 from opentwine.schemas.access import SYSTEM, Caller
-from opentwine.schemas.control import RoundInput
 from opentwine.schemas.errors import BadInput, Conflict
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.job import JobSpec
 from opentwine.schemas.maintenance import MaintenanceSpec
-from opentwine.schemas.maintenance_steps import ActionReport, Advance
+from opentwine.schemas.messages.job_control import RoundInput
+from opentwine.schemas.messages.maintenance_steps import ActionReport, Advance
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
 from opentwine.schemas.views.maintenance import DrainHosts, Extend
 from opentwine.store import job_commands, rollouts
-from opentwine.store.fleet import health, hosts
+from opentwine.store.broker import health, hosts
+from opentwine.store.broker.fleet_cache import FleetCache
 from opentwine.store.gate import rounds
-from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.store.maintenance import commands, drains, forecast, progress, retirement
 from opentwine.store.pooling import pools
 from opentwine.store.views import hosts as host_views

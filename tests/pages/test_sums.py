@@ -5,7 +5,7 @@ import pytest
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import Unauthenticated
 from opentwine.schemas.views.fleet import Place
-from opentwine.store.access import sign_in_links, tokens
+from opentwine.store.directory import sign_in_links, tokens
 from opentwine.store.pooling import host_counts
 from opentwine.store.views import fleet, job_shape, jobs, work
 from opentwine.web.pages.fleet_map import paint

@@ -2,9 +2,9 @@
 
 import pytest
 
+from opentwine.formats.documents import parse_job
 from opentwine.planning import regions
-from opentwine.schemas.documents import parse_job
-from opentwine.schemas.regions import Sighting
+from opentwine.schemas.messages.regions import Sighting
 
 
 def set_out(*, auto_revert=True, proven=False):

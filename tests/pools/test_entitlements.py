@@ -6,13 +6,13 @@ from random import Random
 import pytest
 
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.control import RoundInput
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.inventory import HostFacts
+from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.store import job_commands
-from opentwine.store.fleet import hosts
+from opentwine.store.broker import hosts
+from opentwine.store.broker.fleet_cache import FleetCache
 from opentwine.store.gate import rounds
-from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.store.pooling import handoffs, loans
 from support.pool_region import check_books
 

@@ -4,12 +4,13 @@ import pytest
 
 from opentwine.planning import profiles
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.agent_api import PROTOCOL, Enrolment, Heartbeat
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.inventory import HostFacts
+from opentwine.schemas.messages.agent_api import PROTOCOL, Enrolment, Heartbeat
 from opentwine.schemas.pool import ProfileSpec
 from opentwine.store import job_commands
-from opentwine.store.fleet import health, heartbeats, hosts
+from opentwine.store.broker import health, hosts
+from opentwine.store.fleet import heartbeats
 from opentwine.store.maintenance.drains import undrain
 from opentwine.store.pooling import pools
 from opentwine.store.views.pools import profile_status

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from opentwine.schemas.documents import (
+from opentwine.formats.documents import (
     MAX_DOCUMENT_BYTES,
     MAX_DOCUMENTS,
     MAX_FILE_BYTES,

@@ -5,9 +5,9 @@ from typing import get_args
 
 import pytest
 
+from opentwine.formats.documents import Document, parse_document, read_documents
+from opentwine.formats.fleet_file import parse_fleet
 from opentwine.schemas.base import Spec
-from opentwine.schemas.documents import Document, parse_document, read_documents
-from opentwine.schemas.fleet_file import parse_fleet
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "docs" / "files.md"

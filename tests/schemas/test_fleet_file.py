@@ -3,10 +3,10 @@ from decimal import Decimal
 
 import pytest
 
+from opentwine.formats.fleet_file import parse_fleet, read_fleet
+from opentwine.formats.tabular import parse_number
 from opentwine.schemas.errors import BadInput
-from opentwine.schemas.fleet_file import parse_fleet, read_fleet
 from opentwine.schemas.inventory import HostFacts
-from opentwine.schemas.tabular import parse_number
 from opentwine.schemas.units import GIB
 
 CSV = "name,datacenter,cpu,memory,nic\na,Zürich,1.5,64Gi,25g\nb,west,1024,2Ti,\n"

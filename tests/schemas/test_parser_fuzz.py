@@ -7,10 +7,10 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from opentwine.formats.documents import parse_document, read_documents
+from opentwine.formats.fleet_file import parse_fleet
 from opentwine.schemas import units
-from opentwine.schemas.documents import parse_document, read_documents
 from opentwine.schemas.errors import BadInput
-from opentwine.schemas.fleet_file import parse_fleet
 from opentwine.schemas.inventory import HostFacts
 
 fuzz = settings(

@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from opentwine.schemas.documents import read_documents
+from opentwine.formats.documents import read_documents
 from opentwine.schemas.errors import BadInput
 from opentwine.schemas.pool import Lend
 from opentwine.schemas.references import PLACEHOLDER, References, references

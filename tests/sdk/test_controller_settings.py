@@ -1,7 +1,7 @@
 import pytest
 
+from opentwine.formats.documents import parse_job
 from opentwine.schemas.controller import Controller
-from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import BadInput
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opentwine.planning import profiles
-from opentwine.schemas.pool_steps import FREE_POOL
+from opentwine.schemas.messages.pool_steps import FREE_POOL
 from opentwine.store.pooling.ownership import UNVERIFIED
 from simulation.region import PROFILE
 

@@ -4,9 +4,9 @@ import secrets
 
 import pytest
 
-from opentwine.schemas.agent_api import Join
 from opentwine.schemas.errors import BadInput, Conflict, Unauthenticated
-from opentwine.store.access import first_tokens, tokens
+from opentwine.schemas.messages.agent_api import Join
+from opentwine.store.directory import first_tokens, tokens
 
 
 def wish(host):

@@ -1,6 +1,6 @@
 """The allocator's copy of the fleet misses no commit."""
 
-from opentwine.store.gate.fleet_cache import FleetCache
+from opentwine.store.broker.fleet_cache import FleetCache
 from support.bare_region import BareRegion
 
 

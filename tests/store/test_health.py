@@ -1,7 +1,7 @@
 """Judging hosts by their heartbeats, on a clock that the test moves."""
 
 from opentwine.schemas.settings import Settings
-from opentwine.store.fleet import health
+from opentwine.store.broker import health
 from support.bare_region import BareRegion
 
 SETTINGS = Settings(database_url="", suspect_after="10s", lost_after="20s")

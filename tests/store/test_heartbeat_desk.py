@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from opentwine.schemas.agent_api import Heartbeat
 from opentwine.schemas.errors import Unavailable
+from opentwine.schemas.messages.agent_api import Heartbeat
 from opentwine.schemas.settings import Settings
-from opentwine.store.notifications import Notifications
+from opentwine.store.db.notifications import Notifications
 from opentwine.web.context import Services
 from opentwine.web.heartbeats import HeartbeatDesk
 from support.bare_region import BareRegion

@@ -4,7 +4,7 @@ import pytest
 
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import Conflict, Forbidden
-from opentwine.schemas.regions import Order
+from opentwine.schemas.messages.regions import Order
 from opentwine.store.regions.orders import obey
 
 ADMIN = Caller("1", "from-east", "admin")

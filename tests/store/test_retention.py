@@ -1,7 +1,7 @@
 """What is deleted when it is old, and what never is."""
 
 from opentwine.schemas.settings import Settings
-from opentwine.store import retention
+from opentwine.store.db import retention
 from opentwine.store.views.loans import host_hours
 
 SETTINGS = Settings(database_url="", keep_events="10d", keep_history="2d")

@@ -2,11 +2,11 @@
 
 import pytest
 
+from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.control import RoundInput
-from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import Conflict
-from opentwine.schemas.rollout import Revert, RolloutInput
+from opentwine.schemas.messages.job_control import RoundInput
+from opentwine.schemas.messages.rollout import Revert, RolloutInput
 from opentwine.store import job_commands, rollouts, submissions
 from opentwine.store.gate import rounds
 from opentwine.store.plan import plan_job

@@ -4,13 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.control import RoundInput
-from opentwine.schemas.documents import parse_job
 from opentwine.schemas.errors import Conflict, NotFound
+from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
-from opentwine.store import rollouts, shards
+from opentwine.store import rollouts
+from opentwine.store.directory import shards
 from opentwine.store.gate import rounds
 from opentwine.store.pooling import pools
 from opentwine.store.views.shards import latest_move, list_shards

@@ -3,16 +3,19 @@
 import pytest
 
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.agent_api import Heartbeat
-from opentwine.schemas.control import RoundInput
 from opentwine.schemas.errors import BadInput, Conflict, Unavailable
+from opentwine.schemas.messages.agent_api import Heartbeat
+from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.views.maintenance import DrainHosts
 from opentwine.schemas.views.recovery import StrayChoice
-from opentwine.store import discovery, job_commands, wakes
-from opentwine.store.fleet import health, heartbeats
+from opentwine.store import job_commands
+from opentwine.store.broker import health
+from opentwine.store.db import outbox
+from opentwine.store.fleet import heartbeats
 from opentwine.store.gate import rounds
 from opentwine.store.maintenance import drains, retirement
 from opentwine.store.recovery import adoption, pause, strays
+from opentwine.store.shard import discovery
 from opentwine.store.views.maintenance import maintenance_status
 from support.bare_region import BareRegion
 
@@ -76,7 +79,7 @@ def test_a_stray_holds_its_job_its_host_and_the_fleets_work_until_it_is_gone(reg
     assert "tw stray adopt job" in region.status("job").waiting
     assert region.sql("SELECT name FROM hosts WHERE closed != ''") == [("a",)]
     with pytest.raises(Unavailable, match="tw recovery status"):
-        region.run(wakes.begin_look, "maintenance", "patch")
+        region.run(outbox.begin_look, "maintenance", "patch")
     report(region, "a")
     assert one_round(region).allocate
     assert not region.sql("SELECT name FROM hosts WHERE closed != ''")

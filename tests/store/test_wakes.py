@@ -2,7 +2,7 @@
 
 import pytest
 
-from opentwine.store import wakes
+from opentwine.store.db import outbox
 from support.bare_region import BareRegion
 
 KIND, KEY = "maintenance", "patch"
@@ -18,7 +18,7 @@ def wake(region):
 
 
 def signals(region):
-    return [due.key for due in region.run(wakes.claim_due, "shard-1")]
+    return [due.key for due in region.run(outbox.claim_due, "shard-1")]
 
 
 def test_changes_before_a_look_share_one_signal(region):
@@ -31,7 +31,7 @@ def test_changes_before_a_look_share_one_signal(region):
 def test_a_lost_signal_is_sent_again(region):
     wake(region)
     signals(region)
-    region.wait(wakes.PATIENCE + 1)
+    region.wait(outbox.PATIENCE + 1)
     assert signals(region) == [KEY]
 
 
@@ -39,19 +39,19 @@ def test_a_lost_signal_is_sent_again(region):
 def test_only_a_look_that_saw_everything_ends_the_wake(region, changed_meanwhile):
     wake(region)
     signals(region)
-    stamp = region.run(wakes.begin_look, KIND, KEY)
+    stamp = region.run(outbox.begin_look, KIND, KEY)
     if changed_meanwhile:
         wake(region)
-    region.run(wakes.end_look, KIND, KEY, stamp, None)
+    region.run(outbox.end_look, KIND, KEY, stamp, None)
     region.wait(3600)
     assert signals(region) == ([KEY] if changed_meanwhile else [])
 
 
 def test_a_workflow_that_misses_its_own_timer_is_started_again(region):
-    region.run(wakes.end_look, KIND, KEY, region.run(wakes.begin_look, KIND, KEY), 600)
+    region.run(outbox.end_look, KIND, KEY, region.run(outbox.begin_look, KIND, KEY), 600)
     region.wait(590)
     assert signals(region) == []
-    region.wait(20 + wakes.PATIENCE)
+    region.wait(20 + outbox.PATIENCE)
     assert signals(region) == [KEY]
 
 

@@ -5,18 +5,19 @@ It needs no Temporal and no processes, and its clock can be put forward.
 
 from functools import cached_property
 
+from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.agent_api import PROTOCOL, Enrolment, Heartbeat
-from opentwine.schemas.control import RoundInput
-from opentwine.schemas.documents import parse_job
 from opentwine.schemas.inventory import HostFacts
+from opentwine.schemas.messages.agent_api import PROTOCOL, Enrolment, Heartbeat
+from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
 from opentwine.store import rollouts
-from opentwine.store.database import Transaction
-from opentwine.store.fleet import heartbeats, hosts
+from opentwine.store.broker import hosts
+from opentwine.store.broker.fleet_cache import FleetCache
+from opentwine.store.db.database import Transaction
+from opentwine.store.fleet import heartbeats
 from opentwine.store.gate import rounds
-from opentwine.store.gate.fleet_cache import FleetCache
 from opentwine.store.pooling import pools
 from opentwine.store.views.jobs import job_status
 

@@ -10,14 +10,15 @@ from functools import cached_property
 
 from opentwine.host.profiles.manager import ProfileManager
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.control import Answer, News, RoundInput
-from opentwine.schemas.host_steps import ProfileOutcome
+from opentwine.schemas.messages.host_steps import ProfileOutcome
+from opentwine.schemas.messages.job_control import Answer, News, RoundInput
+from opentwine.schemas.messages.pool_steps import SwitchInput, SwitchReport
 from opentwine.schemas.pool import ProfileSpec
-from opentwine.schemas.pool_steps import SwitchInput, SwitchReport
 from opentwine.schemas.taskcontrol import Response
-from opentwine.store import shards, wakes
-from opentwine.store.database import Transaction
-from opentwine.store.fleet import health
+from opentwine.store.broker import health
+from opentwine.store.db import outbox
+from opentwine.store.db.database import Transaction
+from opentwine.store.directory import shards
 from opentwine.store.gate import rounds
 from opentwine.store.pooling import handoffs, pools, switches
 from opentwine.store.views import hosts as host_views
@@ -192,7 +193,7 @@ class PoolRegion(BareRegion):
         changed_at = self.run(shards.fleet_changed_at)
         if changed_at != self._fleet_seen:
             self._fleet_seen = changed_at
-            self.run(wakes.wake_starved)
+            self.run(outbox.wake_starved)
         self._answer_calls()
         now = self.now
         due = set(self.sql("SELECT kind, key FROM wakes WHERE due <= %(now)s", now=now))
@@ -201,7 +202,7 @@ class PoolRegion(BareRegion):
             self._timers.pop((kind, key), None)
             look = {"job": self._job, "profile": self._switch, "handoff": self._handoff}.get(kind)
             if look is None:
-                self.run(wakes.drop, kind, key)
+                self.run(outbox.drop, kind, key)
             elif (again := look(key)) is not None:
                 self._timers[kind, key] = now + again
         if due:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from opentwine.formats.documents import read_documents
 from opentwine.host.template_renderer import render
-from opentwine.schemas.documents import read_documents
 from opentwine.schemas.taskcontrol import Destination
 from opentwine.sdk.controllers import builtin_controller
 from opentwine.sdk.testing import make_operation, make_request, make_task

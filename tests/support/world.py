@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from random import Random
 
+from opentwine.formats.documents import parse_job
 from opentwine.planning import allocator
 from opentwine.planning.accounts import DoesNotFit, EntitlementAccount, HostAccount, OverQuota
 from opentwine.planning.gate import records as r
@@ -15,10 +16,9 @@ from opentwine.planning.gate.inputs import as_referenced
 from opentwine.planning.gate.round import run_round
 from opentwine.planning.gate.state import JobState
 from opentwine.planning.reservation import reserve_room
-from opentwine.schemas import control as c
-from opentwine.schemas.agent_api import Peer
-from opentwine.schemas.documents import parse_job
-from opentwine.schemas.host_steps import FetchedImage
+from opentwine.schemas.messages import job_control as c
+from opentwine.schemas.messages.agent_api import Peer
+from opentwine.schemas.messages.host_steps import FetchedImage
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.taskcontrol import Response
 from opentwine.store.gate.ledger import Ledger, LockedHost

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from opentwine.planning.rebalance import Move, Swap
 from opentwine.sdk import Client
-from opentwine.store.database import Database
+from opentwine.store.db.database import Database
 from opentwine.store.pooling import swaps
 from support.waiting import wait_until
 

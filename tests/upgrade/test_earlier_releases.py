@@ -17,12 +17,12 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from opentwine import __version__
 from opentwine.planning.gate.round import run_round
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.control import RoundInput
 from opentwine.schemas.errors import Conflict
+from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.settings import Settings
-from opentwine.store import migrate
-from opentwine.store.database import Database
-from opentwine.store.gate.job_state import StoredJob
+from opentwine.store.db import migrate
+from opentwine.store.db.database import Database
+from opentwine.store.shard.job_state import StoredJob
 from opentwine.store.views import events, hosts, jobs, loans, maintenance, pools, rollouts, tasks
 from opentwine.workers.scheduler import workflow_runner
 from opentwine.workflows.callers import CallerInterceptor

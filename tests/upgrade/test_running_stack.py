@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from opentwine.schemas.agent_api import ENROL_PATH, HEARTBEAT_PATH, PROTOCOL
+from opentwine.schemas.messages.agent_api import ENROL_PATH, HEARTBEAT_PATH, PROTOCOL
 from support.stack import clean_environment
 from support.waiting import wait_until
 from upgrade.scenes import QUIET, Scenes
@@ -48,7 +48,7 @@ def test_another_protocol_is_named_whatever_else_its_messages_hold(scenes, their
 
 def test_an_agent_of_a_later_protocol_exits_with_what_to_do(scenes, tmp_path):
     later = (
-        "import runpy, opentwine.schemas.agent_api as api; api.PROTOCOL += 1; "
+        "import runpy, opentwine.schemas.messages.agent_api as api; api.PROTOCOL += 1; "
         "runpy.run_module('opentwine.workers.agent', run_name='__main__')"
     )
     env = clean_environment() | {

@@ -9,8 +9,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import BadInput
 from ...schemas.units import Name
 from ...schemas.views.common import MAX_PAGE, NEXT_HEADER
-from ...store.database import Arguments, Result, Transaction
-from ...store.views.paging import Item, Page, take_snapshot
+from ...store.db.database import Arguments, Result, Transaction
+from ...store.db.paging import Item, Page, take_snapshot
 from ..context import CallerDep, Services, ServicesDep
 
 NamePath = Annotated[Name, Path(examples=["web"])]

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
-from ...schemas.agent_api import Endpoints, Peer
 from ...schemas.base import Message
-from ...store.jobs import require_job
+from ...schemas.messages.agent_api import Endpoints, Peer
+from ...store.shard.jobs import require_job
 from ...store.views.discovery import Service, list_services
 from ..discovery import watch_endpoints
 from .common import NamePath, SessionDep

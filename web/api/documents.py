@@ -6,17 +6,17 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from ...formats.documents import Document, in_apply_order, parse_document
 from ...schemas.access import Caller
-from ...schemas.documents import Document, parse_document
 from ...schemas.errors import BadInput, Conflict
 from ...schemas.job import JobSpec
+from ...schemas.messages.rollout import RolloutInput
 from ...schemas.plan import JobPlan, Plan
-from ...schemas.rollout import RolloutInput
 from ...schemas.tables.jobs import Job
-from ...schemas.views.documents import Checked, DocumentSet, in_apply_order
+from ...schemas.views.documents import Checked, DocumentSet
 from ...schemas.views.maintenance import MaintenancePlan
 from ...store import submissions
-from ...store.database import Transaction
+from ...store.db.database import Transaction
 from ...store.maintenance import commands as maintenance
 from ...store.maintenance.forecast import plan_maintenance
 from ...store.plan import plan_job

@@ -7,8 +7,8 @@ from fastapi import APIRouter
 from ...schemas.errors import BadInput
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.hosts import Failover, HostState, HostStatus, HostView, Imported, ImportHosts
-from ...store.fleet import health
-from ...store.fleet import hosts as inventory
+from ...store.broker import health
+from ...store.broker import hosts as inventory
 from ...store.views import hosts
 from .common import PAGED, AfterName, Limit, NamePath, SessionDep
 

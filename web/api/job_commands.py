@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from ...schemas.rollout import Revert, RolloutInput, Submission
+from ...schemas.messages.rollout import Revert, RolloutInput, Submission
 from ...schemas.views.jobs import (
     ApplyJob,
     Approve,

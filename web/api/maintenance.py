@@ -10,7 +10,7 @@ from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.views import maintenance as m
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
 from ...schemas.views.hosts import HostStatus
-from ...store.database import Transaction
+from ...store.db.database import Transaction
 from ...store.maintenance import commands, drains, retirement
 from ...store.views import hosts
 from ...store.views import maintenance as views

@@ -10,10 +10,10 @@ from fastapi.responses import StreamingResponse
 
 from ...schemas.access import Caller
 from ...schemas.job import JobSpec
-from ...schemas.relay import Exec, Stream
+from ...schemas.messages.relay import Exec, Stream
 from ...schemas.views.output import Output, RunCommand
-from ...store.database import Transaction
-from ...store.jobs import require_job, require_revision
+from ...store.db.database import Transaction
+from ...store.shard.jobs import require_job, require_revision
 from ...store.views.attempts import Target, running_attempt
 from ..task_output import Logs, Outputs, relay_output
 from .common import IndexPath, NamePath, SessionDep

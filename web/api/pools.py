@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Body
 
-from ...schemas.documents import Document, parse_document
+from ...formats.documents import Document, parse_document
 from ...schemas.errors import BadInput
 from ...schemas.plan import Plan
 from ...schemas.pool import EntitlementSpec, ProfileSpec

@@ -4,11 +4,19 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from ...schemas.documents import parse_job
+from ...formats.documents import parse_job
 from ...schemas.errors import Conflict
-from ...schemas.regions import AddPeer, GlobalStatus, Order, RegionView, RollGlobally, Sighting
+from ...schemas.messages.regions import (
+    AddPeer,
+    GlobalStatus,
+    Order,
+    RegionView,
+    RollGlobally,
+    Sighting,
+)
 from ...schemas.views.common import Deleted
-from ...store.regions import journeys, orders, peers
+from ...store.directory import peers
+from ...store.regions import journeys, orders
 from .common import NamePath, SessionDep
 
 router = APIRouter(tags=["regions"])

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from ...schemas.units import Name
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
 from ...schemas.views.secrets import SecretSet, SecretView, SetSecret
-from ...store.access import secrets
+from ...store.shard import secrets
 from ...store.views import secrets as views
 from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
 

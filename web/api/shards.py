@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter
 
-from ...schemas.shards import MoveTo, MoveView, ShardView
+from ...schemas.messages.shards import MoveTo, MoveView, ShardView
 from ...schemas.views.common import DEFAULT_PAGE
-from ...store import shards
+from ...store.directory import shards
 from ...store.views import shards as views
 from .common import PAGED, AfterName, Limit, NamePath, SessionDep
 

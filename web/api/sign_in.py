@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from ...schemas.views.sign_in import MakeSignInLink, SignInLink
-from ...store.access import sign_in_links
+from ...store.directory import sign_in_links
 from .common import SessionDep
 
 router = APIRouter(tags=["tokens"])

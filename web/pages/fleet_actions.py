@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from fastapi import Form, Response
 
 from ...schemas.views.maintenance import DrainHosts
-from ...store.fleet import health
+from ...store.broker import health
 from ...store.maintenance import commands, drains
 from ...store.views import hosts, maintenance
 from ..api.common import NamePath

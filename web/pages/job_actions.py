@@ -7,10 +7,10 @@ from fastapi import Form, Query, Response
 
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict, NotFound
-from ...schemas.rollout import Revert, RolloutInput
+from ...schemas.messages.rollout import Revert, RolloutInput
 from ...store import job_commands
-from ...store.database import Transaction
-from ...store.jobs import require_job
+from ...store.db.database import Transaction
+from ...store.shard.jobs import require_job
 from ...store.views import job_shape, rollouts
 from ..api.common import NamePath
 from ..rollouts import start_rollout

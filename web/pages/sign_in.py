@@ -8,7 +8,7 @@ from fastapi import Form, Request, Response
 from ...schemas.access import Caller
 from ...schemas.errors import Forbidden, Unauthenticated
 from ...schemas.views.sign_in import LOCAL_PATH
-from ...store.access import sign_in_links, tokens
+from ...store.directory import sign_in_links, tokens
 from ..context import ServicesDep
 from .rendering import render
 from .visit import VisitDep, ask_to_sign_in, go_to, page_router, sessions_of

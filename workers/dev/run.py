@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from ...formats.fleet_file import read_fleet
 from ...schemas.errors import BadInput, Conflict, Refusal
-from ...schemas.fleet_file import read_fleet
 from ...schemas.inventory import HostFacts
 from . import control
 from .claims import Claims

@@ -17,10 +17,10 @@ from ...host.power import kill_tasks
 from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
 from ...schemas.names import host_queue
-from ...store import migrate
-from ...store.access.tokens import create_token
-from ...store.database import Database
-from ...store.fleet.hosts import import_hosts
+from ...store.broker.hosts import import_hosts
+from ...store.db import migrate
+from ...store.db.database import Database
+from ...store.directory.tokens import create_token
 from .claims import Claims
 from .environments import control_plane_environment, plain_environment
 from .postgres import Postgres

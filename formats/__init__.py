@@ -1,0 +1,1 @@
+"""Reading what users write: YAML, JSON and CSV."""

@@ -1,0 +1,156 @@
+"""Turns files, and JSON that arrives by the API, into validated specs.
+
+Every refusal is a `BadInput` with one line for each problem: `file:line: field: cause`.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from ...schemas.base import Spec
+from ...schemas.errors import BadInput
+from ...schemas.job import JobSpec
+from ...schemas.maintenance import MaintenanceSpec
+from ...schemas.mistakes import MAX_MISTAKES, Mistakes, describe, quoted, suggest
+from ...schemas.pool import EntitlementSpec, ProfileSpec
+from ...schemas.units import KIB, MIB
+from ..encoding import check_size
+from ..problems import Problems
+from ..syntax import MAX_DEPTH, TOO_DEEP
+from ..trees import Limits, Tree, read_trees
+from .validation import validate
+
+__all__ = [
+    "MAX_DOCUMENTS",
+    "MAX_DOCUMENT_BYTES",
+    "MAX_FILE_BYTES",
+    "Document",
+    "in_apply_order",
+    "parse_document",
+    "parse_job",
+    "read_documents",
+]
+
+Document = JobSpec | EntitlementSpec | ProfileSpec | MaintenanceSpec
+
+MAX_FILE_BYTES = 4 * MIB
+MAX_DOCUMENTS = 1000
+# A job travels through Temporal, whose payloads end at 2 MiB.
+MAX_DOCUMENT_BYTES = 512 * KIB
+
+_LIMITS = Limits(values=200_000, characters=2 * MAX_FILE_BYTES)
+_KINDS: dict[str, type[Document]] = {
+    "job": JobSpec,
+    "entitlement": EntitlementSpec,
+    "profile": ProfileSpec,
+    "maintenance": MaintenanceSpec,
+}
+_TOO_LARGE = (
+    f"the document is larger than the limit of {MAX_DOCUMENT_BYTES // KIB} KiB as JSON: "
+    "move large files into an image"
+)
+
+_Model = TypeVar("_Model", bound=Spec)
+
+
+def read_documents(data: bytes, filename: str) -> list[Document]:
+    """All the documents of a YAML or JSON file, in their order, or none."""
+    check_size(len(data), MAX_FILE_BYTES, filename)
+    problems = Problems(filename)
+    trees = list(_unlisted(read_trees(data, problems, _LIMITS)))
+    if not trees:
+        problems.stop(1, "there is no document in the file: start with kind: job")
+    if len(trees) > MAX_DOCUMENTS:
+        problems.stop(
+            trees[MAX_DOCUMENTS].line, f"more than the limit of {MAX_DOCUMENTS:,} documents"
+        )
+    documents: dict[tuple[str, str], tuple[Document, int]] = {}
+    for tree in trees:
+        try:
+            document = _validated(tree.value, _model_of(tree.value))
+        except Mistakes as mistakes:
+            for mistake in mistakes.found:
+                problems.add(tree.line_of(mistake[0]), describe(mistake))
+            continue
+        key, line = (document.kind, document.name), tree.line_of(("name",))
+        if key in documents:
+            first = documents[key][1]
+            problems.add(line, f"name: the {' '.join(key)} is already defined on line {first}")
+        documents.setdefault(key, (document, line))
+    problems.check()
+    return [document for document, _ in documents.values()]
+
+
+def parse_document(value: object) -> Document:
+    """A document of any kind, from decoded JSON."""
+    try:
+        return _validated(value, _model_of(value))
+    except Mistakes as mistakes:
+        raise _bad_input(mistakes) from None
+
+
+def parse_job(value: object) -> JobSpec:
+    """A job, from decoded JSON. Its `kind` may be left out."""
+    try:
+        if isinstance(value, dict) and value.get("kind", "job") != "job":
+            raise Mistakes([(("kind",), "only a job is accepted here: write kind: job")])
+        return _validated(value, JobSpec)
+    except Mistakes as mistakes:
+        raise _bad_input(mistakes) from None
+
+
+def _bad_input(mistakes: Mistakes) -> BadInput:
+    return BadInput("\n".join(map(describe, mistakes.found[:MAX_MISTAKES])))
+
+
+def _unlisted(trees: list[Tree]) -> Iterator[Tree]:
+    for tree in trees:
+        yield from tree.items() if isinstance(tree.value, list) else [tree]
+
+
+def _model_of(value: object) -> type[Document]:
+    if not isinstance(value, dict):
+        raise Mistakes([((), "a document is a mapping of fields, such as kind: job and name: web")])
+    kind = value.get("kind")
+    if not isinstance(kind, str):
+        raise Mistakes([(("kind",), f"is required: use one of {', '.join(_KINDS)}")])
+    if kind not in _KINDS:
+        raise Mistakes([(("kind",), f"{quoted(kind)} is not a kind: {suggest(kind, _KINDS)}")])
+    return _KINDS[kind]
+
+
+def _validated(value: object, model: type[_Model]) -> _Model:
+    _check_shape(value)
+    spec = validate(value, model)
+    if len(json.dumps(spec.document(), separators=(",", ":"))) > MAX_DOCUMENT_BYTES:
+        raise Mistakes([((), _TOO_LARGE)])
+    return spec
+
+
+def _check_shape(document: object) -> None:
+    """Refuses what is too large, too deep or not JSON, before anything else looks at it."""
+    size = 0
+    pending: list[tuple[Any, int]] = [(document, 1)]
+    while pending:
+        value, depth = pending.pop()
+        if not isinstance(value, str | int | float | dict | list | None):
+            raise Mistakes([((), f"a value of type {type(value).__name__} is not JSON")])
+        size += 2 + (len(value) if isinstance(value, str) else 0)
+        if size > MAX_DOCUMENT_BYTES:
+            raise Mistakes([((), _TOO_LARGE)])
+        if isinstance(value, dict | list):
+            if depth > MAX_DEPTH:
+                raise Mistakes([((), TOO_DEEP)])
+            pending += ((item, depth + 1) for item in value)
+        if isinstance(value, dict):
+            pending += ((item, depth + 1) for item in value.values())
+
+
+def in_apply_order(documents: Iterable[Document], kinds: Iterable[str]) -> list[Document]:
+    """By kind, and an entitlement that shares after those whose hosts it may use."""
+    ranks = {kind: rank for rank, kind in enumerate(kinds)}
+    listed = list(documents)
+    for each in listed:
+        if each.kind not in ranks:
+            raise BadInput(f"{each.kind} {each.name}: this release cannot apply a {each.kind}")
+    return sorted(listed, key=lambda each: (ranks[each.kind], bool(getattr(each, "share", None))))

@@ -1,0 +1,161 @@
+"""Builds mappings, lists and text from YAML or JSON, within limits, and remembers their lines."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..schemas.mistakes import Location, describe
+from .problems import Problems
+from .syntax import MAX_DEPTH, TOO_DEEP, Event, read_events
+
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+
+
+class Blank(str):
+    """An unquoted `null`, `~` or nothing: text in a text field, and "not said" elsewhere."""
+
+
+class JsonNull(Blank):
+    """Usually written by a program that had no value, so it is text only in a list or a mapping."""
+
+
+class _Map(dict[str, Any]):
+    # Only of the keys that are not on the line where the mapping starts.
+    __slots__ = ("lines",)
+    lines: dict[str | int, int]
+
+
+class _List(list[Any]):
+    __slots__ = ("lines",)
+    lines: dict[str | int, int]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For a whole file, with each alias counted as what it stands for."""
+
+    values: int
+    characters: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    value: Any
+    line: int
+
+    def child(self, key: str | int) -> "Tree":
+        return Tree(self.value[key], self.value.lines.get(key, self.line))
+
+    def items(self) -> Iterator["Tree"]:
+        return (self.child(position) for position in range(len(self.value)))
+
+    def line_of(self, location: Location) -> int:
+        """Of the value, or of the nearest one around it that is there."""
+        tree = self
+        for key in location:
+            in_map = isinstance(tree.value, _Map) and key in tree.value
+            in_list = isinstance(tree.value, _List) and key in range(len(tree.value))
+            if not (in_map or in_list):
+                break
+            tree = tree.child(key)
+        return tree.line
+
+
+def read_trees(data: bytes, problems: Problems, limits: Limits) -> list[Tree]:
+    """One tree for each document that is not empty."""
+    events = _expanded(read_events(data, problems), problems, limits)
+    builder = _Builder(events, problems)
+    trees = [Tree(builder.build(event, event[1], ()), event[1]) for event in events]
+    return [tree for tree in trees if not isinstance(tree.value, Blank)]
+
+
+def _expanded(events: Iterator[Event], problems: Problems, limits: Limits) -> Iterator[Event]:
+    """Replays what each alias stands for, so that the limits count it in full."""
+    tape: list[Event] = []
+    anchors: dict[str, slice] = {}
+    recording: list[tuple[str, int, int]] = []
+    depth = values = characters = 0
+    for source in events:
+        kind, line, text, anchor = source
+        if kind == "alias" and text not in anchors:
+            problems.stop(line, f"*{text[:80]} has no &anchor before it: put text in quotes")
+        if anchor:
+            recording.append((anchor, len(tape), depth))
+        for event in tape[anchors[text]] if kind == "alias" else (source,):
+            if event[0] == "end":
+                depth -= 1
+            else:
+                depth += event[0] in ("map", "list")
+                values += 1
+                characters += len(event[2])
+            if depth > MAX_DEPTH:
+                problems.stop(line, TOO_DEEP)
+            if values > limits.values or characters > limits.characters:
+                problems.stop(
+                    line,
+                    f"with any aliases expanded, the file passes the limit of {limits.values:,} "
+                    f"values or {limits.characters:,} characters",
+                )
+            if recording:
+                tape.append(event)
+            yield event
+        if recording and recording[-1][2] == depth:
+            name, start, _ = recording.pop()
+            anchors[name] = slice(start, len(tape))
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Event], problems: Problems) -> None:
+        self._events = events
+        self._problems = problems
+        # A fleet file says the same few words a million times.
+        self._words: dict[str, str] = {}
+
+    def build(self, event: Event, line: int, location: Location) -> Any:
+        kind, _, text, _ = event
+        if kind == "map":
+            return self._map(line, location)
+        if kind == "list":
+            return self._list(line, location)
+        if kind == "null":
+            return JsonNull(text)
+        if kind == "bare" and text in _NULLS:
+            return Blank(text)
+        return self._words.setdefault(text, text)
+
+    def _list(self, start: int, location: Location) -> _List:
+        items = _List()
+        items.lines = {}
+        while (event := next(self._events))[0] != "end":
+            if event[1] != start:
+                items.lines[len(items)] = event[1]
+            items.append(self.build(event, event[1], (*location, len(items))))
+        return items
+
+    def _map(self, start: int, location: Location) -> _Map:
+        fields = _Map()
+        fields.lines = {}
+        merged: list[tuple[Any, int]] = []
+        while (event := next(self._events))[0] != "end":
+            kind, line, key, _ = event
+            if kind in ("map", "list"):
+                cause = "a key must be text: put a value such as {{ x }} in quotes"
+                self._problems.stop(line, describe((location, cause)))
+            value = self.build(next(self._events), line, (*location, key))
+            if key == "<<" and kind == "bare":
+                merged += [(item, line) for item in (value if isinstance(value, list) else [value])]
+            elif key in fields:
+                cause = f"is already set on line {fields.lines.get(key, start)}: keep one"
+                self._problems.add(line, describe(((*location, key), cause)))
+            else:
+                fields[self._words.setdefault(key, key)] = value
+                if line != start:
+                    fields.lines[key] = line
+        for source, line in merged:
+            if not isinstance(source, _Map):
+                self._problems.stop(line, "<< needs a mapping to merge, as in <<: *defaults")
+            for key in source:
+                if key not in fields:
+                    fields[key] = source[key]
+                    fields.lines[key] = source.lines.get(key, line)
+        return fields

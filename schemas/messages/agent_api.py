@@ -1,0 +1,223 @@
+"""What an agent and the server say over HTTP. Every call is a POST with the host's bearer token."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ..base import Message
+from ..errors import Conflict
+from ..inventory import HostFacts
+from ..task import TaskSpec
+from ..units import Name, Text
+from .host_steps import Attempts, Leftover
+
+PROTOCOL = 1
+MOST_DESCRIPTIONS = 8
+
+ENROL_PATH = "/api/v1/agent/enrol"  # Enrolment -> Enrolled; 409 if another agent has the name
+JOIN_PATH = "/api/v1/agent/join"  # Join -> Joined, with a join token; 409 if the name is taken
+HEARTBEAT_PATH = "/api/v1/agent/heartbeat"  # Heartbeat -> HeartbeatReply
+LAUNCHES_PATH = "/api/v1/agent/launches"  # LaunchRequest -> Launches
+ENDPOINTS_PATH = "/api/v1/agent/endpoints"  # EndpointsWatch -> EndpointsUpdate; blocks up to 30 s
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Field(ge=0, lt=2**63)]
+
+# preparing: being set up, or waiting for the slot's older attempt to exit.
+# backoff: crashed or could not start; the agent will try again. Never for batch tasks.
+# exited: final. No process of this or an older attempt of the slot is left, and none will start.
+AttemptState = Literal["preparing", "running", "backoff", "stopping", "exited"]
+
+
+class Join(Message):
+    host: Name
+    # Made by the agent, which has saved it already: a lost answer then costs nothing.
+    token: str = Field(repr=False)
+
+
+class Joined(Message):
+    host: str
+
+
+class _Versioned(Message):
+    protocol: int = Field(default_factory=lambda: PROTOCOL)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _speaks_our_protocol(cls, data: Any) -> Any:
+        """Before the other fields, which another protocol may shape differently."""
+        theirs = data.get("protocol") if isinstance(data, dict) else None
+        if isinstance(theirs, int) and theirs != PROTOCOL:
+            older = "agent" if theirs < PROTOCOL else "server"
+            raise Conflict(
+                f"the agent speaks protocol {theirs} and the server {PROTOCOL}: upgrade the {older}"
+            )
+        return data
+
+
+class Enrolment(_Versioned):
+    version: Text = Field(max_length=100)
+    # Made once and kept in the agent's folder. It tells two agents with one name apart.
+    agent_id: Text = Field(max_length=100)
+    facts: HostFacts
+    drivers: list[Literal["process", "container"]]
+    actions: list[Name] = Field(default_factory=list)
+
+
+class Enrolled(Message):
+    heartbeat_interval: float
+    # Ports on the server's own machine, for agents that were not told the gateway's address.
+    gateway_port: int
+    temporal_namespace: str
+
+
+class AttemptName(Message):
+    job: Name
+    index: Int32
+    generation: Int64
+
+
+class Description(AttemptName):
+    """As much of a `Launch` as a database that has lost the attempt needs to take it back."""
+
+    spec: TaskSpec
+    job_fields: dict[str, Any] = Field(default_factory=dict)
+    image_digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
+    ports: dict[Name, Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=dict)
+    gpus: list[Int32] = Field(default_factory=list)
+    volume_id: Int64 = 0
+    replacement: bool = False
+    joining: bool = False
+
+
+class AttemptReport(AttemptName):
+    # Grows with every change, also across restarts of the agent: a late report is dropped.
+    serial: Int64
+    state: AttemptState
+    # Running, and passing its health check if it has one.
+    healthy: bool = False
+    pid: Int32 | None = None
+    # Starts after a crash, within this attempt.
+    restarts: Int32 = 0
+    # Of the last exit; 128 + N for signal N.
+    exit_code: Int32 | None = None
+    # The set-up step under way, or why the task is not healthy, in a sentence.
+    reason: Text = Field(default="", max_length=2000)
+    # Names of ports that something else holds. The attempt has exited without starting.
+    ports_in_use: list[Name] = Field(default_factory=list)
+
+
+class TaskUsage(Message):
+    job: Name
+    index: Int32
+    cpu_milli: Int32
+    memory: Int64
+
+
+class Usage(Message):
+    cpu_milli: Int32 = 0
+    memory: Int64 = 0
+    network_bytes_per_second: Int64 = 0
+    tasks: list[TaskUsage] = Field(default_factory=list)
+
+
+class Heartbeat(_Versioned):
+    """Sent every interval, and at once on any change."""
+
+    host: Name
+    agent_id: Text
+    boot_id: Text = Field(max_length=100)
+    # With `full`, every attempt that is not torn down; otherwise those that changed since the
+    # last heartbeat that was answered. Full after a start, a failed heartbeat, or when asked.
+    full: bool = False
+    # On the reports' scale. A heartbeat that was delayed says nothing about later attempts.
+    serial: Int64 = 2**63 - 1
+    attempts: list[AttemptReport] = Field(default_factory=list)
+    # At most once per interval.
+    usage: Usage | None = None
+    # Set while the applied profile has drifted and cannot be put back.
+    profile_fault: Text | None = Field(default=None, max_length=2000)
+    # With `full`: the latest generation that any order has named. It shows up a restored database.
+    newest_order: AttemptName | None = None
+    # Those that the last reply asked for.
+    descriptions: list[Description] = Field(default_factory=list, max_length=MOST_DESCRIPTIONS)
+
+
+class HeartbeatReply(Message):
+    interval: float
+    send_full: bool = False
+    # Superseded while the host was away. Always complete in the reply to a full heartbeat.
+    tear_down: list[Leftover] = Field(default_factory=list)
+    # Attempts that the database has no record of.
+    describe: list[AttemptName] = Field(default_factory=list)
+
+
+class Peer(Message):
+    index: int
+    host: str
+    address: str
+    ports: dict[str, int]
+
+
+class ReferencedJob(Message):
+    """`address` and `ports` are those of the job's lowest placed slot."""
+
+    address: str
+    ports: dict[str, int]
+    tasks: list[Peer]
+
+
+class LaunchRequest(Attempts):
+    host: Name
+    agent_id: Text
+
+
+class Launch(Message):
+    """All that an agent needs to run one attempt, for as long as it lives."""
+
+    job: str
+    index: int
+    generation: int
+    revision: int
+    spec: TaskSpec
+    # The rest of the job's spec. The agent only keeps it, for a `Description`.
+    job_fields: dict[str, Any] = Field(default_factory=dict)
+    image_digest: str | None = None
+    host: str
+    address: str
+    ports: dict[str, int] = Field(default_factory=dict)
+    # Positions in the host's list of GPUs.
+    gpus: list[int] = Field(default_factory=list)
+    # Names the slot's volumes on this host. A new id means new, empty volumes.
+    volume_id: int = 0
+    # The slot ran elsewhere before, and starts here without its data.
+    replacement: bool = False
+    # A replacement, or a slot added to a job that was running already.
+    joining: bool = False
+    # Filled only where the spec's templates and references use them.
+    tasks: list[Peer] = Field(default_factory=list)
+    jobs: dict[str, ReferencedJob] = Field(default_factory=dict)
+    secrets: dict[str, str] = Field(default_factory=dict, repr=False)
+
+
+class Launches(Message):
+    """Leaves out any attempt that is no longer meant to run on this host."""
+
+    launches: list[Launch]
+
+
+class Endpoints(Message):
+    job: str
+    # Changes whenever the list does.
+    version: str
+    endpoints: list[Peer]
+
+
+class EndpointsWatch(Message):
+    host: Name
+    # Job to the version that the agent has, or "".
+    known: dict[Name, Text]
+
+
+class EndpointsUpdate(Message):
+    changed: list[Endpoints]

@@ -1,0 +1,111 @@
+"""The activities on a host's queue. Each is safe to repeat.
+
+A command names attempts and carries nothing else about them: the agent fetches each one's `Launch`
+from the server, so that specs and secrets stay out of Temporal's history, and so that a command
+which was delayed cannot start an attempt that has been superseded since.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from ..base import Message
+from ..pool import ProfileSpec
+
+FETCH_IMAGE = "FetchImage"  # FetchImage -> FetchedImage; heartbeats while it runs
+MAKE_ROOT_FILESYSTEM = "MakeRootFilesystem"  # Attempts -> StepDone
+START_TASKS = "StartTasks"  # Attempts -> StepDone
+STOP_TASKS = "StopTasks"  # StopAttempts -> StepDone
+TEAR_DOWN_TASKS = "TearDownTasks"  # TearDown -> TornDown
+APPLY_PROFILE = "ApplyProfile"  # ApplyProfile -> ProfileOutcome
+RUN_ACTION = "RunAction"  # RunAction -> ActionOutcome
+
+# A host's own words. PostgreSQL cannot store a NUL.
+Remark = Annotated[str, Field(max_length=2000), AfterValidator(lambda text: text.replace("\0", ""))]
+
+
+class FetchImage(Message):
+    job: str
+    image: str
+    # None for the first host, whose answer pins the revision.
+    digest: str | None = None
+
+
+class FetchedImage(Message):
+    digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
+    error: Remark | None = None
+    # Trying again cannot help: no such image, a wrong digest, a corrupt layer, a refused login.
+    permanent: bool = False
+
+
+class AttemptId(Message):
+    index: int
+    # Grows with each attempt of a slot, also across the deletion of its job.
+    generation: int
+
+
+class Attempts(Message):
+    """Starting an attempt first stops, gracefully, any older one of its slot on this host."""
+
+    job: str
+    attempts: list[AttemptId]
+
+
+class StopAttempts(Attempts):
+    """No attempt up to this generation runs again. One that is unknown is reported as exited."""
+
+    # A deadline's cap on delay plus grace period, in seconds.
+    kill_after: float | None = None
+
+
+class StepDone(Message):
+    """The intent is on the agent's disk. What comes of it is told in heartbeats."""
+
+    error: Remark | None = None
+
+
+class Leftover(AttemptId):
+    """Stop and remove a slot's attempts up to this generation. Their logs stay."""
+
+    job: str
+    # The volume set whose data is to be deleted, if any.
+    delete_volume: int | None = None
+
+
+class TearDown(Message):
+    leftovers: list[Leftover]
+
+
+class TornDown(Message):
+    # Those of which nothing is left. The others are still stopping, and are asked for again.
+    gone: list[Leftover]
+
+
+class ApplyProfile(Message):
+    generation: int
+    # None restores the values from before any profile.
+    profile: ProfileSpec | None = None
+    # The host changes hands: remove its earlier users' logs, images and scratch files.
+    clear: bool = False
+
+
+class ProfileOutcome(Message):
+    """`working` means "ask again": a reboot or a format is under way."""
+
+    state: Literal["verified", "working", "failed"]
+    # For `failed`: what did not hold. The host has gone back to its earlier values.
+    detail: Remark = ""
+    # Applied to a private copy of /proc/sys and /sys, as dev hosts do.
+    private: bool = False
+
+
+class RunAction(Message):
+    """Runs, once per `id`, an action that the host's operator has defined. Repeat it to poll."""
+
+    id: str
+    action: str
+
+
+class ActionOutcome(Message):
+    state: Literal["running", "succeeded", "failed"]
+    detail: Remark = ""

@@ -1,0 +1,104 @@
+"""What `JobControl` and its activities say to each other."""
+
+from pydantic import Field
+
+from ..base import Message
+from ..taskcontrol import Request, Response
+from .host_steps import AttemptId, FetchedImage, FetchImage, Leftover
+
+RUN_ROUND = "RunRound"
+ALLOCATE = "Allocate"
+BUILTIN_TASK_CONTROL = "BuiltinTaskControl"
+
+
+class Fetch(Message):
+    host: str
+    revision: int
+    request: FetchImage
+
+
+class Fetched(Message):
+    host: str
+    revision: int
+    result: FetchedImage
+    # False if the error is that the host did not answer.
+    answered: bool = True
+
+
+class Start(Message):
+    host: str
+    attempts: list[AttemptId]
+    containers: bool
+
+
+class Stop(Message):
+    host: str
+    attempts: list[AttemptId]
+    kill_after: float | None = None
+
+
+class Cleanup(Message):
+    host: str
+    leftovers: list[Leftover]
+
+
+class Offer(Message):
+    request: Request
+    # None for a built-in controller.
+    queue: str | None
+    timeout: float
+
+
+class Answer(Message):
+    sequence: int
+    response: Response | None = None
+    # Why there is no response, as the end of a sentence about the controller.
+    fault: str = ""
+
+
+class News(Message):
+    """What has come back since the last round."""
+
+    answer: Answer | None = None
+    fetched: list[Fetched] = Field(default_factory=list)
+    cleaned: list[Cleanup] = Field(default_factory=list)
+    # Hosts to which a command may not have got through.
+    unreached: list[str] = Field(default_factory=list)
+
+
+class JobControlInput(Message):
+    job: str
+    shard: str = ""
+    shard_epoch: int = 0
+    news: News = Field(default_factory=News)
+
+
+class RoundInput(JobControlInput):
+    # A call to the controller is in flight.
+    calling: bool = False
+    # Hosts that are fetching an image, and hosts with any other command in flight.
+    fetching: list[str] = Field(default_factory=list)
+    busy: list[str] = Field(default_factory=list)
+    # Earlier rounds' commands may have been lost with an earlier run or attempt.
+    resend: bool = False
+
+
+class Shard(Message):
+    name: str
+    epoch: int
+
+
+class RoundResult(Message):
+    # The job has moved to this shard, and nothing else was done.
+    moved_to: Shard | None = None
+    allocate: bool = False
+    offer: Offer | None = None
+    fetches: list[Fetch] = Field(default_factory=list)
+    starts: list[Start] = Field(default_factory=list)
+    stops: list[Stop] = Field(default_factory=list)
+    cleanups: list[Cleanup] = Field(default_factory=list)
+    # Some commands had to wait for those in flight.
+    held_back: bool = False
+    # Seconds until the next round, if nothing happens sooner. None: the job is idle.
+    again: float | None = None
+    history_limit: int | None = None

@@ -1,0 +1,89 @@
+"""Questions for an agent (logs, exec, probes), which it collects itself: hosts open no port."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..base import Message
+from ..units import Name, Text
+
+POLL_PATH = "/api/v1/agent/relay/poll"  # Poll -> Questions; blocks up to 30 s
+ANSWER_PATH = "/api/v1/agent/relay/answer"  # Answer -> Heard
+
+MAX_CHUNK_BYTES = 256 * 1024
+
+Stream = Literal["stdout", "stderr"]
+
+
+class _AboutAttempt(Message):
+    job: str
+    index: int
+    generation: int
+
+
+class ReadLogs(_AboutAttempt):
+    """Answered with the log's last `tail` lines, then with new output if `follow` is set."""
+
+    kind: Literal["logs"] = "logs"
+    tail: int | None = None
+    follow: bool = False
+    stream: Stream | None = None
+
+
+class Exec(_AboutAttempt):
+    """Runs a command inside the task, as its user and with its environment."""
+
+    kind: Literal["exec"] = "exec"
+    command: list[str]
+    stdin: str = ""  # base64
+    timeout: float | None = None
+    # Replace `${...}` in the command, as in the task's own.
+    substitute: bool = False
+
+
+class HttpProbe(_AboutAttempt):
+    """One request to a named port of the task. `code` is the HTTP status; no redirects."""
+
+    kind: Literal["http"] = "http"
+    port: str
+    path: str
+    method: Literal["GET", "POST"] = "GET"
+    body: str = ""
+    timeout: float = 5.0
+
+
+Ask = Annotated[ReadLogs | Exec | HttpProbe, Field(discriminator="kind")]
+
+
+class Question(Message):
+    id: str
+    ask: Ask
+
+
+class Poll(Message):
+    host: Name
+
+
+class Questions(Message):
+    questions: list[Question]
+
+
+class Chunk(Message):
+    stream: Stream = "stdout"
+    data: Text  # base64
+
+
+class Answer(Message):
+    """Sent in order, one at a time. An empty one at least every 5 s says "still working"."""
+
+    host: Name
+    id: Text = Field(max_length=100)
+    chunks: list[Chunk] = Field(default_factory=list)
+    done: bool = False
+    code: int | None = None
+    error: Text | None = None
+
+
+class Heard(Message):
+    # False once the asker has gone: stop following, or kill the command.
+    wanted: bool

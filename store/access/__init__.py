@@ -1,1 +1,0 @@
-"""Tokens, sign-in links and secrets."""

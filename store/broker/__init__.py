@@ -1,0 +1,1 @@
+"""The Resource Broker's data: hosts, health, ownership, drains, loans, profiles, maintenances."""

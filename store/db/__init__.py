@@ -1,0 +1,1 @@
+"""Connections, transactions, the outbox and migrations."""

@@ -1,0 +1,77 @@
+"""Filters and keyset paging: a page costs the same however far into a table it lies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from psycopg.rows import dict_row
+from pydantic import BaseModel
+
+from .database import Transaction
+
+Item = TypeVar("Item")
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Page(Generic[Item]):
+    items: list[Item]
+    # The `after` of the next page. None: this is the last.
+    next: str | None = None
+
+
+class Where:
+    """Conditions that must all hold. Values are always sent as parameters."""
+
+    def __init__(self, *conditions: str, **parameters: Any) -> None:
+        self._conditions = list(conditions)
+        self.parameters = parameters
+
+    def given(self, condition: str, value: Any) -> "Where":
+        """Adds a condition in which `{}` stands for the value, unless the value is None."""
+        if value is not None:
+            name = f"value_{len(self.parameters)}"
+            self._conditions.append(condition.replace("{}", f"%({name})s"))
+            self.parameters[name] = value
+        return self
+
+    def when(self, wanted: object, condition: str) -> "Where":
+        if wanted:
+            self._conditions.append(condition)
+        return self
+
+    def __str__(self) -> str:
+        return " AND ".join(f"({condition})" for condition in self._conditions) or "true"
+
+
+def take_snapshot(tx: Transaction) -> None:
+    """As a transaction's first statement: all that it reads is of one moment."""
+    tx.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+
+
+def select(tx: Transaction, model: type[Model], sql: str, /, **parameters: Any) -> list[Model]:
+    """One model for each row, whose columns have its fields' names."""
+    cursor = tx.driver.cursor(row_factory=dict_row)
+    return [model.model_validate(row) for row in cursor.execute(sql.encode(), parameters)]
+
+
+def select_page(
+    tx: Transaction,
+    model: type[Model],
+    query: str,
+    where: Where,
+    order: str,
+    limit: int | None,
+    cursor: Callable[[Model], object],
+) -> Page[Model]:
+    """`query` ends with its FROM clause. A limit of None gives all rows."""
+    items = select(
+        tx,
+        model,
+        f"{query} WHERE {where} ORDER BY {order} LIMIT %(limit)s",
+        limit=None if limit is None else limit + 1,
+        **where.parameters,
+    )
+    if limit is None or len(items) <= limit:
+        return Page(items)
+    return Page(items[:limit], str(cursor(items[limit - 1])))

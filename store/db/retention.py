@@ -1,0 +1,62 @@
+"""Deletes old records, a little at a time."""
+
+from ...schemas.settings import Settings
+from .database import Transaction
+
+BATCH = 5000
+_LOCK = 7_700_006
+_DAY = 86_400.0
+
+# Which rows `r` to delete from each table.
+_EXPIRED = {
+    # Ids grow with time, so only the first need be read.
+    "events": "id IN (SELECT id FROM events ORDER BY id LIMIT %(batch)s) AND at < %(events)s",
+    "attempts": """state = 'exited' AND changed_at < %(history)s AND created_at < %(history)s
+        AND NOT EXISTS (SELECT FROM tasks
+            WHERE (job, index, generation) = (r.job, r.index, r.generation))""",
+    "submissions": "created_at < %(history)s",
+    "holds": "phase = 'ended' AND greatest(starts_at, ends_at) < %(history)s",
+    "global_rollouts": """ended_at < %(history)s
+        AND EXISTS (SELECT FROM global_rollouts WHERE job = r.job AND id > r.id)""",
+    "schedulers": "seen_at < %(yesterday)s",
+    "shards": """seen_at < %(yesterday)s
+        AND NOT EXISTS (SELECT FROM entitlements WHERE shard = r.name)""",
+}
+
+
+def prune(tx: Transaction, settings: Settings) -> bool:
+    """True if there may be more. Does nothing while another server is at it."""
+    if not tx.value("SELECT pg_try_advisory_xact_lock(%(lock)s)", lock=_LOCK):
+        return False
+    tx.skip_flush_to_disk()
+    deleted = [
+        tx.execute(
+            f"DELETE FROM {table} WHERE ctid = ANY(ARRAY("
+            f"SELECT ctid FROM {table} r WHERE {expired} LIMIT %(batch)s))",
+            batch=BATCH,
+            events=tx.now - settings.keep_events,
+            history=tx.now - settings.keep_history,
+            yesterday=tx.now - _DAY,
+        )
+        for table, expired in _EXPIRED.items()
+    ]
+    return BATCH in (*deleted, _prune_loans(tx, settings))
+
+
+def _prune_loans(tx: Transaction, settings: Settings) -> int:
+    """Their hours stay in the entitlements' totals."""
+    return int(
+        tx.value(
+            """WITH gone AS (DELETE FROM loans WHERE id IN (SELECT id FROM loans
+                WHERE ended_at < %(before)s AND hold IS NULL LIMIT %(batch)s)
+                RETURNING lender, borrower, ended_at - started_at AS seconds),
+            totals AS (SELECT party, sum(lent) AS lent, sum(borrowed) AS borrowed FROM gone,
+                LATERAL (VALUES (lender, seconds, 0), (borrower, 0, seconds))
+                    sides(party, lent, borrowed) GROUP BY party),
+            kept AS (UPDATE host_time h SET lent = h.lent + t.lent,
+                borrowed = h.borrowed + t.borrowed FROM totals t WHERE h.entitlement = t.party)
+            SELECT count(*) FROM gone""",
+            before=tx.now - settings.keep_events,
+            batch=BATCH,
+        )
+    )

@@ -1,0 +1,1 @@
+"""The region's directory: tokens, each entitlement's shard, and other regions."""

@@ -1,0 +1,98 @@
+"""Bearer tokens, `twt_ID_SECRET`. Only a hash of the secret is stored."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from typing import cast
+
+from ...schemas.access import SYSTEM, Caller, Role
+from ...schemas.errors import BadInput, NotFound, Unauthenticated
+from ...schemas.tables.control import Token
+from ..db.database import Transaction
+
+REVOKED_CHANNEL = "opentwine_revoked"
+_JOIN_LIFETIME, _LONGEST_JOIN = 3600.0, 86_400.0
+FORM = re.compile(r"twt_([0-9a-f]{12})_([0-9a-f]{48})")
+
+
+def hash_secret(secret: str) -> str:
+    # The secret is 192 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def create_token(
+    tx: Transaction,
+    *,
+    role: Role,
+    name: str | None = None,
+    entitlement: str | None = None,
+    host: str | None = None,
+    lifetime: float | None = None,
+    author: str = SYSTEM.name,
+) -> str:
+    if (role == "host") != (host is not None):
+        raise BadInput("a host's token needs a host, and no other role takes one")
+    if entitlement and role in ("admin", "host", "join"):
+        raise BadInput(f"the role {role} cannot be limited to an entitlement")
+    if role == "join" and (lifetime := lifetime or _JOIN_LIFETIME) > _LONGEST_JOIN:
+        raise BadInput("a join token lasts a day at most")
+    token_id, secret = secrets.token_hex(6), secrets.token_hex(24)
+    token = Token(
+        id=token_id,
+        secret_hash=hash_secret(secret),
+        name=name or f"{host or entitlement or role}-{token_id[:4]}",
+        role=role,
+        entitlement=entitlement,
+        host=host,
+        expires_at=tx.now + lifetime if lifetime else None,
+    )
+    tx.save(token)
+    tx.record(
+        "token.created",
+        f"made the {role} token {token.name}",
+        author=author,
+        entitlement=entitlement,
+        host=host,
+    )
+    return f"twt_{token_id}_{secret}"
+
+
+def revoke_token(tx: Transaction, token_id: str, author: str) -> None:
+    token = tx.get(Token, token_id, lock=True)
+    if token is None:
+        raise NotFound(f"there is no token with the id {token_id}")
+    if token.revoked_at is None:
+        token.revoked_at = tx.now
+        tx.save(token)
+        tx.notify(REVOKED_CHANNEL, [token_id])
+        tx.record("token.revoked", f"revoked the token {token.name}", author=author)
+
+
+def authenticate(tx: Transaction, bearer: str, *, joining: bool = False) -> Caller:
+    match = FORM.fullmatch(bearer.strip())
+    token = tx.get(Token, match[1]) if match else None
+    if not match or not token or not hmac.compare_digest(token.secret_hash, hash_secret(match[2])):
+        raise Unauthenticated("the token is not known here")
+    if (token.role == "join") != joining:
+        wrong = "this is not a join token" if joining else "a join token only lets a host join"
+        raise Unauthenticated(f"{wrong}: `tw agent --join-token`")
+    return _caller(tx, token)
+
+
+def caller_by_id(tx: Transaction, token_id: str | None) -> Caller:
+    """For the id that the gateway stamps. Only the control plane can reach Temporal without one."""
+    if not token_id:
+        return SYSTEM
+    token = tx.get(Token, token_id)
+    if token is None:
+        raise Unauthenticated("the token is not known here")
+    return _caller(tx, token)
+
+
+def _caller(tx: Transaction, token: Token) -> Caller:
+    if token.revoked_at is not None:
+        raise Unauthenticated("the token has been revoked")
+    if token.expires_at is not None and token.expires_at <= tx.now:
+        raise Unauthenticated("the token has expired")
+    return Caller(token.id, token.name, cast(Role, token.role), token.entitlement, token.host)

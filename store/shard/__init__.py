@@ -1,0 +1,1 @@
+"""One shard's data: jobs, revisions, rollouts, tasks, placements and secrets."""

@@ -1,0 +1,56 @@
+"""Where jobs' tasks are."""
+
+from collections.abc import Collection
+from hashlib import sha256
+
+from ...schemas.messages.agent_api import Endpoints, Peer
+from ..db.database import Transaction
+
+ENDPOINTS_CHANNEL = "opentwine_endpoints"
+# The attempt `a` of the task `t`. As a plain join it would turn quadratic for a job that is newer
+# than the planner's statistics.
+CURRENT_ATTEMPT = """LATERAL (SELECT * FROM attempts WHERE (job, index, generation) =
+    (t.job, t.index, t.generation) LIMIT 1) a"""
+
+
+def announce(tx: Transaction, jobs: Collection[str]) -> None:
+    """Tells those who watch these jobs' endpoints to read them again."""
+    if jobs:
+        tx.notify(ENDPOINTS_CHANNEL, jobs)
+
+
+def peers_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:
+    """Every placed slot, healthy or not: what references and templates see."""
+    peers: dict[str, list[Peer]] = {job: [] for job in jobs}
+    if jobs:
+        for job, index, place in tx.tuples(
+            "SELECT job, index, place FROM tasks "
+            "WHERE job = ANY(%(jobs)s) AND place IS NOT NULL ORDER BY job, index",
+            jobs=list(jobs),
+        ):
+            peers[job].append(Peer(index=index, **place))
+    return peers
+
+
+def endpoints_of(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
+    """The tasks that should get traffic. A host that is only suspect keeps its tasks here."""
+    found: dict[str, list[Peer]] = {job: [] for job in jobs}
+    for job, index, host, address, ports in tx.tuples(
+        f"""SELECT t.job, t.index, h.name, h.address, a.ports FROM tasks t, {CURRENT_ATTEMPT},
+            LATERAL (SELECT name, address, state FROM hosts WHERE name = a.host LIMIT 1) h
+        WHERE t.job = ANY(%(jobs)s) AND t.serving AND a.healthy AND a.state = 'running'
+            AND h.state IN ('healthy', 'suspect')
+            AND NOT EXISTS (SELECT FROM placements p WHERE (p.job, p.index, p.host) =
+                (t.job, t.index, t.host) AND p.cleared_for != '{{}}' AND p.tenant OFFSET 0)
+        UNION ALL SELECT s.job, s.index, h.name, h.address, s.ports
+        FROM strays s JOIN hosts h ON h.name = s.host
+        WHERE s.job = ANY(%(jobs)s) AND s.trusted AND s.healthy AND s.description IS NOT NULL
+            AND NOT s.doomed AND h.state IN ('healthy', 'suspect')
+        ORDER BY 1, 2""",
+        jobs=list(jobs),
+    ):
+        found[job].append(Peer(index=index, host=host, address=address, ports=ports))
+    return [
+        Endpoints(job=job, version=sha256(repr(peers).encode()).hexdigest()[:16], endpoints=peers)
+        for job, peers in found.items()
+    ]

@@ -1,0 +1,78 @@
+"""What an agent is told about the attempts that it is to run, and about no others."""
+
+from collections.abc import Collection
+
+from pydantic import SecretStr
+
+from ...planning.gate.inputs import as_referenced
+from ...schemas.errors import Conflict
+from ...schemas.messages.agent_api import Launch, LaunchRequest
+from ...schemas.task import TaskSpec
+from ..db.database import Transaction
+from .discovery import CURRENT_ATTEMPT, peers_of
+from .job_state import load_revisions
+from .secrets import read_secret
+
+
+def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest) -> list[Launch]:
+    host = tx.row("SELECT address, agent_id FROM hosts WHERE name = %(name)s", name=request.host)
+    if host is None or host.agent_id != request.agent_id:
+        raise Conflict(f"another agent has the name {request.host}")
+    asked = {(attempt.index, attempt.generation) for attempt in request.attempts}
+    rows = tx.rows(
+        f"""SELECT a.index, a.generation, a.revision, a.ports, a.gpus, t.replacement, t.joining,
+            (SELECT volume_id FROM placements WHERE (job, index, host) = (t.job, t.index, t.host)),
+            (SELECT secret_versions FROM revisions WHERE (job, number) = (a.job, a.revision))
+        FROM tasks t, {CURRENT_ATTEMPT} WHERE t.job = %(job)s AND t.index = ANY(%(indexes)s)
+            AND t.host = %(host)s AND t.serving AND t.attached""",
+        indexes=[index for index, _ in asked],
+        job=request.job,
+        host=request.host,
+    )
+    rows = [row for row in rows if (row.index, row.generation) in asked]
+    launches = []
+    for number, revision in load_revisions(tx, request.job, {row.revision for row in rows}).items():
+        wanted, spec = revision.references, revision.spec
+        peers = peers_of(tx, wanted.jobs | ({request.job} if wanted.lists_tasks else set()))
+        jobs = {name: job for name in wanted.jobs if (job := as_referenced(peers[name]))}
+        if len(jobs) < len(wanted.jobs):
+            # A job that it refers to has just gone. The start is sent again until that is back.
+            continue
+        for name in wanted.jobs - wanted.listed_jobs:
+            jobs[name].tasks = []
+        own = [row._asdict() for row in rows if row.revision == number]
+        secrets = {
+            name: read_secret(tx, key, spec.entitlement, name, version)
+            for name, version in own[0]["secret_versions"].items()
+        }
+        job_fields = {k: v for k, v in spec.document().items() if k not in TaskSpec.model_fields}
+        job_fields["on_host_lost"] = spec.on_host_lost  # As written: the task part spells it out.
+        launches += [
+            Launch(
+                **row,
+                job=request.job,
+                spec=spec.task_part(),
+                job_fields=job_fields,
+                image_digest=revision.image_digest,
+                host=request.host,
+                address=host.address,
+                tasks=peers[request.job] if wanted.lists_tasks else [],
+                jobs=jobs,
+                secrets=secrets,
+            )
+            for row in own
+        ]
+    return launches
+
+
+def discoverable_from(tx: Transaction, host: str, jobs: Collection[str]) -> set[str]:
+    """Those of these jobs that some task on the host has asked to discover."""
+    allowed: set[str] = set()
+    for job, numbers in tx.tuples(
+        "SELECT job, array_agg(DISTINCT revision) FROM attempts "
+        "WHERE host = %(host)s AND state != 'exited' GROUP BY job",
+        host=host,
+    ):
+        for revision in load_revisions(tx, job, numbers).values():
+            allowed |= {*revision.spec.discover, *revision.references.jobs}
+    return allowed.intersection(jobs)
