@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from subprocess import DEVNULL, STDOUT
 from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
 
 from ..schemas.task import Health
 from ..schemas.units import format_duration
@@ -17,6 +20,7 @@ from .driver import ExecCommand, SetupError
 # seen to be ready within a quarter of the time that it took.
 _FIRST_PAUSE = 0.02
 _GROWTH = 1.25
+_MAX_READ_BYTES = 64 * 1024
 
 # Returns what is wrong, or None.
 Probe = Callable[[], Awaitable[str | None]]
@@ -30,6 +34,33 @@ def request_target(path: str) -> str:
     return quote(path if path.startswith("/") else f"/{path}", safe="/?&=%:@!$'()*+,;")
 
 
+@contextlib.asynccontextmanager
+async def request_to_task(
+    method: str, address: str, port: int, path: str, body: str = ""
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Sends one request on a new connection. Follows no redirect, and has no timeout."""
+    url = URL(f"http://{authority(address, port)}{request_target(path)}", encoded=True)
+    headers = {"User-Agent": "opentwine-health", "Accept-Encoding": "identity"}
+    if body.lstrip().startswith(("{", "[")):
+        headers["Content-Type"] = "application/json"
+    http = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(force_close=True),
+        timeout=aiohttp.ClientTimeout(),
+        skip_auto_headers=["Content-Type"],
+        auto_decompress=False,
+        max_field_size=_MAX_READ_BYTES,
+    )
+    # aiohttp has no public option for this. A silent second try would hide a failed check.
+    http._retry_connection = False
+    async with (
+        http,
+        http.request(
+            method, url, data=body.encode() or None, headers=headers, allow_redirects=False
+        ) as response,
+    ):
+        yield response
+
+
 async def probe_tcp(address: str, port: int) -> str | None:
     _, writer = await asyncio.open_connection(address, port)
     writer.close()
@@ -37,23 +68,19 @@ async def probe_tcp(address: str, port: int) -> str | None:
 
 
 async def probe_http(address: str, port: int, path: str) -> str | None:
-    # Only the status matters, and a full HTTP client costs five times the CPU on every probe.
-    reader, writer = await asyncio.open_connection(address, port)
-    with contextlib.closing(writer):
-        target = request_target(path)
-        writer.write(
-            f"GET {target} HTTP/1.1\r\nHost: {authority(address, port)}\r\n"
-            "User-Agent: opentwine-health\r\nAccept: */*\r\nConnection: close\r\n\r\n".encode()
-        )
-        words = (await reader.readline()).split()
-        if len(words) < 2 or not words[0].startswith(b"HTTP/") or not words[1].isdigit():
-            return f"GET {target} was not answered in HTTP"
-        # Hanging up in mid-answer would fill the task's log with broken pipes.
-        with contextlib.suppress(OSError, asyncio.IncompleteReadError):
-            async with asyncio.timeout(0.05):
-                await reader.readexactly(64 * 1024)
-    status = int(words[1])
-    return None if 200 <= status < 400 else f"GET {target} answered {status}"
+    try:
+        async with request_to_task("GET", address, port, path) as response:
+            status = response.status
+            # Only the status counts, but closing mid-reply would make the task log broken pipes.
+            with contextlib.suppress(OSError, EOFError, aiohttp.ClientError):
+                async with asyncio.timeout(0.05):
+                    await response.content.readexactly(_MAX_READ_BYTES)
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientResponseError) as error:
+        # A minimal server, such as `echo HTTP/1.1 200 OK | nc -l`, closes after the status line.
+        status = getattr(error.message, "code", 0)
+    if not status:
+        return f"GET {request_target(path)} got no valid HTTP response"
+    return None if 200 <= status < 400 else f"GET {request_target(path)} answered {status}"
 
 
 async def probe_command(command: ExecCommand) -> str | None:

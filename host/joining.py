@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.messages.agent_api import JOIN_PATH, Join, Joined
 from .folder import write_atomically
-from .link import Post, ServerLink
+from .link import HttpClient, ServerLink
 from .settings import TOKEN_FILE, AgentSettings
 
 log = logging.getLogger("opentwine.agent")
@@ -16,7 +16,7 @@ log = logging.getLogger("opentwine.agent")
 _PAUSE = 1.0
 
 
-async def with_token(settings: AgentSettings, post: Post) -> AgentSettings:
+async def with_token(settings: AgentSettings, http: HttpClient) -> AgentSettings:
     if settings.token and not settings.join_token:
         return settings
     kept = settings.folder / TOKEN_FILE
@@ -25,7 +25,7 @@ async def with_token(settings: AgentSettings, post: Post) -> AgentSettings:
         if not draft.exists():
             write_atomically(draft, f"twt_{secrets.token_hex(6)}_{secrets.token_hex(24)}".encode())
         token = draft.read_text().strip()
-        link = ServerLink(post, settings.urls, settings.join_token)
+        link = ServerLink(http, settings.urls, settings.join_token)
         await _join(link, Join(host=settings.facts.name, token=token))
         write_atomically(kept, f"{token}\n".encode())
         draft.unlink()

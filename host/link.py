@@ -1,47 +1,59 @@
-"""HTTP calls to whichever server answers."""
+"""The agent's HTTP calls to the servers, with failover from one server to the next."""
 
+import asyncio
+import functools
 import json
 import ssl
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import httpx
+import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from ..schemas.errors import Refusal, Unavailable
 
 Reply = TypeVar("Reply", bound=BaseModel)
-# From an address, a body, headers and a time-out to a status and a body.
-Post = Callable[[str, bytes, Mapping[str, str], float], Awaitable[tuple[int, bytes]]]
 
 RETRY_PAUSE = 0.4
-# The server holds a long poll for up to 30 s.
+# The server keeps a long poll open for up to 30 s.
 LONG_POLL_TIMEOUT = 45.0
-# Idle connections are dropped before a server would drop them, which can race with a request.
-IDLE_SECONDS = 4.0
+_CONNECT_TIMEOUT = 2.0
+# Close an idle connection before the server does, or its close could race with our next request.
+_IDLE_SECONDS = 4.0
 
 
-def trust_for(urls: Sequence[str], ca_file: Path | None) -> ssl.SSLContext:
-    if any(url.startswith("https:") for url in urls):
-        return ssl.create_default_context(cafile=ca_file)
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the system's authorities is slow.
+class HttpClient:
+    """A connection pool, which many simulated hosts can share. It ignores proxy variables."""
 
+    def __init__(self, urls: Sequence[str], ca_file: Path | None, max_calls: int = 1024) -> None:
+        uses_tls = any(url.startswith("https:") for url in urls)
+        self._tls = ssl.create_default_context(cafile=ca_file) if uses_tls and ca_file else None
+        # Unlike the connector's own limit, waiting here does not count towards a call's timeout.
+        self._calls = asyncio.Semaphore(max_calls)
 
-def http_client(urls: Sequence[str], ca_file: Path | None = None) -> httpx.AsyncClient:
-    limits = httpx.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS)
-    return httpx.AsyncClient(verify=trust_for(urls, ca_file), trust_env=False, limits=limits)
+    @functools.cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """Created on first use, because it needs a running event loop."""
+        connector = aiohttp.TCPConnector(
+            ssl=self._tls or True, limit=0, keepalive_timeout=_IDLE_SECONDS, use_dns_cache=False
+        )
+        return aiohttp.ClientSession(connector=connector)
 
-
-def posting_with(http: httpx.AsyncClient) -> Post:
     async def post(
-        url: str, body: bytes, headers: Mapping[str, str], timeout: float
+        self, url: str, body: bytes, headers: Mapping[str, str], timeout: float
     ) -> tuple[int, bytes]:
-        limits = httpx.Timeout(timeout, connect=min(timeout, 2.0))
-        response = await http.post(url, content=body, headers=headers, timeout=limits)
-        return response.status_code, response.content
+        limits = aiohttp.ClientTimeout(timeout, connect=_CONNECT_TIMEOUT)
+        async with (
+            self._calls,
+            self._session.post(
+                url, data=body, headers=headers, timeout=limits, allow_redirects=False
+            ) as response,
+        ):
+            return response.status, await response.read()
 
-    return post
+    async def aclose(self) -> None:
+        await self._session.close()
 
 
 def _message(url: str, status: int, body: bytes) -> str:
@@ -52,8 +64,8 @@ def _message(url: str, status: int, body: bytes) -> str:
 
 
 class ServerLink:
-    def __init__(self, post: Post, urls: Sequence[str], token: str) -> None:
-        self._post = post
+    def __init__(self, http: HttpClient, urls: Sequence[str], token: str) -> None:
+        self._http = http
         self._urls = list(urls)
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         # The server that answered last.
@@ -73,14 +85,14 @@ class ServerLink:
         faults = []
         for url in self.urls:
             try:
-                status, body = await self._post(url + path, question, self._headers, timeout)
+                status, body = await self._http.post(url + path, question, self._headers, timeout)
                 if status >= 500 or status in (408, 429):
                     faults.append(_message(url + path, status, body))
                     continue
                 if status >= 300:
                     raise Refusal(_message(url + path, status, body))
                 answer = reply.model_validate_json(body)
-            except (httpx.HTTPError, OSError) as error:
+            except (aiohttp.ClientError, OSError) as error:
                 faults.append(f"{url}: {str(error) or type(error).__name__}")
             except ValidationError as error:
                 field = ".".join(map(str, error.errors()[0]["loc"])) or "its body"

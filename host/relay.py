@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable
 
-import httpx
+import aiohttp
 
 from ..schemas.errors import Refusal
 from ..schemas.messages.relay import (
@@ -31,9 +31,9 @@ from .attempt import Attempt
 from .commands import exit_code, running
 from .driver import SetupError
 from .folder import AgentFolder, describe
-from .health import authority, request_target
+from .health import request_to_task
 from .heartbeat import Session, wait_for_event
-from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE, http_client
+from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE
 from .logs import LogReader, Piece
 from .plans import context_of, substitute
 from .supervisor import Supervisor
@@ -196,22 +196,13 @@ class TaskAnswers:
         launch = attempt.launch
         if ask.port not in launch.ports:
             raise SetupError(f"the task has no port {ask.port!r}")
-        place = authority(launch.address, launch.ports[ask.port])
-        headers = {"Accept-Encoding": "identity"}
-        if ask.body.lstrip().startswith(("{", "[")):
-            headers["Content-Type"] = "application/json"
-        url = f"http://{place}{request_target(ask.path)}"
+        request = (ask.method, launch.address, launch.ports[ask.port], ask.path, ask.body)
         try:
-            async with (
-                http_client([url]) as http,
-                http.stream(
-                    ask.method, url, content=ask.body, headers=headers, timeout=None
-                ) as response,
-            ):
-                async for data in response.aiter_raw():
-                    if response.num_bytes_downloaded > MAX_PROBE_BYTES:
-                        raise SetupError(f"its answer is over {MAX_PROBE_BYTES // 1024**2} MiB")
+            async with request_to_task(*request) as response:
+                async for data in response.content.iter_any():
+                    if response.content.total_bytes > MAX_PROBE_BYTES:
+                        raise SetupError(f"its response is over {MAX_PROBE_BYTES // 1024**2} MiB")
                     await emit("stdout", data)
-                return response.status_code
-        except httpx.HTTPError as error:
-            raise SetupError(f"{ask.method} {url} failed: {describe(error)}") from None
+                return response.status
+        except aiohttp.ClientError as error:
+            raise SetupError(f"{ask.method} {ask.path} failed: {describe(error)}") from None

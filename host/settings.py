@@ -33,6 +33,7 @@ def server_urls(text: str) -> list[str]:
         try:
             parts = urlsplit(url)
             sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            sound = sound and "@" not in parts.netloc  # The token is the only login.
         except ValueError:
             sound = False
         if not sound:

@@ -23,7 +23,7 @@ from ..activities.host import host_activities
 from ..host.folder import AgentFolder, describe
 from ..host.health import authority
 from ..host.joining import with_token
-from ..host.link import RETRY_PAUSE, ServerLink, http_client, posting_with
+from ..host.link import RETRY_PAUSE, HttpClient, ServerLink
 from ..host.machine import Machine
 from ..host.settings import AgentSettings
 from ..schemas.errors import BadInput, Refusal
@@ -113,9 +113,9 @@ async def serve(settings: AgentSettings) -> None:
     folder = AgentFolder(settings.folder)
     folder.open()
     with contextlib.closing(folder):
-        async with http_client(settings.urls, settings.ca_file) as http:
-            settings = await with_token(settings, posting_with(http))
-            link = ServerLink(posting_with(http), settings.urls, settings.token)
+        async with contextlib.aclosing(HttpClient(settings.urls, settings.ca_file)) as http:
+            settings = await with_token(settings, http)
+            link = ServerLink(http, settings.urls, settings.token)
             machine = Machine(settings, folder, link)
             await machine.resume()
             duties = [asyncio.create_task(machine.keep_house())]

@@ -25,8 +25,7 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.service import ConnectConfig, RPCError, ServiceClient, WorkflowService
 
 from ..activities.host import Step, host_steps
-from ..host.light_http import LightHttp
-from ..host.link import RETRY_PAUSE, ServerLink, trust_for
+from ..host.link import RETRY_PAUSE, HttpClient, ServerLink
 from ..host.settings import AgentSettings
 from ..host.simulated import SimulatedHost
 from ..schemas.base import Message
@@ -40,6 +39,7 @@ log = logging.getLogger("opentwine.simulated")
 
 # A proxy may allow only 100 open calls on one HTTP/2 connection.
 _HOSTS_PER_CONNECTION = 64
+_MAX_HTTP_CALLS = 16
 _POLL_TIMEOUT = timedelta(seconds=70)
 
 
@@ -66,9 +66,9 @@ class SimulatedFleet:
         gateways: Sequence[str] = (),
         ca_file: Path | None = None,
     ) -> None:
-        self._http = LightHttp(trust_for(urls, ca_file))
+        self._http = HttpClient(urls, ca_file, _MAX_HTTP_CALLS)
         self.hosts = {
-            one.facts.name: SimulatedHost(one.facts, ServerLink(self._http.post, urls, one.token))
+            one.facts.name: SimulatedHost(one.facts, ServerLink(self._http, urls, one.token))
             for one in entries
         }
         self._entries = {entry.facts.name: entry for entry in entries}
@@ -91,7 +91,7 @@ class SimulatedFleet:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.gather(*map(self.silence, list(self._lives)))
-        self._http.close()
+        await self._http.aclose()
 
     async def _join(self, name: str) -> None:
         self._enrolled[name] = await self.hosts[name].session.enrol()

@@ -1,10 +1,12 @@
 """The agent's parts, each by itself."""
 
+import asyncio
 import contextlib
 import json
 import os
 import random
 import socket
+import ssl
 import subprocess
 import time
 
@@ -17,6 +19,8 @@ from opentwine.host import monitor
 from opentwine.host.driver import LOG_NAME, SetupError
 from opentwine.host.facts import gpu_models
 from opentwine.host.folder import AgentFolder, remove_tree
+from opentwine.host.health import probe_http
+from opentwine.host.link import HttpClient, ServerLink
 from opentwine.host.logs import LogReader, collect_logs
 from opentwine.host.monitored import Monitored, kernel_boot_id
 from opentwine.host.plans import files_of, make_folders, plan_of
@@ -24,8 +28,10 @@ from opentwine.host.ports import ports_in_use
 from opentwine.host.process_driver import ProcessDriver
 from opentwine.host.settings import AgentSettings
 from opentwine.host.templates import Templates
-from opentwine.schemas.errors import BadInput, Refusal
-from opentwine.schemas.messages.agent_api import Launch
+from opentwine.schemas.errors import BadInput, Refusal, Unavailable
+from opentwine.schemas.messages.agent_api import ENROL_PATH, Enrolled, Launch, Usage
+from support.agent_rig import TOKEN, StandInServer
+from support.certificates import self_signed
 
 
 def launch_of(ports=None, **spec):
@@ -166,6 +172,7 @@ def test_gpus_are_named_by_their_short_model(tmp_path):
     [
         ({"TW_URL": "localhost:7700"}, "is not an address"),
         ({"TW_URL": "http://localhost:port"}, "is not an address"),
+        ({"TW_URL": "http://me:word@localhost"}, "is not an address"),
         ({"TW_AGENT_NAME": "Host_1"}, "is not a name"),
         ({"TW_AGENT_FACTS": "[1]"}, "not a JSON object"),
         ({"TW_AGENT_FACTS": '{"cores": 4}'}, "has no key 'cores'"),
@@ -190,3 +197,52 @@ def test_check_shows_the_facts_of_flags_and_variables_and_what_is_lacking(tmp_pa
     facts = found["facts"]
     assert (facts["rack"], facts["memory"]) == ("r1", 4 * 1024**3)
     assert facts["labels"] == {"a": "b=c", "d": "e"}
+
+
+@pytest.mark.parametrize(
+    ("response", "fault"),
+    [
+        (b"HTTP/1.1 200 OK\n", None),
+        (b"HTTP/1.0 204\n\n", None),
+        (b"HTTP/1.1 302 Found\r\nLocation: /other\r\n\r\n", None),
+        (b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\n\r\n", None),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\nshort", None),
+        (b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\nplain", None),
+        (b"HTTP/1.1 200 OK\r\nSet-Cookie: " + b"a" * 30_000 + b"\r\n\r\n", None),
+        (b"HTTP/1.1 503 Busy\r\n\r\n", "answered 503"),
+        (b"+PONG\r\n", "got no valid HTTP response"),
+        (b"", "got no valid HTTP response"),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+async def test_an_http_check_sends_one_request_and_goes_by_the_final_status(response, fault):
+    requests = []
+
+    async def respond(reader, writer):
+        requests.append((await reader.readuntil(b"\r\n\r\n")).split()[1])
+        writer.write(response)
+        writer.close()
+
+    async with await asyncio.start_server(respond, "127.0.0.1", 0) as server:
+        found = await probe_http("127.0.0.1", server.sockets[0].getsockname()[1], "/a/../%2F?b=c")
+    assert found == (fault and f"GET /a/../%2F?b=c {fault}")
+    assert requests == [b"/a/../%2F?b=c"]
+
+
+async def test_calls_to_a_server_check_its_certificate_and_use_no_proxy(
+    tmp_path, monkeypatch, claims
+):
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{claims.port()}")
+    monkeypatch.setenv("no_proxy", "")
+    cert, key = self_signed(tmp_path, "localhost")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(cert, key)
+
+    async def enrol(url, ca_file):
+        async with contextlib.aclosing(HttpClient([url], ca_file)) as http:
+            return await ServerLink(http, [url], TOKEN).call(ENROL_PATH, Usage(), Enrolled)
+
+    with contextlib.closing(StandInServer(7, tls)) as server:
+        assert (await enrol(server.url, cert)).gateway_port == 7
+        with pytest.raises(Unavailable, match="certificate verify failed"):
+            await enrol(server.url, None)

@@ -310,7 +310,7 @@ async def test_a_device_that_holds_something_else_is_left_alone(machine, device)
 IN_A_NAMESPACE = """
 import asyncio, pathlib, sys
 from opentwine.host.profiles.manager import ProfileManager
-from opentwine.schemas.host_steps import ApplyProfile
+from opentwine.schemas.messages.host_steps import ApplyProfile
 
 async def main(folder):
     manager = ProfileManager(folder, mode="namespace", volumes=folder / "volumes")
