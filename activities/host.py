@@ -1,4 +1,4 @@
-"""The activities on a host's queue, for real and simulated hosts alike."""
+"""The Temporal activities on the queue of a real or simulated host."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -37,7 +37,7 @@ class Host(Protocol):
 
 class Step(NamedTuple):
     request: type[BaseModel]
-    carry_out: Callable[[Any], Awaitable[BaseModel]]
+    run: Callable[[Any], Awaitable[BaseModel]]
 
 
 def host_steps(host: Host) -> dict[str, Step]:
@@ -59,8 +59,8 @@ def host_activities(host: Host) -> list[Callable[..., Any]]:
 def _as_activity(name: str, step: Step) -> Callable[..., Any]:
     @activity.defn(name=name)
     async def run(request: dict[str, Any]) -> BaseModel:
-        # A step goes on if its activity is cancelled: the next try finds the work done.
-        work = asyncio.ensure_future(step.carry_out(step.request.model_validate(request)))
+        # The step keeps running if the activity is cancelled, so a retry finds the work done.
+        work = asyncio.ensure_future(step.run(step.request.model_validate(request)))
         while not (await asyncio.wait([work], timeout=_HEARTBEAT_SECONDS))[0]:
             activity.heartbeat()
         try:

@@ -1,4 +1,4 @@
-"""Runs the operator's own executables, such as "patch and reboot", once for each request."""
+"""Runs actions: executables, such as "patch and reboot", that the host's operator defines."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from .logs import LogReader
 from .monitored import Monitored
 from .process_driver import STANDARD_PATH
 
-# A shutdown kills the action before the agent. So a killed action has failed only if the host is
-# still up this much later.
+# A reboot kills the action before it kills the agent. So a killed action counts as failed only if
+# the host is still up after this long.
 SHUTDOWN_SECONDS = 120.0
 _KILLED = (None, 128 + signal.SIGTERM, 128 + signal.SIGKILL, 128 + signal.SIGHUP)
 
@@ -26,7 +26,7 @@ def action_monitor(run: Path) -> Monitored:
     return Monitored(run, "action-" + hashlib.sha256(bytes(run)).hexdigest()[:24])
 
 
-def _last_words(run: Path) -> str:
+def _log_tail(run: Path) -> str:
     with contextlib.closing(LogReader(run)) as reader:
         reader.skip_to_last(5)
         text = b"".join(data for _, data in reader.read()).decode(errors="replace")
@@ -34,30 +34,30 @@ def _last_words(run: Path) -> str:
 
 
 class Actions:
-    def __init__(self, defined: Path | None, runs: Path, boot_id: str) -> None:
-        self._defined, self._runs, self._boot_id = defined, runs, boot_id
-        self._turn = asyncio.Lock()
+    def __init__(self, folder: Path | None, runs: Path, boot_id: str) -> None:
+        self._folder, self._runs, self._boot_id = folder, runs, boot_id
+        self._lock = asyncio.Lock()
         self._killed_at: dict[Path, float] = {}
 
     def available(self) -> dict[str, Path]:
-        if self._defined is None or not self._defined.is_dir():
+        if self._folder is None or not self._folder.is_dir():
             return {}
         return {
             path.name: path.absolute()
-            for path in sorted(self._defined.iterdir())
+            for path in sorted(self._folder.iterdir())
             if NAME_PATTERN.fullmatch(path.name) and len(path.name) <= MAX_NAME_LENGTH
             if path.is_file() and os.access(path, os.X_OK)
         }
 
     async def run(self, request: RunAction) -> ActionOutcome:
         run = self._runs / hashlib.sha256(request.id.encode()).hexdigest()[:32]
-        async with self._turn:
+        async with self._lock:
             if (run / "outcome").exists():
                 return ActionOutcome.model_validate_json((run / "outcome").read_bytes())
             try:
                 if not (run / "boot_id").exists():
                     await self._begin(request.action, run)
-                outcome = self._look(request.action, run)
+                outcome = self._check(request.action, run)
             except (SetupError, OSError) as error:
                 outcome = ActionOutcome(state="failed", detail=describe(error))
             if outcome.state != "running":
@@ -76,10 +76,10 @@ class Actions:
         monitored = action_monitor(run)
         log = (str(run / LOG_NAME), MIB, 2)
         await monitored.start([str(program)], {"PATH": STANDARD_PATH, **env}, run, None, log)
-        with contextlib.suppress(TimeoutError):  # A quick one is answered in the same call.
+        with contextlib.suppress(TimeoutError):  # Report a short action in this call.
             await asyncio.wait_for(monitored.wait(), 0.2)
 
-    def _look(self, action: str, run: Path) -> ActionOutcome:
+    def _check(self, action: str, run: Path) -> ActionOutcome:
         monitored = action_monitor(run)
         rebooted = (run / "boot_id").read_text() != self._boot_id
         if not rebooted and monitored.monitor_pid():
@@ -94,5 +94,5 @@ class Actions:
             if time.monotonic() - since < SHUTDOWN_SECONDS:
                 return ActionOutcome(state="running", detail="it was killed: a reboot may follow")
         ending = "was interrupted" if code is None else f"exited with code {code}"
-        detail = f"{action} {ending}: {_last_words(run)}".removesuffix(": ")
+        detail = f"{action} {ending}: {_log_tail(run)}".removesuffix(": ")
         return ActionOutcome(state="failed", detail=detail)

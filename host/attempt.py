@@ -1,4 +1,4 @@
-"""The life of one attempt: prepare, start, watch, start again after a crash, stop, remove."""
+"""Runs one attempt: prepare, start, watch, restart after a crash, stop and remove."""
 
 import asyncio
 import dataclasses
@@ -6,10 +6,10 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from ..schemas.messages.agent_api import Launch
-from .driver import Driver, ExecCommand, Exit, Handle, SetupError, TaskFolders, TaskPlan
+from .driver import Driver, ExecCommand, Exit, Handle, SetupError, TaskPlan
 from .endpoints import EndpointFiles
 from .folder import AgentFolder, describe, remove_tree
 from .health import probe_command, probe_http, probe_tcp, watch_health
@@ -22,16 +22,16 @@ from .templates import Templates
 log = logging.getLogger(__name__)
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.2, 30.0
-# A run this long ends a series of crashes.
-STEADY_SECONDS = 30.0
-# A task with no health check that has crashed before is healthy only once it has run this long.
-PROBATION_SECONDS = 1.0
-# As shells report a command that they cannot run.
+# The restart backoff is reset after a run that lasts this long.
+BACKOFF_RESET_SECONDS = 30.0
+# After a crash, a task with no health check must run this long to count as healthy.
+MIN_UPTIME_SECONDS = 1.0
+# The exit code that shells use for a command that they cannot run.
 COULD_NOT_START = 127
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class AgentParts:
     folder: AgentFolder
     session: Session
     drivers: Mapping[str, Driver]
@@ -39,14 +39,8 @@ class Surroundings:
     templates: Templates
 
 
-@runtime_checkable
-class Recovering(Protocol):
-    async def recover(self, folders: TaskFolders) -> Handle | None:
-        """The live run that an agent started but died before it could record, if any."""
-
-
-class Home(Protocol):
-    """What an attempt needs of its slot."""
+class OwningSlot(Protocol):
+    """The methods of `Slot` that an attempt uses."""
 
     def superseded(self, generation: int) -> bool: ...
 
@@ -61,32 +55,32 @@ class Home(Protocol):
     async def save(self) -> None: ...
 
 
-def _account_of(ending: Exit) -> str:
-    if ending.out_of_memory:
+def _describe_exit(result: Exit) -> str:
+    if result.out_of_memory:
         return "It ran out of memory and was killed."
-    if ending.code is None:
+    if result.code is None:
         return "It ended, and its exit code was lost."
-    if ending.code - 128 in set(signal.Signals):
-        return f"It exited with code {ending.code} ({signal.Signals(ending.code - 128).name})."
-    return f"It exited with code {ending.code}."
+    if result.code - 128 in set(signal.Signals):
+        return f"It exited with code {result.code} ({signal.Signals(result.code - 128).name})."
+    return f"It exited with code {result.code}."
 
 
 class Attempt:
-    def __init__(self, record: AttemptRecord, home: Home, around: Surroundings) -> None:
+    def __init__(self, record: AttemptRecord, slot: OwningSlot, agent: AgentParts) -> None:
         self.record = record
         report = record.report
         self.generation = report.generation
-        self.folders = around.folder.of_attempt(report.job, report.index, report.generation)
+        self.folders = agent.folder.of_attempt(report.job, report.index, report.generation)
         self.exited = asyncio.Event()
-        # Set once preparing has been tried; `fault` then says what went wrong, if anything.
-        self.tried = asyncio.Event()
-        self.fault: str | None = None
-        self._home, self._around = home, around
+        # Set after the first try to prepare. If that failed, `prepare_error` says why.
+        self.prepare_tried = asyncio.Event()
+        self.prepare_error: str | None = None
+        self._slot, self._agent = slot, agent
         self._prepared: tuple[Launch, TaskPlan] | None = None
-        self._poked = asyncio.Event()
+        self._changed = asyncio.Event()
         self._crashes = 0
-        # Set when the present run ends, and then replaced.
-        self.run_over = asyncio.Event()
+        # Set when the current run ends. Each run has a new event.
+        self.run_ended = asyncio.Event()
 
     @property
     def launch(self) -> Launch:
@@ -96,196 +90,201 @@ class Attempt:
     @property
     def driver(self) -> Driver:
         kind = "container" if self.launch.spec.image else "process"
-        if kind not in self._around.drivers:
-            raise SetupError(f"this host's {kind} driver is off: see `tw agent --check`")
-        return self._around.drivers[kind]
+        if kind not in self._agent.drivers:
+            raise SetupError(f"this host's {kind} driver is off: run `tw agent --check`")
+        return self._agent.drivers[kind]
 
     @property
     def plan(self) -> TaskPlan:
-        return self._prepared[1] if self._prepared else plan_of(self.launch, self._around.folder)
+        return self._prepared[1] if self._prepared else plan_of(self.launch, self._agent.folder)
 
-    def poke(self) -> None:
-        """The record's intent, or the slot's floor, has changed."""
-        self._poked.set()
+    def notify(self) -> None:
+        """Wakes the attempt after its intent or its slot's floor has changed."""
+        self._changed.set()
 
     async def exec_command(self, command: list[str]) -> ExecCommand:
         if self.record.handle is None:
             raise SetupError("the task is not running")
         return await self.driver.exec_command(self.plan, self.record.handle, command)
 
-    def _tell(self, **changes: Any) -> None:
+    def _report(self, **changes: Any) -> None:
         report = self.record.report
         if "reason" in changes:
             changes["reason"] = changes["reason"].replace("\0", "")[:2000]
         if any(getattr(report, key) != value for key, value in changes.items()):
             changes["serial"] = next_serial(report.serial)
             self.record.report = report.model_copy(update=changes)
-            self._around.session.publish(self.record.report)
-            self._home.save_soon()
+            self._agent.session.publish(self.record.report)
+            self._slot.save_soon()
 
     async def _until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
         deadline = None if seconds is None else time.monotonic() + seconds
         while not condition() and (deadline is None or time.monotonic() < deadline):
-            self._poked.clear()
-            await wait_for_event(self._poked, deadline and deadline - time.monotonic())
+            self._changed.clear()
+            await wait_for_event(self._changed, deadline and deadline - time.monotonic())
 
     def _stopping(self) -> bool:
         return self.record.intent in ("stop", "remove")
 
-    def _barred(self) -> bool:
-        return self._stopping() or self._home.superseded(self.generation)
+    def _may_not_start(self) -> bool:
+        return self._stopping() or self._slot.superseded(self.generation)
 
-    async def live(self, inherited: bool) -> None:
-        """Returns when the attempt has been removed. A fault of the agent's own does not end it."""
+    async def run(self, inherited: bool) -> None:
+        """Returns when the attempt has been removed. Retries after an error in the agent."""
         while True:
             try:
-                await self._live(inherited)
+                await self._run(inherited)
                 return
             except Exception as error:
                 expected = isinstance(error, SetupError | OSError)
                 log.error("%s: %s", self.folders.root.name, describe(error), exc_info=not expected)
-                self._tell(reason=f"The agent cannot go on with it: {describe(error)}.")
+                self._report(reason=f"The agent failed to manage it: {describe(error)}.")
                 inherited = True
                 await asyncio.sleep(2)
 
-    async def _live(self, inherited: bool) -> None:
+    async def _run(self, inherited: bool) -> None:
         record = self.record
         if record.report.state != "exited":
             if record.launch is None:
-                await self._undo_set_up()
-            elif not inherited or await self._take_over():
+                await self._tear_down()
+            elif not inherited or await self._adopt():
                 await self._keep_running()
-            if not self._barred():  # It has ended by itself, and "exited" speaks for the slot.
-                self._home.stop_up_to(self.generation)
-            self.tried.set()
-            await self._home.older_exited(self.generation)
-            self._tell(state="exited", healthy=False, pid=None)
-        self.tried.set()
+            # It ended by itself. "exited" promises that older attempts have stopped too.
+            if not self._may_not_start():
+                self._slot.stop_up_to(self.generation)
+            self.prepare_tried.set()
+            await self._slot.older_exited(self.generation)
+            self._report(state="exited", healthy=False, pid=None)
+        self.prepare_tried.set()
         self.exited.set()
-        endpoints = self._around.folder.endpoints / self.folders.root.name
-        self._around.endpoints.forget(endpoints)
+        endpoints = self._agent.folder.endpoints / self.folders.root.name
+        self._agent.endpoints.forget(endpoints)
         await self._until(lambda: record.intent == "remove")
-        await self._undo_set_up()
+        await self._tear_down()
         for path in (endpoints, self.folders.root):
             await asyncio.to_thread(remove_tree, path)
 
-    async def _undo_set_up(self) -> None:
+    async def _tear_down(self) -> None:
         if self.folders.root.exists():
-            # Where the record was lost, nothing says which driver made the folder.
-            for driver in [self.driver] if self.record.launch else self._around.drivers.values():
+            # If the record was lost, the driver is unknown, so ask every driver.
+            for driver in [self.driver] if self.record.launch else self._agent.drivers.values():
                 await driver.tear_down(self.folders)
 
-    async def _take_over(self) -> bool:
-        """Picks up after an earlier agent. Returns whether the attempt can go on."""
-        record, session = self.record, self._around.session
+    async def _adopt(self) -> bool:
+        """Continues where an earlier agent process stopped. Returns whether the attempt may run."""
+        record, session = self.record, self._agent.session
         batch = self.launch.spec.type == "batch"
-        booted = record.boot_id != session.boot_id
-        if booted:
+        rebooted = record.boot_id != session.boot_id
+        if rebooted:
             record.handle = record.stop_began = record.signalled_at = record.kill_by = None
         if self.folders.root.exists():
-            if not booted and isinstance(self.driver, Recovering):
+            if not rebooted:
                 found = await self.driver.recover(self.folders)
                 if found and found != record.handle:
-                    self._note_start(found)
+                    self._record_start(found)
             if record.handle is None:
                 await self.driver.kill(self.folders)
         if record.handle:
             if folder := self.plan.endpoints_folder:
-                self._around.endpoints.keep(folder, discovered_jobs(self.launch))
+                self._agent.endpoints.track(folder, discovered_jobs(self.launch))
             if not await self.driver.attach(self.plan, record.handle):
-                self._tell(healthy=False)
+                self._report(healthy=False)
             return True
-        if self._barred():
+        if self._may_not_start():
             return False
-        if batch and (booted or record.has_run):
+        if batch and (rebooted or record.has_run):
             if record.report.exit_code is None:
-                self._tell(reason="Its host restarted." if booted else _account_of(Exit(None)))
+                self._report(
+                    reason="Its host restarted." if rebooted else _describe_exit(Exit(None))
+                )
             return False
-        if booted:
-            self._tell(state="backoff" if record.has_run else "preparing", healthy=False, pid=None)
-            self._tell(reason="Its host restarted.")
+        if rebooted:
+            self._report(
+                state="backoff" if record.has_run else "preparing", healthy=False, pid=None
+            )
+            self._report(reason="Its host restarted.")
             if self.launch.spec.waits_for_fence:
-                # The host may have been fenced meanwhile, and the slot given to another.
-                self._tell(reason="Its host restarted; it starts once the agent has checked in.")
+                # While the host was down, it may have been fenced and the task moved elsewhere.
+                self._report(reason="Its host restarted; it starts once the agent has checked in.")
                 check_in = asyncio.create_task(session.checked_in.wait())
-                check_in.add_done_callback(lambda _: self.poke())
-                await self._until(lambda: check_in.done() or self._barred())
+                check_in.add_done_callback(lambda _: self.notify())
+                await self._until(lambda: check_in.done() or self._may_not_start())
                 check_in.cancel()
             record.boot_id = session.boot_id
         return True
 
     async def _keep_running(self) -> None:
         record = self.record
-        while record.handle or not self._barred():
+        while record.handle or not self._may_not_start():
             try:
                 if record.handle is None and not await self._start():
                     return
             except (SetupError, OSError) as error:
-                self._prepared, self.fault = None, describe(error)
-                self.tried.set()
-                reason = f"It cannot start: {self.fault.rstrip('.')}."
+                self._prepared, self.prepare_error = None, describe(error)
+                self.prepare_tried.set()
+                reason = f"It cannot start: {self.prepare_error.rstrip('.')}."
                 if self.launch.spec.type == "batch":
-                    await self._until(lambda: record.intent != "prepare" or self._barred())
-                    self._tell(reason=reason, exit_code=COULD_NOT_START)
+                    await self._until(lambda: record.intent != "prepare" or self._may_not_start())
+                    self._report(reason=reason, exit_code=COULD_NOT_START)
                     return
             else:
                 reason = await self._watch()
-                if self._barred() or self.launch.spec.type == "batch":
+                if self._may_not_start() or self.launch.spec.type == "batch":
                     return
-            self._tell(state="backoff", healthy=False, pid=None, reason=reason)
+            self._report(state="backoff", healthy=False, pid=None, reason=reason)
             pause = min(LONGEST_BACKOFF, FIRST_BACKOFF * 2 ** min(self._crashes, 16))
             self._crashes += 1
-            await self._until(self._barred, pause)
+            await self._until(self._may_not_start, pause)
 
     async def _prepare(self) -> None:
-        launch, around = self.launch, self._around
+        launch, agent = self.launch, self._agent
         if self._prepared and self._prepared[0] == launch:
             return
         driver = self.driver
-        files = await files_of(launch, around.folder, around.templates)
-        plan = dataclasses.replace(plan_of(launch, around.folder), files=files)
+        files = await files_of(launch, agent.folder, agent.templates)
+        plan = dataclasses.replace(plan_of(launch, agent.folder), files=files)
         make_folders(plan)
         if plan.endpoints_folder:
-            await around.endpoints.provide(plan.endpoints_folder, discovered_jobs(launch))
+            await agent.endpoints.provide(plan.endpoints_folder, discovered_jobs(launch))
         if launch.spec.image and self.record.report.state == "preparing":
-            self._tell(reason="Making its root filesystem.")
+            self._report(reason="Making its root filesystem.")
         await driver.prepare(plan)
-        self._prepared, self.fault = (launch, plan), None
-        self.tried.set()
+        self._prepared, self.prepare_error = (launch, plan), None
+        self.prepare_tried.set()
 
     async def _start(self) -> bool:
-        """Returns False if the attempt is not to start after all."""
-        record, session = self.record, self._around.session
+        """Returns False if the attempt was stopped or superseded, or one of its ports is taken."""
+        record, session = self.record, self._agent.session
         await self._prepare()
         if record.intent == "prepare":
-            self._tell(state="preparing", reason="Ready to start.")
-            await self._until(lambda: record.intent != "prepare" or self._barred())
-            if not self._barred():
+            self._report(state="preparing", reason="Ready to start.")
+            await self._until(lambda: record.intent != "prepare" or self._may_not_start())
+            if not self._may_not_start():
                 await self._prepare()
-        if self._barred():
+        if self._may_not_start():
             return False
-        self._home.remove_up_to(self.generation - 1)
-        await self._home.older_exited(self.generation)
+        self._slot.remove_up_to(self.generation - 1)
+        await self._slot.older_exited(self.generation)
         if busy := ports_in_use(self.launch):
             ports = ", ".join(f"{self.launch.ports[name]} ({name})" for name in busy)
-            if record.has_run and not session.in_touch:  # Nobody could give it another port.
+            if record.has_run and not session.connected:  # Only a server can pick another port.
                 raise SetupError(f"something else on the host uses port {ports}")
-            self._tell(ports_in_use=busy, reason=f"Something else on the host uses port {ports}.")
+            self._report(ports_in_use=busy, reason=f"Something else on the host uses port {ports}.")
             return False
-        if self.launch.spec.type == "batch" and not self._barred():
-            record.has_run = True  # On disk first, so that it cannot run twice.
-            await self._home.save()
-        if self._barred():
+        if self.launch.spec.type == "batch" and not self._may_not_start():
+            record.has_run = True  # Saved before the start, so that it never runs twice.
+            await self._slot.save()
+        if self._may_not_start():
             return False
-        self._note_start(await self.driver.start(self.plan))
+        self._record_start(await self.driver.start(self.plan))
         return True
 
-    def _note_start(self, handle: Handle) -> None:
+    def _record_start(self, handle: Handle) -> None:
         record, spec = self.record, self.launch.spec
         again = record.has_run and spec.type != "batch"
         record.handle, record.has_run, record.started_at = handle, True, time.monotonic()
         waiting = "Waiting for its health check to pass." if spec.health else ""
-        self._tell(
+        self._report(
             state="running",
             pid=handle["pid"],
             restarts=record.report.restarts + again,
@@ -294,74 +293,74 @@ class Attempt:
         )
 
     async def _watch(self) -> str:
-        """Follows one run to its end, and says how it ended."""
+        """Waits for the current run to end, stopping it if necessary. Returns why it ended."""
         record = self.record
         assert record.handle
         ended = asyncio.create_task(self.driver.wait(self.plan, record.handle))
-        gave_up = asyncio.create_task(self._check_health())
-        for task in (ended, gave_up):
-            task.add_done_callback(lambda _: self.poke())
+        checks = asyncio.create_task(self._check_health())
+        for task in (ended, checks):
+            task.add_done_callback(lambda _: self.notify())
         try:
-            await self._until(lambda: ended.done() or gave_up.done() or self._stopping())
-            unhealthy = gave_up.done()
+            await self._until(lambda: ended.done() or checks.done() or self._stopping())
+            unhealthy = checks.done()
             if unhealthy:
-                gave_up.result()
-            gave_up.cancel()
+                checks.result()
+            checks.cancel()
             stopped = not ended.done()
             if stopped:
                 await self._stop(record.handle, ended.done)
-            ending = await ended
+            result = await ended
         finally:
             ended.cancel()
-            gave_up.cancel()
-        self.run_over.set()
-        self.run_over = asyncio.Event()
-        reason = _account_of(ending)
+            checks.cancel()
+        self.run_ended.set()
+        self.run_ended = asyncio.Event()
+        reason = _describe_exit(result)
         if unhealthy:
-            reason = f"{record.report.reason} It was restarted for that."
+            reason = f"{record.report.reason} It was therefore restarted."
         elif stopped:
             reason = "It was stopped."
-        if time.monotonic() - record.started_at > STEADY_SECONDS:
+        if time.monotonic() - record.started_at > BACKOFF_RESET_SECONDS:
             self._crashes = 0
         record.handle = record.stop_began = record.signalled_at = None
-        self._tell(healthy=False, pid=None, exit_code=ending.code, reason=reason)
+        self._report(healthy=False, pid=None, exit_code=result.code, reason=reason)
         return reason
 
     async def _stop(self, handle: Handle, ended: Callable[[], bool]) -> None:
-        """The one way in which a task is stopped: leave discovery, wait, signal, wait, kill."""
+        """Every stop takes these steps: leave discovery, wait, signal, wait, kill."""
         record, stop = self.record, self.launch.spec.stop
         began = record.stop_began = record.stop_began or time.monotonic()
 
         async def wait_until(moment: Callable[[], float]) -> None:
             while not ended() and (left := moment() - time.monotonic()) > 0:
                 if self._stopping():
-                    self._tell(state="stopping", healthy=False, reason="It is being stopped.")
-                self._poked.clear()
-                await wait_for_event(self._poked, left)
+                    self._report(state="stopping", healthy=False, reason="It is being stopped.")
+                self._changed.clear()
+                await wait_for_event(self._changed, left)
 
         def kill_by() -> float:
             return record.kill_by or float("inf")
 
-        # A deadline leaves at least half of its time for the task to shut down in.
+        # Under a deadline, leave the task at least half of the time to shut down.
         await wait_until(lambda: min(began + stop.delay, (began + kill_by()) / 2))
         if record.signalled_at is None:
             await self.driver.signal(self.plan, handle, signal.Signals[f"SIG{stop.signal}"])
         signalled = record.signalled_at = record.signalled_at or time.monotonic()
-        self._home.save_soon()
+        self._slot.save_soon()
         await wait_until(lambda: min(signalled + stop.timeout, kill_by()))
         if not ended():
             await self.driver.kill(self.folders)
 
     async def _check_health(self) -> None:
-        """Returns if the task is to be restarted."""
+        """Reports the task's health. Returns only when the task must be restarted."""
         launch, record = self.launch, self.record
         health = launch.spec.health
         if health is None:
-            await asyncio.sleep(PROBATION_SECONDS)
-            self._tell(healthy=True, reason="")
+            await asyncio.sleep(MIN_UPTIME_SECONDS)
+            self._report(healthy=True, reason="")
             await asyncio.Event().wait()
             return
-        context = context_of(launch, self._around.folder)
+        context = context_of(launch, self._agent.folder)
 
         async def probe() -> str | None:
             if health.command:
@@ -372,7 +371,7 @@ class Attempt:
                 return await probe_tcp(launch.address, port)
             return await probe_http(launch.address, port, health.http)
 
-        def tell(healthy: bool, reason: str) -> None:
-            self._tell(healthy=healthy, reason=reason)
+        def report(healthy: bool, reason: str) -> None:
+            self._report(healthy=healthy, reason=reason)
 
-        await watch_health(health, probe, record.started_at, record.report.healthy, tell)
+        await watch_health(health, probe, record.started_at, record.report.healthy, report)

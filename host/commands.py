@@ -9,7 +9,7 @@ from subprocess import PIPE
 
 from .driver import ExecCommand
 
-_PATIENCE = 1.0
+_GRACE_SECONDS = 1.0
 
 
 def _signal_group(leader: int, number: int) -> None:
@@ -21,7 +21,7 @@ def _signal_group(leader: int, number: int) -> None:
 async def running(
     command: ExecCommand, stdin: int = PIPE, stdout: int = PIPE, stderr: int = PIPE
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Whatever is left of the command is killed on the way out."""
+    """Starts the command. When the block ends, kills what is left of its process group."""
     process = await asyncio.create_subprocess_exec(
         *command.argv,
         env=command.env,
@@ -41,7 +41,7 @@ async def running(
             if process.returncode is None:
                 _signal_group(process.pid, signal.SIGTERM)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), _PATIENCE)
+                    await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
         finally:
             _signal_group(process.pid, signal.SIGKILL)
 

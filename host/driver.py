@@ -1,12 +1,12 @@
-"""The seam between the supervisor and whatever runs a task: plain processes, or containers.
+"""The interface that the process driver and the container driver implement.
 
-An attempt is prepared once, started once and again after each crash, and torn down once. A driver
-keeps nothing in memory that it cannot rebuild from a `TaskPlan` and a `Handle`, because tasks
-outlive the agent. Every method is safe to repeat, and none may block the event loop for long.
+An attempt is prepared, started, restarted after each crash, and finally torn down. Tasks outlive
+the agent, so a driver must be able to rebuild its state from a `TaskPlan` and a `Handle`.
+Every method is safe to repeat, and none may block the event loop for long.
 
 Output goes to `plan.log_file` in conmon's k8s-file format, so that one reader serves both drivers:
 `2026-01-02T03:04:05.123456789+00:00 stdout F text`, with `P` for a line that is not finished.
-Older parts are `output.log.1` (the newest), `output.log.2` and so on.
+Rotated files are `output.log.1` (the newest), `output.log.2` and so on.
 """
 
 from collections.abc import Sequence
@@ -19,24 +19,24 @@ from ..schemas.task import TaskSpec
 LOG_NAME = "output.log"
 ENDPOINTS_NAME = "endpoints.json"
 
-# What finds a started task again. It is kept as JSON.
+# Identifies a started task, also to a later agent process. It is saved as JSON.
 Handle = dict[str, str | int | float | None]
 
 
 class SetupError(Exception):
-    """A task cannot be prepared or started. The text is shown to its owner: no secrets."""
+    """A task cannot be prepared or started. Its owner sees the text, so leave secrets out."""
 
 
 @dataclass(frozen=True)
 class TaskFolders:
-    """Enough to clean up after an attempt, even one that never started."""
+    """All that a driver needs to clean up after an attempt, even one that never started."""
 
-    # Unique on the machine, also among several agents; only [a-z0-9._-].
+    # Unique on the machine, even if several agents share it. Uses only [a-z0-9._-].
     id: str
-    # The attempt's folder, made by the supervisor and removed by it after `tear_down`.
-    # The driver owns everything in it but `attempt.json`.
+    # The supervisor creates this folder and removes it after `tear_down`. The driver owns its
+    # contents.
     root: Path
-    # Made by the supervisor. It outlives the attempt.
+    # The supervisor creates this folder, and keeps it after the attempt is removed.
     logs: Path
 
     @property
@@ -48,7 +48,7 @@ class TaskFolders:
 class TaskFile:
     """A rendered `files` entry or a secret. The driver keeps it inside the task's own folders."""
 
-    # As the spec names it; not yet checked for `..` or links.
+    # The path from the spec. The driver must check it for `..` and symbolic links.
     path: str
     content: bytes = field(repr=False)
     mode: int = 0o644
@@ -58,9 +58,9 @@ class TaskFile:
 @dataclass(frozen=True)
 class VolumeMount:
     name: str
-    # Exists already. The driver gives it to `owner` (else the task's user) while it is empty.
+    # An existing folder. If it is empty, the driver gives it to `owner` or the task's user.
     source: Path
-    # The spec's `path`.
+    # Where the volume is mounted in a container.
     path: str
     owner: str | None = None
     size: int = 0
@@ -71,19 +71,19 @@ class TaskPlan:
     """One attempt, with every placeholder and template resolved."""
 
     folders: TaskFolders
-    # For `image`, `user`, `resources`, `host_mounts` and `logs`.
+    # Drivers read only `image`, `user`, `ports`, `resources`, `host_mounts` and `logs`.
     spec: TaskSpec
     image_digest: str | None
     command: list[str]
     args: list[str]
-    # The spec's, its secrets, and those that describe the task. The driver adds PATH and HOME
-    # where they are missing, and TW_ENDPOINTS_FILE. It passes on nothing of the agent's own.
+    # The spec's variables and secrets. The driver adds TW_ENDPOINTS_FILE, and defaults for PATH and
+    # HOME. The task inherits none of the agent's variables.
     env: dict[str, str] = field(repr=False)
     files: list[TaskFile]
     volumes: list[VolumeMount]
     # Positions in the host's list of GPUs.
     gpus: list[int]
-    # Holds ENDPOINTS_NAME, which is replaced by renaming: mount the folder, read-only.
+    # The endpoints file is replaced by a rename, so mount its folder and not the file.
     endpoints_folder: Path | None
 
 
@@ -96,7 +96,7 @@ class Exit:
 
 @dataclass(frozen=True)
 class Consumption:
-    # Since the task started.
+    # Total CPU time since the task started.
     cpu_seconds: float
     memory: int
 
@@ -118,10 +118,10 @@ class ExecCommand:
 
 class Driver(Protocol):
     async def prepare(self, plan: TaskPlan) -> None:
-        """Makes the root filesystem and places the files. Raises `SetupError` or `OSError`.
+        """Creates the root filesystem and writes the files. Raises `SetupError` or `OSError`.
 
-        The slot's older attempt may still be running on the same volumes. It is called again
-        after a boot, and before each new try at a start that failed.
+        The slot's older attempt may still be running on the same volumes. This is called again
+        after a reboot, and before a failed start is retried.
         """
 
     async def start(self, plan: TaskPlan) -> Handle:
@@ -131,11 +131,14 @@ class Driver(Protocol):
         an earlier run is alive, and `kill` is called first if the agent died during a start.
         """
 
+    async def recover(self, folders: TaskFolders) -> Handle | None:
+        """Finds a run whose agent died after starting it and before saving its handle."""
+
     async def attach(self, plan: TaskPlan, handle: Handle) -> bool:
         """Whether a task that an earlier agent started, in this boot, is still running."""
 
     async def wait(self, plan: TaskPlan, handle: Handle) -> Exit:
-        """Returns once no process of this run is left; at once if so already. Can be cancelled."""
+        """Waits until every process of this run has exited. Safe to cancel."""
 
     async def signal(self, plan: TaskPlan, handle: Handle, number: int) -> None:
         """Asks the task to stop. Does nothing if it has exited."""
@@ -146,10 +149,10 @@ class Driver(Protocol):
     async def exec_command(
         self, plan: TaskPlan, handle: Handle, command: Sequence[str]
     ) -> ExecCommand:
-        """How to run `command` inside the task, as its user and with its environment."""
+        """Returns how to run `command` inside the task, as its user and with its environment."""
 
     async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
-        """None if it has exited. Called about once per heartbeat interval."""
+        """Returns None if the task has exited. Called about once per heartbeat interval."""
 
     async def tear_down(self, folders: TaskFolders) -> None:
-        """Kills what is left and undoes `prepare`, so that `folders.root` can simply be removed."""
+        """Kills all processes and undoes `prepare`, so that `folders.root` can be removed."""

@@ -29,16 +29,16 @@ class EndpointFiles:
         self._more_wanted = asyncio.Event()
         self._arrived = asyncio.Condition()
 
-    def keep(self, folder: Path, jobs: list[str]) -> None:
+    def track(self, folder: Path, jobs: list[str]) -> None:
         self._readers[folder] = jobs
         self._stale.add(folder)
         if not self._known.keys() >= set(jobs):
             self._more_wanted.set()
 
     async def provide(self, folder: Path, jobs: list[str]) -> None:
-        """Also writes the file now, for a task that is about to start."""
-        self.keep(folder, jobs)
-        if self._session.in_touch:
+        """Like `track`, but also writes the file now, for a task that is about to start."""
+        self.track(folder, jobs)
+        if self._session.connected:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_LIST_SECONDS), self._arrived:
                     await self._arrived.wait_for(lambda: self._known.keys() >= set(jobs))
@@ -53,7 +53,7 @@ class EndpointFiles:
         before: dict[str, Any] = {}
         with contextlib.suppress(OSError, ValueError):
             before = json.loads(path.read_bytes())
-        # Without news of a job, its last list stands.
+        # Keep a job's last list until the server sends a new one.
         lists = {
             job: [peer.model_dump() for peer in self._known[job].endpoints]
             if job in self._known

@@ -1,4 +1,4 @@
-"""Finds out what this host has, where its operator has not said."""
+"""Detects the host's address, CPUs, memory, disk and GPUs, unless its operator has set them."""
 
 import ipaddress
 import os
@@ -20,7 +20,7 @@ def _default_interface() -> str | None:
 
 
 def own_address() -> str:
-    """IPv4 before IPv6, and the interface of the default route before others."""
+    """Prefers IPv4 to IPv6, and then the interface of the default route."""
     default = _default_interface()
     found = [
         (address.version, interface != default, str(address))
@@ -34,7 +34,7 @@ def own_address() -> str:
 
 
 def gpu_models(cards: Path = _NVIDIA_GPUS) -> list[str]:
-    """`NVIDIA A100-SXM4-80GB` is an `A100`."""
+    """Returns short model names, such as `A100` for `NVIDIA A100-SXM4-80GB`."""
     models = []
     for card in sorted(cards.glob("*/information")):
         line = re.search(r"^Model:\s*(.*)", card.read_text(), re.MULTILINE)
@@ -44,14 +44,14 @@ def gpu_models(cards: Path = _NVIDIA_GPUS) -> list[str]:
     return models
 
 
-def with_detected(said: HostFacts, folder: Path) -> HostFacts:
+def with_detected(given: HostFacts, folder: Path) -> HostFacts:
     models = gpu_models()
     detected = {
-        "address": said.address or own_address(),
+        "address": given.address or own_address(),
         "cpu_milli": 1000 * len(os.sched_getaffinity(0)),
         "memory": psutil.virtual_memory().total,
         "disk": shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).total,
         "gpus": len(models),
         "gpu_model": models[0] if models else None,
     }
-    return HostFacts.model_validate(detected | said.model_dump(exclude_none=True))
+    return HostFacts.model_validate(detected | given.model_dump(exclude_none=True))

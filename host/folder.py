@@ -13,22 +13,22 @@ from ..schemas.errors import Refusal
 from .driver import SetupError, TaskFolders
 
 FORMAT = 1
-# A task's user must be able to pass through to its own folders, but not to list the others.
-PASSABLE = 0o711
+# A task's user can reach its own folder inside such a folder, but cannot list the others.
+TRAVERSE_ONLY = 0o711
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
-    draft = path.with_name(f".{path.name}.new")
+    temporary = path.with_name(f".{path.name}.new")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             os.fchmod(file.fileno(), mode)
             file.write(data)
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     except OSError:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
     if durable:
         parent = os.open(path.parent, os.O_DIRECTORY)
@@ -39,17 +39,17 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600, durable: bool =
 
 
 def make_folder(path: Path, mode: int) -> None:
-    """With exactly this mode, whatever the umask. One that exists is left as it is."""
+    """Creates a folder with exactly this mode, whatever the umask. Leaves an existing one alone."""
     with contextlib.suppress(FileExistsError):
         path.mkdir(mode)
         path.chmod(mode)
 
 
 def remove_tree(path: Path) -> None:
-    """Follows no link."""
+    """Removes a folder and its contents, without following symbolic links."""
     with contextlib.suppress(RecursionError):
         shutil.rmtree(path, ignore_errors=True)
-    if path.exists():  # Read-only or very deeply nested folders, which these tools cope with.
+    if path.exists():  # Unlike rmtree, these handle read-only and very deeply nested folders.
         subprocess.run(["chmod", "-R", "u+rwX", "--", path], capture_output=True, check=False)
         removal = subprocess.run(["rm", "-rf", "--", path], capture_output=True, check=False)
         if removal.returncode:
@@ -57,7 +57,7 @@ def remove_tree(path: Path) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An error as part of a sentence for the task's owner."""
+    """Formats an error as part of a sentence for the task's owner."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "the host's disk is full"
     if isinstance(error, SetupError | OSError | Refusal) and str(error):
@@ -79,16 +79,16 @@ class AgentFolder:
         self._lock: int | None = None
 
     def open(self) -> None:
-        """Makes the folder if need be, and takes its lock."""
+        """Creates the folder if it is missing, and takes its lock."""
         self.root.parent.mkdir(parents=True, exist_ok=True)
-        make_folder(self.root, PASSABLE)
+        make_folder(self.root, TRAVERSE_ONLY)
         self._lock = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
             raise Refusal(f"another agent is using {self.root}") from None
-        found = self._kept("format", str(FORMAT))
+        found = self._read_or_create("format", str(FORMAT))
         if found != str(FORMAT):
             self.close()
             raise Refusal(
@@ -96,7 +96,7 @@ class AgentFolder:
                 "run the release that wrote it, or a later one"
             )
         for path in (self.attempts, self.volumes, self.endpoints):
-            make_folder(path, PASSABLE)
+            make_folder(path, TRAVERSE_ONLY)
         for path in (self.slots, self.logs, self.actions):
             make_folder(path, 0o700)
 
@@ -105,7 +105,7 @@ class AgentFolder:
             os.close(self._lock)
             self._lock = None
 
-    def _kept(self, name: str, first_value: str) -> str:
+    def _read_or_create(self, name: str, first_value: str) -> str:
         path = self.root / name
         if not path.exists():
             write_atomically(path, f"{first_value}\n".encode())
@@ -113,11 +113,11 @@ class AgentFolder:
 
     @property
     def agent_id(self) -> str:
-        return self._kept("agent_id", uuid.uuid4().hex)
+        return self._read_or_create("agent_id", uuid.uuid4().hex)
 
     @property
     def simulated_boot_id(self) -> str:
-        return self._kept("boot_id", str(uuid.uuid4()))
+        return self._read_or_create("boot_id", str(uuid.uuid4()))
 
     def attempts_present(self) -> list[tuple[str, int, int]]:
         """The job, index and generation of each attempt that has a folder."""
@@ -126,7 +126,7 @@ class AgentFolder:
 
     def of_attempt(self, job: str, index: int, generation: int) -> TaskFolders:
         name = f"{job}.{index}.{generation}"
-        # Several agents may share a machine, and its cgroups and container names.
+        # Agents that share a machine need distinct cgroup and container names.
         tag = uuid.uuid5(uuid.NAMESPACE_URL, str(self.root)).hex[:8]
         return TaskFolders(f"{name}.{tag}", self.attempts / name, self.logs / name)
 

@@ -1,4 +1,4 @@
-"""HTTP, TCP and command health checks, and the verdicts that follow from them."""
+"""Runs HTTP, TCP and command health checks, and decides whether a task is healthy."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,13 @@ from ..schemas.units import format_duration
 from .commands import exit_code, running
 from .driver import ExecCommand, SetupError
 
-# Until the first pass the pause starts this short and grows to the interval, so that a task is
-# seen to be ready within a quarter of the time that it took.
+# Until a check first passes, the pause between checks grows from this value to `interval`. A task
+# that is ready after T seconds is therefore noticed within another T/4.
 _FIRST_PAUSE = 0.02
 _GROWTH = 1.25
 _MAX_READ_BYTES = 64 * 1024
 
-# Returns what is wrong, or None.
+# A probe returns why the check failed, or None if it passed.
 Probe = Callable[[], Awaitable[str | None]]
 
 
@@ -84,13 +84,13 @@ async def probe_http(address: str, port: int, path: str) -> str | None:
 
 
 async def probe_command(command: ExecCommand) -> str | None:
-    # Its output is not quoted: it could hold a secret.
+    # Discard the output, because it could contain a secret.
     async with running(command, DEVNULL, DEVNULL, STDOUT) as process:
         code = await exit_code(process)
     return f"the command exited with code {code}" if code else None
 
 
-async def _fault(probe: Probe, timeout: float) -> str | None:
+async def _run_probe(probe: Probe, timeout: float) -> str | None:
     try:
         async with asyncio.timeout(timeout):
             return await probe()
@@ -107,20 +107,20 @@ async def watch_health(
     probe: Probe,
     started_at: float,
     healthy: bool,
-    tell: Callable[[bool, str], None],
+    report: Callable[[bool, str], None],
 ) -> None:
-    """Tells each verdict. Returns only when the task has been unhealthy for `restart_after`."""
+    """Calls `report(healthy, reason)`. Returns once the task was unhealthy for `restart_after`."""
     pause = health.interval if healthy else _FIRST_PAUSE
     failures = 0
     failing_since = None if healthy else max(time.monotonic(), started_at + health.grace)
     in_grace = not healthy
     while True:
         await asyncio.sleep(max(_FIRST_PAUSE, min(pause, health.interval)))
-        fault = await _fault(probe, health.timeout)
+        fault = await _run_probe(probe, health.timeout)
         now = time.monotonic()
         if fault is None:
             pause, failures, failing_since, in_grace = health.interval, 0, None, False
-            tell(True, "")
+            report(True, "")
             continue
         pause = min(pause * _GROWTH, health.interval)
         failures += 1
@@ -128,6 +128,6 @@ async def watch_health(
             failing_since = now
         if failing_since is None or (in_grace and now < started_at + health.grace):
             continue
-        tell(False, f"Its health check fails: {fault}.")
+        report(False, f"Its health check fails: {fault}.")
         if health.restart_after is not None and now - failing_since >= health.restart_after:
             return

@@ -1,4 +1,4 @@
-"""Enrolment and heartbeats, for real and simulated hosts alike."""
+"""Enrols a real or simulated host, and sends its heartbeats."""
 
 import asyncio
 import contextlib
@@ -30,13 +30,13 @@ from .link import RETRY_PAUSE, ServerLink
 
 log = logging.getLogger(__name__)
 
-# Changes that come together go out together.
+# Wait briefly, so that changes which happen together go into one heartbeat.
 _GATHER_SECONDS = 0.003
 _SHORTEST_GAP = 0.04
 
 
 def next_serial(previous: int) -> int:
-    """From the clock, so that serials grow even where a full disk lost the last one."""
+    """Uses the clock, so that serials grow even if a full disk kept the last from being saved."""
     return max(previous + 1, time.time_ns() // 1000)
 
 
@@ -46,19 +46,19 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
             await event.wait()
 
 
-class Reported(Protocol):
+class TaskSource(Protocol):
     def reports(self) -> Iterable[AttemptReport]: ...
 
-    def newest_order(self) -> AttemptName | None: ...
+    def newest_command(self) -> AttemptName | None: ...
 
     def launch_of(self, attempt: AttemptName) -> Launch | None: ...
 
     async def discard(self, leftovers: list[Leftover]) -> None:
-        """Returns once none of them can start again."""
+        """Begins to remove these attempts. When it returns, none of them can start again."""
 
 
 class Session:
-    """One host's standing with the control plane."""
+    """One host's connection to the control plane."""
 
     def __init__(self, link: ServerLink, enrolment: Enrolment, boot_id: str) -> None:
         self.link = link
@@ -67,19 +67,19 @@ class Session:
         self.interval = 5.0
         self.profile_fault: str | None = None
         # Whether the last heartbeat was answered.
-        self.in_touch = False
+        self.connected = False
         # Set once a full heartbeat has been answered and its tear-downs applied.
         self.checked_in = asyncio.Event()
         self._enrolment = enrolment
         self._changed: dict[tuple[str, int, int], AttemptReport] = {}
         self._descriptions: list[Description] = []
-        self._news = asyncio.Event()
-        self._complaint = ""
+        self._has_changes = asyncio.Event()
+        self._last_error = ""
         self._retry_pause = RETRY_PAUSE
 
     def publish(self, report: AttemptReport) -> None:
         self._changed[report.job, report.index, report.generation] = report
-        self._news.set()
+        self._has_changes.set()
 
     async def launches(self, attempts: Attempts) -> list[Launch]:
         request = LaunchRequest(
@@ -91,7 +91,7 @@ class Session:
         return (await self.link.call(LAUNCHES_PATH, request, Launches)).launches
 
     async def enrol(self) -> Enrolled:
-        """Waits for a server for as long as it takes. Raises `Refusal`."""
+        """Retries until a server answers. Raises `Refusal` if the server rejects the host."""
         while True:
             try:
                 enrolled = await self.link.call(ENROL_PATH, self._enrolment, Enrolled)
@@ -102,36 +102,36 @@ class Session:
                 return enrolled
 
     async def _back_off(self, error: Exception) -> None:
-        """Ever longer and at random, or a whole fleet would fall on a server that returns."""
-        if str(error) != self._complaint:
-            self._complaint = str(error)
-            log.warning("%s: %s; tasks keep running, and it will try again", self.host, error)
+        """Backs off with jitter, so that the fleet does not overload a restarted server."""
+        if str(error) != self._last_error:
+            self._last_error = str(error)
+            log.warning("%s: %s; retrying, and tasks keep running", self.host, error)
         await asyncio.sleep(self._retry_pause * random.uniform(0.5, 1.5))
         self._retry_pause = max(RETRY_PAUSE, min(self._retry_pause * 1.25, self.interval * 2 / 3))
 
-    async def keep_beating(
-        self, tasks: Reported, usage: Callable[[], Awaitable[Usage | None]]
+    async def send_heartbeats(
+        self, tasks: TaskSource, usage: Callable[[], Awaitable[Usage | None]]
     ) -> None:
         full, usage_due = True, 0.0
         while True:
             began = time.monotonic()
-            figures = None
+            measured = None
             if began >= usage_due:
                 usage_due = began + self.interval
-                figures = await usage()
+                measured = await usage()
             try:
-                full = await self._beat(tasks, full, figures)
+                full = await self._send(tasks, full, measured)
             except Refusal as error:
-                full, self.in_touch = True, False
+                full, self.connected = True, False
                 await self._recover(error)
                 continue
             if not full:
-                await wait_for_event(self._news, usage_due - time.monotonic())
+                await wait_for_event(self._has_changes, usage_due - time.monotonic())
             await asyncio.sleep(max(_GATHER_SECONDS, began + _SHORTEST_GAP - time.monotonic()))
 
-    async def _beat(self, tasks: Reported, full: bool, usage: Usage | None) -> bool:
-        """Returns whether the next heartbeat is to be a full one."""
-        self._news.clear()
+    async def _send(self, tasks: TaskSource, full: bool, usage: Usage | None) -> bool:
+        """Sends one heartbeat. Returns whether the server wants a full report next."""
+        self._has_changes.clear()
         sent = dict(self._changed)
         if full:
             sent |= {(r.job, r.index, r.generation): r for r in tasks.reports()}
@@ -145,10 +145,10 @@ class Session:
             attempts=list(sent.values()),
             usage=usage,
             profile_fault=self.profile_fault,
-            newest_order=tasks.newest_order() if full else None,
+            newest_order=tasks.newest_command() if full else None,
             descriptions=descriptions,
         )
-        # A server that hangs must be given up before the host is missed.
+        # Give up on a hung server in time to try another before the host counts as suspect.
         timeout = max(4.0, self.interval)
         reply = await self.link.call(HEARTBEAT_PATH, heartbeat, HeartbeatReply, timeout)
         self._changed = {
@@ -156,13 +156,13 @@ class Session:
             for key, report in self._changed.items()
             if key not in sent or report.serial > sent[key].serial
         }
-        if self._complaint:
-            log.info("%s: in touch with %s", self.host, self.link.url)
-        self.interval, self.in_touch, self._complaint = reply.interval, True, ""
+        if self._last_error:
+            log.info("%s: reconnected to %s", self.host, self.link.url)
+        self.interval, self.connected, self._last_error = reply.interval, True, ""
         self._retry_pause = RETRY_PAUSE
         for launch in filter(None, map(tasks.launch_of, reply.describe)):
             self._descriptions.append(Description.model_validate(launch, from_attributes=True))
-            self._news.set()
+            self._has_changes.set()
         await tasks.discard(reply.tear_down)
         if full:
             self.checked_in.set()

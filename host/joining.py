@@ -1,4 +1,4 @@
-"""Finding the host's token: given, kept from an earlier join, or made by joining now."""
+"""Finds the host's token in the settings or the agent's folder, or gets one by joining."""
 
 import asyncio
 import logging
@@ -19,29 +19,31 @@ _PAUSE = 1.0
 async def with_token(settings: AgentSettings, http: HttpClient) -> AgentSettings:
     if settings.token and not settings.join_token:
         return settings
-    kept = settings.folder / TOKEN_FILE
-    if not kept.exists():
-        draft = kept.with_suffix(".pending")
-        if not draft.exists():
-            write_atomically(draft, f"twt_{secrets.token_hex(6)}_{secrets.token_hex(24)}".encode())
-        token = draft.read_text().strip()
+    saved = settings.folder / TOKEN_FILE
+    if not saved.exists():
+        pending = saved.with_suffix(".pending")
+        if not pending.exists():
+            write_atomically(
+                pending, f"twt_{secrets.token_hex(6)}_{secrets.token_hex(24)}".encode()
+            )
+        token = pending.read_text().strip()
         link = ServerLink(http, settings.urls, settings.join_token)
         await _join(link, Join(host=settings.facts.name, token=token))
-        write_atomically(kept, f"{token}\n".encode())
-        draft.unlink()
-        log.info("%s has joined; its token is in %s", settings.facts.name, kept)
-    return replace(settings, token=kept.read_text().strip())
+        write_atomically(saved, f"{token}\n".encode())
+        pending.unlink()
+        log.info("%s has joined; its token is in %s", settings.facts.name, saved)
+    return replace(settings, token=saved.read_text().strip())
 
 
 async def _join(link: ServerLink, request: Join) -> None:
-    complaint = ""
+    last_error = ""
     while True:
         try:
             await link.call(JOIN_PATH, request, Joined)
         except Unavailable as error:
-            if str(error) != complaint:
-                complaint = str(error)
-                log.warning("cannot join yet: %s", complaint)
+            if str(error) != last_error:
+                last_error = str(error)
+                log.warning("cannot join yet: %s", last_error)
             await asyncio.sleep(_PAUSE)
         except Refusal as error:
             raise Refusal(f"the server refused to let {request.host} join: {error}") from None

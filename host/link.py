@@ -80,25 +80,25 @@ class ServerLink:
     async def call(
         self, path: str, request: BaseModel, reply: type[Reply], timeout: float = 10.0
     ) -> Reply:
-        """Tries each server once. Raises `Unavailable`, or `Refusal` if a server says no."""
-        question = request.model_dump_json().encode()
-        faults = []
+        """Tries each server once. Raises `Refusal` if one refuses, `Unavailable` if all fail."""
+        payload = request.model_dump_json().encode()
+        errors = []
         for url in self.urls:
             try:
-                status, body = await self._http.post(url + path, question, self._headers, timeout)
+                status, body = await self._http.post(url + path, payload, self._headers, timeout)
                 if status >= 500 or status in (408, 429):
-                    faults.append(_message(url + path, status, body))
+                    errors.append(_message(url + path, status, body))
                     continue
                 if status >= 300:
                     raise Refusal(_message(url + path, status, body))
                 answer = reply.model_validate_json(body)
             except (aiohttp.ClientError, OSError) as error:
-                faults.append(f"{url}: {str(error) or type(error).__name__}")
+                errors.append(f"{url}: {str(error) or type(error).__name__}")
             except ValidationError as error:
                 field = ".".join(map(str, error.errors()[0]["loc"])) or "its body"
-                faults.append(f"{url}: this release cannot read {field} in the answer")
+                errors.append(f"{url}: this release cannot read {field} in the answer")
             else:
-                if faults:
+                if errors:
                     self.url = url
                 return answer
-        raise Unavailable(f"no server answers ({'; '.join(faults)})")
+        raise Unavailable(f"no server answers ({'; '.join(errors)})")

@@ -1,4 +1,4 @@
-"""Reads the logs that both drivers write, and collects those of attempts that are gone."""
+"""Reads the logs that both drivers write, and deletes the old logs of removed attempts."""
 
 import contextlib
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..schemas.messages.relay import Stream
-from .containers.log_parts import SPARE_NAME
+from .containers.log_parts import HARD_LINK_NAME
 from .driver import LOG_NAME
 from .folder import remove_tree
 
@@ -22,7 +22,7 @@ Piece = tuple[Stream, bytes]
 
 
 def parse(line: bytes) -> Piece | None:
-    """`line` has no line end. None if it is damaged."""
+    """Parses one record, given without its newline. Returns None if it is damaged."""
     fields = line.split(b" ", 3)
     if len(fields) < 4 or fields[1] not in _STREAMS:
         return None
@@ -30,7 +30,7 @@ def parse(line: bytes) -> Piece | None:
 
 
 def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset, the last first."""
+    """Yields each line with its offset, starting from the end of the file."""
     position = file.seek(0, os.SEEK_END)
     rest = b""
     while position:
@@ -46,7 +46,7 @@ def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 
 class LogReader:
-    """Holds its files open, so that a rotation neither repeats nor skips what they hold."""
+    """Keeps the log's files open, so that a rotation cannot make it repeat or skip output."""
 
     def __init__(self, folder: Path, stream: Stream | None = None) -> None:
         self._folder = folder
@@ -58,7 +58,7 @@ class LogReader:
     def _open_newer(self) -> bool:
         known = {os.fstat(file.fileno()).st_ino for file in self._files}
         newer: dict[int, BinaryIO] = {}
-        newest = (LOG_NAME, SPARE_NAME)
+        newest = (LOG_NAME, HARD_LINK_NAME)
         for name in itertools.chain(newest, (f"{LOG_NAME}.{age}" for age in itertools.count(1))):
             try:
                 file = (self._folder / name).open("rb")
@@ -70,22 +70,22 @@ class LogReader:
             if inode in known:
                 file.close()
                 break
-            if newer.setdefault(inode, file) is not file:  # Renamed between two looks.
+            if newer.setdefault(inode, file) is not file:  # It was rotated during this loop.
                 file.close()
         self._files += reversed(newer.values())
         return bool(newer)
 
-    def _wanted(self, line: bytes) -> Piece | None:
+    def _parse_if_wanted(self, line: bytes) -> Piece | None:
         piece = parse(line)
         return piece if piece and self._stream in (None, piece[0]) else None
 
     def skip_to_last(self, count: int) -> None:
-        """Leaves the last `count` lines to be read. An unfinished last line is one of them."""
+        """Skips all but the last `count` lines. An unfinished last line counts as a line."""
         lines = 0
         for place in reversed(range(len(self._files))):
             file = self._files[place]
             for offset, line in _lines_backwards(file):
-                piece = self._wanted(line)
+                piece = self._parse_if_wanted(line)
                 lines += bool(piece and (piece[1].endswith(b"\n") or not lines))
                 if lines > count:
                     file.seek(offset + len(line) + 1)
@@ -96,12 +96,12 @@ class LogReader:
             file.seek(0)
 
     def read(self) -> list[Piece]:
-        """The next pieces; none when all that has been written so far has been read."""
+        """Returns the next pieces of output, or an empty list at the current end of the log."""
         while self._files or self._open_newer():
             file = self._files[0]
             if block := file.read(_BLOCK):
                 *lines, self._rest = (self._rest + block).split(b"\n")
-                if pieces := [piece for piece in map(self._wanted, lines) if piece]:
+                if pieces := [piece for piece in map(self._parse_if_wanted, lines) if piece]:
                     return pieces
             elif len(self._files) > 1:
                 self._files.pop(0).close()
@@ -121,7 +121,7 @@ class LogReader:
 def collect_logs(
     logs: Path, live: Container[str], seconds: float = KEEP_SECONDS, size: int = KEEP_BYTES
 ) -> None:
-    """Of the folders not named in `live`, keeps the newest that fit in both limits."""
+    """Deletes the oldest logs beyond the age and size limits, except those named in `live`."""
     found = []
     for folder in logs.iterdir():
         with contextlib.suppress(FileNotFoundError):

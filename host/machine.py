@@ -1,4 +1,4 @@
-"""A real host: its drivers, supervisor, images, profiles and actions, put together."""
+"""Connects the parts of a real host: drivers, supervisor, images, profiles and actions."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from .. import __version__
 from ..schemas.messages.agent_api import PROTOCOL, Enrolment
 from ..schemas.messages.host_steps import FetchedImage, FetchImage
 from .actions import Actions
-from .attempt import Surroundings
+from .attempt import AgentParts
 from .containers.check import missing_for_containers
 from .containers.driver import ContainerDriver
 from .containers.images import ImageStore
@@ -32,7 +32,7 @@ from .usage import UsageMeter
 log = logging.getLogger(__name__)
 
 _DRIFT_SECONDS = 3.0
-_TIDY_SECONDS = 60.0
+_CLEANUP_SECONDS = 60.0
 
 
 def _profile_mode(settings: AgentSettings) -> Mode:
@@ -41,13 +41,13 @@ def _profile_mode(settings: AgentSettings) -> Mode:
     return "namespace" if settings.own_network else "private"
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(seconds)
         try:
-            await chore()
-        except Exception as error:  # No chore is worth the end of supervision.
-            log.warning("%s: %s", chore.__name__.strip("_").replace("_", " "), describe(error))
+            await step()
+        except Exception as error:  # A failure here must not stop the agent from supervising tasks.
+            log.warning("%s: %s", step.__name__.strip("_").replace("_", " "), describe(error))
 
 
 class Machine:
@@ -56,8 +56,8 @@ class Machine:
         facts = with_detected(settings.facts, folder.root)
         boot_id = folder.simulated_boot_id if settings.dev else kernel_boot_id()
         self._images = ImageStore(folder.images, settings.containers)
-        self._lacks = missing_for_containers(folder.root, settings.containers)
-        # Even a host that can start no container now must watch those that it has.
+        self._missing = missing_for_containers(folder.root, settings.containers)
+        # Load this driver even if a tool is missing, because running containers must be watched.
         drivers: dict[str, Driver] = {
             "container": ContainerDriver(self._images, settings.containers)
         }
@@ -65,8 +65,8 @@ class Machine:
             drivers["process"] = ProcessDriver(path=os.environ.get("PATH", STANDARD_PATH))
         elif settings.process_driver:
             drivers["process"] = ProcessDriver(settings.process_owner())
-        if self._lacks:
-            log.warning("this host cannot run containers: %s", "; ".join(self._lacks))
+        if self._missing:
+            log.warning("this host cannot run containers: %s", "; ".join(self._missing))
         actions = Actions(settings.actions, folder.actions, boot_id)
         self._profiles = ProfileManager(
             folder.profile,
@@ -83,39 +83,41 @@ class Machine:
                 "version": __version__,
                 "agent_id": folder.agent_id,
                 "facts": facts,
-                "drivers": [kind for kind in drivers if kind == "process" or not self._lacks],
+                "drivers": [kind for kind in drivers if kind == "process" or not self._missing],
                 "actions": list(actions.available()),
             }
         )
         self.session = Session(link, enrolment, boot_id)
         self._endpoints = EndpointFiles(self.session)
-        around = Surroundings(folder, self.session, drivers, self._endpoints, Templates())
-        self.tasks = Supervisor(around)
+        agent = AgentParts(folder, self.session, drivers, self._endpoints, Templates())
+        self.tasks = Supervisor(agent)
         self.run_action = actions.run
         self.apply_profile = self._profiles.apply
 
     async def resume(self) -> None:
-        """Needs no server. After a boot, the profile and the volumes' disk come before any task."""
+        """Resumes tasks without a server. After a reboot, the profile must be applied first."""
         await self._maintain_profile()
         self.tasks.resume()
 
     async def fetch_image(self, request: FetchImage) -> FetchedImage:
-        if self._lacks:
-            return FetchedImage(error=f"this host cannot run containers: {'; '.join(self._lacks)}")
+        if self._missing:
+            return FetchedImage(
+                error=f"this host cannot run containers: {'; '.join(self._missing)}"
+            )
         return await self._images.fetch(request)
 
-    async def keep_in_touch(self) -> None:
-        """Call it once enrolled."""
+    async def talk_to_server(self) -> None:
+        """Sends heartbeats, tracks endpoints and serves the relay. Call it after enrolment."""
         meter = UsageMeter(self.tasks.attempts)
-        async with asyncio.TaskGroup() as duties:
-            duties.create_task(self.session.keep_beating(self.tasks, meter.measure))
-            duties.create_task(self._endpoints.run())
-            duties.create_task(serve_questions(self.session, TaskAnswers(self.tasks, self._folder)))
+        async with asyncio.TaskGroup() as loops:
+            loops.create_task(self.session.send_heartbeats(self.tasks, meter.measure))
+            loops.create_task(self._endpoints.run())
+            loops.create_task(serve_questions(self.session, TaskAnswers(self.tasks, self._folder)))
 
-    async def keep_house(self) -> None:
+    async def run_periodic_checks(self) -> None:
         await asyncio.gather(
             _every(_DRIFT_SECONDS, self._maintain_profile),
-            _every(_TIDY_SECONDS, self._collect_garbage),
+            _every(_CLEANUP_SECONDS, self._collect_garbage),
         )
 
     async def _maintain_profile(self) -> None:
@@ -129,7 +131,7 @@ class Machine:
         await asyncio.to_thread(collect_logs, self._folder.logs, live, seconds)
 
     async def _collect_garbage(self) -> None:
-        self.tasks.tidy()
+        self.tasks.prune()
         await self._collect_logs(KEEP_SECONDS)
         await self._images.collect_garbage()
 

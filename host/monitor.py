@@ -1,11 +1,12 @@
-"""The parent of one plain process: it keeps the logs, reaps the whole tree, and notes the exit.
+"""The parent of one plain process. It writes the logs, reaps descendants and records the exit code.
 
-It runs by itself under `python -I -S`, once for each task, and outlives the agent. So it imports
-next to nothing: even `signal`, `ctypes` and `json` would each add milliseconds to every start.
+Each task has its own monitor, which runs under `python -I -S` and outlives the agent. It imports
+very little: even `signal`, `ctypes` and `json` would each add milliseconds to every start.
 
-Standard input holds its orders, marshalled. It answers `running PID` or `failed WHY` on standard
-output, and keeps `running PID` or `exited CODE` in its status file. SIGUSR1 says that the task is
-being stopped, so that its children may outlive it; SIGUSR2 says "kill them all".
+It reads a marshalled request from standard input. It writes `running PID` or `failed WHY` to
+standard output, and `running PID` or `exited CODE` to its status file. When the task's first
+process exits, the monitor kills the others, unless SIGUSR1 has told it that a graceful stop is
+under way. SIGUSR2 makes it kill them all at once.
 """
 
 import _ctypes
@@ -16,23 +17,23 @@ import select
 import sys
 import time
 
-# Notes are overwritten in place at this size, which works on a full disk too.
-NOTE_BYTES = 128
+# Status files have a fixed size and are overwritten in place, which works on a full disk too.
+STATUS_BYTES = 128
 _LONGEST_LINE = 8192
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 
 
-def write_note(path: str, text: str) -> None:
+def write_status(path: str, text: str) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
-        os.write(descriptor, text.encode().ljust(NOTE_BYTES))
+        os.write(descriptor, text.encode().ljust(STATUS_BYTES))
     finally:
         os.close(descriptor)
 
 
 def process_fields(pid: int) -> list[bytes]:
-    """/proc/PID/stat from the state onwards, or nothing if there is no such process."""
+    """Returns the fields of /proc/PID/stat from the state on, or [] if the process is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()
@@ -57,7 +58,7 @@ def _children(pid: int) -> list[int]:
 
 def descendants(pid: int) -> list[int]:
     by_parent: dict[int, list[int]] | None = None
-    if not os.path.exists("/proc/thread-self/children"):  # An option of the kernel's build.
+    if not os.path.exists("/proc/thread-self/children"):  # Some kernels are built without it.
         by_parent = {}
         for other in all_processes():
             if fields := process_fields(other):
@@ -81,7 +82,7 @@ class _Log:
         self.path, self.max_size, self.max_files = path, max_size, max_files
         self.descriptor = -1
         self.size = 0
-        self.torn = False
+        self.partly_written = False
 
     def write(self, stream: bytes, data: bytes) -> None:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
@@ -93,7 +94,7 @@ class _Log:
             records.append(prefix + b"P " + rest + b"\n")
         try:
             self._append(records)
-        except OSError:  # On a full disk output is dropped: the task must not wait.
+        except OSError:  # Drop output on a full disk, so that the task never blocks.
             return
 
     def _append(self, records: list[bytes]) -> None:
@@ -109,11 +110,11 @@ class _Log:
         self._flush(batch)
 
     def _flush(self, batch: bytearray) -> None:
-        if self.torn:
+        if self.partly_written:
             batch[:0] = b"\n"
         written = os.write(self.descriptor, batch)
         self.size += written
-        self.torn = written < len(batch)
+        self.partly_written = written < len(batch)
         batch.clear()
 
     def _open(self) -> None:
@@ -132,7 +133,7 @@ class _Log:
         self._open()
 
 
-def _switch_on(option: int) -> None:
+def _enable_prctl(option: int) -> None:
     prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined,arg-type,unused-ignore]
     _ctypes.call_function(prctl, (option, 1, 0, 0, 0))
 
@@ -140,7 +141,7 @@ def _switch_on(option: int) -> None:
 def _spawn(
     argv: list[bytes], env: dict[bytes, bytes], cwd: str, user: tuple[int, int] | None
 ) -> tuple[int, dict[int, bytes], bytes]:
-    """The pid, the pipes that carry its output, and why it could not start, if so."""
+    """Starts the task. Returns its pid, its output pipes, and an error text if it failed."""
     out, err, failure = os.pipe(), os.pipe(), os.pipe()
     pid = os.fork()
     if pid == 0:
@@ -154,12 +155,12 @@ def _spawn(
                 if _signal.getsignal(number) == _signal.SIG_IGN:
                     _signal.signal(number, _signal.SIG_DFL)
             if user:
-                for stream in (1, 2):  # Or else the task could not open /dev/stdout.
+                for stream in (1, 2):  # This lets the task open /dev/stdout.
                     os.fchown(stream, *user)
                 os.setgroups([])
                 os.setgid(user[1])
                 os.setuid(user[0])
-                _switch_on(_PR_SET_NO_NEW_PRIVS)
+                _enable_prctl(_PR_SET_NO_NEW_PRIVS)
             os.chdir(cwd)
             step = f"cannot run {argv[0].decode(errors='replace')[:200]!r}"
             _execute(argv, env)
@@ -173,7 +174,7 @@ def _spawn(
 
 
 def _execute(argv: list[bytes], env: dict[bytes, bytes]) -> None:
-    """Like `os.execvpe`, which imports a module that the task's user may not be able to read."""
+    """Replaces `os.execvpe`, which imports a module that the task's user may be unable to read."""
     program = argv[0]
     if b"/" not in program:
         places = (os.path.join(folder, program) for folder in env[b"PATH"].split(b":"))
@@ -181,21 +182,23 @@ def _execute(argv: list[bytes], env: dict[bytes, bytes]) -> None:
     os.execve(program, argv, env)
 
 
-def _watch(task: int, streams: dict[int, bytes], log: _Log, alarm: int, heard: set[int]) -> int:
+def _watch(task: int, streams: dict[int, bytes], log: _Log, wakeup: int, received: set[int]) -> int:
     """Copies output until no descendant is left. Returns the task's exit code."""
     code = None
-    alone = False
+    all_reaped = False
     while True:
-        killing = _signal.SIGUSR2 in heard or (code is not None and _signal.SIGUSR1 not in heard)
-        if killing and not alone:
+        killing = _signal.SIGUSR2 in received or (
+            code is not None and _signal.SIGUSR1 not in received
+        )
+        if killing and not all_reaped:
             signal_each(descendants(os.getpid()), _signal.SIGKILL)
-        patience = 0 if alone else 0.05 if killing else None
-        ready = select.select([alarm, *streams], [], [], patience)[0]
-        if alone and not ready:
+        timeout = 0 if all_reaped else 0.05 if killing else None
+        ready = select.select([wakeup, *streams], [], [], timeout)[0]
+        if all_reaped and not ready:
             return code or 0
         for descriptor in ready:
             data = os.read(descriptor, _LONGEST_LINE)
-            if descriptor == alarm:
+            if descriptor == wakeup:
                 continue
             if data:
                 log.write(streams[descriptor], data)
@@ -207,31 +210,31 @@ def _watch(task: int, streams: dict[int, bytes], log: _Log, alarm: int, heard: s
                     code = os.waitstatus_to_exitcode(reaped[1])
                     code = code if code >= 0 else 128 - code
         except ChildProcessError:
-            alone = True
+            all_reaped = True
 
 
 def main() -> None:
-    heard: set[int] = set()
-    alarm, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    _signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
+    received: set[int] = set()
+    wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    _signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
     for name in ("SIGCHLD", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP"):
-        _signal.signal(getattr(_signal, name), lambda number, _: heard.add(number))
+        _signal.signal(getattr(_signal, name), lambda number, _: received.add(number))
     argv, env, cwd, user, status, log = marshal.loads(sys.stdin.buffer.read())
-    _switch_on(_PR_SET_CHILD_SUBREAPER)
+    _enable_prctl(_PR_SET_CHILD_SUBREAPER)
     task, streams, failure = _spawn(argv, env, cwd, user)
     if failure:
         os.waitpid(task, 0)
         os.write(1, b"failed " + failure)
         return
-    for tell in (
-        lambda: write_note(status, f"running {task}"),
+    for report in (
+        lambda: write_status(status, f"running {task}"),
         lambda: os.write(1, b"running %d" % task),
     ):
         try:
-            tell()
-        except OSError:  # The disk is full, or the agent has died. The task goes on.
+            report()
+        except OSError:  # The disk is full or the agent died. Keep the task running.
             continue
     os.close(1)
-    code = _watch(task, streams, _Log(*log), alarm, heard)
-    write_note(status, f"exited {code}")
+    code = _watch(task, streams, _Log(*log), wakeup, received)
+    write_status(status, f"exited {code}")
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The agent's side of a monitor. All that it knows is in two notes in a folder."""
+"""Starts and controls a monitor. Its state is in two files, which any agent process can read."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from pathlib import Path
 from . import monitor
 from .driver import Consumption, SetupError
 
-# Set in every monitored process, to find it if its monitor is killed.
+# Every monitored process has this variable, so that it can be found if its monitor is killed.
 MARKER = "OPENTWINE_RUN"
 
 # Positions in `monitor.process_fields`.
@@ -25,7 +25,7 @@ _STATE, _SESSION, _CPU_TICKS, _START_TIME, _RESIDENT_PAGES = 0, 3, slice(11, 15)
 _LAUNCHER = "import sys; sys.path.append(sys.argv[1]); import monitor; monitor.main()"
 _MONITOR = (sys.executable, "-I", "-S", "-c", _LAUNCHER)
 
-# Our own children, kept until they are reaped.
+# The monitors that this process started, kept until they are reaped.
 _spawned: dict[int, subprocess.Popen[bytes]] = {}
 
 
@@ -35,14 +35,14 @@ def kernel_boot_id() -> str:
 
 
 def _identity(pid: int) -> str | None:
-    """Names a live process for good: a pid alone is soon given to another."""
+    """Identifies a live process. A pid alone is not enough, because pids are reused."""
     fields = monitor.process_fields(pid)
     if not fields or fields[_STATE] in (b"Z", b"X"):
         return None
     return f"{pid} {int(fields[_START_TIME])} {kernel_boot_id()}"
 
 
-def _read_note(path: Path) -> str:
+def _read_status(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except FileNotFoundError:
@@ -51,7 +51,7 @@ def _read_note(path: Path) -> str:
 
 class Monitored:
     def __init__(self, folder: Path, name: str) -> None:
-        self._who = folder / "monitor"
+        self._pid_file = folder / "monitor"
         self._status = folder / "status"
         self._name = name
 
@@ -66,8 +66,8 @@ class Monitored:
         """Returns the pid. `log` is the file, its largest size, and the number of files kept."""
         variables = {key.encode(): value.encode() for key, value in self.marked(env).items()}
         words = [word.encode() for word in argv]
-        orders = marshal.dumps((words, variables, str(cwd), user, str(self._status), log))
-        monitor.write_note(str(self._status), "starting")
+        request = marshal.dumps((words, variables, str(cwd), user, str(self._status), log))
+        monitor.write_status(str(self._status), "starting")
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
         with ours:
@@ -82,10 +82,10 @@ class Monitored:
                     start_new_session=True,
                 )
             _spawned[child.pid] = child
-            # Noted before it has its orders, so that no task can run unrecorded.
-            monitor.write_note(str(self._who), _identity(child.pid) or "")
+            # Record the monitor before sending the request, so that no task runs unrecorded.
+            monitor.write_status(str(self._pid_file), _identity(child.pid) or "")
             ours.setblocking(False)
-            await loop.sock_sendall(ours, orders)
+            await loop.sock_sendall(ours, request)
             ours.shutdown(socket.SHUT_WR)
             answer = (await loop.sock_recv(ours, 8192)).decode(errors="replace")
         word, _, rest = answer.partition(" ")
@@ -98,28 +98,28 @@ class Monitored:
         return {**env, MARKER: self._name}
 
     def monitor_pid(self) -> int | None:
-        """None unless the monitor is alive."""
-        noted = _read_note(self._who)
-        pid = noted.partition(" ")[0]
-        return int(pid) if pid.isdigit() and _identity(int(pid)) == noted else None
+        """Returns None if the monitor is not running."""
+        recorded = _read_status(self._pid_file)
+        pid = recorded.partition(" ")[0]
+        return int(pid) if pid.isdigit() and _identity(int(pid)) == recorded else None
 
     def task_pid(self) -> int | None:
-        return self._noted("running")
+        return self._number_after("running")
 
     def exit_code(self) -> int | None:
-        return self._noted("exited")
+        return self._number_after("exited")
 
-    def _noted(self, word: str) -> int | None:
-        first, _, number = _read_note(self._status).partition(" ")
+    def _number_after(self, word: str) -> int | None:
+        first, _, number = _read_status(self._status).partition(" ")
         return int(number) if first == word and number.isdigit() else None
 
     async def wait(self) -> int | None:
-        """Returns once no process is left. None if the monitor could not note the exit code."""
+        """Waits for every process to exit. Returns the exit code, if the monitor recorded one."""
         await self._monitor_gone()
         code = self.exit_code()
-        if code is None and self._who.exists():
-            while strays := await asyncio.to_thread(self._strays):
-                monitor.signal_each(strays, signal.SIGKILL)
+        if code is None and self._pid_file.exists():
+            while orphans := await asyncio.to_thread(self._orphans):
+                monitor.signal_each(orphans, signal.SIGKILL)
                 await asyncio.sleep(0.01)
         return code
 
@@ -128,7 +128,7 @@ class Monitored:
         while pid := self.monitor_pid():
             try:
                 descriptor = os.pidfd_open(pid)
-            except (OSError, AttributeError):  # Gone just now, or a kernel before 5.3.
+            except (OSError, AttributeError):  # It just exited, or the kernel is before 5.3.
                 await asyncio.sleep(0.05)
                 continue
             ended = asyncio.Event()
@@ -142,8 +142,8 @@ class Monitored:
         for pid in [pid for pid, child in _spawned.items() if child.poll() is not None]:
             del _spawned[pid]
 
-    def _strays(self) -> list[int]:
-        """What a killed monitor has left: marked processes, their sessions and their children."""
+    def _orphans(self) -> list[int]:
+        """Finds what a killed monitor left: marked processes, their sessions and children."""
         marker = f"{MARKER}={self._name}".encode()
         sessions: dict[int, bytes] = {}
         marked = set()
@@ -172,7 +172,7 @@ class Monitored:
         await self.wait()
 
     async def cut_power(self) -> None:
-        """Kills the monitor too, so that no exit is noted."""
+        """Simulates a power cut: kills the monitor too, so that no exit code is recorded."""
         if pid := self.monitor_pid():
             monitor.signal_each([pid], signal.SIGSTOP)
             while alive := [child for child in monitor.descendants(pid) if _identity(child)]:

@@ -7,7 +7,7 @@ from typing import Any
 from ..schemas.messages.agent_api import Launch
 from ..schemas.references import PLACEHOLDER
 from .driver import SetupError, TaskFile, TaskPlan, VolumeMount
-from .folder import PASSABLE, AgentFolder, make_folder
+from .folder import TRAVERSE_ONLY, AgentFolder, make_folder
 from .templates import Templates
 
 
@@ -16,9 +16,9 @@ def discovered_jobs(launch: Launch) -> list[str]:
 
 
 def _volumes(launch: Launch, folder: AgentFolder) -> list[VolumeMount]:
-    home = folder.of_volumes(launch.job, launch.index, launch.volume_id)
+    parent = folder.of_volumes(launch.job, launch.index, launch.volume_id)
     return [
-        VolumeMount(name, home / name, volume.path, volume.owner, volume.size)
+        VolumeMount(name, parent / name, volume.path, volume.owner, volume.size)
         for name, volume in launch.spec.volumes.items()
     ]
 
@@ -54,7 +54,7 @@ def _secret(launch: Launch, name: str) -> str:
 
 
 def plan_of(launch: Launch, folder: AgentFolder) -> TaskPlan:
-    """Without the files, which only preparing needs. Touches no disk."""
+    """Builds the plan without its files, which only `prepare` needs. Does no I/O."""
     spec, context = launch.spec, context_of(launch, folder)
     folders = folder.of_attempt(launch.job, launch.index, launch.generation)
     env = {key: substitute(value, context) for key, value in spec.env.items()}
@@ -87,14 +87,14 @@ async def files_of(launch: Launch, folder: AgentFolder, templates: Templates) ->
 
 
 def make_folders(plan: TaskPlan) -> None:
-    # A container's user needs no way in from the host, and a plain process must not find one.
-    way_in = 0o700 if plan.spec.image else PASSABLE
-    wanted: list[tuple[Path, int]] = [(plan.folders.root, way_in), (plan.folders.logs, 0o700)]
+    # Only a plain process reaches its folders by their path on the host.
+    folder_mode = 0o700 if plan.spec.image else TRAVERSE_ONLY
+    wanted: list[tuple[Path, int]] = [(plan.folders.root, folder_mode), (plan.folders.logs, 0o700)]
     for volume in plan.volumes:
-        wanted += [(volume.source.parent, way_in), (volume.source, 0o755)]
+        wanted += [(volume.source.parent, folder_mode), (volume.source, 0o755)]
     if plan.endpoints_folder:
         wanted.append((plan.endpoints_folder, 0o755))
     for path, mode in wanted:
         make_folder(path, mode)
     if plan.volumes:
-        plan.volumes[0].source.parent.chmod(way_in)
+        plan.volumes[0].source.parent.chmod(folder_mode)

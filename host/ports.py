@@ -1,4 +1,4 @@
-"""Finds out whether something else holds a task's ports."""
+"""Checks whether another process is using a task's ports."""
 
 import errno
 import socket
@@ -13,14 +13,14 @@ def _can_bind(address: str, port: int) -> bool:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((address, port))
     except OSError as error:
-        if error.errno == errno.EADDRNOTAVAIL and address:  # Behind address translation.
+        if error.errno == errno.EADDRNOTAVAIL and address:  # The host is behind NAT.
             return _can_bind("", port)
         return error.errno != errno.EADDRINUSE
     return True
 
 
-def _only_lingers(port: int) -> bool:
-    """Whether all that is on the port is closed connections, which no process owns any more."""
+def _only_closed_connections(port: int) -> bool:
+    """Whether the port has only closed connections, as in TIME_WAIT, which no process owns."""
     owners = []
     for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")):
         rows = table.read_text().splitlines()[1:] if table.exists() else []
@@ -32,5 +32,5 @@ def ports_in_use(launch: Launch) -> list[str]:
     return [
         name
         for name, port in launch.ports.items()
-        if not _can_bind(launch.address, port) and not _only_lingers(port)
+        if not _can_bind(launch.address, port) and not _only_closed_connections(port)
     ]

@@ -1,4 +1,4 @@
-"""A power cut for one agent's tasks, without the agent."""
+"""Simulates a power cut for one agent's tasks. The dev stack and the tests use it."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

@@ -32,8 +32,8 @@ def _work_folder(plan: TaskPlan) -> Path:
     return plan.folders.root / "work"
 
 
-def _place(file: TaskFile, folder: Path, owner: Owner | None) -> None:
-    """Follows no link: an earlier run of the task may have planted some."""
+def _write_file(file: TaskFile, folder: Path, owner: Owner | None) -> None:
+    """Writes the file without following symbolic links, which an earlier run may have created."""
     path = PurePosixPath(file.path)
     if path.is_absolute() or ".." in path.parts or not path.parts:
         raise SetupError(
@@ -83,7 +83,7 @@ class ProcessDriver:
                 if self._owner:
                     os.chown(folder, *self._owner)
         for file in plan.files:
-            _place(file, work, self._owner)
+            _write_file(file, work, self._owner)
 
     def _environment(self, plan: TaskPlan) -> dict[str, str]:
         env = {"PATH": self._path, "HOME": str(_work_folder(plan)), **plan.env}

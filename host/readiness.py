@@ -1,4 +1,4 @@
-"""`tw agent --check`: what a host has and lacks. It calls no server."""
+"""`tw agent --check`: reports whether this host can run tasks, without calling a server."""
 
 import os
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Readiness:
     facts: HostFacts
     drivers: list[str]
     actions: list[str]
-    # What keeps the agent from working at all, or as it is set up.
+    # Anything that would stop the agent from working with these settings.
     problems: list[str]
     containers_lack: list[str]
 
@@ -25,8 +25,8 @@ class Readiness:
 def check_host(settings: AgentSettings) -> Readiness:
     folder = settings.folder
     problems = []
-    lacks = missing_for_containers(folder, settings.containers)
-    drivers = [] if lacks else ["container"]
+    missing = missing_for_containers(folder, settings.containers)
+    drivers = [] if missing else ["container"]
     try:
         if settings.process_driver and (settings.dev or settings.process_owner()):
             drivers.append("process")
@@ -38,7 +38,11 @@ def check_host(settings: AgentSettings) -> Readiness:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         problems.append(f"the agent cannot write to {existing}")
     if "process" in drivers and not settings.dev:
-        closed = [p for p in (existing, *existing.parents) if not p.stat().st_mode & 0o001]
-        problems += [f"the user {settings.process_user} cannot pass through {p}" for p in closed]
+        blocked = [p for p in (existing, *existing.parents) if not p.stat().st_mode & 0o001]
+        problems += [
+            f"the user {settings.process_user} has no permission to enter {p}" for p in blocked
+        ]
     actions = Actions(settings.actions, AgentFolder(folder).actions, boot_id="").available()
-    return Readiness(with_detected(settings.facts, folder), drivers, list(actions), problems, lacks)
+    return Readiness(
+        with_detected(settings.facts, folder), drivers, list(actions), problems, missing
+    )

@@ -1,4 +1,4 @@
-"""What the agent keeps on disk about a slot: what it was told, and how far it has got."""
+"""What the agent saves about each slot: the commands it received, and each attempt's progress."""
 
 import logging
 from typing import Literal
@@ -12,7 +12,7 @@ from .folder import AgentFolder
 
 log = logging.getLogger(__name__)
 
-# In the only order in which they can follow each other.
+# An attempt's intent only ever moves forward through this list.
 Intent = Literal["prepare", "run", "stop", "remove"]
 
 
@@ -21,12 +21,12 @@ class AttemptRecord(Message):
     intent: Intent
     # None for an attempt that was stopped before this host had heard of it.
     launch: Launch | None = None
-    # The boot in which the attempt was last known to be wanted here.
+    # The last boot in which the attempt was known to belong on this host.
     boot_id: str
     # Set while a run may be alive.
     handle: Handle | None = None
     has_run: bool = False
-    # On the monotonic clock, which every agent of one boot shares.
+    # Times on the monotonic clock, which stays valid across agent restarts but not across reboots.
     started_at: float = 0
     stop_began: float | None = None
     signalled_at: float | None = None
@@ -36,7 +36,7 @@ class AttemptRecord(Message):
 class SlotRecord(Message):
     job: str
     index: int
-    # The tombstone: no attempt up to this generation starts again.
+    # No attempt up to this generation may start again, even if a late command asks for it.
     floor: int = -1
     attempts: dict[int, AttemptRecord] = Field(default_factory=dict)
 
@@ -46,6 +46,6 @@ def read_slots(folder: AgentFolder) -> list[SlotRecord]:
     for path in sorted(folder.slots.glob("[!.]*.json")):
         try:
             slots.append(SlotRecord.model_validate_json(path.read_bytes()))
-        except ValidationError:  # Its text could quote secrets.
-            log.error("%s is damaged: its task is left as it is until the next order", path)
+        except ValidationError:  # Do not log the error, because it could quote secrets.
+            log.error("%s is damaged: its task is left alone until the next command for it", path)
     return slots

@@ -1,4 +1,4 @@
-"""Collects the server's questions (logs, exec, probes) and answers them."""
+"""Polls the server for requests (logs, exec and HTTP probes), and streams the answers back."""
 
 import asyncio
 import base64
@@ -42,19 +42,19 @@ log = logging.getLogger(__name__)
 
 MAX_QUESTIONS = 256
 MAX_PROBE_BYTES = 4 * 1024**2
-_STILL_WORKING_SECONDS = 2.0
+_KEEPALIVE_SECONDS = 2.0
 _FOLLOW_PAUSE = 0.1
 
 Emit = Callable[[Stream, bytes], Awaitable[None]]
-# Does what was asked, emits its output, and returns its code.
+# Carries out a request, emits its output, and returns its exit code or HTTP status.
 Answerer = Callable[[Ask, Emit], Awaitable[int | None]]
 
 
-class _Outbox:
-    """Holds about one answer's worth of output, and makes a faster writer wait."""
+class _OutputBuffer:
+    """Buffers about one answer's worth of output. When it is full, `emit` waits."""
 
     def __init__(self) -> None:
-        self.news = asyncio.Event()
+        self.ready = asyncio.Event()
         self._room = asyncio.Event()
         self._pieces: list[Piece] = []
         self._size = 0
@@ -67,11 +67,11 @@ class _Outbox:
                 await self._room.wait()
             self._pieces.append((stream, part))
             self._size += len(part)
-            self.news.set()
+            self.ready.set()
 
     def take(self) -> list[Chunk]:
         pieces, self._pieces, self._size = self._pieces, [], 0
-        self.news.clear()
+        self.ready.clear()
         self._room.set()
         return [
             Chunk(stream=stream, data=base64.b64encode(b"".join(data for _, data in run)).decode())
@@ -80,7 +80,7 @@ class _Outbox:
 
 
 async def serve_questions(session: Session, answerer: Answerer) -> None:
-    under_way: set[asyncio.Task[None]] = set()
+    active: set[asyncio.Task[None]] = set()
 
     async def refuse(ask: Ask, emit: Emit) -> None:
         raise SetupError(f"the host is answering {MAX_QUESTIONS} requests already")
@@ -94,30 +94,30 @@ async def serve_questions(session: Session, answerer: Answerer) -> None:
                 await asyncio.sleep(RETRY_PAUSE)
                 continue
             for question in batch.questions:
-                how = answerer if len(under_way) < MAX_QUESTIONS else refuse
-                task = asyncio.create_task(_answer(session, question, how))
-                under_way.add(task)
-                task.add_done_callback(under_way.discard)
+                handler = answerer if len(active) < MAX_QUESTIONS else refuse
+                task = asyncio.create_task(_answer(session, question, handler))
+                active.add(task)
+                task.add_done_callback(active.discard)
     finally:
-        for task in under_way:
+        for task in active:
             task.cancel()
 
 
 async def _answer(session: Session, question: Question, answerer: Answerer) -> None:
-    outbox = _Outbox()
-    work = asyncio.ensure_future(answerer(question.ask, outbox.emit))
-    work.add_done_callback(lambda _: outbox.news.set())
+    buffer = _OutputBuffer()
+    work = asyncio.ensure_future(answerer(question.ask, buffer.emit))
+    work.add_done_callback(lambda _: buffer.ready.set())
     try:
         while True:
-            await wait_for_event(outbox.news, _STILL_WORKING_SECONDS)
-            answer = Answer(host=session.host, id=question.id, chunks=outbox.take())
+            await wait_for_event(buffer.ready, _KEEPALIVE_SECONDS)
+            answer = Answer(host=session.host, id=question.id, chunks=buffer.take())
             if work.done():
                 error = work.exception()
                 answer.done = True
                 answer.error = describe(error) if error else None
                 answer.code = None if error else work.result()
-            heard = await session.link.call(ANSWER_PATH, answer, Heard, LONG_POLL_TIMEOUT)
-            if answer.done or not heard.wanted:
+            reply = await session.link.call(ANSWER_PATH, answer, Heard, LONG_POLL_TIMEOUT)
+            if answer.done or not reply.wanted:
                 return
     except Refusal as error:
         log.warning("cannot send an answer about %s: %s", question.ask.job, error)
@@ -149,16 +149,16 @@ class TaskAnswers:
     async def _logs(self, ask: ReadLogs, attempt: Attempt | None, emit: Emit) -> None:
         folder = self._folder.of_attempt(check_name(ask.job), ask.index, ask.generation).logs
         if attempt is None and not folder.exists():
-            raise SetupError("this host has no logs of that attempt: they may have been collected")
+            raise SetupError("this host has no logs of that attempt: they may have expired")
         with contextlib.closing(LogReader(folder, ask.stream)) as reader:
             if ask.tail is not None:
                 await asyncio.to_thread(reader.skip_to_last, max(0, ask.tail))
             while True:
-                last_look = not ask.follow or attempt is None or attempt.exited.is_set()
+                last_read = not ask.follow or attempt is None or attempt.exited.is_set()
                 while pieces := await asyncio.to_thread(reader.read):
                     for piece in pieces:
                         await emit(*piece)
-                if last_look:
+                if last_read:
                     return
                 await asyncio.sleep(_FOLLOW_PAUSE)
 
@@ -181,10 +181,10 @@ class TaskAnswers:
                 await asyncio.gather(copy(process.stdout, "stdout"), copy(process.stderr, "stderr"))
                 return await exit_code(process)
 
-        work, task_ended = asyncio.create_task(run()), asyncio.create_task(attempt.run_over.wait())
+        work, task_ended = asyncio.create_task(run()), asyncio.create_task(attempt.run_ended.wait())
         try:
             await asyncio.wait([work, task_ended], return_when=asyncio.FIRST_COMPLETED)
-            # A command that itself shuts the task down may still have something to say.
+            # Wait a little longer, because a command that stops the task may still print output.
             if not (await asyncio.wait([work], timeout=1))[0]:
                 raise SetupError("the task ended before the command did")
             return work.result()

@@ -1,4 +1,4 @@
-"""The agent's settings, each read from a variable. Flags are turned into the same variables."""
+"""The agent's settings, read from environment variables. `tw agent` turns its flags into these."""
 
 import json
 import os
@@ -23,25 +23,25 @@ TOKEN_FILE = "token"
 _CONFIGURATION = Path("/etc/opentwine")
 
 
-def _listed(text: str) -> list[str]:
+def _split_commas(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
 def server_urls(text: str) -> list[str]:
-    urls = [url.rstrip("/") for url in _listed(text)]
+    urls = [url.rstrip("/") for url in _split_commas(text)]
     for url in urls:
         try:
             parts = urlsplit(url)
-            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-            sound = sound and "@" not in parts.netloc  # The token is the only login.
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            valid = valid and "@" not in parts.netloc  # The token is the only login.
         except ValueError:
-            sound = False
-        if not sound:
+            valid = False
+        if not valid:
             raise BadInput(f"TW_URL: {url!r} is not an address like https://tw.example.com:7700")
     return urls
 
 
-def _switch(env: Mapping[str, str], name: str) -> bool:
+def _boolean(env: Mapping[str, str], name: str) -> bool:
     word = env.get(name, "0").lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise BadInput(f"{name} must be 1 or 0, not {word!r}")
@@ -58,20 +58,20 @@ def _path(env: Mapping[str, str], name: str) -> Path | None:
 
 def _facts(env: Mapping[str, str], flags: Mapping[str, Any]) -> HostFacts:
     try:
-        said = {**json.loads(env.get("TW_AGENT_FACTS", "{}"))}
-        labels = {**said.get("labels", {}), **flags.get("labels", {})}
+        given = {**json.loads(env.get("TW_AGENT_FACTS", "{}"))}
+        labels = {**given.get("labels", {}), **flags.get("labels", {})}
     except (ValueError, TypeError) as error:
         raise BadInput(f"TW_AGENT_FACTS is not a JSON object of facts: {error}") from None
-    if unknown := sorted(said.keys() - HostFacts.model_fields.keys()):
+    if unknown := sorted(given.keys() - HostFacts.model_fields.keys()):
         known = ", ".join(HostFacts.model_fields)
         raise BadInput(f"TW_AGENT_FACTS has no key {unknown[0]!r}: its keys are {known}")
-    said |= {**flags, "labels": labels}
-    said["name"] = (
-        env.get("TW_AGENT_NAME") or said.get("name") or socket.gethostname().split(".")[0].lower()
+    given |= {**flags, "labels": labels}
+    given["name"] = (
+        env.get("TW_AGENT_NAME") or given.get("name") or socket.gethostname().split(".")[0].lower()
     )
-    said["address"] = env.get("TW_AGENT_ADDRESS") or said.get("address")
+    given["address"] = env.get("TW_AGENT_ADDRESS") or given.get("address")
     try:
-        return HostFacts.model_validate(said)
+        return HostFacts.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
         cause = first["msg"].removeprefix("Value error, ")
@@ -82,13 +82,13 @@ def _facts(env: Mapping[str, str], flags: Mapping[str, Any]) -> HostFacts:
 class AgentSettings:
     urls: list[str]
     token: str = field(repr=False)
-    # Exchanged at the first start for a token, which the folder then keeps.
+    # At the first start, this is exchanged for a host token, which is saved in the folder.
     join_token: str = field(repr=False)
-    # Empty: each server's own machine, at the port that enrolment tells.
+    # If empty, use each server's host name with the port given at enrolment.
     gateways: list[str]
     ca_file: Path | None
     folder: Path
-    # What the operator has said. It overrides what is detected.
+    # Facts set by the operator, which override the detected ones.
     facts: HostFacts
     process_driver: bool
     process_user: str
@@ -97,7 +97,7 @@ class AgentSettings:
     # A dev host in a network namespace of its own, where profiles really set `net.*`.
     own_network: bool
     containers: ContainerSettings
-    # Given to OpenTwine for volumes: a profile may format it.
+    # The block device for volumes. A profile may format it.
     data_device: Path | None
     # Installs a profile's kernel arguments, and reboots.
     reboot_command: list[str]
@@ -105,16 +105,18 @@ class AgentSettings:
     @classmethod
     def read(cls, variables: Mapping[str, str], facts: Mapping[str, Any] | None = None) -> Self:
         env = {name: value.strip() for name, value in variables.items() if value.strip()}
-        dev = _switch(env, "TW_AGENT_DEV")
+        dev = _boolean(env, "TW_AGENT_DEV")
         for name in ("TW_TOKEN", "TW_JOIN_TOKEN"):
             if not (env.get(name, "").isascii() and env.get(name, "").isprintable()):
-                raise BadInput(f"{name} holds characters that no token has")
+                raise BadInput(
+                    f"{name} is not a token: it contains control or non-ASCII characters"
+                )
         folder = Path(env.get("TW_AGENT_DIR", DEFAULT_FOLDER)).resolve()
         logins = _path(env, "TW_AGENT_REGISTRY_AUTH")
         containers = ContainerSettings(
             auth_file=logins,
-            insecure_registries=tuple(_listed(env.get("TW_AGENT_INSECURE_REGISTRIES", ""))),
-            image_folders=tuple(map(Path, _listed(env.get("TW_AGENT_IMAGE_FOLDERS", "")))),
+            insecure_registries=tuple(_split_commas(env.get("TW_AGENT_INSECURE_REGISTRIES", ""))),
+            image_folders=tuple(map(Path, _split_commas(env.get("TW_AGENT_IMAGE_FOLDERS", "")))),
             dev=dev,
             protected=tuple(path for path in (folder, _CONFIGURATION, logins) if path),
         )
@@ -126,15 +128,15 @@ class AgentSettings:
             urls=server_urls(env.get("TW_URL", "")),
             token=env.get("TW_TOKEN", ""),
             join_token=env.get("TW_JOIN_TOKEN", ""),
-            gateways=_listed(env.get("TW_TEMPORAL_ADDRESS", "")),
+            gateways=_split_commas(env.get("TW_TEMPORAL_ADDRESS", "")),
             ca_file=_path(env, "TW_CA_FILE"),
             folder=folder,
             facts=_facts(env, facts or {}),
-            process_driver=dev or _switch(env, "TW_AGENT_PROCESS_DRIVER"),
+            process_driver=dev or _boolean(env, "TW_AGENT_PROCESS_DRIVER"),
             process_user=env.get("TW_AGENT_PROCESS_USER", "nobody"),
             actions=_path(env, "TW_AGENT_ACTIONS"),
             dev=dev,
-            own_network=_switch(env, "TW_AGENT_OWN_NETWORK"),
+            own_network=_boolean(env, "TW_AGENT_OWN_NETWORK"),
             containers=containers,
             data_device=_path(env, "TW_AGENT_DATA_DEVICE"),
             reboot_command=reboot_command,

@@ -1,4 +1,4 @@
-"""A host that starts no process. `SIMULATE` in a task's `env` makes it `crash` or `unhealthy`."""
+"""A host that starts no process. Set `SIMULATE` to `crash` or `unhealthy` to make a task fail."""
 
 import hashlib
 from typing import Any
@@ -24,14 +24,14 @@ from .heartbeat import Session, next_serial
 from .link import ServerLink
 
 
-def _fate(launch: Launch) -> dict[str, Any]:
-    trouble = launch.spec.env.get("SIMULATE")
+def _simulated_report(launch: Launch) -> dict[str, Any]:
+    failure = launch.spec.env.get("SIMULATE")
     crash = {"exit_code": 1, "reason": "It exited with code 1 (simulated)."}
-    if trouble == "unhealthy":
+    if failure == "unhealthy":
         return {"state": "running", "reason": "Its health check fails (simulated)."}
     if launch.spec.type == "batch":
-        return {"state": "exited", **(crash if trouble == "crash" else {"exit_code": 0})}
-    if trouble == "crash":
+        return {"state": "exited", **(crash if failure == "crash" else {"exit_code": 0})}
+    if failure == "crash":
         return {"state": "backoff", "restarts": 1, **crash}
     return {"state": "running", "healthy": True}
 
@@ -45,13 +45,13 @@ class SimulatedTasks:
     def reports(self) -> list[AttemptReport]:
         return list(self._slots.values())
 
-    def newest_order(self) -> AttemptName | None:
+    def newest_command(self) -> AttemptName | None:
         return max(self._slots.values(), key=lambda report: report.generation, default=None)
 
     def launch_of(self, attempt: AttemptName) -> Launch | None:
-        return None  # Thousands of these share one process, so they keep no specs.
+        return None  # Specs are not kept, because thousands of hosts share one process.
 
-    def _tell(self, job: str, index: int, generation: int, **fields: Any) -> AttemptReport:
+    def _report(self, job: str, index: int, generation: int, **fields: Any) -> AttemptReport:
         last = self._slots.get((job, index))
         serial = next_serial(last.serial if last else 0)
         report = AttemptReport(job=job, index=index, generation=generation, serial=serial, **fields)
@@ -64,7 +64,7 @@ class SimulatedTasks:
         self._floors[job, index] = max(generation, self._floors.get((job, index), -1))
         last = self._slots.get((job, index))
         if last and last.generation <= generation and last.state != "exited":
-            self._tell(job, index, last.generation, state="exited", exit_code=0)
+            self._report(job, index, last.generation, state="exited", exit_code=0)
 
     async def make_root_filesystem(self, request: Attempts) -> StepDone:
         return StepDone()
@@ -75,10 +75,10 @@ class SimulatedTasks:
             if slot in self._slots and self._slots[slot].generation == generation:
                 continue
             if generation <= self._floors.get(slot, -1):
-                self._tell(*slot, generation, state="exited")
+                self._report(*slot, generation, state="exited")
                 continue
             self._end_up_to(*slot, generation - 1)
-            self._tell(*slot, generation, **_fate(launch))
+            self._report(*slot, generation, **_simulated_report(launch))
         return StepDone()
 
     async def stop(self, request: StopAttempts) -> StepDone:
@@ -88,7 +88,7 @@ class SimulatedTasks:
             if last and last.generation == one.generation:
                 self._session.publish(last)
             else:
-                self._tell(request.job, one.index, one.generation, state="exited")
+                self._report(request.job, one.index, one.generation, state="exited")
         return StepDone()
 
     async def discard(self, leftovers: list[Leftover]) -> None:
@@ -114,7 +114,7 @@ class SimulatedHost:
             ),
             drivers=["process", "container"],
         )
-        # Its tasks last only as long as this object, so each one is a new boot.
+        # Simulated tasks exist only in memory, so each new host object counts as a reboot.
         self.session = Session(link, enrolment, boot_id=str(next_serial(0)))
         self.tasks = SimulatedTasks(self.session)
 

@@ -1,4 +1,4 @@
-"""One slot of a job on this host: the order of its attempts, its tombstone, and its file."""
+"""One slot of a job on this host. Keeps its attempts in order and saves them to one file."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import time
 from typing import get_args
 
 from ..schemas.messages.agent_api import AttemptReport, Launch
-from .attempt import Attempt, Surroundings
+from .attempt import AgentParts, Attempt
 from .folder import describe, write_atomically
 from .heartbeat import next_serial
 from .records import AttemptRecord, Intent, SlotRecord
@@ -17,36 +17,36 @@ _ORDER: tuple[Intent, ...] = get_args(Intent)
 
 
 class Slot:
-    """Orders change the record at once, without waiting; attempts then act on it."""
+    """Commands only update the record and return at once. Each attempt then acts on its intent."""
 
-    def __init__(self, record: SlotRecord, around: Surroundings) -> None:
+    def __init__(self, record: SlotRecord, agent: AgentParts) -> None:
         self.record = record
         self.attempts: dict[int, Attempt] = {}
-        self.lives: dict[int, asyncio.Task[None]] = {}
-        self.path = around.folder.slots / f"{record.job}.{record.index}.json"
-        # Generations that have a folder but no record, which a full or faulty disk can cause.
-        # They are left running until an order says what is to become of them.
+        self.runners: dict[int, asyncio.Task[None]] = {}
+        self.path = agent.folder.slots / f"{record.job}.{record.index}.json"
+        # Generations that have a folder but no record, as after a full or faulty disk. They are
+        # left running until a command names them.
         self.unrecorded: set[int] = set()
-        self._around = around
+        self._agent = agent
         self._writing = asyncio.Lock()
         self._written = b""
         self._dirty = False
         self._saver: asyncio.Task[None] | None = None
         for attempt in record.attempts.values():
             attempt.report.serial = next_serial(attempt.report.serial)
-            self._bring_to_life(attempt, inherited=True)
+            self._supervise(attempt, inherited=True)
 
-    def _bring_to_life(self, record: AttemptRecord, inherited: bool) -> None:
-        attempt = Attempt(record, self, self._around)
+    def _supervise(self, record: AttemptRecord, inherited: bool) -> None:
+        attempt = Attempt(record, self, self._agent)
 
-        async def live() -> None:
-            await attempt.live(inherited)
-            for table in (self.attempts, self.lives, self.record.attempts):
+        async def run() -> None:
+            await attempt.run(inherited)
+            for table in (self.attempts, self.runners, self.record.attempts):
                 del table[attempt.generation]
             self.save_soon()
 
         self.attempts[attempt.generation] = attempt
-        self.lives[attempt.generation] = asyncio.create_task(live())
+        self.runners[attempt.generation] = asyncio.create_task(run())
 
     def _add(self, generation: int, intent: Intent, launch: Launch | None) -> None:
         report = AttemptReport(
@@ -56,10 +56,10 @@ class Slot:
             serial=next_serial(0),
             state="preparing",
         )
-        boot_id = self._around.session.boot_id
+        boot_id = self._agent.session.boot_id
         record = AttemptRecord(report=report, intent=intent, launch=launch, boot_id=boot_id)
         self.record.attempts[generation] = record
-        self._bring_to_life(record, inherited=generation in self.unrecorded)
+        self._supervise(record, inherited=generation in self.unrecorded)
         self.unrecorded.discard(generation)
 
     def needs_launch(self, generation: int) -> bool:
@@ -70,13 +70,13 @@ class Slot:
         generation = launch.generation
         known = self.record.attempts.get(generation)
         if known is None and self.superseded(generation):
-            self._add(generation, "remove", None)  # Only to be reported as exited.
+            self._add(generation, "remove", None)  # Add it only to report it as exited.
         elif known is None:
             self._add(generation, intent, launch)
         elif known.intent == "prepare":
             known.launch, known.intent = launch, intent
         if intent == "run":
-            # Older attempts may go on running until this one is prepared, but not start.
+            # Older attempts keep running until this one is prepared, but may not restart.
             self._raise_floor(generation - 1)
 
     def stop(self, generation: int, kill_after: float | None) -> None:
@@ -107,7 +107,7 @@ class Slot:
     def _raise_floor(self, generation: int) -> None:
         self.record.floor = max(self.record.floor, generation)
         for attempt in self.attempts.values():
-            attempt.poke()
+            attempt.notify()
         self.save_soon()
 
     def superseded(self, generation: int) -> bool:
@@ -143,11 +143,11 @@ class Slot:
                 await asyncio.sleep(1)
 
     async def close(self) -> None:
-        """Stops supervising. The tasks go on."""
-        lives = list(self.lives.values())
-        for life in lives:
-            life.cancel()
-        await asyncio.gather(*lives, return_exceptions=True)
+        """Stops supervising the tasks, and leaves them running."""
+        runners = list(self.runners.values())
+        for runner in runners:
+            runner.cancel()
+        await asyncio.gather(*runners, return_exceptions=True)
         if self._saver:
             await asyncio.wait([self._saver], timeout=2)
             self._saver.cancel()

@@ -1,4 +1,4 @@
-"""Every slot on this host, and the orders that the control plane gives about them."""
+"""Applies the control plane's commands to the slots on this host."""
 
 import asyncio
 import contextlib
@@ -17,37 +17,38 @@ from ..schemas.messages.host_steps import (
     TornDown,
 )
 from ..schemas.units import check_name
-from .attempt import Attempt, Surroundings
+from .attempt import AgentParts, Attempt
 from .folder import describe, remove_tree
 from .records import Intent, SlotRecord, read_slots
 from .slot import Slot
 
 log = logging.getLogger(__name__)
 
-# How long a step waits for its outcome before it leaves the rest to heartbeats.
-PATIENCE = 2.0
-# A late command must also get a launch from the server, so tombstones need not last for ever.
-TOMBSTONE_SECONDS = 30 * 86400
+# How long an activity waits for its outcome. Heartbeats report anything that takes longer.
+_STEP_TIMEOUT = 2.0
+# How long an empty slot's record is kept. Deleting it is safe, because a late start command must
+# also get its launch from the server, which leaves out superseded attempts.
+_EMPTY_SLOT_SECONDS = 30 * 86400
 
 
 class Supervisor:
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
+    def __init__(self, agent: AgentParts) -> None:
+        self._agent = agent
         self._slots: dict[tuple[str, int], Slot] = {}
         self._removals: dict[tuple[str, int, int, int | None], asyncio.Task[bool]] = {}
 
     def resume(self) -> None:
-        """Carries on with whatever is on the disk."""
-        for record in read_slots(self._around.folder):
-            self._slots[record.job, record.index] = Slot(record, self._around)
-        for job, index, generation in self._around.folder.attempts_present():
+        """Loads the slots that an earlier agent process saved, and supervises their attempts."""
+        for record in read_slots(self._agent.folder):
+            self._slots[record.job, record.index] = Slot(record, self._agent)
+        for job, index, generation in self._agent.folder.attempts_present():
             if self.find(job, index, generation) is None:
                 self._slot(job, index).unrecorded.add(generation)
 
     def _slot(self, job: str, index: int) -> Slot:
         if (job, index) not in self._slots:
             record = SlotRecord(job=check_name(job), index=index)
-            self._slots[job, index] = Slot(record, self._around)
+            self._slots[job, index] = Slot(record, self._agent)
         return self._slots[job, index]
 
     def attempts(self) -> list[Attempt]:
@@ -60,7 +61,7 @@ class Supervisor:
     def reports(self) -> list[AttemptReport]:
         return [attempt.record.report for attempt in self.attempts()]
 
-    def newest_order(self) -> AttemptName | None:
+    def newest_command(self) -> AttemptName | None:
         named = (
             (max([slot.record.floor, *slot.attempts]), job, index)
             for (job, index), slot in self._slots.items()
@@ -77,10 +78,12 @@ class Supervisor:
         found = (self.find(request.job, one.index, one.generation) for one in request.attempts)
         attempts = [attempt for attempt in found if attempt]
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(_STEP_TIMEOUT):
                 for attempt in attempts:
-                    await attempt.tried.wait()
-        return StepDone(error=done.error or next((a.fault for a in attempts if a.fault), None))
+                    await attempt.prepare_tried.wait()
+        return StepDone(
+            error=done.error or next((a.prepare_error for a in attempts if a.prepare_error), None)
+        )
 
     async def start(self, request: Attempts) -> StepDone:
         return await self._admit(request, "run")
@@ -90,25 +93,27 @@ class Supervisor:
         new = [a for a in request.attempts if self._slot(job, a.index).needs_launch(a.generation)]
         if new:
             try:
-                launches = await self._around.session.launches(Attempts(job=job, attempts=new))
+                launches = await self._agent.session.launches(Attempts(job=job, attempts=new))
             except Unavailable:
                 raise
             except Refusal as error:
-                return StepDone(error=f"the server gave no launch: {describe(error)}")
+                return StepDone(
+                    error=f"the server refused to send the task's spec: {describe(error)}"
+                )
             for launch in launches:
                 self._slot(launch.job, launch.index).admit(launch, intent)
-        return await self._record(self._slot(job, one.index) for one in request.attempts)
+        return await self._save(self._slot(job, one.index) for one in request.attempts)
 
     async def stop(self, request: StopAttempts) -> StepDone:
         for one in request.attempts:
             self._slot(request.job, one.index).stop(one.generation, request.kill_after)
             if attempt := self.find(request.job, one.index, one.generation):
                 report = attempt.record.report
-                if report.state == "exited":  # The asker has evidently not heard.
-                    self._around.session.publish(report)
-        return await self._record(self._slot(request.job, one.index) for one in request.attempts)
+                if report.state == "exited":  # The server missed this report, so send it again.
+                    self._agent.session.publish(report)
+        return await self._save(self._slot(request.job, one.index) for one in request.attempts)
 
-    async def _record(self, slots: Iterable[Slot]) -> StepDone:
+    async def _save(self, slots: Iterable[Slot]) -> StepDone:
         outcomes = await asyncio.gather(*(slot.save() for slot in slots), return_exceptions=True)
         return StepDone(error=next((describe(error) for error in outcomes if error), None))
 
@@ -119,7 +124,7 @@ class Supervisor:
     async def tear_down(self, request: TearDown) -> TornDown:
         removals = [(leftover, self._removal(leftover)) for leftover in request.leftovers]
         if removals:
-            await asyncio.wait([task for _, task in removals], timeout=PATIENCE)
+            await asyncio.wait([task for _, task in removals], timeout=_STEP_TIMEOUT)
         return TornDown(gone=[one for one, task in removals if task.done() and task.result()])
 
     def _removal(self, leftover: Leftover) -> asyncio.Task[bool]:
@@ -131,13 +136,15 @@ class Supervisor:
         return self._removals[key]
 
     async def _remove(self, slot: Slot, leftover: Leftover) -> bool:
-        if lives := [life for known, life in slot.lives.items() if known <= leftover.generation]:
-            await asyncio.wait(lives)
+        if runners := [
+            runner for known, runner in slot.runners.items() if known <= leftover.generation
+        ]:
+            await asyncio.wait(runners)
         launches = [record.launch for record in slot.record.attempts.values() if record.launch]
         in_use = {launch.volume_id for launch in launches if launch.spec.volumes}
         try:
             if leftover.delete_volume is not None and leftover.delete_volume not in in_use:
-                folder = self._around.folder
+                folder = self._agent.folder
                 volumes = folder.of_volumes(leftover.job, leftover.index, leftover.delete_volume)
                 await asyncio.to_thread(remove_tree, volumes)
             await slot.save()
@@ -146,13 +153,13 @@ class Supervisor:
             return False
         return True
 
-    def tidy(self) -> None:
+    def prune(self) -> None:
         self._removals = {key: task for key, task in self._removals.items() if not task.done()}
         for key, slot in list(self._slots.items()):
             with contextlib.suppress(OSError):
                 if (
                     not slot.attempts
-                    and time.time() - slot.path.stat().st_mtime > TOMBSTONE_SECONDS
+                    and time.time() - slot.path.stat().st_mtime > _EMPTY_SLOT_SECONDS
                 ):
                     slot.path.unlink()
                     del self._slots[key]
@@ -161,4 +168,4 @@ class Supervisor:
         for removal in self._removals.values():
             removal.cancel()
         await asyncio.gather(*(slot.close() for slot in self._slots.values()))
-        await self._around.templates.aclose()
+        await self._agent.templates.aclose()

@@ -1,4 +1,4 @@
-"""Renders teams' templates, in a process of its own so that it can be starved and killed.
+"""Renders templates in a separate process, so that their CPU time and memory can be limited.
 
 It runs as a script, and answers each line of JSON on standard input with one on standard output.
 """
@@ -49,7 +49,7 @@ def main() -> None:
     ceiling = resource.getrlimit(resource.RLIMIT_CPU)[1]
     for line in sys.stdin:
         text, context, max_bytes, cpu_seconds = json.loads(line)
-        # CPU time, so that a busy host fails no template and a dead agent leaves no endless loop.
+        # Limit CPU time, not wall time: it is fair on a busy host, and holds if the agent dies.
         used = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
         resource.setrlimit(resource.RLIMIT_CPU, (int(used) + 1 + cpu_seconds, ceiling))
         print(json.dumps(render(text, context, max_bytes)), flush=True)

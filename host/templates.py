@@ -1,4 +1,4 @@
-"""Sandboxed Jinja, with bounds on time, memory and the size of the result."""
+"""Renders Jinja templates in a sandbox, with limits on time, memory and output size."""
 
 import asyncio
 import contextlib
@@ -18,23 +18,23 @@ _RENDERER = Path(__file__).with_name("template_renderer.py")
 
 
 class Templates:
-    """Keeps one renderer while there is work for it."""
+    """Starts a renderer process on demand, and stops it when it has been idle for a while."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._renderer: asyncio.subprocess.Process | None = None
         self._idle: asyncio.TimerHandle | None = None
 
     async def render(self, name: str, text: str, context: dict[str, Any]) -> str:
-        async with self._turn:
+        async with self._lock:
             if self._idle:
                 self._idle.cancel()
             try:
                 answer = await self._ask([text, context, MAX_BYTES, CPU_SECONDS])
             except BaseException:
-                self._dismiss()
+                self._stop_renderer()
                 raise
-            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._dismiss)
+            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._stop_renderer)
         if "error" in answer:
             raise SetupError(f"the template {name!r} cannot be rendered: {answer['error']}")
         return answer["text"]
@@ -59,10 +59,10 @@ class Templates:
 
     async def aclose(self) -> None:
         if renderer := self._renderer:
-            self._dismiss()
+            self._stop_renderer()
             await renderer.communicate()
 
-    def _dismiss(self) -> None:
+    def _stop_renderer(self) -> None:
         if self._renderer:
             with contextlib.suppress(ProcessLookupError):
                 self._renderer.kill()

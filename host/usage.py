@@ -1,4 +1,4 @@
-"""What the host and its tasks use, as rates since the last look."""
+"""Measures what the host and its tasks use. Rates cover the time since the last measurement."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from ..schemas.messages.agent_api import TaskUsage, Usage
 from .attempt import Attempt
 from .driver import SetupError
 
-# Figures never hold a heartbeat up for longer.
-_PATIENCE = 0.5
+# Measuring may delay a heartbeat by at most this long.
+_TIMEOUT = 0.5
 
 
 class UsageMeter:
@@ -36,7 +36,7 @@ class UsageMeter:
             if not used:
                 return
             cores = self._rate((attempt.folders.id, record.started_at), used.cpu_seconds)
-            if cores is not None:  # One look gives no rate, and a zero would mislead autoscaling.
+            if cores is not None:  # A rate needs two samples, and 0 would mislead autoscaling.
                 job, index, milli = record.report.job, record.report.index, round(cores * 1000)
                 into.append(TaskUsage(job=job, index=index, cpu_milli=milli, memory=used.memory))
 
@@ -44,7 +44,7 @@ class UsageMeter:
         self._earlier, self._latest = self._latest, {}
         tasks: list[TaskUsage] = []
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 await asyncio.gather(*(self._of_task(one, tasks) for one in self._attempts()))
         cpu, memory = psutil.cpu_times(), psutil.virtual_memory()
         cores = self._rate("cpu", cpu.user + cpu.nice + cpu.system + cpu.irq + cpu.softirq)

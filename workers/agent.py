@@ -36,43 +36,43 @@ log = logging.getLogger("opentwine.agent")
 _GATEWAY_TIMEOUT = timedelta(seconds=10)
 
 
-def gateway_addresses(told: Sequence[str], urls: Sequence[str], port: int) -> list[str]:
-    return list(told) or [authority(urlsplit(url).hostname or "", port) for url in urls]
+def gateway_addresses(configured: Sequence[str], urls: Sequence[str], port: int) -> list[str]:
+    return list(configured) or [authority(urlsplit(url).hostname or "", port) for url in urls]
 
 
 def gateway_tls(urls: Sequence[str], ca_file: Path | None) -> TLSConfig | bool:
-    """The gateway has TLS where the API has."""
+    """The gateway uses TLS if the API does."""
     if not urls[0].startswith("https:"):
         return False
     return TLSConfig(server_root_ca_cert=ca_file.read_bytes()) if ca_file else True
 
 
 class _Poller:
-    """Keeps a worker on the host's queue, through whichever gateway answers.
+    """Keeps a Temporal worker polling the host's queue through any gateway that answers.
 
-    A worker that has lost its gateway retries only that one, and up to 10 s apart. So it is
-    replaced as soon as any gateway answers again.
+    A worker that has lost its gateway retries only that one, up to 10 s apart. So this class
+    replaces the worker as soon as any gateway answers.
     """
 
     def __init__(self, settings: AgentSettings, machine: Machine, enrolled: Enrolled) -> None:
         self._settings, self._machine, self._enrolled = settings, machine, enrolled
-        self._retiring: set[asyncio.Task[Any]] = set()
+        self._stopping: set[asyncio.Task[Any]] = set()
 
     async def run(self) -> None:
         settings, session = self._settings, self._machine.session
-        complaint = ""
+        last_error = ""
         while True:
             port = self._enrolled.gateway_port
             for address in gateway_addresses(settings.gateways, session.link.urls, port):
                 try:
                     client = await self._connect(address)
                     log.info("%s: polling through %s", session.host, address)
-                    complaint = ""
+                    last_error = ""
                     await self._poll(client)
                 except (RPCError, RuntimeError, TimeoutError) as error:
-                    if not complaint:
-                        complaint = describe(error)
-                        log.warning("the gateway %s does not answer: %s", address, complaint)
+                    if not last_error:
+                        last_error = describe(error)
+                        log.warning("the gateway %s does not answer: %s", address, last_error)
             await asyncio.sleep(RETRY_PAUSE)
 
     async def _connect(self, address: str) -> Client:
@@ -102,13 +102,13 @@ class _Poller:
                 await service.get_system_info(GetSystemInfoRequest(), timeout=_GATEWAY_TIMEOUT)
             polling.result()
         finally:
-            polling.cancel()  # It shuts down in its own time, while its successor polls.
-            self._retiring.add(polling)
-            polling.add_done_callback(self._retiring.discard)
+            polling.cancel()  # It finishes shutting down while the next worker polls.
+            self._stopping.add(polling)
+            polling.add_done_callback(self._stopping.discard)
 
 
 async def serve(settings: AgentSettings) -> None:
-    """Runs until it is cancelled. Raises `Refusal` if the agent cannot work as it is set up."""
+    """Runs the agent until it is cancelled. Raises `Refusal` if its settings cannot work."""
     settings.require_server()
     folder = AgentFolder(settings.folder)
     folder.open()
@@ -118,24 +118,24 @@ async def serve(settings: AgentSettings) -> None:
             link = ServerLink(http, settings.urls, settings.token)
             machine = Machine(settings, folder, link)
             await machine.resume()
-            duties = [asyncio.create_task(machine.keep_house())]
+            loops = [asyncio.create_task(machine.run_periodic_checks())]
             try:
                 try:
                     enrolled = await machine.session.enrol()
                 except Refusal as error:
                     name = settings.facts.name
                     raise Refusal(f"the server refused to enrol {name}: {error}") from None
-                duties.append(asyncio.create_task(machine.keep_in_touch()))
-                duties.append(asyncio.create_task(_Poller(settings, machine, enrolled).run()))
-                await asyncio.gather(*duties)
+                loops.append(asyncio.create_task(machine.talk_to_server()))
+                loops.append(asyncio.create_task(_Poller(settings, machine, enrolled).run()))
+                await asyncio.gather(*loops)
             finally:
-                for duty in duties:
-                    duty.cancel()
+                for loop in loops:
+                    loop.cancel()
                 await machine.close()
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """Ends the process, without waiting for long polls that are still open."""
+    """Runs `work`, then exits the process without waiting for open long polls."""
     configure_logs(os.environ)
     # Each task takes a few descriptors here, and inherits this limit.
     files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)

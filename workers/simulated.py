@@ -55,8 +55,8 @@ async def _no_usage() -> None:
 class SimulatedFleet:
     """`async with SimulatedFleet(...)` enrols every host, and runs them until the block ends.
 
-    Hosts share connections and poll by plain calls: a Temporal worker for each would cost
-    a connection, and the memory of its own pollers.
+    Hosts share connections and poll with plain gRPC calls. A Temporal worker for each host would
+    need a connection and pollers of its own, which costs too much memory.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class SimulatedFleet:
         self._groups = {name: n // _HOSTS_PER_CONNECTION for n, name in enumerate(self.hosts)}
         self._enrolled: dict[str, Enrolled] = {}
         self._services: dict[tuple[int, str], WorkflowService] = {}
-        self._lives: dict[str, list[asyncio.Task[None]]] = {}
+        self._loops: dict[str, list[asyncio.Task[None]]] = {}
 
     async def __aenter__(self) -> Self:
         joining = [asyncio.create_task(self._join(name)) for name in self.hosts]
@@ -90,7 +90,7 @@ class SimulatedFleet:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(*map(self.silence, list(self._lives)))
+        await asyncio.gather(*map(self.silence, list(self._loops)))
         await self._http.aclose()
 
     async def _join(self, name: str) -> None:
@@ -98,22 +98,22 @@ class SimulatedFleet:
         self.revive(name)
 
     async def silence(self, name: str) -> None:
-        """Cuts the host off, as a partition would. Its tasks go on."""
-        lives = self._lives.pop(name, [])
-        for life in lives:
-            life.cancel()
-        await asyncio.gather(*lives, return_exceptions=True)
+        """Disconnects the host, as a network partition would. Its tasks keep running."""
+        runners = self._loops.pop(name, [])
+        for loop in runners:
+            loop.cancel()
+        await asyncio.gather(*runners, return_exceptions=True)
 
     def revive(self, name: str) -> None:
         host = self.hosts[name]
-        if name not in self._lives:
-            duties = (host.session.keep_beating(host.tasks, _no_usage), self._poll(name))
-            self._lives[name] = [asyncio.create_task(duty) for duty in duties]
+        if name not in self._loops:
+            loops = (host.session.send_heartbeats(host.tasks, _no_usage), self._poll(name))
+            self._loops[name] = [asyncio.create_task(loop) for loop in loops]
 
     async def _service(self, name: str, address: str) -> WorkflowService:
         key = (self._groups[name], address)
         if key not in self._services:
-            # Connecting makes one call of its own. Every later call brings its host's token.
+            # This token is only for connecting. Every later call carries its own host's token.
             tls, token = gateway_tls(self._urls, self._ca_file), self._entries[name].token
             config = ConnectConfig(address, api_key=token, tls=tls, lazy=True)
             self._services[key] = (await ServiceClient.connect(config)).workflow_service
@@ -136,13 +136,13 @@ class SimulatedFleet:
                             request, metadata=token, timeout=_POLL_TIMEOUT
                         )
                         if task.task_token:
-                            await _carry_out(task, steps, service, request.namespace, token)
+                            await _run_activity(task, steps, service, request.namespace, token)
                 except (RPCError, RuntimeError) as error:
                     log.debug("%s: %s", name, error)
             await asyncio.sleep(2 * RETRY_PAUSE)
 
 
-async def _carry_out(
+async def _run_activity(
     task: PollActivityTaskQueueResponse,
     steps: dict[str, Step],
     service: WorkflowService,
@@ -151,7 +151,7 @@ async def _carry_out(
 ) -> None:
     try:
         step = steps[task.activity_type.name]
-        result = await step.carry_out(step.request.model_validate_json(task.input.payloads[0].data))
+        result = await step.run(step.request.model_validate_json(task.input.payloads[0].data))
     except (Refusal, ValidationError, LookupError) as error:
         kind = ApplicationFailureInfo(type=type(error).__name__)
         failure = Failure(message=str(error), application_failure_info=kind)

@@ -1,4 +1,4 @@
-"""The OCI runtime configuration of one task."""
+"""Builds the OCI runtime configuration of one task."""
 
 import os
 import resource
@@ -17,8 +17,8 @@ from .settings import ContainerSettings
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _BIND_LOW_PORTS = "CAP_NET_BIND_SERVICE"
-# What an entrypoint needs to set up its files and then become another user. The network is the
-# host's, so there is no CAP_NET_RAW.
+# What an entrypoint needs to set up its files and then switch to another user. CAP_NET_RAW is left
+# out, because the task shares the host's network.
 _CAPABILITIES = [
     *("CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_KILL"),
     *("CAP_SETGID", "CAP_SETUID", "CAP_SETPCAP", _BIND_LOW_PORTS),
@@ -36,16 +36,16 @@ def build_bundle(
     plan: TaskPlan,
     image: ImageConfig,
     rootfs: Path,
-    memory: Path,
+    tmpfs: Path,
     gpus: GpuAccess,
     settings: ContainerSettings,
 ) -> dict[str, Any]:
-    """Places the task's files in `rootfs` and `memory`, and returns runc's config.json."""
+    """Writes the task's files to `rootfs` and `tmpfs`, and returns runc's config.json."""
     view = View(rootfs)
     view.check_kernel_folders()
     account = find_account(view, plan.spec.user or image.user or "")
     workdir = image.workdir or "/"
-    contents = Contents(view, account, workdir, memory)
+    contents = Contents(view, account, workdir, tmpfs)
     logins = [settings.auth_file] if settings.auth_file else []
     contents.place(plan, gpus.files, [*settings.protected, *logins])
 
@@ -57,7 +57,7 @@ def build_bundle(
         libraries = (env.get("LD_LIBRARY_PATH"), f"{DRIVER_FOLDER}/lib64")
         env["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
     for name, value in env.items():
-        # runc would refuse it too, but quote the value, which may be a secret.
+        # runc refuses this too, but its error quotes the value, which may be a secret.
         if not name or "\0" in name + value:
             raise SetupError(f"the variable {name!r} has no name or holds a NUL character")
 
@@ -79,7 +79,7 @@ def build_bundle(
             "capabilities": _capabilities(plan, account),
             "noNewPrivileges": True,
             "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
-            # The agent may be shielded from the out-of-memory killer. Its tasks are not.
+            # Tasks must not inherit the agent's protection from the out-of-memory killer.
             "oomScoreAdj": max(int(Path("/proc/self/oom_score_adj").read_text()), 0),
         },
         "mounts": [*_kernel_mounts(plan.spec.resources.memory or 64 * MIB), *contents.mounts],
@@ -97,7 +97,7 @@ def build_bundle(
 
 
 def command_line(command: list[str], args: list[str], image: ImageConfig) -> list[str]:
-    """As in Kubernetes: a `command` drops the image's arguments along with its entrypoint."""
+    """As in Kubernetes, `command` replaces both the image's entrypoint and its arguments."""
     line = [*command, *args] if command else [*(image.entrypoint or []), *(args or image.cmd or [])]
     if not line:
         raise SetupError("the image has no entrypoint, and the job has no command")
@@ -113,16 +113,16 @@ def _capabilities(plan: TaskPlan, account: Account) -> dict[str, list[str]]:
 
 
 def _kernel_mounts(shared_memory: int) -> list[dict[str, Any]]:
-    inert = "nosuid noexec nodev"
+    restricted = "nosuid noexec nodev"
     table = [
-        ("/proc", "proc", inert),
+        ("/proc", "proc", restricted),
         ("/dev", "tmpfs", "nosuid mode=755 size=64m"),
         ("/dev/pts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
-        # It counts towards the memory limit, so it needs no smaller one of its own.
-        ("/dev/shm", "tmpfs", f"{inert} mode=1777 size={shared_memory}"),
-        ("/dev/mqueue", "mqueue", inert),
-        ("/sys", "sysfs", f"{inert} ro"),
-        ("/sys/fs/cgroup", "cgroup", f"{inert} ro"),
+        # Shared memory counts towards the memory limit, so it needs no limit of its own.
+        ("/dev/shm", "tmpfs", f"{restricted} mode=1777 size={shared_memory}"),
+        ("/dev/mqueue", "mqueue", restricted),
+        ("/sys", "sysfs", f"{restricted} ro"),
+        ("/sys/fs/cgroup", "cgroup", f"{restricted} ro"),
     ]
     return [
         {"destination": path, "type": kind, "source": kind, "options": options.split()}

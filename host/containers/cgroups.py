@@ -1,4 +1,4 @@
-"""Which cgroups this host has, a task's limits in them, and what it has used."""
+"""Sets a task's cgroup limits and reads its usage, on cgroup v1 or v2."""
 
 from pathlib import Path
 from typing import Any
@@ -20,16 +20,17 @@ def systemd_runs() -> bool:
 
 
 def cgroups_path(container: str) -> str:
-    """Without systemd it is relative, so that tasks stay within the limits set for the agent."""
+    """Without systemd the path is relative, so that the agent's own limits cover its tasks too."""
     if not systemd_runs():
         return f"opentwine-{container}"
     return f"{own_slice(container).name if is_unified() else SLICE}:opentwine:{container}"
 
 
 def own_slice(container: str) -> Path:
-    """systemd removes an empty scope at once, often before conmon has seen an out-of-memory kill.
+    """Returns the slice around a task's scope on cgroup v2.
 
-    On cgroup v2 a slice around the scope keeps the count.
+    systemd removes an empty scope at once, often before conmon has seen an out-of-memory kill. The
+    slice outlives the scope and keeps the count of such kills.
     """
     # In a slice's name, each hyphen is one level.
     return CGROUP_ROOT / SLICE / f"opentwine-{container.replace('-', '_')}.slice"
@@ -41,7 +42,7 @@ def limits(resources: Resources) -> dict[str, Any]:
     if resources.cpu_milli:
         settings["cpu"] = {
             "shares": min(max(resources.cpu_milli * 1024 // 1000, 2), 262_144),
-            # The kernel takes no less than a millisecond.
+            # The kernel's smallest quota is one millisecond.
             "quota": max(resources.cpu_milli * _PERIOD_MICROSECONDS // 1000, 1000),
             "period": _PERIOD_MICROSECONDS,
         }
@@ -51,13 +52,13 @@ def limits(resources: Resources) -> dict[str, Any]:
         if is_unified() or (CGROUP_ROOT / "memory/memory.memsw.limit_in_bytes").exists():
             settings["memory"]["swap"] = resources.memory
     if is_unified():
-        # A task that has lost one process to the limit is better restarted whole.
+        # If the limit kills one process, kill them all so that the task restarts cleanly.
         settings["unified"] = {"memory.oom.group": "1"}
     return settings
 
 
 def scope_properties() -> dict[str, str]:
-    """Annotations for what runc does not tell systemd, which would undo it at its next reload."""
+    """Tells systemd the swap limit. runc does not, so a systemd reload would reset it."""
     return {"org.systemd.property.MemorySwapMax": "uint64 0"} if is_unified() else {}
 
 
@@ -70,7 +71,7 @@ def cgroup_of(pid: int, controller: str) -> Path:
 
 
 def consumption(cpu: Path, memory: Path) -> Consumption:
-    """Memory is the working set: it leaves out the cache that the kernel would drop first."""
+    """Reports memory as the working set, which leaves out inactive file cache."""
     statistics = counters(memory / "memory.stat")
     if is_unified():
         seconds = counters(cpu / "cpu.stat")["usage_usec"] / 1e6
@@ -83,7 +84,7 @@ def consumption(cpu: Path, memory: Path) -> Consumption:
 
 
 def oom_kills(memory: Path) -> int:
-    """0 if the cgroup is gone."""
+    """Returns 0 if the cgroup is gone."""
     try:
         events = counters(memory / ("memory.events" if is_unified() else "memory.oom_control"))
     except OSError:

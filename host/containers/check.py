@@ -1,4 +1,4 @@
-"""What this host lacks to run containers."""
+"""Checks whether this host can run containers."""
 
 import json
 import os
@@ -12,23 +12,25 @@ from .mounts import mount, on_btrfs, unmount
 from .settings import ContainerSettings
 
 _TOOLS = ("runc", "conmon", "skopeo", "umoci")
-# For read-only mounts that cover what is mounted below them.
+# Recursive read-only mounts need this version.
 _OLDEST_KERNEL = (5, 12)
 
 
 def missing_for_containers(folder: Path, settings: ContainerSettings | None = None) -> list[str]:
-    """One sentence for each lack; none if containers can run. `folder` is the agent's."""
-    lacks = [f"{tool} is not installed" for tool in _TOOLS if not shutil.which(tool)]
+    """Returns a sentence for each unmet requirement. `folder` is the agent's folder."""
+    missing = [f"{tool} is not installed" for tool in _TOOLS if not shutil.which(tool)]
     if tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) < _OLDEST_KERNEL:
-        lacks.append(f"Linux {os.uname().release} is older than 5.12")
-    lacks += [f"the {name} cgroup controller is off" for name in _missing_controllers()]
+        missing.append(f"Linux {os.uname().release} is older than 5.12")
+    missing += [f"the {name} cgroup controller is off" for name in _missing_controllers()]
     if cgroups.systemd_runs() and not shutil.which("systemd-run"):
-        lacks.append("systemd-run is not installed")
+        missing.append("systemd-run is not installed")
     if os.geteuid() != 0:
-        lacks.append("the agent does not run as root")
+        missing.append("the agent does not run as root")
     else:
-        lacks += _storage_lacks(next(path for path in (folder, *folder.parents) if path.exists()))
-    return lacks + _settings_faults(settings or ContainerSettings())
+        missing += _storage_problems(
+            next(path for path in (folder, *folder.parents) if path.exists())
+        )
+    return missing + _settings_problems(settings or ContainerSettings())
 
 
 def _missing_controllers() -> list[str]:
@@ -39,14 +41,14 @@ def _missing_controllers() -> list[str]:
     return [name for name in needed if not (cgroups.CGROUP_ROOT / name / "tasks").exists()]
 
 
-def _storage_lacks(folder: Path) -> list[str]:
+def _storage_problems(folder: Path) -> list[str]:
     if on_btrfs(folder):
         return [] if shutil.which("btrfs") else ["btrfs-progs is not installed"]
     try:
         with tempfile.TemporaryDirectory(dir=folder) as trial:
             for name in ("lower", "upper", "work", "root"):
                 Path(trial, name).mkdir()
-            # Named through a descriptor, so that no character of the path needs escaping.
+            # Use the descriptor's path, so that no character needs escaping in the options.
             opened = os.open(trial, os.O_PATH)
             try:
                 at = f"/proc/self/fd/{opened}"
@@ -60,7 +62,7 @@ def _storage_lacks(folder: Path) -> list[str]:
     return []
 
 
-def _settings_faults(settings: ContainerSettings) -> list[str]:
+def _settings_problems(settings: ContainerSettings) -> list[str]:
     if settings.auth_file:
         try:
             json.loads(settings.auth_file.read_bytes())

@@ -13,13 +13,13 @@ _NAME_FILES = ("/etc/hosts", "/etc/resolv.conf")
 
 
 class Contents:
-    """Each target is resolved as runc will find it, given the mounts before it."""
+    """Resolves each path as runc will, taking the earlier mounts into account."""
 
-    def __init__(self, view: View, account: Account, workdir: str, memory: Path) -> None:
+    def __init__(self, view: View, account: Account, workdir: str, tmpfs: Path) -> None:
         self._view = view
         self._account = account
         self._workdir = ROOT / workdir
-        self._memory = memory
+        self._tmpfs = tmpfs
         self.mounts: list[dict[str, Any]] = []
         self.masked: list[str] = []
         self.env: dict[str, str] = {}
@@ -31,7 +31,7 @@ class Contents:
             self._place_file(TaskFile(path, Path(path).read_bytes()), root)
         self._place_file(TaskFile("/etc/hostname", f"{os.uname().nodename}\n".encode()), root)
 
-        # Owners are the image's: a volume at /etc must not redefine them.
+        # Look up owners before mounting, so that a volume at /etc cannot redefine them.
         owners = {volume.name: self._owner(volume) for volume in plan.volumes}
         for volume in sorted(plan.volumes, key=lambda each: len(self._absolute(each.path).parts)):
             if not any(volume.source.iterdir()):
@@ -84,17 +84,17 @@ class Contents:
         self._bind(source, target, "ro", "rro")
 
     def _place_file(self, file: TaskFile, owner: Account) -> None:
-        """Secrets stay in memory, and nothing is written into a volume: both are mounted."""
+        """Writes a file. Secrets, and files inside a volume, are mounted from the tmpfs instead."""
         target = self._target(file.path)
         if self._view.on_host(target).is_dir():
             raise SetupError(f"the file {file.path} would replace a folder")
         if file.secret or self._view.is_mounted(target):
-            path = self._memory / f"file-{len(self.mounts)}"
+            path = self._tmpfs / f"file-{len(self.mounts)}"
             self._bind(path, target, "ro")
         else:
             self._make_folder(target.parent, owner)
             path = self._view.on_host(target)
-        # What the image has there may be a device node or a pipe.
+        # Remove what the image has at this path, because it may be a device node or a pipe.
         path.unlink(missing_ok=True)
         with path.open("xb") as stream:
             os.fchown(stream.fileno(), owner.uid, owner.gid)

@@ -20,14 +20,14 @@ from .runtime import Container
 from .settings import ContainerSettings
 from .tools import ToolError, tool_environment
 
-# How often a running task's log is looked at. An exit is noticed at once.
+# How often to check whether conmon has rotated the log. An exit is noticed at once.
 _WATCH_SECONDS = 1.0
 # conmon writes up to 8 KiB at a time.
 _SMALLEST_LOG = 16 * KIB
 
 
 class ContainerDriver:
-    """Every run gets a fresh root filesystem: only volumes outlast a crash."""
+    """Gives every run a fresh root filesystem, so only volumes keep their data after a crash."""
 
     def __init__(self, images: ImageStore, settings: ContainerSettings | None = None) -> None:
         self._images = images
@@ -41,8 +41,9 @@ class ContainerDriver:
     async def start(self, plan: TaskPlan) -> Handle:
         container = Container(plan.folders)
         image = await self._make_root(plan, container)
-        (container.memory / "unused").unlink()
-        # Not in `prepare`: the slot's older attempt could then change links in the volumes.
+        (container.tmpfs / "unused").unlink()
+        # This cannot be done in `prepare`: the slot's older attempt is still running then, and
+        # could change symbolic links in the volumes after they were checked.
         await asyncio.to_thread(self._write_bundle, plan, container, image)
         log_parts.begin_run(plan.folders.log_file, plan.spec.logs)
         try:
@@ -62,7 +63,6 @@ class ContainerDriver:
         return handle
 
     async def recover(self, folders: TaskFolders) -> Handle | None:
-        """The run that an agent started, but died before it could record."""
         container = Container(folders)
         try:
             handle: Handle = json.loads(container.handle_file.read_bytes())
@@ -78,16 +78,16 @@ class ContainerDriver:
 
     async def wait(self, plan: TaskPlan, handle: Handle) -> Exit:
         container = Container(plan.folders)
-        # conmon ends last, once the log and the exit code are written. If it has been killed,
-        # the task may run on without it.
+        # conmon exits last, after writing the log and the exit code. If conmon was killed, the task
+        # may still be running, so wait for the task too.
         while pid := container.monitor() or (_is_alive(handle) and _pid(handle)):
             await _until_exit(pid, _WATCH_SECONDS)
             log_parts.keep_parts(plan.folders.log_file, plan.spec.logs)
         log_parts.end_run(plan.folders.log_file, plan.spec.logs)
-        ending = container.exit(Path(str(handle["memory"])))
+        result = container.exit(Path(str(handle["memory"])))
         await container.destroy()
         container.handle_file.unlink(missing_ok=True)
-        return ending
+        return result
 
     async def signal(self, plan: TaskPlan, handle: Handle, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -116,30 +116,30 @@ class ContainerDriver:
         container = Container(folders)
         await container.destroy()
         await RootFilesystem(container.folder).remove()
-        unmount(container.memory)
+        unmount(container.tmpfs)
         await remove_tree(container.folder)
         self._images.release(container.id)
 
     async def _make_root(self, plan: TaskPlan, container: Container) -> Image:
         image = await self._images.get(plan.spec.image or "", plan.image_digest)
         container.folder.mkdir(mode=0o700, exist_ok=True)
-        self._images.hold(image, container.id, container.folder)
-        unused = container.memory / "unused"
+        self._images.retain(image, container.id, container.folder)
+        unused = container.tmpfs / "unused"
         if not unused.exists():
             await container.destroy()
             await RootFilesystem(container.folder).make(image.rootfs, plan.spec.resources.disk)
-            unmount(container.memory)
-            container.memory.mkdir(exist_ok=True)
+            unmount(container.tmpfs)
+            container.tmpfs.mkdir(exist_ok=True)
             size = 16 * MIB + sum(len(file.content) + 64 * KIB for file in plan.files)
-            mount("tmpfs", container.memory, "tmpfs", options=f"mode=700,size={size}")
+            mount("tmpfs", container.tmpfs, "tmpfs", options=f"mode=700,size={size}")
             unused.touch()
         return image
 
     def _write_bundle(self, plan: TaskPlan, container: Container, image: Image) -> None:
         gpus = gpu_access(plan.gpus, required=not self._settings.dev)
         rootfs = RootFilesystem(container.folder).path
-        config = build_bundle(plan, image.config, rootfs, container.memory, gpus, self._settings)
-        (container.memory / "config.json").write_text(json.dumps(config))
+        config = build_bundle(plan, image.config, rootfs, container.tmpfs, gpus, self._settings)
+        (container.tmpfs / "config.json").write_text(json.dumps(config))
 
 
 def _pid(handle: Handle) -> int:
@@ -147,7 +147,7 @@ def _pid(handle: Handle) -> int:
 
 
 def _start_time(pid: int) -> int | None:
-    """In clock ticks since the boot, which tells a process from a later one with its id."""
+    """Returns clock ticks since boot, which distinguish processes that had the same pid."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

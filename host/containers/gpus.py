@@ -22,12 +22,12 @@ _DRIVER_FOLDERS = {"bin": ("usr/bin",), "lib64": ("usr/lib64", "usr/lib/*-linux-
 class GpuAccess:
     env: dict[str, str] = field(default_factory=dict)
     devices: list[dict[str, Any]] = field(default_factory=list)
-    # Path in the container to file on the host.
+    # Maps a path in the container to a file on the host.
     files: dict[str, Path] = field(default_factory=dict)
 
 
 def gpu_access(positions: list[int], *, required: bool, root: Path = Path("/")) -> GpuAccess:
-    """Positions count in the order of the PCI bus, as nvidia-smi does."""
+    """GPU positions follow the order of the PCI bus, as in nvidia-smi."""
     if not positions:
         return GpuAccess()
     cards = sorted(root.glob("proc/driver/nvidia/gpus/*/information"))

@@ -1,8 +1,8 @@
 """The host's cache of unpacked images.
 
-Each image is a folder named after its digest, which appears by one rename once it is complete:
-`rootfs`, `config.json`, and `users`, with a link to each container that is built on it. The time
-of `users` is when the image was last wanted.
+Each image is a folder named after its digest, renamed into place once it is complete. It contains
+`rootfs`, `config.json` and `users`. The folder `users` has a link to each container that uses the
+image, and its modification time is when the image was last requested.
 """
 
 import asyncio
@@ -27,9 +27,9 @@ from .tools import ToolError, run_tool
 T = TypeVar("T")
 
 _SCRATCH_PREFIX = "scratch-"
-# Unused images go, oldest first, while less than this share of the disk is free.
-_COMFORTABLE_SHARE = 0.15
-_SPARE_INODES = 1000
+# Unused images are removed, oldest first, while less than this share of the disk is free.
+_MIN_FREE_SHARE = 0.15
+_MIN_FREE_INODES = 1000
 _PARALLEL_PULLS = 3
 
 
@@ -46,9 +46,9 @@ class ImageStore:
         self._settings = settings or ContainerSettings()
         self._pulls: dict[tuple[Reference, str], asyncio.Task[None]] = {}
         self._scratches: set[Path] = set()
-        self._turns = asyncio.Semaphore(_PARALLEL_PULLS)
+        self._pull_limit = asyncio.Semaphore(_PARALLEL_PULLS)
         self._collecting = asyncio.Lock()
-        # Images hold setuid files, which the host's other users must not reach.
+        # Images contain setuid files, which the host's other users must not reach.
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     async def fetch(self, request: FetchImage) -> FetchedImage:
@@ -58,14 +58,14 @@ class ImageStore:
             return FetchedImage(error=str(error)[:2000], permanent=isinstance(error, BadImage))
 
     async def get(self, name: str, digest: str | None = None) -> Image:
-        """Fetches the image unless `digest` is here already. Raises `ImageError`."""
+        """Fetches the image unless `digest` is already cached. Raises `ImageError`."""
         try:
             return await self._get(parse_reference(name, self._settings), digest)
         except (ImageError, ToolError, OSError) as error:
             kind = BadImage if isinstance(error, BadImage) else ImageError
             raise kind(f"cannot fetch the image {name[:300]}: {error}") from None
 
-    def hold(self, image: Image, user: str, container: Path) -> None:
+    def retain(self, image: Image, user: str, container: Path) -> None:
         """Keeps the image until `release`, or until the folder `container` is gone."""
         with contextlib.suppress(FileExistsError):
             (image.rootfs.parent / "users" / user).symlink_to(container)
@@ -75,15 +75,17 @@ class ImageStore:
             (link / user).unlink(missing_ok=True)
 
     async def collect_garbage(self, room: int = 0) -> list[str]:
-        """Removes old images, and more while the disk lacks `room`. Returns their digests."""
+        """Removes expired images, and more until `room` bytes are free. Returns their digests."""
         async with self._collecting:
             for stale in set(self.folder.glob(f"{_SCRATCH_PREFIX}*")) - self._scratches:
                 await _remove_image_folder(stale)
             removed = []
             for folder in sorted(self._folders(), key=_idle_seconds, reverse=True):
                 disk = shutil.disk_usage(self.folder)
-                tight = disk.free < disk.total * _COMFORTABLE_SHARE or self._room() < room
-                keep_for = self._settings.min_image_age if tight else self._settings.max_image_age
+                low_on_space = disk.free < disk.total * _MIN_FREE_SHARE or self._room() < room
+                keep_for = (
+                    self._settings.min_image_age if low_on_space else self._settings.max_image_age
+                )
                 if _idle_seconds(folder) >= keep_for and await self._remove_unused(folder):
                     removed.append(f"sha256:{folder.name}")
             return removed
@@ -95,7 +97,7 @@ class ImageStore:
                 await self._remove_unused(folder)
 
     async def close(self) -> None:
-        """Ends the fetches that are under way."""
+        """Cancels the running fetches."""
         pulls = list(self._pulls.values())
         for pull in pulls:
             pull.cancel()
@@ -117,7 +119,7 @@ class ImageStore:
             if key not in self._pulls:
                 self._pulls[key] = asyncio.create_task(self._pull(reference, digest, folder))
                 self._pulls[key].add_done_callback(lambda _: self._forget(key))
-            # A caller that gives up leaves the pull running, for the others and for its next try.
+            # Keep pulling if this caller is cancelled: other callers or its retry need the image.
             await asyncio.shield(self._pulls[key])
         os.utime(folder / "users")
         config = ImageConfig.model_validate_json((folder / "config.json").read_bytes())
@@ -126,19 +128,19 @@ class ImageStore:
     def _forget(self, key: tuple[Reference, str]) -> None:
         pull = self._pulls.pop(key)
         if not pull.cancelled():
-            pull.exception()  # Nobody may be waiting for it any more.
+            pull.exception()  # Mark the error as retrieved, in case all callers were cancelled.
 
     async def _pull(self, reference: Reference, digest: str, folder: Path) -> None:
-        async with self._turns, self._scratch() as scratch:
+        async with self._pull_limit, self._scratch() as scratch:
             pull = Pull(reference, scratch, self._settings)
-            # The download, and at least as much again once it is unpacked.
+            # The image needs room for the download, and at least as much for the unpacked files.
             needed = 2 * await pull.measure(digest)
             if self._room() < needed:
                 await self.collect_garbage(needed)
             if self._room() < needed:
                 raise ImageError(
                     f"this host's disk is full: the image needs at least {needed / MIB:.0f} MiB, "
-                    f"and {max(self._room(), 0) / MIB:.0f} MiB can be spared"
+                    f"and {max(self._room(), 0) / MIB:.0f} MiB are available"
                 )
             if on_btrfs(scratch):
                 await run_tool("btrfs", "subvolume", "create", scratch / "rootfs")
@@ -148,13 +150,13 @@ class ImageStore:
                     await remove_tree(entry)
             (scratch / "config.json").write_text(config.model_dump_json(by_alias=True))
             (scratch / "users").mkdir()
-            # Or a power cut could leave empty files under a name that says they are complete.
+            # Sync before the rename, or a power cut could leave a cached image with empty files.
             await run_tool("sync", "--file-system", scratch, timeout=1800)
             if not folder.exists():
                 scratch.rename(folder)
 
     async def _while_there_is_room(self, work: Coroutine[Any, Any, T]) -> T:
-        """No manifest says how large an image is unpacked, so the disk is watched."""
+        """Cancels `work` if the disk fills up. Manifests do not give an image's unpacked size."""
         task = asyncio.create_task(work)
         try:
             while True:
@@ -168,9 +170,9 @@ class ImageStore:
             await asyncio.gather(task, return_exceptions=True)
 
     def _room(self) -> int:
-        """Bytes that images may still take."""
+        """Returns how many more bytes images may use."""
         disk = os.statvfs(self.folder)
-        if disk.f_files and disk.f_favail < _SPARE_INODES:
+        if disk.f_files and disk.f_favail < _MIN_FREE_INODES:
             return -1
         reserve = self._settings.keep_free
         if reserve is None:

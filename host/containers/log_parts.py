@@ -1,7 +1,8 @@
-"""Keeps the older parts of a container's log.
+"""Rotates a container's log.
 
-At the size limit conmon replaces the log with an empty file, which caps it even while the agent is
-down. A second name for the file keeps what was replaced, until the agent files it as `.1`.
+At the size limit, conmon replaces the log with an empty file. That caps the log even while the
+agent is down, but discards the old output. So the agent keeps a hard link to the current log, and
+renames the link to `output.log.1` once conmon has replaced the log.
 """
 
 import contextlib
@@ -12,25 +13,25 @@ from pathlib import Path
 from ...schemas.task import Logs
 from ..driver import LOG_NAME
 
-SPARE_NAME = f".{LOG_NAME}.spare"
+HARD_LINK_NAME = f".{LOG_NAME}.spare"
 
 
 def keep_parts(log: Path, limits: Logs) -> None:
-    spare = log.with_name(SPARE_NAME)
-    # A full disk must not end the watch on the task.
+    link = log.with_name(HARD_LINK_NAME)
+    # On a full disk, skip the rotation and keep watching the task.
     with contextlib.suppress(OSError):
-        if spare.exists() and not (log.exists() and spare.samefile(log)):
-            names = [spare, *(log.with_name(f"{log.name}.{n}") for n in range(1, limits.max_files))]
+        if link.exists() and not (log.exists() and link.samefile(log)):
+            names = [link, *(log.with_name(f"{log.name}.{n}") for n in range(1, limits.max_files))]
             names[-1].unlink(missing_ok=True)
             for newer, older in reversed(list(itertools.pairwise(names))):
                 if newer.exists():
                     newer.rename(older)
-        if not spare.exists():
-            os.link(log, spare)
+        if not link.exists():
+            os.link(log, link)
 
 
 def begin_run(log: Path, limits: Logs) -> None:
-    """conmon counts only its own bytes, so a task that keeps crashing would pass the limit."""
+    """Rotates a full log first. conmon counts only the bytes that it wrote during one run."""
     keep_parts(log, limits)
     if log.exists() and log.stat().st_size >= limits.max_size:
         log.unlink()
@@ -40,4 +41,4 @@ def begin_run(log: Path, limits: Logs) -> None:
 
 def end_run(log: Path, limits: Logs) -> None:
     keep_parts(log, limits)
-    log.with_name(SPARE_NAME).unlink(missing_ok=True)
+    log.with_name(HARD_LINK_NAME).unlink(missing_ok=True)

@@ -16,7 +16,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def mount(source: str, target: Path, kind: str, flags: int = 0, options: str = "") -> None:
-    """Setuid bits and device nodes never work on what this mounts."""
+    """Always mounts with nosuid and nodev."""
     names = (os.fsencode(text) for text in (source, target, kind))
     if _libc.mount(*names, ctypes.c_ulong(flags | MS_NOSUID | MS_NODEV), os.fsencode(options)):
         code = ctypes.get_errno()
@@ -24,7 +24,7 @@ def mount(source: str, target: Path, kind: str, flags: int = 0, options: str = "
 
 
 def unmount(target: Path) -> None:
-    """Does nothing where nothing is mounted."""
+    """Does nothing if nothing is mounted there."""
     if not target.exists():
         return
     while _libc.umount2(os.fsencode(target), _MNT_DETACH | _UMOUNT_NOFOLLOW) == 0:
@@ -44,9 +44,9 @@ def is_subvolume(path: Path) -> bool:
 
 
 async def remove_tree(path: Path) -> None:
-    """Removes a folder or a subvolume whose contents are not to be trusted."""
+    """Removes a folder or subvolume, whatever a task or an image has put in it."""
     if is_subvolume(path):
-        # A task can make subvolumes of its own, which only `rm` gets rid of.
+        # `btrfs subvolume delete` fails if the task has created subvolumes inside, but `rm` works.
         try:
             await run_tool("btrfs", "subvolume", "delete", path)
         except ToolError:

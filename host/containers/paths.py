@@ -1,4 +1,4 @@
-"""Paths and users as a container will see them, found without following a link onto the host."""
+"""Resolves paths and users as a container sees them, without following links out onto the host."""
 
 import os
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class View:
         return any(resolved.is_relative_to(target) for target, _ in self.mounts)
 
     def resolve(self, path: str | PurePosixPath) -> PurePosixPath:
-        """Without links and `..`. Refuses the kernel's folders, where a mount is a way out."""
+        """Resolves links and `..`. Refuses /proc, /sys and /dev, where a mount allows an escape."""
         done, links = ROOT, 0
         rest = str(path).split("/")[::-1]
         while rest:

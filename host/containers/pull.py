@@ -18,7 +18,8 @@ _LONGEST_PULL = 3600
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm"}
 ARCHITECTURE = _ARCHITECTURES.get(platform.machine(), platform.machine())
 
-# What the tools print, what it means, and whether it will happen again. The first match counts.
+# Each row has a pattern in a tool's error, its meaning, and whether the error is permanent. The
+# first row that matches is used.
 _CAUSES = [
     ("no space left|quota exceeded", "this host's disk is full", False),
     ("toomanyrequests|too many requests", "the registry limits this host's requests", False),
@@ -36,7 +37,7 @@ _CAUSES = [
 
 
 class ImageConfig(Message):
-    """How the image asks to be run."""
+    """The image's defaults for running it."""
 
     user: str | None = Field(default=None, alias="User")
     env: list[str] | None = Field(default=None, alias="Env")
@@ -71,7 +72,7 @@ class _Manifest(Message):
 
 
 class Pull:
-    """Works in `scratch`, and leaves `rootfs` there."""
+    """Downloads into the folder `scratch`, and unpacks the image into `scratch/rootfs`."""
 
     def __init__(self, reference: Reference, scratch: Path, settings: ContainerSettings) -> None:
         self._reference = reference
@@ -81,7 +82,7 @@ class Pull:
         self._digest = ""
 
     async def resolve(self) -> str:
-        """The digest that the name stands for now."""
+        """Returns the digest that the image's tag points to now."""
         return _digest_of(await self._inspect(str(self._reference)))
 
     async def measure(self, digest: str) -> int:
@@ -96,11 +97,11 @@ class Pull:
             raise BadImage("its manifest is neither OCI nor Docker's version 2: push it again")
         layers = manifest.layers or []
         if any(part.urls for part in (manifest.config, *layers)):
-            raise BadImage("it has layers that are to be fetched from other addresses")
+            raise BadImage("it has foreign layers, which would have to be fetched from other URLs")
         return sum(max(layer.size, 0) for layer in layers)
 
     async def unpack(self) -> ImageConfig:
-        # umoci reads only gzip reliably. Layers that come that way are copied as they are.
+        # umoci reads only gzip reliably, so convert other layers. gzip layers are copied unchanged.
         packing = ["--dest-compress-format=gzip", "--dest-compress-level=1"]
         options = ["--quiet", "--remove-signatures", *packing, *self._access("src-")]
         await self._skopeo(
@@ -122,7 +123,7 @@ class Pull:
         return image.config or ImageConfig()
 
     async def _select(self, digest: str) -> _Manifest:
-        """From here on the source is exactly `digest`, whatever becomes of the tag."""
+        """Pins the source to `digest`, so that moving the tag no longer affects this pull."""
         self._digest = digest
         if self._reference.transport == "docker":
             self._source = f"docker://{self._reference.location}@{digest}"
@@ -140,7 +141,7 @@ class Pull:
             raise BadImage("its manifest is corrupt") from None
 
     def _layout_of(self, digest: str) -> str:
-        """skopeo cannot address a layout by digest, so this makes one with a single entry."""
+        """skopeo cannot read an OCI layout by digest, so this creates a layout with one entry."""
         blobs = Path(self._reference.location, "blobs")
         blob = blobs / digest.replace(":", "/")
         if not blob.is_file():

@@ -1,4 +1,4 @@
-"""What a job's `image` names, and whether this host may read it."""
+"""Parses a job's `image`, and checks that this host may read it."""
 
 import ipaddress
 import os
@@ -17,11 +17,11 @@ _NAME = re.compile(rf"(?P<name>(?:{_HOST}/)?{_PART}(?:/{_PART})*)(?::(?P<tag>\w[
 
 
 class ImageError(SetupError):
-    """Trying again may help."""
+    """A fetch failed, and a retry may succeed."""
 
 
 class BadImage(ImageError):
-    """Trying again cannot help."""
+    """A fetch failed, and a retry would fail too."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Reference:
     plain_http: bool = False
 
     def __str__(self) -> str:
-        """As skopeo takes it."""
+        """Returns the reference in skopeo's syntax."""
         separator = "://" if self.transport == "docker" else ":"
         return f"{self.transport}{separator}{self.location}{self.tag and ':'}{self.tag}"
 
@@ -78,7 +78,7 @@ def _allowed_path(path: str, settings: ContainerSettings) -> str:
         raise BadImage("the path of a local image must be absolute: it is read on each host")
     real = Path(os.path.realpath(path))
     allowed = any(real.is_relative_to(folder.resolve()) for folder in settings.image_folders)
-    # skopeo would cut the path at a colon, and read another one than was checked.
+    # skopeo cuts a path at a colon, so it would read a different path from the one checked here.
     if not (allowed or settings.dev) or ":" in str(real):
         raise BadImage("it is outside the folders in which this host's operator allows images")
     return str(real)

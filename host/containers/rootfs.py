@@ -11,7 +11,7 @@ from ...schemas.units import MIB
 from .mounts import MS_BIND, MS_REMOUNT, is_subvolume, mount, remove_tree, unmount
 from .tools import ToolError, run_tool
 
-# A new snapshot is charged for a few blocks of its own.
+# Even a new snapshot uses a few blocks of its quota.
 _SMALLEST_QUOTA = MIB
 
 
@@ -22,7 +22,7 @@ class RootFilesystem:
         self._overlay = folder / "overlay"
 
     async def make(self, image: Path, quota: int) -> None:
-        """Replaces whatever was there. `quota` is for what the task writes; 0 is no limit."""
+        """Replaces any earlier root. `quota` limits what the task writes, and 0 means no limit."""
         await self.remove()
         self.path.mkdir()
         if is_subvolume(image):
@@ -35,7 +35,7 @@ class RootFilesystem:
         if is_subvolume(self._snapshot):
             group = await run_tool("btrfs", "inspect-internal", "rootid", self._snapshot)
             await remove_tree(self._snapshot)
-            # Older kernels keep the quota group for ever. Newer ones drop it, and refuse this.
+            # Older kernels never remove the quota group. Newer ones do, and then this fails.
             with contextlib.suppress(ToolError):
                 await run_tool("btrfs", "qgroup", "destroy", f"0/{int(group)}", self.path.parent)
         await remove_tree(self._overlay)

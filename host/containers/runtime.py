@@ -14,14 +14,14 @@ from pathlib import Path
 
 from ..driver import Exit, SetupError, TaskFolders
 from . import cgroups
-from .tools import ToolError, complaint, run_tool, tool_environment
+from .tools import ToolError, last_error_line, run_tool, tool_environment
 
 _START_SECONDS = 120
-# How long conmon gets to write down the exit of a container that has been killed.
+# How long conmon may take to record the exit of a killed container.
 _MONITOR_SECONDS = 10
 _KILLED = 128 + signal.SIGKILL
-# runc passes SIGTERM to the command alone. This ends its whole process group, or health checks that
-# hang would pile up inside the task. $0 is the file in which runc notes the command's process id.
+# runc forwards SIGTERM only to the command itself. This script kills the command's process group,
+# so that hung health checks do not pile up. $0 is the file to which runc writes the command's pid.
 _EXEC_SCRIPT = """
 trap 'sleep 0.2; read -r pid <"$0"; kill -s KILL -- "-$pid"; rm -f "$0"; exit 143' TERM
 exec 3<&0
@@ -37,28 +37,28 @@ class Container:
     def __init__(self, folders: TaskFolders) -> None:
         self.id = folders.id
         self.folder = folders.root.resolve() / "container"
-        # A tmpfs. It keeps secrets off the disk, and takes stale process ids away at a reboot.
-        self.memory = self.folder / "memory"
-        self.handle_file = self.memory / "handle.json"
+        # A tmpfs keeps secrets off the disk, and a reboot clears the stale pids in it.
+        self.tmpfs = self.folder / "memory"
+        self.handle_file = self.tmpfs / "handle.json"
         self._log = folders.log_file.resolve()
-        self._state = self.memory / "runc"
+        self._state = self.tmpfs / "runc"
         self._exits = self.folder / "exits"
-        self._monitor_pid = self.memory / "conmon.pid"
+        self._monitor_pid = self.tmpfs / "conmon.pid"
 
     def runc(self, *arguments: str) -> list[str]:
-        # Errors still go to the standard error. Warnings would end up in the task's log.
+        # Discard runc's warnings, which would end up in the task's log. Errors still go to stderr.
         options = [f"--root={self._state}", "--log=/dev/null"]
         if cgroups.systemd_runs():
             options.append("--systemd-cgroup")
         return [shutil.which("runc") or "runc", *options, *arguments]
 
     def exec_line(self, command: Sequence[str]) -> list[str]:
-        note = self.memory / f"exec-{secrets.token_hex(8)}.pid"
-        runc = self.runc("exec", f"--pid-file={note}", "--", self.id, *command)
-        return ["/bin/sh", "-c", _EXEC_SCRIPT, str(note), *runc]
+        pid_file = self.tmpfs / f"exec-{secrets.token_hex(8)}.pid"
+        runc = self.runc("exec", f"--pid-file={pid_file}", "--", self.id, *command)
+        return ["/bin/sh", "-c", _EXEC_SCRIPT, str(pid_file), *runc]
 
     async def create(self, log_limit: int) -> int:
-        """Sets the container up, short of running its command. Returns its first process."""
+        """Creates the container without running its command. Returns the pid of its process 1."""
         self._exits.mkdir(exist_ok=True)
         (self._exits / self.id).unlink(missing_ok=True)
         ours, theirs = socket.socketpair()
@@ -66,8 +66,8 @@ class Container:
             with theirs:
                 process = await asyncio.create_subprocess_exec(
                     *self._monitor_command(log_limit),
-                    cwd=self.memory,
-                    umask=0o022,  # For the folders that runc makes on the way to a mount.
+                    cwd=self.tmpfs,
+                    umask=0o022,  # Applies to the parent folders that runc creates for mounts.
                     env=tool_environment() | {"_OCI_SYNCPIPE": str(theirs.fileno())},
                     pass_fds=[theirs.fileno()],
                     stdin=asyncio.subprocess.DEVNULL,
@@ -81,13 +81,15 @@ class Container:
                     _, errors = await process.communicate()
                     answer = await asyncio.get_running_loop().sock_recv(ours, 65536)
             except TimeoutError:
-                raise SetupError(f"runc made no container in {_START_SECONDS} s") from None
+                raise SetupError(
+                    f"runc did not create the container within {_START_SECONDS} s"
+                ) from None
         try:
             report = json.loads(answer.decode(errors="replace"), strict=False)
         except ValueError:
             report = {}
         if report.get("pid", -1) <= 0:
-            reason = complaint(report.get("message", "").encode() or errors) or "runc failed"
+            reason = last_error_line(report.get("message", "").encode() or errors) or "runc failed"
             raise SetupError(f"cannot start the container: {reason}")
         return int(report["pid"])
 
@@ -95,7 +97,7 @@ class Container:
         await run_tool(*self.runc("start", self.id))
 
     def monitor(self) -> int | None:
-        """conmon's process id, while it lives."""
+        """Returns conmon's pid, or None if it is not running."""
         try:
             pid = int(self._monitor_pid.read_text())
             arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
@@ -104,22 +106,22 @@ class Container:
         return pid if f"--cid={self.id}".encode() in arguments else None
 
     def exit(self, memory_cgroup: Path) -> Exit:
-        """How the last run ended. Ask before `destroy`, which removes the evidence."""
-        # The copy in memory is there even if the disk is full, and the other after a reboot.
-        for file in (self.memory / "exit", self._exits / self.id):
+        """Returns how the last run ended. Call it before `destroy`, which removes the cgroups."""
+        # The file on the tmpfs survives a full disk, and the file on the disk survives a reboot.
+        for file in (self.tmpfs / "exit", self._exits / self.id):
             with contextlib.suppress(OSError, ValueError):
                 code = int(file.read_text())
-                return Exit(code, code == _KILLED and self._ran_out(memory_cgroup))
+                return Exit(code, code == _KILLED and self._was_oom_killed(memory_cgroup))
         return Exit(None)
 
-    def _ran_out(self, memory_cgroup: Path) -> bool:
-        marker = self.memory / "oom"
+    def _was_oom_killed(self, memory_cgroup: Path) -> bool:
+        marker = self.tmpfs / "oom"
         if any(map(cgroups.oom_kills, (memory_cgroup, cgroups.own_slice(self.id)))):
             marker.touch()
         return marker.exists()
 
     async def destroy(self) -> None:
-        """Ends every process, and removes the cgroups. Covers a start that is still under way."""
+        """Kills every process and removes the cgroups, even if the container is still starting."""
         deadline = time.monotonic() + _MONITOR_SECONDS
         while True:
             monitor = self.monitor()
@@ -132,7 +134,7 @@ class Container:
             elif monitor is None:
                 break
             elif time.monotonic() > deadline:
-                # With the runc that it may still be waiting for.
+                # Kill conmon's process group, which includes any runc that it is waiting for.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(os.getpgid(monitor), signal.SIGKILL)
             else:
@@ -149,10 +151,10 @@ class Container:
             f"--name={self.id}",
             f"--runtime={runc}",
             *(f"--runtime-arg={option}" for option in options),
-            f"--bundle={self.memory}",
-            f"--container-pidfile={self.memory / 'container.pid'}",
+            f"--bundle={self.tmpfs}",
+            f"--container-pidfile={self.tmpfs / 'container.pid'}",
             f"--conmon-pidfile={self._monitor_pid}",
-            f"--persist-dir={self.memory}",
+            f"--persist-dir={self.tmpfs}",
             f"--exit-dir={self._exits}",
             f"--log-path=k8s-file:{self._log}",
             f"--log-size-max={log_limit}",
@@ -161,7 +163,7 @@ class Container:
         ]
         if not cgroups.systemd_runs():
             return command
-        # Out of the agent's unit, all of whose processes systemd ends when it restarts.
+        # Run conmon in its own scope, or systemd would kill it when the agent's unit restarts.
         unit = f"--unit=opentwine-monitor-{self.id}-{secrets.token_hex(3)}"
         scope = ["--scope", "--quiet", "--collect", f"--slice={cgroups.SLICE}", unit]
         return ["systemd-run", *scope, *command]

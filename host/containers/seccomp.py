@@ -50,7 +50,7 @@ _SIGNALS = """
     rt_sigreturn rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo sigaltstack signalfd signalfd4
     tgkill tkill
 """
-# Without CAP_SYS_TIME, adjtimex only reads.
+# adjtimex is safe to allow, because it can only read without CAP_SYS_TIME.
 _TIME = """
     adjtimex alarm clock_adjtime clock_getres clock_gettime clock_nanosleep getitimer gettimeofday
     nanosleep setitimer time timer_create timer_delete timer_getoverrun timer_gettime timer_settime
@@ -64,7 +64,7 @@ _MESSAGES = """
 """
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
-# Linux, with or without address randomisation, and the query for the present one.
+# Plain Linux, Linux without address randomisation, and the query for the current personality.
 _PERSONALITIES = (0, 0x40000, 0xFFFFFFFF)
 
 

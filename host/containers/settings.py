@@ -1,4 +1,4 @@
-"""What a host's operator decides about containers."""
+"""The container settings that a host's operator chooses."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +10,16 @@ class ContainerSettings:
     auth_file: Path | None = None
     # `HOST` or `HOST:PORT` of registries that may be reached without TLS, besides loopback.
     insecure_registries: tuple[str, ...] = ()
-    # Where `oci:` and `docker-archive:` images may lie.
+    # The folders from which `oci:` and `docker-archive:` images may be read.
     image_folders: tuple[Path, ...] = ()
-    # Local images may lie anywhere, and GPUs need not exist.
+    # On a dev host, local images may be in any folder, and GPUs need not exist.
     dev: bool = False
-    # The agent's folder, its token and the like. No host mount shows them.
+    # Paths that are hidden in host mounts, such as the agent's folder and its token.
     protected: tuple[Path, ...] = ()
     # Bytes that images must leave free. Default: 5% of the disk, and at most 2 GiB.
     keep_free: int | None = None
     # An unused image is removed after this many seconds, or sooner if the disk is filling up.
     max_image_age: float = 7 * 86400.0
-    # No image is removed this soon after a fetch or a use: a rollout may be about to start it.
+    # An image is kept at least this long after a fetch or a use, as a rollout may be about to start
+    # it.
     min_image_age: float = 1800.0

@@ -1,4 +1,4 @@
-"""Running the container tools."""
+"""Runs the container tools: runc, skopeo, umoci and btrfs."""
 
 import asyncio
 import contextlib
@@ -13,19 +13,19 @@ class ToolError(SetupError):
 
 
 def tool_environment() -> dict[str, str]:
-    """The agent's own, for proxies and certificates, less its token and its line to systemd."""
+    """Passes on the agent's proxy and other variables, but not its token or systemd's sockets."""
     private = ("TW_", "NOTIFY_SOCKET", "LISTEN_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(private)}
     return kept | {"LC_ALL": "C"}
 
 
 async def run_tool(*argv: str | Path, cwd: Path | None = None, timeout: float = 120) -> bytes:
-    """Returns the standard output. The tool does not outlive a time-out or a cancellation."""
+    """Returns the standard output. Kills the tool on a timeout or a cancellation."""
     try:
         process = await asyncio.create_subprocess_exec(
             *argv,
             cwd=cwd,
-            umask=0o022,  # Folders that an image's layers only imply get their mode from it.
+            umask=0o022,  # Applies to parent folders that an image's layers do not list.
             env=tool_environment(),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
@@ -44,12 +44,12 @@ async def run_tool(*argv: str | Path, cwd: Path | None = None, timeout: float = 
                 process.kill()
             await process.wait()
     if process.returncode:
-        raise ToolError(complaint(errors) or f"{argv[0]} exited with {process.returncode}")
+        raise ToolError(last_error_line(errors) or f"{argv[0]} exited with {process.returncode}")
     return output
 
 
-def complaint(errors: bytes) -> str:
-    """The last line of a tool's errors, without the logging library's wrapping."""
+def last_error_line(errors: bytes) -> str:
+    """Returns the last line of a tool's errors, without the fields that its logger adds."""
     lines = errors.decode(errors="replace").strip().splitlines()
     last = lines[-1].strip(" ⨯") if lines else ""  # noqa: RUF001
     if ' msg="' in last:

@@ -1,4 +1,4 @@
-"""The kernel's command line, which only a reboot changes."""
+"""Reads the kernel's command line, and changes it by rebooting."""
 
 import os
 import uuid
@@ -9,7 +9,7 @@ from .commands import failure, run
 
 
 class Boot:
-    """The operator's command puts the arguments into the boot loader, and reboots."""
+    """Runs the operator's command, which writes the arguments to the boot loader and reboots."""
 
     def __init__(self, root: Path, command: Sequence[str]) -> None:
         self._root = root
@@ -29,27 +29,29 @@ class Boot:
         env = {name: value for name, value in os.environ.items() if not name.startswith("TW_")}
         env |= {"TW_KERNEL_ARGS": " ".join(arguments), "TW_OLD_KERNEL_ARGS": " ".join(instead_of)}
         done = run(*self._command, env=env, check=False)
-        # Death by a signal is the shutdown itself.
+        # If a signal killed the command, that was the shutdown and not a failure.
         if done.returncode > 0:
             raise failure(done)
 
 
 class SimulatedBoot(Boot):
-    """Rewrites the private copy's command line and boot id. It runs nothing."""
+    """Simulates a reboot by rewriting the command line and boot id in the private copy."""
 
     def __init__(self, root: Path) -> None:
         super().__init__(root, ())
         if not (root / "proc/cmdline").exists():
-            self._come_up(["ro", "quiet"])
+            self._boot_with(["ro", "quiet"])
 
     @property
     def possible(self) -> bool:
         return True
 
     def reboot(self, arguments: list[str], instead_of: list[str]) -> None:
-        self._come_up([*(word for word in self.arguments() if word not in instead_of), *arguments])
+        self._boot_with(
+            [*(word for word in self.arguments() if word not in instead_of), *arguments]
+        )
 
-    def _come_up(self, arguments: list[str]) -> None:
+    def _boot_with(self, arguments: list[str]) -> None:
         boot_id = self._root / "proc/sys/kernel/random/boot_id"
         boot_id.parent.mkdir(parents=True, exist_ok=True)
         boot_id.write_text(f"{uuid.uuid4()}\n")

@@ -1,4 +1,4 @@
-"""Running the tools that change a host."""
+"""Runs the programs that a profile switch needs, such as mkfs and the reboot command."""
 
 import subprocess
 from pathlib import Path
@@ -31,5 +31,5 @@ def run(
 
 
 def failure(done: subprocess.CompletedProcess[str]) -> ProfileError:
-    said = " ".join(done.stderr.split())[-500:]
-    return ProfileError(f"{done.args[0]} exited with {done.returncode}{said and ': '}{said}")
+    errors = " ".join(done.stderr.split())[-500:]
+    return ProfileError(f"{done.args[0]} exited with {done.returncode}{errors and ': '}{errors}")

@@ -14,13 +14,13 @@ _NOTHING_FOUND = 2
 
 class DataDisk(Protocol):
     def mount(self) -> None:
-        """Puts the filesystem that is on the device, if any, under the volumes' folder."""
+        """Mounts the device at the volumes' folder, if the device has a filesystem."""
 
     def kind(self) -> str | None:
-        """The filesystem that volumes are on now."""
+        """Returns the type of the filesystem that the volumes are on now."""
 
     def check(self, kind: str) -> None:
-        """Raises unless `format` may go ahead."""
+        """Raises `ProfileError` if `format` would be refused."""
 
     def format(self, kind: str) -> None: ...
 
@@ -35,10 +35,10 @@ class Device:
     def mount(self) -> None:
         if self._is_mounted() or (found := self._signature()) not in _FORCE:
             return
-        _refuse_if_holding(self._volumes, f"mount {self._device} over {self._volumes}")
+        _require_no_volumes(self._volumes, f"mount {self._device} over {self._volumes}")
         self._volumes.mkdir(parents=True, exist_ok=True)
         mode = self._volumes.stat().st_mode
-        # Should the device ever be missing, no task can start on an empty folder in its stead.
+        # Make the mount point immutable, so no task gets an empty volume if the device is missing.
         run("chattr", "+i", self._volumes, check=False)
         run("mount", "-t", found, "-o", "nosuid,nodev", self._device, self._volumes)
         self._volumes.chmod(mode & 0o777)
@@ -50,9 +50,9 @@ class Device:
         if not shutil.which(f"mkfs.{kind}"):
             raise ProfileError(f"mkfs.{kind} is not installed")
         if (found := self._signature()) and found not in _FORCE:
-            raise ProfileError(f"{self._device} holds {found}: wipe it if the agent may have it")
+            raise ProfileError(f"{self._device} holds {found}: wipe it to let the agent use it")
         self.mount()
-        _refuse_if_holding(self._volumes, f"change the filesystem to {kind}")
+        _require_no_volumes(self._volumes, f"change the filesystem to {kind}")
 
     def format(self, kind: str) -> None:
         self.check(kind)
@@ -77,7 +77,7 @@ class Device:
         return True
 
     def _signature(self) -> str:
-        """Empty only for a device that is certainly blank."""
+        """Returns what the device contains, or "" if it is certainly blank."""
         if not self._device.is_block_device():
             raise ProfileError(f"the data device {self._device} is not a block device")
         probe = run("blkid", "--probe", "--output", "export", self._device, check=False)
@@ -90,7 +90,7 @@ class Device:
 
 
 class NoDevice:
-    """A profile's filesystem holds only if volumes are on that kind already."""
+    """Without a data device, the volumes must already be on the profile's type of filesystem."""
 
     def __init__(self, volumes: Path) -> None:
         self._volumes = volumes
@@ -110,27 +110,27 @@ class NoDevice:
 
 
 class SimulatedDevice:
-    """Only notes the kind, under the same rule about volumes."""
+    """Records the filesystem type in a file. Like `Device`, it refuses while volumes exist."""
 
-    def __init__(self, note: Path, volumes: Path) -> None:
-        self._note = note
+    def __init__(self, file: Path, volumes: Path) -> None:
+        self._file = file
         self._volumes = volumes
 
     def mount(self) -> None:
         pass
 
     def kind(self) -> str | None:
-        return self._note.read_text().strip() if self._note.exists() else None
+        return self._file.read_text().strip() if self._file.exists() else None
 
     def check(self, kind: str) -> None:
-        _refuse_if_holding(self._volumes, f"change the filesystem to {kind}")
+        _require_no_volumes(self._volumes, f"change the filesystem to {kind}")
 
     def format(self, kind: str) -> None:
         self.check(kind)
-        self._note.write_text(f"{kind}\n")
+        self._file.write_text(f"{kind}\n")
 
 
-def _refuse_if_holding(volumes: Path, action: str) -> None:
+def _require_no_volumes(volumes: Path, action: str) -> None:
     for entry in volumes.iterdir() if volumes.exists() else ():
         if entry.name != "lost+found" or any(entry.iterdir()):
             raise ProfileError(f"cannot {action} while it holds a volume ({entry.name})")

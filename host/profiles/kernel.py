@@ -1,4 +1,4 @@
-"""The files under /proc/sys and /sys: the machine's own, or a private copy."""
+"""Reads and writes the files under /proc/sys and /sys, or a private copy of them."""
 
 import errno
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 CPU = "sys/devices/system/cpu"
 ONLY_IN_THE_FIRST_NAMESPACE = Path("/proc/sys/net/core/netdev_max_backlog")
-_MADE_UP_CPUFREQ = {
+_SIMULATED_CPUFREQ = {
     "boost": "1",
     "policy0/affected_cpus": "0",
     "policy0/scaling_governor": "schedutil",
@@ -17,7 +17,7 @@ _INTEGER = re.compile(r"-?(0x[0-9a-f]+|[0-9]+)")
 
 
 class ProfileError(Exception):
-    """What did not hold, in a sentence."""
+    """A profile cannot be applied. The text says which setting failed and why."""
 
 
 class Kernel:
@@ -28,7 +28,7 @@ class Kernel:
         self.memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def read(self, path: str) -> str:
-        """Of a choice such as `always [madvise] never`, the chosen word."""
+        """For a choice such as `always [madvise] never`, returns the selected word."""
         text = " ".join(self._file(path).read_text().split())
         chosen = re.search(r"\[(\S+)\]", text) if path.startswith("sys/") else None
         return chosen[1] if chosen else text
@@ -53,8 +53,8 @@ class Kernel:
 class PrivateKernel(Kernel):
     """Copies each file from the machine when it is first used, and never writes to the machine.
 
-    It refuses what the kernel plainly would: unknown and read-only settings, text for a number,
-    and a choice that is not on offer.
+    Like the kernel, it refuses unknown and read-only settings, text in place of a number, and a
+    choice that is not listed.
     """
 
     def __init__(self, root: Path, memory: int | None = None) -> None:
@@ -65,7 +65,7 @@ class PrivateKernel(Kernel):
         policies = machine.find(f"{CPU}/cpufreq/policy*/scaling_governor")
         for path in policies:
             self._file(path)
-        for name, value in _MADE_UP_CPUFREQ.items():
+        for name, value in _SIMULATED_CPUFREQ.items():
             if name == "boost" or not policies:
                 self._seed(f"{CPU}/cpufreq/{name}", f"{value}\n")
 
@@ -122,5 +122,5 @@ class NamespaceKernel(PrivateKernel):
 
     @staticmethod
     def _is_real(path: str) -> bool:
-        # Some of connection tracking's settings show in every namespace but act on the machine.
+        # Some connection tracking settings appear in every namespace but affect the whole machine.
         return path.startswith("proc/sys/net/") and "/nf_" not in path

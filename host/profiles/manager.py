@@ -12,12 +12,13 @@ from .data_disk import DataDisk, Device, NoDevice, SimulatedDevice
 from .kernel import Kernel, NamespaceKernel, PrivateKernel
 from .switch import Switch
 
-# real: changes the machine. private: changes a copy under `root`, simulating reboots and formats.
-# namespace: as private, but `net.*` is set in the network namespace that the agent runs in.
+# real: changes the machine.
+# private: changes a copy under `root`, and simulates reboots and formats.
+# namespace: like private, but really sets `net.*` in the agent's network namespace.
 Mode = Literal["real", "private", "namespace"]
 
-# A switch that takes longer goes on in the background, and is answered with `working`.
-_PATIENCE_SECONDS = 5.0
+# After this long, `apply` returns `working` and the switch continues in the background.
+_REPLY_SECONDS = 5.0
 
 
 class ProfileManager:
@@ -36,9 +37,9 @@ class ProfileManager:
         memory: int | None = None,
         clear: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`root` holds proc/ and sys/: by default `/` if real, and else `folder/root`.
+        """`root` contains proc/ and sys/. It defaults to `/` in real mode, else `folder/root`.
 
-        `memory` is what a private host claims to have. `clear` removes earlier users' leftovers.
+        `memory` is a private host's memory size. `clear` deletes earlier entitlements' data.
         """
         folder.mkdir(parents=True, exist_ok=True)
         self.private = mode != "real"
@@ -63,19 +64,19 @@ class ProfileManager:
             self._steps[key] = asyncio.create_task(self._apply(request))
             self._steps[key].add_done_callback(lambda _: self._steps.pop(key))
         step = self._steps[key]
-        await asyncio.wait([step], timeout=_PATIENCE_SECONDS)
+        await asyncio.wait([step], timeout=_REPLY_SECONDS)
         try:
             return step.result() if step.done() else self._outcome("working")
         except OSError as error:
             return self._outcome("working", f"cannot record the switch: {describe(error)}")
 
     async def maintain(self) -> str | None:
-        """Carries on a switch that a reboot cut short, and undoes drift. Returns what it cannot."""
+        """Resumes a switch after a reboot, and undoes drift. Returns any drift that remains."""
         async with self._lock:
             await self._advance()
             if not self._switch.state.settled:
                 return None
-            fault = await asyncio.to_thread(self._switch.mend)
+            fault = await asyncio.to_thread(self._switch.undo_drift)
             return fault[:2000] if fault else None
 
     async def _apply(self, request: ApplyProfile) -> ProfileOutcome:
@@ -89,7 +90,7 @@ class ProfileManager:
             await self._advance()
             if not state.settled:
                 return self._outcome("working", "waiting for the host to reboot")
-            fault = state.failure or await asyncio.to_thread(self._switch.mend)
+            fault = state.failure or await asyncio.to_thread(self._switch.undo_drift)
             return self._outcome("failed", fault) if fault else self._outcome("verified")
 
     async def _advance(self) -> None:
@@ -100,7 +101,7 @@ class ProfileManager:
             if request and request.clear and self._clear:
                 await self._clear()
         except Exception as error:
-            reason = f"cannot remove what earlier users left: {error}"
+            reason = f"cannot remove earlier entitlements' logs and images: {error}"
             await asyncio.to_thread(self._switch.fail, reason)
             await asyncio.to_thread(self._switch.advance)
         else:

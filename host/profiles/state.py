@@ -1,4 +1,4 @@
-"""What the agent keeps on disk about its profile. Each change is saved before it is made."""
+"""What the agent saves about its profile. Each change is saved before it is made."""
 
 from pydantic import Field
 
@@ -11,19 +11,19 @@ class Reboot(Message):
     generation: int
     from_boot: str
     asked_at: float
-    # Arguments that an earlier profile added, and that must be gone after the boot.
+    # Arguments that an earlier profile added, which must be gone after the reboot.
     dropped: list[str]
 
 
 class ProfileState(Message):
-    # The newest request, and whether all that can be done about it has been.
+    # The newest request, and whether it is finished: either applied or rolled back.
     request: ApplyProfile | None = None
     settled: bool = True
-    # Why it failed. While it is not settled, the host is going back to `applied`.
+    # Why the request failed. Until `settled` is set, the host is rolling back to `applied`.
     failure: str | None = None
     # The last profile that was verified.
     applied: ProfileSpec | None = None
-    # Kernel files that a profile has changed, and their values before any did.
+    # The original value of each kernel file that a profile has changed.
     originals: dict[str, str] = Field(default_factory=dict)
     # What the boot loader was last told to add to the host's own arguments.
     kernel_args: list[str] = Field(default_factory=list)

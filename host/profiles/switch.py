@@ -1,4 +1,4 @@
-"""Takes a host from one profile to another, and back if that fails. Every call blocks."""
+"""Switches a host to another profile, and rolls back if that fails. Every call blocks."""
 
 import time
 from pathlib import Path
@@ -9,14 +9,14 @@ from ..folder import write_atomically
 from .boot import Boot
 from .data_disk import DataDisk
 from .kernel import Kernel, ProfileError
-from .knobs import PARTNERS, Knob, knobs_of, sysctl_knobs, turn
+from .settings import PARTNERS, Setting, settings_of, sysctl_settings, write_settings
 from .state import ProfileState, Reboot
 
-_FAULTS = (ProfileError, OSError, ValueError)
+_ERRORS = (ProfileError, OSError, ValueError)
 
 
 class Switch:
-    """A request reboots the host at most twice: once to go forward, and once to go back."""
+    """A request reboots the host at most twice: once to apply, and once to roll back."""
 
     def __init__(
         self, file: Path, kernel: Kernel, boot: Boot, disk: DataDisk, reboot_timeout: float
@@ -35,18 +35,18 @@ class Switch:
         self._save()
 
     def advance(self) -> bool:
-        """Whether the request's profile holds now, and only waits for `finish`."""
+        """Takes the next steps. Returns True once the profile is applied and `finish` is due."""
         state = self.state
-        if self._unsaved:  # Nothing is done, or called verified, that a restart would forget.
+        if self._unsaved:  # Retry a failed save first, or a restart would forget the next steps.
             self._save()
         if state.settled or state.request is None:
             return False
         if state.failure is None:
             try:
-                return self._go_forward(state.request)
-            except _FAULTS as error:
+                return self._apply(state.request)
+            except _ERRORS as error:
                 self.fail(str(error))
-        self._go_back(state.request.generation)
+        self._roll_back(state.request.generation)
         return False
 
     def finish(self) -> None:
@@ -58,53 +58,57 @@ class Switch:
         self.state.failure = reason
         self._save()
 
-    def mend(self) -> str | None:
-        """Puts the applied profile back, short of a reboot or a format. Returns what is amiss."""
-        profile, faults = self.state.applied, []
-        for step in (self._disk.mount, lambda: self._set_knobs(profile), self._check_the_rest):
+    def undo_drift(self) -> str | None:
+        """Re-applies the profile without a reboot or a format. Returns what is still wrong."""
+        profile, errors = self.state.applied, []
+        for step in (
+            self._disk.mount,
+            lambda: self._apply_settings(profile),
+            self._check_arguments_and_filesystem,
+        ):
             try:
                 step()
-            except _FAULTS as error:
-                faults.append(str(error))
-        return "; ".join(faults) or None
+            except _ERRORS as error:
+                errors.append(str(error))
+        return "; ".join(errors) or None
 
-    def _check_the_rest(self) -> None:
+    def _check_arguments_and_filesystem(self) -> None:
         profile = self.state.applied
         if missing := self._missing(profile):
             raise ProfileError(f"the kernel was booted without {' '.join(missing)}")
         if profile and profile.filesystem and self._disk.kind() != profile.filesystem:
             raise ProfileError(f"volumes are not on {profile.filesystem}")
 
-    def _go_forward(self, request: ApplyProfile) -> bool:
+    def _apply(self, request: ApplyProfile) -> bool:
         profile = request.profile
         self._disk.mount()
         kind = profile.filesystem if profile else None
-        # What can be refused at once is, so that a slip of the pen costs no reboot.
+        # Check what can be checked first, so that a typo does not cost a reboot.
         if profile:
-            sysctl_knobs(profile, self._kernel)
+            sysctl_settings(profile, self._kernel)
         if kind and self._disk.kind() != kind:
             self._disk.check(kind)
         if not self._set_arguments(profile, request.generation):
             return False
-        self._set_knobs(profile)
-        # Last, as it alone cannot be undone.
+        self._apply_settings(profile)
+        # Format last, because it is the only step that cannot be undone.
         self._set_filesystem(kind)
         return True
 
-    def _go_back(self, generation: int) -> None:
-        state, faults = self.state, []
+    def _roll_back(self, generation: int) -> None:
+        state, errors = self.state, []
         try:
-            self._set_knobs(state.applied)
+            self._apply_settings(state.applied)
             self._set_filesystem(state.applied.filesystem if state.applied else None)
-        except _FAULTS as error:
-            faults.append(str(error))
+        except _ERRORS as error:
+            errors.append(str(error))
         try:
             if not self._set_arguments(state.applied, generation, repair=False):
                 return
-        except _FAULTS as error:
-            faults.append(str(error))
-        if faults:
-            state.failure = f"{state.failure}; going back failed too: {'; '.join(faults)}"
+        except _ERRORS as error:
+            errors.append(str(error))
+        if errors:
+            state.failure = f"{state.failure}; the rollback failed too: {'; '.join(errors)}"
         state.settled = True
         self._save()
 
@@ -114,20 +118,22 @@ class Switch:
             if self._disk.kind() != kind:
                 raise ProfileError(f"the data filesystem is not {kind} after the format")
 
-    def _set_knobs(self, profile: ProfileSpec | None) -> None:
+    def _apply_settings(self, profile: ProfileSpec | None) -> None:
         kernel, originals = self._kernel, self.state.originals
-        knobs = knobs_of(profile, kernel)
-        held = {knob.path for knob in knobs}
-        held |= {PARTNERS[path] for path in held if path in PARTNERS}
+        settings = settings_of(profile, kernel)
+        managed = {setting.path for setting in settings}
+        managed |= {PARTNERS[path] for path in managed if path in PARTNERS}
 
-        # A setting goes away with its network interface or its kernel module.
-        released = [path for path in originals if path not in held]
-        turn([Knob(f"/{at}", at, originals[at]) for at in released if kernel.exists(at)], kernel)
-        new = {path: kernel.read(path) for path in held if path not in originals}
+        # Skip settings that have disappeared with their network interface or kernel module.
+        released = [path for path in originals if path not in managed]
+        write_settings(
+            [Setting(f"/{at}", at, originals[at]) for at in released if kernel.exists(at)], kernel
+        )
+        new = {path: kernel.read(path) for path in managed if path not in originals}
         if new or released:
-            self.state.originals = {at: originals[at] for at in originals if at in held} | new
+            self.state.originals = {at: originals[at] for at in originals if at in managed} | new
             self._save()
-        turn(knobs, kernel)
+        write_settings(settings, kernel)
 
     def _missing(self, profile: ProfileSpec | None) -> list[str]:
         running = self._boot.arguments() if _arguments(profile) else []
@@ -136,14 +142,14 @@ class Switch:
     def _set_arguments(
         self, profile: ProfileSpec | None, generation: int, *, repair: bool = True
     ) -> bool:
-        """False while a reboot is under way."""
+        """Reboots if the kernel arguments must change. Returns False until the reboot is over."""
         state = self.state
         if state.reboot:
             reboot = state.reboot
             booted = self._boot.id() != reboot.from_boot
             if not booted and time.time() - reboot.asked_at < self._reboot_timeout:
                 return False
-            # Saved with the verdict, so that a crash in between cannot ask for another reboot.
+            # This is saved together with the outcome, so a crash cannot cause a second reboot.
             state.reboot = None
             if reboot.generation == generation:
                 self._check_boot(profile, reboot, booted)

@@ -1,4 +1,4 @@
-"""What only a machine of one's own can show. Run by scripts/test-guest, and nowhere else."""
+"""Tests that change a whole machine. Only scripts/test-guest runs them, in a qemu guest."""
 
 import asyncio
 import json

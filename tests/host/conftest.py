@@ -33,6 +33,6 @@ def agent(call_host, tmp_path_factory):
 
 @pytest.fixture
 def new_agent(call_host, tmp_path_factory):
-    """Makes agents, not yet started, that the test may break. Arguments are its variables."""
+    """Creates agents, not yet started, that the test may break. Keyword arguments set variables."""
     with _rig_factory(call_host, tmp_path_factory) as make:
         yield make

@@ -74,7 +74,7 @@ def test_without_a_server_tasks_restart_except_those_that_could_have_been_fenced
     agent.kill_agent()
     os.kill(starts(kept)[0], signal.SIGKILL)
     agent.start_agent()
-    wait_until(lambda: len(starts(kept)) == 2)  # A crash is not a boot.
+    wait_until(lambda: len(starts(kept)) == 2)  # An agent's crash does not count as a reboot.
 
     agent.cut_power()
     assert not is_alive(starts(free)[0])
@@ -109,7 +109,7 @@ def test_a_task_whose_record_is_lost_never_runs_twice(new_agent):
     assert not is_alive(old) and starts(same) == [kept]
 
 
-def test_the_agent_turns_to_the_next_server(new_agent):
+def test_the_agent_fails_over_to_the_next_server(new_agent):
     agent = new_agent()
     with contextlib.closing(StandInServer(agent.server.gateway_port)) as first:
         agent.env["TW_URL"] = f"{first.url}, {agent.server.url}/"
@@ -119,7 +119,7 @@ def test_the_agent_turns_to_the_next_server(new_agent):
     assert first.enrolments[0]["facts"]["cpu_milli"] == 1000 * len(os.sched_getaffinity(0))
 
 
-def test_the_agent_turns_to_the_next_gateway(new_agent, temporal, claims):
+def test_the_agent_fails_over_to_the_next_gateway(new_agent, temporal, claims):
     agent = new_agent(TW_TEMPORAL_ADDRESS=f"127.0.0.1:{claims.port()},{temporal.address}")
     agent.start_agent().run(SLEEP).until(healthy=True)
 
@@ -239,7 +239,7 @@ def test_the_process_driver_is_off_unless_it_is_turned_on(new_agent):
     assert "process" not in agent.server.enrolments[0]["drivers"]
 
 
-def test_a_folder_of_the_first_format_is_carried_on_from(new_agent):
+def test_a_folder_of_the_first_format_is_still_read(new_agent):
     agent = new_agent()
     shutil.copytree(Path(__file__).with_name("agent_folder_1"), agent.folder)
     agent.start_agent().task(SLEEP, job="store", generation=3).until(healthy=True, restarts=1)

@@ -1,4 +1,4 @@
-"""The agent's parts, each by itself."""
+"""Tests of single parts of the agent, without an agent process."""
 
 import asyncio
 import contextlib
@@ -73,7 +73,7 @@ def test_a_log_reads_back_exactly_however_it_was_cut_and_rotated(tmp_path, seed)
             assert drain(reader) == b"".join(expected[max(0, len(expected) - count) :])
 
 
-def test_old_logs_go_by_age_and_size_but_never_those_of_a_present_attempt(tmp_path):
+def test_old_logs_are_deleted_by_age_and_size_except_those_of_current_attempts(tmp_path):
     for name, days in {"live": 30, "new": 0, "older": 1, "oldest": 2, "ancient": 8}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / LOG_NAME).write_bytes(b"x" * 100_000)
@@ -138,7 +138,7 @@ async def test_a_process_that_has_been_given_a_dead_monitors_pid_is_left_alone(t
             other.kill()
 
 
-def test_a_port_is_in_use_while_it_listens_but_not_while_it_only_lingers(claims):
+def test_a_port_is_in_use_while_it_listens_but_not_with_only_closed_connections(claims):
     port = claims.port()
     launch = launch_of({"http": port})
     with socket.socket() as listener:

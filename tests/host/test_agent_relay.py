@@ -41,7 +41,7 @@ def test_exec_has_the_tasks_environment_and_returns_output_and_code(agent):
     assert "is not running" in task.ask("exec", command=["true"]).finish().error
 
 
-def test_a_command_ends_at_its_time_limit_or_when_its_asker_has_gone(agent):
+def test_a_command_ends_at_its_time_limit_or_when_its_client_disconnects(agent):
     task = agent.run(SLEEP)
     task.until(state="running")
     assert "within 200ms" in task.ask("exec", command=["sleep", "600"], timeout=0.2).finish().error

@@ -64,7 +64,7 @@ def test_a_crashed_service_starts_again_and_a_batch_task_does_not(agent):
     assert batch.start().read("runs") == "ran\n"
 
 
-def test_a_crash_takes_the_tasks_other_processes_with_it(agent):
+def test_a_crash_kills_the_tasks_other_processes(agent):
     task = agent.run("(setsid sleep 600 & echo $! > stray); exit 1", type="batch")
     task.until(state="exited", exit_code=1)
     assert not is_alive(int(task.read("stray")))
@@ -131,7 +131,7 @@ def test_a_newer_attempt_takes_over_the_port_and_the_volume(agent, claims):
     assert not starts.parent.parent.exists()
 
 
-def test_a_late_order_deletes_no_volume_that_is_in_use(agent):
+def test_a_late_command_deletes_no_volume_that_is_in_use(agent):
     task = agent.run(
         f"echo > ${{volumes.data}}/rows; echo > up; {SLEEP}", generation=5, volumes=VOLUME
     )

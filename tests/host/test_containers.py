@@ -101,7 +101,7 @@ async def test_the_agents_umask_does_not_lock_a_user_out(any_host, tmp_path):
     assert lines == ["ran"]
 
 
-async def test_what_cannot_start_says_why(host):
+async def test_a_container_that_cannot_start_says_why(host):
     for fields, reason in [
         ({"command": ["absent"]}, '"absent": executable file not found'),
         ({}, "no entrypoint"),
@@ -142,7 +142,7 @@ async def test_a_user_gets_a_capability_only_for_a_low_port(host):
     assert await host.output(script, user="app", ports={"a": 80}) == [f"{1 << 10:016x}"]
 
 
-async def test_running_out_of_memory_is_told_from_another_kill(host):
+async def test_running_out_of_memory_is_distinguished_from_other_kills(host):
     hog = host.plan("exec dd if=/dev/zero of=/dev/null bs=200M", resources={"memory": "32Mi"})
     assert await host.finish(hog) == Exit(137, out_of_memory=True)
 
@@ -267,13 +267,15 @@ async def test_a_crafted_image_cannot_reach_the_host(any_host, tmp_path):
         ([folder("a"), link("a/b", "/proc/self/fd"), link("data", "a/b/7")], "to the kernel"),
     ],
 )
-async def test_an_image_that_lays_a_trap_is_refused(entries, reason, host, tmp_path):
+async def test_an_image_with_unsafe_links_or_special_files_is_refused(
+    entries, reason, host, tmp_path
+):
     image = busybox_image(tmp_path / "image", *entries)
     with pytest.raises(SetupError, match=reason):
         await host.output("true", image=image, volumes={"data": {"path": "/data"}})
 
 
-async def test_a_link_left_in_a_volume_cannot_steer_a_mount(host):
+async def test_a_link_left_in_a_volume_cannot_redirect_a_mount(host):
     volumes = {"data": {"path": "/data"}}
     await host.output("ln -s /dev /data/inner", volumes=volumes)
     with pytest.raises(SetupError, match="belongs to the kernel"):
@@ -304,7 +306,7 @@ async def test_a_new_agent_adopts_a_task_and_stops_it(host):
     await host.driver.signal(plan, handle, signal.SIGTERM)
 
 
-async def test_a_command_that_is_given_up_leaves_no_process_in_the_task(host):
+async def test_a_cancelled_command_leaves_no_process_in_the_task(host):
     plan = host.plan(SERVICE)
     handle = await host.start(plan)
     stubborn = ["sh", "-c", "trap '' TERM; echo begun; sleep 555; true"]
@@ -418,7 +420,7 @@ async def test_redis_from_a_registry_keeps_its_data_across_images(any_host, tmp_
 async def test_only_assigned_gpus_are_passed(host, tmp_path, monkeypatch):
     machine = tmp_path / "machine"
     (machine / "dev").mkdir(parents=True)
-    # The cards' order on the bus is not that of their nodes, which here stand for /dev/zero.
+    # Bus order differs from node order here. Each node is really /dev/zero.
     for bus, minor in (("0000:3b:00.0", 1), ("0000:af:00.0", 0)):
         card = machine / "proc/driver/nvidia/gpus" / bus
         card.mkdir(parents=True)

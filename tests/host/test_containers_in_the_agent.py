@@ -18,7 +18,7 @@ def busybox(tmp_path_factory):
 
 
 def start_again(agent):
-    """Returns after two heartbeats, by when the dead agent's poll can swallow no question."""
+    """Waits for two heartbeats, so that the dead agent's open poll can no longer take a request."""
     beats = len(agent.server.heartbeats)
     agent.start_agent()
     wait_until(lambda: sum(bool(beat.get("usage")) for beat in agent.server.heartbeats[beats:]) > 1)
@@ -79,7 +79,7 @@ def test_a_dev_host_applies_a_profile_privately(agent):
     assert apply(generation=2)["state"] == "verified"
 
 
-def test_a_follower_repeats_nothing_before_the_agent_has_filed_a_part(tmp_path):
+def test_a_follower_repeats_nothing_before_the_agent_has_rotated_the_log(tmp_path):
     log = tmp_path / "output.log"
 
     def rotate_as_conmon_does(text):

@@ -85,7 +85,7 @@ def test_plain_http_is_only_for_loopback_and_listed_registries(name, plain_http)
 @pytest.mark.parametrize(
     "name", ["", "--help", "dir:/etc", "tarball:/a", "Redis", "a b", "a@sha256:12", "oci:here:v1"]
 )
-def test_what_is_no_image_name_is_refused(name):
+def test_a_malformed_image_name_is_refused(name):
     with pytest.raises(BadImage):
         parse_reference(name, ContainerSettings(dev=True))
 
@@ -206,7 +206,7 @@ async def test_a_refused_login_is_named_without_the_password(small, new_store, r
         assert "not-the-password" not in fetched.error
 
 
-async def test_a_registry_that_is_down_is_worth_another_try(store, tmp_path):
+async def test_a_registry_that_is_down_is_a_temporary_error(store, tmp_path):
     with Registry(tmp_path / "gone") as gone:
         pass
     fetched = await fetch(store, f"{gone.address}/web:v1")
@@ -259,8 +259,8 @@ async def test_garbage_collection_spares_what_is_used_or_fresh(small, new_store,
     store = new_store(min_image_age=60, max_image_age=3600)
     ages = {"old": 7200, "used": 7200, "abandoned": 7200, "idle": 600, "fresh": 0}
     got = {name: await store.get(small(name).name) for name in ages}
-    store.hold(got["used"], "a", tmp_path)
-    store.hold(got["abandoned"], "b", tmp_path / "gone")
+    store.retain(got["used"], "a", tmp_path)
+    store.retain(got["abandoned"], "b", tmp_path / "gone")
     for name, age in ages.items():
         os.utime(got[name].rootfs.parent / "users", (0, time.time() - age))
     (store.folder / "scratch-of-a-dead-agent").mkdir()

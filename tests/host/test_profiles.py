@@ -25,7 +25,7 @@ MACHINE = Kernel(Path("/"))
 
 
 def request(generation, clear=False, **fields):
-    """Skips the profile's own checks: a host must not rely on them."""
+    """Builds a request without validating the profile, because a host must check it too."""
     profile = ProfileSpec.model_construct(name="tuned", **fields) if fields else None
     return ApplyProfile.model_construct(generation=generation, profile=profile, clear=clear)
 
@@ -133,8 +133,8 @@ async def test_drift_is_undone_or_reported(private, copy):
     assert "vm.swappiness cannot be set" in await private().maintain()
 
 
-async def test_leftovers_are_cleared_once_and_a_slow_switch_says_working(private, monkeypatch):
-    monkeypatch.setattr(manager_module, "_PATIENCE_SECONDS", 0.01)
+async def test_old_data_is_cleared_once_and_a_slow_switch_says_working(private, monkeypatch):
+    monkeypatch.setattr(manager_module, "_REPLY_SECONDS", 0.01)
     may_finish, calls = asyncio.Event(), []
 
     async def clear():
@@ -173,7 +173,7 @@ async def test_a_private_host_simulates_reboots_and_formats(private, copy, tmp_p
 
 
 class Rebootable:
-    """A real manager whose root is a folder, with a reboot command that only takes notes."""
+    """A manager in real mode, with a folder as its root and a reboot command that only logs."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -228,7 +228,7 @@ async def test_kernel_arguments_take_one_reboot_each_way(machine):
     assert machine.asked() == [">iommu=pt", "iommu=pt>"]
 
 
-async def test_arguments_that_do_not_take_cause_no_reboot_loop(machine):
+async def test_arguments_that_the_boot_loader_ignores_cause_no_reboot_loop(machine):
     asked = request(1, kernel_args=["iommu=pt"])
     for _ in range(5):
         outcome = await machine.apply(asked)
@@ -238,7 +238,7 @@ async def test_arguments_that_do_not_take_cause_no_reboot_loop(machine):
     assert machine.asked() == [">iommu=pt", "iommu=pt>"]
 
 
-async def test_a_boot_without_the_arguments_is_a_fault_and_no_cause_to_reboot(machine):
+async def test_a_boot_without_the_arguments_is_reported_and_causes_no_reboot(machine):
     asked = request(1, kernel_args=["iommu=pt"], sysctls={"vm.swappiness": "1"})
     await machine.apply(asked)
     machine.boot("iommu=pt")

@@ -29,7 +29,7 @@ TOKEN = "token-of-the-host"
 class CallHost:
     @workflow.run
     async def run(self, host: str, step: str, request: dict) -> dict:
-        # A killed agent's open poll can swallow a try.
+        # A killed agent's open poll can still receive a task, so retry after a short timeout.
         return await workflow.execute_activity(
             step,
             request,
@@ -227,7 +227,8 @@ class AgentRig:
         if self.process:
             self.process.kill()
             self.process.wait()
-            self.server.questions = queue.Queue()  # Out of reach of its last, open poll.
+            # The dead agent's open poll waits on the old queue.
+            self.server.questions = queue.Queue()
 
     def cut_power(self):
         self.kill_agent()

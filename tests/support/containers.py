@@ -24,7 +24,7 @@ class ContainerHost:
         self.restart()
 
     def restart(self):
-        """As a new agent would: with nothing in memory."""
+        """Simulates an agent restart, which loses everything in memory."""
         settings = ContainerSettings(dev=True, protected=(self.folder,), min_image_age=0)
         self.images = ImageStore(self.folder / "images", settings)
         self.driver = ContainerDriver(self.images, settings)
@@ -61,7 +61,7 @@ class ContainerHost:
         return await self.driver.wait(plan, await self.start(plan))
 
     async def output(self, script=None, **fields):
-        """The lines that a task prints. It must succeed."""
+        """Runs a task that must succeed, and returns the lines that it printed."""
         plan = self.plan(script, **fields)
         ending = await self.finish(plan)
         assert ending.code == 0, (ending, log_of(plan))

@@ -162,7 +162,7 @@ def redis_image(layout, **options):
 
 
 class Registry:
-    """Debian's docker-registry on a free port. With `login`, `auth_file` gets one in."""
+    """Debian's docker-registry on a free port. With `login`, it needs the login in `auth_file`."""
 
     USER, PASSWORD = "tester", "opentwine-test"
 

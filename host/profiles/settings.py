@@ -10,7 +10,7 @@ from .kernel import CPU, Kernel, ProfileError
 
 _SYSCTL = re.compile(r"[\w-]+([./][\w@:+-]+)+", re.ASCII)
 _LARGEST_HUGE_SHARE = 0.98
-# Setting one of a pair zeroes the other, and only setting that other one again undoes it.
+# Setting one sysctl of a pair makes the kernel zero the other, so both are saved and restored.
 _PAIRS = [
     ("dirty_bytes", "dirty_ratio"),
     ("dirty_background_bytes", "dirty_background_ratio"),
@@ -24,91 +24,96 @@ PARTNERS = {
 
 
 @dataclass(frozen=True)
-class Knob:
-    # What the profile calls it.
+class Setting:
+    # The setting's name in error messages.
     name: str
     path: str
     value: str
 
 
-def sysctl_knobs(profile: ProfileSpec, kernel: Kernel) -> list[Knob]:
-    knobs = []
+def sysctl_settings(profile: ProfileSpec, kernel: Kernel) -> list[Setting]:
+    settings = []
     for name, value in profile.sysctls.items():
         # As with sysctl(8), `net.ipv4.conf.eth0/7.rp_filter` is for the interface `eth0.7`.
         dotted = "." in name.partition("/")[0]
         path = "proc/sys/" + (name.translate(str.maketrans("./", "/.")) if dotted else name)
         if not _SYSCTL.fullmatch(name) or not kernel.exists(path):
             raise ProfileError(f"this host's kernel has no sysctl {name}")
-        knobs.append(Knob(name, path, " ".join(value.split())))
-    return knobs
+        settings.append(Setting(name, path, " ".join(value.split())))
+    return settings
 
 
-def knobs_of(profile: ProfileSpec | None, kernel: Kernel) -> list[Knob]:
+def settings_of(profile: ProfileSpec | None, kernel: Kernel) -> list[Setting]:
     if profile is None:
         return []
-    knobs = sysctl_knobs(profile, kernel)
+    settings = sysctl_settings(profile, kernel)
     for size, count in profile.hugepages.items():
         path = f"sys/kernel/mm/hugepages/hugepages-{parse_bytes(size) // KIB}kB/nr_hugepages"
         if not kernel.exists(path):
             raise ProfileError(f"this host has no huge pages of {size}")
-        # The kernel would take every free page before it gave up, and starve the agent.
+        # The kernel would take every free page before giving up, leaving none for the agent.
         if count * parse_bytes(size) > kernel.memory * _LARGEST_HUGE_SHARE:
             raise ProfileError(f"{count} huge pages of {size} would leave this host no memory")
-        knobs.append(Knob(f"the number of {size} huge pages", path, str(count)))
+        settings.append(Setting(f"the number of {size} huge pages", path, str(count)))
     if profile.transparent_hugepages:
         path = "sys/kernel/mm/transparent_hugepage/enabled"
-        knobs.append(Knob("transparent_hugepages", path, profile.transparent_hugepages))
+        settings.append(Setting("transparent_hugepages", path, profile.transparent_hugepages))
     if profile.cpu.governor:
-        knobs += [Knob("cpu.governor", path, profile.cpu.governor) for path in _governors(kernel)]
+        settings += [
+            Setting("cpu.governor", path, profile.cpu.governor) for path in _governors(kernel)
+        ]
     if profile.cpu.turbo is not None:
-        knobs.append(_turbo(kernel, profile.cpu.turbo))
-    return knobs
+        settings.append(_turbo(kernel, profile.cpu.turbo))
+    return settings
 
 
 def _governors(kernel: Kernel) -> list[str]:
     paths = kernel.find(f"{CPU}/cpufreq/policy*/scaling_governor")
     online = [at for at in paths if kernel.read(at.replace("scaling_governor", "affected_cpus"))]
     if not online:
-        raise ProfileError("this host has no CPU frequency scaling, so it takes no governor")
+        raise ProfileError("this host has no CPU frequency scaling, so no governor can be set")
     return online
 
 
-def _turbo(kernel: Kernel, on: bool) -> Knob:
+def _turbo(kernel: Kernel, on: bool) -> Setting:
     if kernel.exists(f"{CPU}/intel_pstate/no_turbo"):
-        return Knob("cpu.turbo (no_turbo)", f"{CPU}/intel_pstate/no_turbo", str(int(not on)))
+        return Setting("cpu.turbo (no_turbo)", f"{CPU}/intel_pstate/no_turbo", str(int(not on)))
     if kernel.exists(f"{CPU}/cpufreq/boost"):
-        return Knob("cpu.turbo", f"{CPU}/cpufreq/boost", str(int(on)))
+        return Setting("cpu.turbo", f"{CPU}/cpufreq/boost", str(int(on)))
     raise ProfileError("this host's CPU has no turbo switch")
 
 
-def turn(knobs: list[Knob], kernel: Kernel) -> None:
-    """Writes those that differ, and raises unless all then read back as written."""
-    refusals: dict[Knob, str] = {}
-    # Twice, because the kernel checks some values against others that come later.
+def write_settings(settings: list[Setting], kernel: Kernel) -> None:
+    """Writes the settings that differ. Raises `ProfileError` unless all read back as written."""
+    refusals: dict[Setting, str] = {}
+    # Write twice, because the kernel checks some values against others that come later.
     for _ in range(2):
-        for knob in knobs:
-            refusals.pop(knob, None)
+        for setting in settings:
+            refusals.pop(setting, None)
             try:
-                if not _holds(knob, kernel):
-                    kernel.write(knob.path, knob.value)
+                if not _is_applied(setting, kernel):
+                    kernel.write(setting.path, setting.value)
             except OSError as error:
-                refusals[knob] = f"{knob.name} cannot be set to {knob.value!r}: {error.strerror}"
+                refusals[setting] = (
+                    f"{setting.name} cannot be set to {setting.value!r}: {error.strerror}"
+                )
     faults = [
-        refusals.get(knob) or f"{knob.name} reads {kernel.read(knob.path)!r}, not {knob.value!r}"
-        for knob in knobs
-        if knob in refusals or not _holds(knob, kernel)
+        refusals.get(setting)
+        or f"{setting.name} reads {kernel.read(setting.path)!r}, not {setting.value!r}"
+        for setting in settings
+        if setting in refusals or not _is_applied(setting, kernel)
     ]
     if faults:
         raise ProfileError("; ".join(dict.fromkeys(faults)))
 
 
-def _holds(knob: Knob, kernel: Kernel) -> bool:
-    actual = kernel.read(knob.path)
+def _is_applied(setting: Setting, kernel: Kernel) -> bool:
+    actual = kernel.read(setting.path)
     with contextlib.suppress(ValueError):
-        # The kernel reads numbers in any base, and takes the first few of a list.
-        if wanted := [_number(word) for word in knob.value.split()]:
+        # The kernel accepts numbers in any base, and lets a write set only the start of a list.
+        if wanted := [_number(word) for word in setting.value.split()]:
             return [_number(word) for word in actual.split()][: len(wanted)] == wanted
-    return actual == knob.value
+    return actual == setting.value
 
 
 def _number(word: str) -> int:
