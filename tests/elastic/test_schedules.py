@@ -76,6 +76,7 @@ async def test_temporal_reads_each_schedule_as_cron_does(region, client, keeper)
         ("30 1 10 * fri", ["05 01:30", "10 01:30", "12 01:30"]),
         ("0 22 * * 6-7", ["06 22:00", "07 22:00", "13 22:00", "14 22:00"]),
         ("*/25 3 2 feb *", ["02 03:00", "02 03:25", "02 03:50"]),
+        ("0 0 31 2 mon", ["08 00:00", "15 00:00"]),
         ("@weekly", ["07 00:00", "14 00:00"]),
     ]:
         region.submit("nightly", type="batch", schedule=line)
