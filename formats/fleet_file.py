@@ -79,10 +79,7 @@ def _is_table(data: bytes, filename: str) -> bool:
     suffix = Path(filename).suffix.lower()
     if suffix in (".csv", ".tsv", ".yaml", ".yml", ".json"):
         return suffix in (".csv", ".tsv")
-    try:
-        start = decode(data, filename)[:10_000]
-    except UnicodeDecodeError:
-        start = data[:10_000].decode(errors="replace")
+    start = decode(data, filename).text[:10_000]
     return not re.match(r"(?:\s|#.*+)*+(?:[\[{]|-\s|---|%YAML|hosts:)", start)
 
 

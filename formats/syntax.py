@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from ..schemas.mistakes import quoted
-from .encoding import decode, tidy
+from .encoding import decode
 from .problems import Problems
 
 MAX_DEPTH = 32
@@ -40,10 +40,7 @@ _HARMLESS_TAGS = {
 
 
 def read_events(data: bytes, problems: Problems) -> Iterator[Event]:
-    try:
-        text, damaged = decode(data, problems.filename), False
-    except UnicodeDecodeError:
-        text, damaged = tidy(data.decode(errors="replace"), problems.filename), True
+    text, damaged = decode(data, problems.filename)
     events = _json_events(text) if _is_json(text, problems) else _yaml_events(text, problems)
     return _refusing_damage(events, problems) if damaged else events
 

@@ -15,7 +15,7 @@ from decimal import Decimal
 from itertools import islice
 
 from ..schemas.mistakes import quoted
-from .encoding import decode, tidy
+from .encoding import decode
 from .problems import Problems
 
 _SEPARATORS = ",;\t|"
@@ -25,10 +25,6 @@ _MAX_COLUMNS = 1000
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _TOTAL = re.compile("(?=[A-Z])(?i:(grand |sub)?totals?|sum):?")
 _LEADING_NUMBER = re.compile("[0-9.,]+")
-# What Excel writes in Western locales, by the code that "surrogateescape" gives each byte.
-_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", errors="replace") for byte in range(128, 256)
-}
 # By decimal mark. Thousands are grouped by the other mark, a space or an apostrophe.
 _NUMBERS = {
     mark: re.compile(
@@ -150,11 +146,7 @@ def read_table(
     The header has at least one of the `required` column names. Of such rows it is the one with
     the most `required` and `known` names, which tells it from a title above it.
     """
-    try:
-        text = decode(data, problems.filename)
-    except UnicodeDecodeError:
-        escaped = data.decode(errors="surrogateescape")
-        text = tidy(escaped.translate(_WINDOWS_1252), problems.filename)
+    text = decode(data, problems.filename, errors="windows-1252").text
     declared = re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE)
     if declared and declared[1] == '"':
         problems.stop(1, "a double quote cannot be the separator")

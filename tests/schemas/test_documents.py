@@ -59,6 +59,15 @@ def test_latin_1_is_harmless_in_a_comment_and_refused_in_a_value():
     assert message.startswith("f.yaml:4: ") and "save the file as UTF-8" in message
 
 
+@pytest.mark.parametrize("value", ["é", "naïve €5", "東京", "µ°±½", "\ufffd", "%$#@!{}[]"])
+@pytest.mark.parametrize("comment", ["", "#\n", "#" * 80 + "\n", "# coding: latin-1\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_short_file_of_symbols_is_not_mistaken_for_another_encoding(encoding, comment, value):
+    for padding in ("", " "):
+        [job] = read(f"{comment}{JOB}env: {{A: '{value}'}}{padding}".encode(encoding))
+        assert job.env == {"A": value}
+
+
 PAIR = [JOB_JSON, {"kind": "profile", "name": "web"}]
 
 

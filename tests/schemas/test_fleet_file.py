@@ -24,6 +24,7 @@ SAVED = {
     "clean.csv": CSV,
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "windows.csv": CSV.encode("cp1252"),
+    "mixed.csv": "# café\n".encode("cp1252") + CSV.encode(),
     "mac.csv": CSV.replace("\n", "\r").replace("ü", "u\u0308"),
     "unicode.txt": CSV.replace(",", "\t").encode("utf-16"),
     "german.csv": CSV.replace(",", ";").replace("1.5", "1,5").replace("1024", "1.024"),
