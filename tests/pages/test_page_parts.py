@@ -1,6 +1,7 @@
 """Sessions, kept counts, charts and wording."""
 
 import asyncio
+import time
 
 import pytest
 from pydantic import SecretStr
@@ -9,15 +10,18 @@ from opentwine.schemas.errors import NotFound
 from opentwine.web.pages import charts, sessions, tallies, wording
 
 
-def test_a_cookie_holds_on_every_server_with_the_key_until_it_expires():
+def test_a_cookie_holds_on_every_server_with_the_key_until_it_expires(monkeypatch):
     one, other, foreign = (sessions.Sessions(SecretStr(key)) for key in ("a", "a", "b"))
-    cookie = one.seal("abc", now=0)
-    assert other.unseal(cookie, now=sessions.LIFETIME - 1).token_id == "abc"
-    assert other.unseal(cookie, now=sessions.LIFETIME) is None
-    assert foreign.unseal(cookie, now=0) is None
+    monkeypatch.setattr(time, "time", lambda: 1000)
+    cookie = one.sign("abc")
+    assert foreign.verify(cookie) is None
     assert one.cookie == other.cookie != foreign.cookie
     for changed in (cookie.replace("abc", "abd", 1), cookie[:-1], "", "...", "é.é"):
-        assert one.unseal(changed, now=0) is None
+        assert one.verify(changed) is None
+    monkeypatch.setattr(time, "time", lambda: 1000 + sessions.LIFETIME - 1)
+    assert other.verify(cookie).token_id == "abc"
+    monkeypatch.setattr(time, "time", lambda: 1000 + sessions.LIFETIME + 1)
+    assert other.verify(cookie) is None
 
 
 async def test_a_slow_count_is_made_once_and_never_holds_a_request_up(monkeypatch):

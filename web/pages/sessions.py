@@ -1,14 +1,14 @@
-"""The sign-in cookie, and the proof that a form came from one of these pages.
+"""The sign-in cookie, and the CSRF token (`proof`) that every form carries.
 
-The cookie names a token and holds none of its secret, so it opens neither the API nor the gateway.
+The cookie holds a token's id but not its secret, so it cannot be used on the API or the gateway.
 """
 
-import hmac
 import secrets
-import time
+from hashlib import sha256
 from typing import NamedTuple
 
 from fastapi import Request, Response
+from itsdangerous import BadData, Signer, TimestampSigner
 from pydantic import SecretStr
 
 from ...schemas.errors import Forbidden
@@ -23,29 +23,25 @@ class SignedIn(NamedTuple):
 
 class Sessions:
     def __init__(self, secret_key: SecretStr | None) -> None:
-        self._key = secret_key.get_secret_value().encode() if secret_key else secrets.token_bytes()
-        # Browsers share cookies between ports: two installations on one machine need two names.
-        self.cookie = f"tw_session_{self._sign('name', '')[:8]}"
+        key = secret_key.get_secret_value().encode() if secret_key else secrets.token_bytes()
+        self._cookies = TimestampSigner(key, salt="pages/cookie", digest_method=sha256)
+        self._forms = Signer(key, salt="pages/form", digest_method=sha256)
+        # Browsers share cookies between ports, so two installations on one machine need two names.
+        self.cookie = f"tw_session_{self._forms.get_signature('cookie name').decode()[:8]}"
 
-    def _sign(self, purpose: str, text: str) -> str:
-        message = f"pages/{purpose}/{text}".encode(errors="replace")
-        return hmac.new(self._key, message, "sha256").hexdigest()
+    def sign(self, token_id: str) -> str:
+        return self._cookies.sign(f"{token_id}.{secrets.token_hex(12)}").decode()
 
-    def seal(self, token_id: str, now: float) -> str:
-        claim = f"{token_id}.{secrets.token_hex(12)}.{int(now) + LIFETIME}"
-        return f"{claim}.{self._sign('cookie', claim)}"
-
-    def unseal(self, cookie: str, now: float) -> SignedIn | None:
-        claim, _, signature = cookie.rpartition(".")
-        if not _same(signature, self._sign("cookie", claim)):
+    def verify(self, cookie: str) -> SignedIn | None:
+        try:
+            return SignedIn(*self._cookies.unsign(cookie, LIFETIME).decode().split("."))
+        except BadData:
             return None
-        token_id, nonce, expires = claim.split(".")
-        return SignedIn(token_id, nonce) if now < int(expires) else None
 
     def begin(self, request: Request, response: Response, token_id: str) -> None:
         response.set_cookie(
             self.cookie,
-            self.seal(token_id, time.time()),
+            self.sign(token_id),
             max_age=LIFETIME,
             httponly=True,
             # Strict would show the sign-in form to whoever follows a link from an alert.
@@ -54,21 +50,21 @@ class Sessions:
         )
 
     def find(self, request: Request) -> SignedIn | None:
-        return self.unseal(request.cookies.get(self.cookie, ""), time.time())
+        return self.verify(request.cookies.get(self.cookie, ""))
 
     def form_proof(self, session: SignedIn) -> str:
-        return self._sign("form", ".".join(session))
+        return self._forms.get_signature(".".join(session)).decode()
 
     def require_proof(self, session: SignedIn, proof: object) -> None:
-        if not _same(str(proof), self.form_proof(session)):
+        if not self._forms.verify_signature(".".join(session), str(proof).encode(errors="replace")):
             raise Forbidden(
-                "this form is not from your present session, so nothing was changed. "
+                "this form is not from your current session, so nothing was changed. "
                 "Open the page again"
             )
 
 
 def require_same_origin(request: Request) -> None:
-    """Also covers the sign-in form, which has no session to prove anything with."""
+    """This also protects the sign-in form, which has no session and so no CSRF token."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     if site is not None:
         own = site in ("same-origin", "none")
@@ -76,7 +72,3 @@ def require_same_origin(request: Request) -> None:
         own = origin is None or origin.partition("://")[2] == request.headers.get("host")
     if not own:
         raise Forbidden("this form was sent from another site, so nothing was changed")
-
-
-def _same(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
