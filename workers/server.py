@@ -21,6 +21,7 @@ from ..store.db.notifications import Notifications
 from ..store.directory.tokens import REVOKED_CHANNEL
 from ..store.shard.discovery import ENDPOINTS_CHANNEL
 from ..store.shard.job_state import JOB_CHANNEL
+from ..store.views.job_owner import owned_since
 from ..web.app import make_app
 from ..web.context import Services
 from ..web.gateway import start_gateway
@@ -112,7 +113,9 @@ async def serve(settings: Settings) -> None:
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
     )
-    gateway = await start_gateway(settings, services.authenticate)
+    gateway = await start_gateway(
+        settings, services.authenticate, lambda caller, job: services.run(owned_since, caller, job)
+    )
     tick = min(settings.suspect_after / 10, 1)
     gc.freeze()
     try:

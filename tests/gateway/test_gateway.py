@@ -15,9 +15,13 @@ from temporalio.exceptions import ActivityError, ApplicationError, WorkflowAlrea
 from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.names import CALLER_HEADER
+from opentwine.store import job_commands
 from opentwine.web.gateway.server import MAX_HOST_CALLS, MAX_REQUEST_BYTES
+from opentwine.web.gateway.upstream import Upstream
 from opentwine.workers.dev.tools import TEMPORAL, find_tool
+from support.bare_region import BareRegion
 from support.gateway import CALLERS, running_gateway
 from support.waiting import eventually
 
@@ -60,6 +64,14 @@ class Rollout:
         return "waiting"
 
 
+@workflow.defn(name="JobControl")
+class Control:
+    @workflow.run
+    async def run(self, details: str) -> None:
+        workflow.set_current_details(details)
+        await workflow.wait_condition(lambda: False)
+
+
 @activity.defn(name="Work")
 async def work(do: str) -> str:
     activity.heartbeat("working")
@@ -69,8 +81,8 @@ async def work(do: str) -> str:
 
 
 @pytest.fixture
-async def gateway(temporal, claims):
-    async with running_gateway(temporal.address, claims.port()) as running:
+async def gateway(temporal, claims, database):
+    async with running_gateway(temporal.address, claims.port(), database) as running:
         yield running
 
 
@@ -78,8 +90,45 @@ async def gateway(temporal, claims):
 async def scheduler(temporal):
     client = await Client.connect(temporal.address)
     runner = UnsandboxedWorkflowRunner()
-    async with Worker(client, task_queue="opentwine", workflows=[Rollout], workflow_runner=runner):
-        yield
+    workflows = [Rollout, Control]
+    async with Worker(client, task_queue="opentwine", workflows=workflows, workflow_runner=runner):
+        yield client
+
+
+@pytest.fixture
+def region(database, monkeypatch):
+    made = BareRegion(database, monkeypatch)
+    made.entitle("red")
+    made.entitle("blue")
+    return made
+
+
+async def start_control(scheduler, job, details):
+    return await scheduler.start_workflow(
+        "JobControl",
+        details,
+        id=f"job/{job}",
+        task_queue="opentwine",
+        id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+    )
+
+
+async def read_control(gateway, token, job, run_id=None):
+    """The outcome of each kind of read: what it showed, or the status and message of its error."""
+    handle = (await gateway.client(token)).get_workflow_handle(f"job/{job}", run_id=run_id)
+
+    async def run():
+        return (await handle.describe()).run_id
+
+    async def history():
+        first, *_ = [event async for event in handle.fetch_history_events(page_size=1)]
+        return first.workflow_execution_started_event_attributes.original_execution_run_id
+
+    async def details():
+        return (await handle.query("__temporal_workflow_metadata")).current_details
+
+    results = await asyncio.gather(run(), history(), details(), return_exceptions=True)
+    return [f"{r.status.name}: {r.message}" if isinstance(r, RPCError) else r for r in results]
 
 
 async def start(gateway, order, token="red-operator", **options):
@@ -123,6 +172,52 @@ async def test_another_team_is_told_that_it_may_not(gateway, scheduler):
     for attempt in (theirs.describe, theirs.fetch_history, lambda: theirs.execute_update("abort")):
         with pytest.raises(RPCError, match=r"\(for blue\) may not"):
             await attempt()
+
+
+async def test_a_team_reads_the_job_control_of_its_own_jobs_only(gateway, scheduler, region):
+    absent = await read_control(gateway, "blue-operator", "web")
+    assert absent == ["PERMISSION_DENIED: this operator token may not read a job named web"] * 3
+    region.submit("web", entitlement="red")
+    run = (await start_control(scheduler, "web", "7 of 20 updated")).result_run_id
+    for token in ("red-operator", "red-reader", "red-controller", "reader", "admin"):
+        assert await read_control(gateway, token, "web") == [run, run, "7 of 20 updated"]
+    assert await read_control(gateway, "blue-operator", "web") == absent
+    assert await read_control(gateway, "blue-operator", "web", run) == absent
+
+
+async def test_a_name_that_changes_hands_shows_neither_team_the_others_runs(
+    gateway, scheduler, region, monkeypatch
+):
+    region.submit("api", entitlement="red")
+    old = await start_control(scheduler, "api", "red's")
+    sent = asyncio.Event()
+    real_call = Upstream.call
+
+    def call(self, path, *arguments):
+        if path.endswith("History"):
+            sent.set()
+        return real_call(self, path, *arguments)
+
+    monkeypatch.setattr(Upstream, "call", call)
+    reds_handle = (await gateway.client("red-reader")).get_workflow_handle("job/api")
+    long_poll = asyncio.create_task(reds_handle.result())
+    await sent.wait()
+
+    region.run(job_commands.delete, SYSTEM, "api")
+    region.settle()
+    region.submit("api", entitlement="blue")
+    too_old = ["PERMISSION_DENIED: this run began before the present job api was created"] * 3
+    assert await read_control(gateway, "blue-operator", "api") == too_old
+
+    new = (await start_control(scheduler, "api", "blue's")).result_run_id
+    assert await read_control(gateway, "blue-operator", "api") == [new, new, "blue's"]
+    assert await read_control(gateway, "blue-operator", "api", old.result_run_id) == too_old
+    assert (
+        await read_control(gateway, "red-reader", "api")
+        == ["PERMISSION_DENIED: this reader token may not read a job named api"] * 3
+    )
+    with pytest.raises(RPCError, match="may not read a job named api"):
+        await long_poll
 
 
 @pytest.mark.parametrize(
@@ -257,7 +352,7 @@ def is_ok(status):
     return status == StatusCode.OK
 
 
-async def test_the_temporal_cli_works(gateway, scheduler, tmp_path):
+async def test_the_temporal_cli_works(gateway, scheduler, region, tmp_path):
     program = find_tool(TEMPORAL)
 
     async def cli(*arguments, token="red-operator"):
@@ -283,3 +378,9 @@ async def test_the_temporal_cli_works(gateway, scheduler, tmp_path):
         order = '{"queue": "host/host-1", "do": "answer"}'
         assert "COMPLETED" in await cli("execute", *first, *rollout, order)
     assert "rollout/red/cli" in await cli("list", token="admin")
+    region.submit("db", entitlement="red")
+    await start_control(scheduler, "db", "7 of 20 updated")
+    control = ["--workflow-id", "job/db"]
+    assert "JobControl" in await cli("describe", *control)
+    assert "WorkflowExecutionStarted" in await cli("show", *control)
+    assert "7 of 20 updated" in await cli("metadata", *control)

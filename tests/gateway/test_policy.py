@@ -25,10 +25,12 @@ def admit(token, request):
     return POLICY.admit(CALLERS[token], SERVICE + method, request.SerializeToString())
 
 
-def admitted(request):
+def admitted(request, job=None):
+    """The tokens that pass. With `job`, those that pass only if they turn out to own it."""
+
     def may(token):
         try:
-            return bool(admit(token, request))
+            return admit(token, request).job == job
         except Forbidden:
             return False
 
@@ -159,6 +161,14 @@ def test_a_poll_cannot_throttle_or_version_its_queue():
 )
 def test_workflows_are_reached_only_by_their_team(request_, who):
     assert admitted(request_) == who
+
+
+def test_a_read_of_job_control_waits_for_the_check_of_its_owner():
+    *plain_reads, poll_for_update = reads("job/web")
+    for read in plain_reads:
+        assert admitted(read, job="web") == set(CALLERS) - {"admin", "host-1", "host-2"}
+    assert admitted(poll_for_update, job="web") == set()
+    assert admitted(history("job/web/1"), job="web") == set()
 
 
 def test_a_start_keeps_only_type_id_request_id_and_input():

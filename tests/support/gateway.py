@@ -8,6 +8,7 @@ from temporalio.client import Client
 from opentwine.schemas.access import Caller
 from opentwine.schemas.errors import Unauthenticated, Unavailable
 from opentwine.schemas.settings import Settings
+from opentwine.store.views.job_owner import owned_since
 from opentwine.web.gateway import start_gateway
 from opentwine.web.gateway.policy import SERVICE
 
@@ -57,13 +58,14 @@ class Gateway:
 
 
 @contextlib.asynccontextmanager
-async def running_gateway(temporal_server, port, **settings):
+async def running_gateway(temporal_server, port, database=None, **settings):
     gateway = Gateway(f"127.0.0.1:{port}")
     settings = {"secret_key": "a test's secret", "gateway_listen": gateway.address} | settings
     async with gateway.channel:
         server = await start_gateway(
             Settings(database_url="", temporal_server=temporal_server, **settings),
             gateway.authenticate,
+            lambda caller, job: database.call(owned_since, caller, job),
         )
         try:
             yield gateway

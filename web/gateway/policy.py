@@ -33,14 +33,17 @@ MAX_RESULT_BYTES = MIB
 
 _CONTROLLER_QUEUE = re.compile(f"controller/({NAME_PATTERN.pattern})/{NAME_PATTERN.pattern}")
 _ROLLOUT_ID = re.compile(f"rollout/({NAME_PATTERN.pattern})/")
+_JOB_ID = re.compile(f"job/({NAME_PATTERN.pattern})")
 
 
 @dataclass(frozen=True)
 class Forward:
-    """What to ask Temporal instead, and what to make of its answer."""
+    """The request to send to Temporal, and how to edit the reply."""
 
     request: Message
     edit_reply: Callable[[bytes], bytes] = lambda reply: reply
+    # If set, the request reads this job's `JobControl`. Send it only if the caller owns the job.
+    job: str | None = None
 
     @property
     def path(self) -> str:
@@ -188,7 +191,7 @@ class Policy:
         )
 
     def _history(self, caller: Caller, request: api.GetWorkflowExecutionHistoryRequest) -> Forward:
-        execution = _readable(caller, request.execution)
+        execution, job = _readable(caller, request.execution)
         # A page token names the history to read, whatever workflow the request names.
         scope = ("page", execution.workflow_id)
         page = request.next_page_token
@@ -207,26 +210,29 @@ class Policy:
             history_event_filter_type=request.history_event_filter_type,
             skip_archival=request.skip_archival,
         )
-        return Forward(history, edit)
+        return Forward(history, edit, job)
 
     def _describe(self, caller: Caller, request: api.DescribeWorkflowExecutionRequest) -> Forward:
-        execution = _readable(caller, request.execution)
+        execution, job = _readable(caller, request.execution)
         return Forward(
-            api.DescribeWorkflowExecutionRequest(namespace=self._namespace, execution=execution)
+            api.DescribeWorkflowExecutionRequest(namespace=self._namespace, execution=execution),
+            job=job,
         )
 
     def _query(self, caller: Caller, request: api.QueryWorkflowRequest) -> Forward:
+        execution, job = _readable(caller, request.execution)
         return Forward(
             api.QueryWorkflowRequest(
                 namespace=self._namespace,
-                execution=_readable(caller, request.execution),
+                execution=execution,
                 query_reject_condition=request.query_reject_condition,
                 query=WorkflowQuery(
                     query_type=request.query.query_type,
                     query_args=payloads.arguments(request.query.query_args),
                     header=payloads.caller_header(caller),
                 ),
-            )
+            ),
+            job=job,
         )
 
     def _update(self, caller: Caller, request: api.UpdateWorkflowExecutionRequest) -> Forward:
@@ -255,7 +261,9 @@ class Policy:
     def _await_update(
         self, caller: Caller, request: api.PollWorkflowExecutionUpdateRequest
     ) -> Forward:
-        execution = _readable(caller, request.update_ref.workflow_execution)
+        execution, job = _readable(caller, request.update_ref.workflow_execution)
+        if job:
+            raise Forbidden("only a rollout takes updates")
         update = UpdateRef(workflow_execution=execution, update_id=request.update_ref.update_id)
         return Forward(
             api.PollWorkflowExecutionUpdateRequest(
@@ -294,10 +302,14 @@ def _entitlement_of(workflow_id: str) -> str:
     return match[1]
 
 
-def _readable(caller: Caller, given: WorkflowExecution) -> WorkflowExecution:
-    if caller.role != "admin":
-        caller.require_reader(_entitlement_of(given.workflow_id))
-    return WorkflowExecution(workflow_id=given.workflow_id, run_id=given.run_id)
+def _readable(caller: Caller, given: WorkflowExecution) -> tuple[WorkflowExecution, str | None]:
+    """Returns a copy of `given`, and the job whose owner must still be checked, if any."""
+    execution = WorkflowExecution(workflow_id=given.workflow_id, run_id=given.run_id)
+    if caller.role == "admin":
+        return execution, None
+    job = _JOB_ID.fullmatch(given.workflow_id)
+    caller.require_reader(None if job else _entitlement_of(given.workflow_id))
+    return execution, job[1] if job else None
 
 
 def _manageable(caller: Caller, given: WorkflowExecution) -> WorkflowExecution:

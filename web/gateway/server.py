@@ -6,8 +6,10 @@ import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import Any
 
 import grpc
+import temporalio.api.workflowservice.v1 as api
 from grpc import StatusCode
 
 from ...schemas.access import Caller
@@ -15,13 +17,15 @@ from ...schemas.addresses import is_loopback
 from ...schemas.errors import BadInput, Conflict, Forbidden, Refusal, Unauthenticated, Unavailable
 from ...schemas.settings import Settings
 from ...schemas.units import KIB, MIB
-from .policy import Policy
+from .policy import Forward, Policy
 from .seals import Seals
 from .upstream import Upstream, read_pem
 
 log = logging.getLogger(__name__)
 
 Authenticate = Callable[[str], Awaitable[Caller]]
+# When the job's present owner took its name. None if the caller may read no job of that name.
+OwnedSince = Callable[[Caller, str], Awaitable[float | None]]
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 # Temporal's own limit on a payload, and room for the rest of a request.
@@ -63,7 +67,9 @@ _STATUS: dict[type[Refusal], StatusCode] = {
 }
 
 
-async def start_gateway(settings: Settings, authenticate: Authenticate) -> grpc.aio.Server:
+async def start_gateway(
+    settings: Settings, authenticate: Authenticate, owned_since: OwnedSince
+) -> grpc.aio.Server:
     """Listens on `settings.gateway_listen`. Temporal need not be up yet."""
     credentials = _credentials(settings)
     if settings.secret_key:
@@ -72,7 +78,7 @@ async def start_gateway(settings: Settings, authenticate: Authenticate) -> grpc.
         log.warning("without TW_SECRET_KEY, only this process can take its activities' results")
         secret = secrets.token_bytes()
     policy = Policy(settings.temporal_namespace, Seals(secret))
-    gateway = _Gateway(authenticate, policy, Upstream(settings))
+    gateway = _Gateway(authenticate, owned_since, policy, Upstream(settings))
     server = grpc.aio.server(handlers=[gateway], options=_OPTIONS)
     try:
         if credentials:
@@ -89,8 +95,15 @@ async def start_gateway(settings: Settings, authenticate: Authenticate) -> grpc.
 
 
 class _Gateway(grpc.GenericRpcHandler):
-    def __init__(self, authenticate: Authenticate, policy: Policy, upstream: Upstream) -> None:
+    def __init__(
+        self,
+        authenticate: Authenticate,
+        owned_since: OwnedSince,
+        policy: Policy,
+        upstream: Upstream,
+    ) -> None:
         self._authenticate = authenticate
+        self._owned_since = owned_since
         self._policy = policy
         self._upstream = upstream
         self._open_calls: Counter[str] = Counter()
@@ -129,14 +142,44 @@ class _Gateway(grpc.GenericRpcHandler):
             forward = self._policy.admit(caller, path, body or b"")
             if forward is None:
                 return b""
-            remaining = context.time_remaining()
-            reply = await self._upstream.call(
-                forward.path,
-                forward.request.SerializeToString(),
-                _MAX_CALL_SECONDS if remaining is None else min(remaining, _MAX_CALL_SECONDS),
-                [(key, headers[key]) for key in _CLIENT_HEADERS if _is_plain(headers.get(key))],
-            )
-            return forward.edit_reply(reply)
+            if forward.job:
+                return await self._read_job(caller, forward.job, forward, context)
+            return await self._send(forward, context)
+
+    async def _read_job(self, caller: Caller, job: str, read: Forward, context: Context) -> bytes:
+        """Sends a read of `JobControl`, if the caller owns the job and the run is the owner's."""
+        # The same refusal for another team's job as for none, so it does not show which exist.
+        not_yours = Forbidden(f"this {caller.role} token may not read a job named {job}")
+        since = await self._owned_since(caller, job)
+        if since is None:
+            raise not_yours
+        request: Any = read.request
+        describe = api.DescribeWorkflowExecutionRequest(
+            namespace=request.namespace, execution=request.execution
+        )
+        described = await self._send(Forward(describe), context)
+        run = api.DescribeWorkflowExecutionResponse.FromString(described).workflow_execution_info
+        if run.start_time.ToNanoseconds() / 1e9 < since:
+            raise Forbidden(f"this run began before the present job {job} was created")
+        # Read the run that was checked. A page token already names one that was.
+        if not getattr(request, "next_page_token", None):
+            request.execution.run_id = run.execution.run_id
+        reply = await self._send(read, context)
+        # The name may have changed hands during a long poll.
+        if await self._owned_since(caller, job) != since:
+            raise not_yours
+        return reply
+
+    async def _send(self, forward: Forward, context: Context) -> bytes:
+        headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        remaining = context.time_remaining()
+        reply = await self._upstream.call(
+            forward.path,
+            forward.request.SerializeToString(),
+            _MAX_CALL_SECONDS if remaining is None else min(remaining, _MAX_CALL_SECONDS),
+            [(key, headers[key]) for key in _CLIENT_HEADERS if _is_plain(headers.get(key))],
+        )
+        return forward.edit_reply(reply)
 
     @contextlib.contextmanager
     def _counted(self, caller: Caller) -> Iterator[None]:

@@ -1,0 +1,10 @@
+"""Since when a job's name has belonged to its present owner."""
+
+from ...schemas.access import Caller
+from ..db.database import Transaction
+
+
+def owned_since(tx: Transaction, caller: Caller, name: str) -> float | None:
+    """Returns None if there is no such job, and also if the caller may not read it."""
+    job = tx.row("SELECT entitlement, created_at FROM jobs WHERE name = %(name)s", name=name)
+    return float(job.created_at) if job and caller.may_read(job.entitlement) else None
