@@ -13,7 +13,7 @@ from .tabular import column_name
 ReadNumber = Callable[[str], Decimal]
 Value = str | int | float | dict[str, str] | None
 
-_NOT_SAID = frozenset({"-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "none", "null", "~"})
+_NO_VALUE = frozenset({"-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "none", "null", "~"})
 _QUANTITY = re.compile(r"(.*[0-9.,])\s*([A-Za-z]*)")
 _UNITS = {"bytes": 1} | {
     spelling.lower(): parse_bytes(f"1{spelling}")
@@ -24,7 +24,7 @@ _UNITS = {"bytes": 1} | {
 
 @dataclass(frozen=True)
 class Column:
-    """The field of HostFacts that it fills, and the reader of a cell that is not empty."""
+    """The HostFacts field that a column fills, and the function that parses a non-empty cell."""
 
     field: str
     read: Callable[[str, ReadNumber], Value]
@@ -40,7 +40,7 @@ def _lower(cell: str, _: ReadNumber) -> Value:
 
 def _quantity(field: str, scale: Callable[[Decimal, str], Decimal | float]) -> Column:
     def read(cell: str, number: ReadNumber) -> Value:
-        if cell.lower() in _NOT_SAID:
+        if cell.lower() in _NO_VALUE:
             return None
         match = _QUANTITY.fullmatch(cell) if len(cell) <= 60 else None
         if not match:
@@ -54,7 +54,7 @@ def _quantity(field: str, scale: Callable[[Decimal, str], Decimal | float]) -> C
         if isinstance(value, float):
             return value
         if value != value.to_integral_value():
-            raise ValueError(f"{cell} is too fine: round it")
+            raise ValueError(f"{cell} has too many decimal places: round it")
         return int(value)
 
     return Column(field, read)
@@ -79,7 +79,7 @@ def _size(field: str, factor: int | None) -> Column:
     def scale(amount: Decimal, unit: str) -> Decimal:
         if unit:
             return Decimal(parse_bytes(f"{amount:f}{unit}"))
-        # No host has less than 1 GiB in bytes, but many do in kilobytes.
+        # A number under 1 GiB is probably in kilobytes or another unit, so do not assume bytes.
         if factor is None and 0 < amount < GIB:
             raise ValueError(
                 f"{amount:f} has no unit: write it like 64Gi, or name the column {field}_gib"
@@ -141,20 +141,20 @@ NAME_COLUMNS = frozenset(name for name, column in KNOWN.items() if column.field 
 
 
 def column_for(title: str) -> Column:
-    """An unknown column is a label. Raises ValueError if it looks like a slip for a known one."""
+    """An unknown column is a label. Raises ValueError if it looks like a misspelt known one."""
     if label := re.fullmatch(r"labels?\s*[:.]\s*(.+)", title, re.IGNORECASE):
         return _label(label[1])
     name = column_name(title[:200])
     if name in KNOWN:
         return KNOWN[name]
-    if guess := _slip_for(name):
+    if guess := _likely_meant(name):
         raise ValueError(
             f"did you mean {guess}? To keep it as a label, name it {quoted('label:' + title)}"
         )
     return _label("_".join(title.lower().split()))
 
 
-def _slip_for(name: str) -> str | None:
+def _likely_meant(name: str) -> str | None:
     if re.fullmatch("(cpu|disk|memory|storage)_(model|type)", name):
         return None
     swapped = (known for known in KNOWN if len(name) > 3 and sorted(known) == sorted(name))

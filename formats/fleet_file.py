@@ -1,4 +1,4 @@
-"""Reads a list of hosts from CSV, YAML or JSON. A file with one bad row gives no hosts."""
+"""Reads a list of hosts from CSV, YAML or JSON. One bad row makes the whole file invalid."""
 
 import re
 from collections.abc import Iterator
@@ -25,10 +25,10 @@ MAX_HOSTS = 2_000_000
 _MAX_COLUMNS = 1000
 # Two spellings of one place would count as two failure domains.
 _PLACES = ("datacenter", "power_domain", "rack")
-# How much more than its own size a file may come to through aliases.
+# YAML aliases may expand a file to this many times its size.
 _MAX_EXPANSION = 20
 
-# A host's line, and its fields as HostFacts names them.
+# A host's line number, and its fields under the names that HostFacts uses.
 _Row = tuple[int, dict[str, Any]]
 
 
@@ -46,7 +46,7 @@ def parse_fleet(data: bytes, filename: str) -> list[HostFacts]:
 
 
 def iter_fleet(data: bytes, filename: str) -> Iterator[HostFacts]:
-    """For fleets too large to hold as models. Commit nothing before the end: it may raise there."""
+    """Yields hosts one at a time, to save memory. It may raise at the end, so commit only then."""
     check_size(len(data), MAX_FLEET_BYTES, filename)
     problems = Problems(filename)
     rows = _table_rows if _is_table(data, filename) else _tree_rows
@@ -152,7 +152,7 @@ def _host_trees(trees: list[Tree], problems: Problems) -> Iterator[Tree]:
     for tree in trees:
         if isinstance(tree.value, dict) and "hosts" in tree.value:
             for key in tree.value.keys() - {"hosts"}:
-                problems.add(tree.line_of((key,)), describe(((key,), "only hosts may stand here")))
+                problems.add(tree.line_of((key,)), describe(((key,), "only hosts is allowed here")))
             tree = tree.child("hosts")
         for host in tree.items() if isinstance(tree.value, list) else [tree]:
             if isinstance(host.value, dict):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from ..schemas.errors import BadInput
 from ..schemas.mistakes import MAX_MISTAKES, quoted, suggest
 
-# By the start of the type that pydantic gives an error.
+# Keyed by a prefix of pydantic's error type.
 _CAUSES = {
     "missing": "is required",
     "string_type": "must be text, not {given}",
@@ -53,7 +53,7 @@ class Problems:
 
 
 def cause_of(error: Mapping[str, Any]) -> str:
-    """One of the errors of a pydantic ValidationError, in a user's words."""
+    """Rewords one error of a pydantic ValidationError for the user."""
     context, value = error.get("ctx", {}), error["input"]
     if isinstance(value, dict | list):
         given = "a mapping" if isinstance(value, dict) else "a list"

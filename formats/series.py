@@ -10,7 +10,7 @@ NO_VALUE = ("", "nan", "null", "na", "n/a", "#n/a")
 
 
 def read_samples(data: bytes, filename: str) -> list[tuple[float, float]]:
-    """Seconds since the epoch and demand, in order. A time without a zone is in UTC.
+    """Returns (seconds since the epoch, demand) pairs in order. A time without a zone is in UTC.
 
     A row without a value is a gap.
     """
@@ -37,9 +37,9 @@ def read_samples(data: bytes, filename: str) -> list[tuple[float, float]]:
 
 
 def _seconds(stamp: str) -> float:
-    # Smaller numbers are more likely a spreadsheet's days than seconds since 1970.
+    # A smaller number is probably a spreadsheet's count of days, not seconds since 1970.
     if stamp.replace(".", "", 1).isdecimal() and 1e8 < float(stamp) < 1e14:
-        # Milliseconds, where seconds would lie thousands of years ahead.
+        # Above 1e11 it must be milliseconds: as seconds it would be thousands of years away.
         return float(stamp) / (1000 if float(stamp) > 1e11 else 1)
     try:
         moment = datetime.fromisoformat(stamp.replace("/", "-").removesuffix(" UTC"))

@@ -1,4 +1,4 @@
-"""YAML and JSON as one stream of events, in which every scalar is still the text that was typed."""
+"""Parses YAML or JSON into one stream of events. Every scalar stays the text that was typed."""
 
 import json
 import re
@@ -46,7 +46,7 @@ def read_events(data: bytes, problems: Problems) -> Iterator[Event]:
 
 
 def _refusing_damage(events: Iterator[Event], problems: Problems) -> Iterator[Event]:
-    """Another encoding does no harm in a comment. In a value, which one it is would be a guess."""
+    """Refuses values that are not UTF-8. Such bytes are harmless in a comment."""
     for event in events:
         if "\ufffd" in event[2]:
             problems.add(event[1], f"{quoted(event[2])} is not UTF-8: save the file as UTF-8")
@@ -64,7 +64,7 @@ def _is_json(text: str, problems: Problems) -> bool:
         while (position := _skip_blanks(text, position)) < len(text):
             position = checker.raw_decode(text, position)[1]
     except RecursionError:
-        # Too deep for any limit, which the reader of the events will report with its line.
+        # Nested too deeply. The YAML parser will report that, with its line number.
         return False
     except json.JSONDecodeError as error:
         if must_be:
@@ -89,7 +89,7 @@ def _json_hint(text: str, position: int) -> str:
 
 
 def _json_events(text: str) -> Iterator[Event]:
-    """The text is known to be valid, so commas and colons say nothing new."""
+    """The text is known to be valid JSON, so commas and colons can be skipped."""
     line = 1
     for match in _JSON_TOKEN.finditer(text):
         token = match[0]
@@ -112,7 +112,7 @@ def _yaml_events(text: str, problems: Problems) -> Iterator[Event]:
                 problems.add(line, f"{quoted(tag)} reads as a YAML tag: put the value in quotes")
             if isinstance(event, yaml.ScalarEvent):
                 bare = not event.style and tag is None
-                if bare and (cause := _slip_in(event.value, event.anchor)):
+                if bare and (cause := _likely_mistake(event.value, event.anchor)):
                     problems.add(line, cause)
                 yield "bare" if bare else "quoted", line, event.value, event.anchor
             elif isinstance(event, yaml.AliasEvent):
@@ -130,8 +130,8 @@ def _yaml_events(text: str, problems: Problems) -> Iterator[Event]:
         problems.stop(line, f"the control character {character!r} is not allowed in YAML")
 
 
-def _slip_in(text: str, anchor: str | None) -> str | None:
-    """What is valid YAML but surely not what its writer meant."""
+def _likely_mistake(text: str, anchor: str | None) -> str | None:
+    """Describes a scalar that is valid YAML but almost certainly a mistake, or returns None."""
     if not text:
         return f"&{anchor} reads as a YAML anchor: put the value in quotes" if anchor else None
     if text.isascii():

@@ -42,12 +42,12 @@ def column_name(title: str) -> str:
 
 
 def parse_number(text: str) -> Decimal:
-    """Raises ValueError for text that is no number, or is two different ones."""
+    """Raises ValueError if the text is not a number, or is ambiguous like `1,024`."""
     return _one_reading(text, _readings(text))
 
 
 def _readings(text: str) -> dict[str, Decimal]:
-    """The number that the text is under each decimal mark."""
+    """Maps each decimal mark (point or comma) to the value that the text has with that mark."""
     return {
         mark: Decimal(re.sub(f"[^0-9eE+{mark}-]", "", text).replace(",", "."))
         for mark, pattern in _NUMBERS.items()
@@ -79,7 +79,7 @@ class Table:
         self.columns = [column_name(title) for title in self.titles]
 
     def rows(self, min_cells: int = 0) -> Iterator[tuple[int, list[str]]]:
-        """Each row's line and trimmed cells, one for each column. A bad row becomes a problem.
+        """Yields each row's line number and trimmed cells, one per column. Reports bad rows.
 
         Spreadsheets may leave out a row's last cells when they are empty, so a short row is bad
         only below `min_cells`.
@@ -121,14 +121,14 @@ class Table:
             for start, end, cells in _rows(self._text, self._separator, skip=self._header_end):
                 line = end
                 # Files that were joined together repeat their header.
-                if any(cells) and cells != self.titles and not _is_remark(cells):
+                if any(cells) and cells != self.titles and not _is_comment_or_total(cells):
                     yield start, cells
         except csv.Error as error:
             self._problems.stop(line + 1, f"not valid CSV ({error}): check the row's quotes")
 
 
-def _is_remark(cells: list[str]) -> bool:
-    """A comment, or a row of sums."""
+def _is_comment_or_total(cells: list[str]) -> bool:
+    """True for a comment or a row of totals."""
     if cells[0].startswith("#"):
         return not any(cells[1:])
     return bool(_TOTAL.fullmatch(cells[0])) and all(_readings(c) for c in cells[1:] if c)
@@ -143,8 +143,8 @@ def read_table(
 ) -> Table:
     """Finds the separator and the header, and raises BadInput if there is none.
 
-    The header has at least one of the `required` column names. Of such rows it is the one with
-    the most `required` and `known` names, which tells it from a title above it.
+    The header has at least one of the `required` column names. If several rows do, the one with the
+    most `required` and `known` names wins, so a title row is not taken for the header.
     """
     text = decode(data, problems.filename, errors="windows-1252").text
     declared = re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE)
@@ -172,7 +172,7 @@ def read_table(
 
 
 def _first_rows(text: str, separator: str) -> Iterator[_Row]:
-    # Under the wrong separator, or in a title, quotes need not pair up.
+    # Quotes may be unbalanced in a title row, or when the separator is the wrong one.
     with suppress(csv.Error):
         yield from islice(_rows(text[:1_000_000], separator, strict=False), _MAX_TITLE_ROWS + 1)
 

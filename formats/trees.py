@@ -12,15 +12,15 @@ _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 
 
 class Blank(str):
-    """An unquoted `null`, `~` or nothing: text in a text field, and "not said" elsewhere."""
+    """An unquoted `null`, `~` or empty value. It is text in a text field, and unset elsewhere."""
 
 
 class JsonNull(Blank):
-    """Usually written by a program that had no value, so it is text only in a list or a mapping."""
+    """JSON's `null`. It usually means "no value", so it is text only inside a list or a mapping."""
 
 
 class _Map(dict[str, Any]):
-    # Only of the keys that are not on the line where the mapping starts.
+    # `lines` has only the keys that are not on the mapping's first line.
     __slots__ = ("lines",)
     lines: dict[str | int, int]
 
@@ -32,7 +32,7 @@ class _List(list[Any]):
 
 @dataclass(frozen=True)
 class Limits:
-    """For a whole file, with each alias counted as what it stands for."""
+    """Limits for a whole file, with aliases expanded."""
 
     values: int
     characters: int
@@ -50,7 +50,7 @@ class Tree:
         return (self.child(position) for position in range(len(self.value)))
 
     def line_of(self, location: Location) -> int:
-        """Of the value, or of the nearest one around it that is there."""
+        """The line of the value at `location`, or of its nearest parent if it is missing."""
         tree = self
         for key in location:
             in_map = isinstance(tree.value, _Map) and key in tree.value
@@ -70,8 +70,8 @@ def read_trees(data: bytes, problems: Problems, limits: Limits) -> list[Tree]:
 
 
 def _expanded(events: Iterator[Event], problems: Problems, limits: Limits) -> Iterator[Event]:
-    """Replays what each alias stands for, so that the limits count it in full."""
-    tape: list[Event] = []
+    """Replaces each alias with its anchor's events, so that the limits count them in full."""
+    recorded: list[Event] = []
     anchors: dict[str, slice] = {}
     recording: list[tuple[str, int, int]] = []
     depth = values = characters = 0
@@ -80,8 +80,8 @@ def _expanded(events: Iterator[Event], problems: Problems, limits: Limits) -> It
         if kind == "alias" and text not in anchors:
             problems.stop(line, f"*{text[:80]} has no &anchor before it: put text in quotes")
         if anchor:
-            recording.append((anchor, len(tape), depth))
-        for event in tape[anchors[text]] if kind == "alias" else (source,):
+            recording.append((anchor, len(recorded), depth))
+        for event in recorded[anchors[text]] if kind == "alias" else (source,):
             if event[0] == "end":
                 depth -= 1
             else:
@@ -97,18 +97,18 @@ def _expanded(events: Iterator[Event], problems: Problems, limits: Limits) -> It
                     f"values or {limits.characters:,} characters",
                 )
             if recording:
-                tape.append(event)
+                recorded.append(event)
             yield event
         if recording and recording[-1][2] == depth:
             name, start, _ = recording.pop()
-            anchors[name] = slice(start, len(tape))
+            anchors[name] = slice(start, len(recorded))
 
 
 class _Builder:
     def __init__(self, events: Iterator[Event], problems: Problems) -> None:
         self._events = events
         self._problems = problems
-        # A fleet file says the same few words a million times.
+        # Equal strings share one object: a fleet file repeats the same few a million times.
         self._words: dict[str, str] = {}
 
     def build(self, event: Event, line: int, location: Location) -> Any:

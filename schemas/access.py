@@ -25,7 +25,7 @@ class Caller:
         return self.role in ("admin", "operator") and self.entitlement in (None, entitlement)
 
     def require_reader(self, entitlement: str | None = None) -> None:
-        """Without an entitlement: may read what belongs to no team, such as hosts."""
+        """Without an entitlement, checks access to what belongs to no team, such as hosts."""
         if self.role == "host" or (entitlement and not self.may_read(entitlement)):
             raise Forbidden(f"{self._described} may not read this")
 

@@ -31,7 +31,7 @@ Command = Annotated[list[Text], Field(min_length=1)]
 
 
 class Drain(Spec):
-    """What `probe` calls on a task, until it succeeds, before it lets the task stop."""
+    """A hook that the `probe` controller calls on a task. The task may stop once it succeeds."""
 
     http: UrlPath | None = None
     # Default: the controller's port.

@@ -11,7 +11,7 @@ def default_dev_folder() -> Path:
 
 
 def read_dev_env(folder: Path) -> dict[str, str]:
-    """The variables in the folder's `env` file. Empty unless its stack is ready."""
+    """Returns the variables in the folder's `env` file, or none if its stack is not ready."""
     try:
         lines = (folder / "env").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""Refusals that reach a user as one sentence."""
+"""Errors that are shown to the user as one sentence."""
 
 
 class Refusal(Exception):

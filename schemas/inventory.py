@@ -1,4 +1,4 @@
-"""What a host is and where it stands."""
+"""A host's hardware and location."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ HostKind = Literal["real", "simulated", "inventory"]
 
 
 class HostFacts(Message):
-    """One row of a fleet file, or what an agent reports. None means "not said"."""
+    """One row of a fleet file, or what an agent reports. None means unknown."""
 
     name: Name
     kind: HostKind = "real"

@@ -78,7 +78,7 @@ class Autoscale(Spec):
     @field_validator("metric", mode="before")
     @classmethod
     def _choose_metric(cls, value: Any) -> Any:
-        """Left to itself, a union would report the mistakes of all three forms."""
+        """Picks one form, or pydantic would report errors for all three forms of the union."""
         if value == "cpu" or isinstance(value, PrometheusMetric | PushedMetric):
             return value
         if not isinstance(value, dict):

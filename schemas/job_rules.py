@@ -1,4 +1,4 @@
-"""Rules that span several fields of a job, beyond those of its tasks."""
+"""Validation rules that involve several fields of a job. See also `task_rules.py`."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING

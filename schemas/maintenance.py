@@ -15,7 +15,7 @@ from .units import Duration, Name, format_duration, parse_duration, parse_time
 
 
 def parse_deadline(value: Any) -> float | datetime:
-    """A time, or a span in seconds."""
+    """Returns a time, or a duration in seconds."""
     looks_like_time = re.search("[0-9][-/:][0-9]", str(value))
     return parse_time(value) if looks_like_time else parse_duration(value)
 

@@ -1,11 +1,11 @@
-"""How a rule that spans fields says which one is wrong, and what was probably meant."""
+"""Validation errors that name the wrong field and suggest what was meant."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from difflib import get_close_matches
 from itertools import islice
 from typing import TypeVar
 
-# More than a person will read, and a bound on the work that one bad file causes.
+# Nobody reads more errors than this, and it limits the work that one bad file causes.
 MAX_MISTAKES = 20
 
 # The keys and list positions that lead to a value.
@@ -16,7 +16,7 @@ _Key = TypeVar("_Key")
 
 
 class Mistakes(ValueError):
-    """Raised by a model's validator. Each location starts at that model."""
+    """Raised by a model's validator. Each location is relative to that model."""
 
     def __init__(self, found: list[Mistake]) -> None:
         super().__init__(found)
@@ -44,7 +44,7 @@ def _key(key: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """Short, on one line, and with invisible characters spelled out."""
+    """Quotes text for a message: shortened, on one line, with invisible characters escaped."""
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 
@@ -62,7 +62,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def repeats(pairs: Iterable[tuple[_Key, Hashable]]) -> Iterator[tuple[_Key, _Key]]:
-    """Each key whose value was seen before, with the key that had it first."""
+    """For each repeated value, yields its key and the key of its first occurrence."""
     first: dict[Hashable, _Key] = {}
     for key, value in pairs:
         if value in first:

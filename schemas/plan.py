@@ -18,7 +18,7 @@ class Plan(Message):
     name: str
     action: Literal["create", "update", "none"]
     changes: list[FieldChange] = Field(default_factory=list)
-    # Sentences on what else follows from it.
+    # Side effects of the change, one sentence each.
     notes: list[str] = Field(default_factory=list)
 
 
@@ -31,5 +31,5 @@ class JobPlan(Plan):
     move: list[int] = Field(default_factory=list)
     stop: list[int] = Field(default_factory=list)
     fits: bool = True
-    # Why not.
+    # Why the job does not fit.
     reason: str = ""

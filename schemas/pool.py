@@ -24,7 +24,7 @@ def _window_minutes(window: str) -> tuple[int, int]:
     opens = (int(match[1]) * 60 + int(match[2])) % (24 * 60)
     closes = int(match[3]) * 60 + int(match[4])
     if opens == closes:
-        raise ValueError(f"{window} closes as it opens: leave the window out to lend all day")
+        raise ValueError(f"{window} starts and ends at once: leave the window out to lend all day")
     return opens, closes
 
 

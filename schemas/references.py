@@ -23,8 +23,8 @@ PLACEHOLDER = re.compile(
     rf"|jobs\.{_NAME}\.address|jobs\.{_NAME}\.ports\.{_NAME})\}}"
 )
 
-# The keys that lead from a variable to a value: ("jobs", "db", "address"). A path ends where a
-# template stops spelling keys out.
+# The keys that lead from a variable to a value: ("jobs", "db", "address"). In a template, a path
+# ends at the first key that is not a constant.
 Path = tuple[str, ...]
 
 
@@ -36,7 +36,7 @@ class References:
     ports: frozenset[tuple[str, str]] = frozenset()
     # Jobs whose `tasks` a template uses, or which it uses as a whole.
     listed_jobs: frozenset[str] = frozenset()
-    # A template uses `tasks`, the job's own.
+    # Whether a template uses `tasks`, the list of the job's own tasks.
     lists_tasks: bool = False
 
 
@@ -82,7 +82,7 @@ def controller_commands(controller: "Controller") -> dict[Path, list[str]]:
 
 @lru_cache(maxsize=128)
 def template_paths(text: str) -> tuple[Path, ...]:
-    """Every variable that a template reads. Raises ValueError if it cannot be a task's file."""
+    """Returns every variable that a template reads. Raises ValueError for a bad template."""
     from jinja2 import Environment, TemplateSyntaxError, nodes
 
     environment = Environment()
@@ -131,7 +131,7 @@ def _is_cut_at_hyphen(subtraction: "nodes.Sub") -> bool:
 
 
 def _split_keys(node: "nodes.Node") -> tuple["nodes.Node", Path]:
-    """`a.b["c"]` as the expression `a` and the keys that are spelled out after it."""
+    """Splits `a.b["c"]` into the expression `a` and the constant keys after it."""
     from jinja2 import nodes
 
     keys: list[str] = []

@@ -41,7 +41,7 @@ class Settings(BaseSettings):
     requests_per_second: int = Field(default=1000, ge=0)
 
     keep_events: Duration = 90 * 86_400.0
-    # Exited attempts, submissions, ended holds and old global rollouts.
+    # Applies to exited attempts, submissions, ended drain requests and old global rollouts.
     keep_history: Duration = 7 * 86_400.0
 
     heartbeat_interval: Duration = Field(default=5.0, gt=0)
@@ -51,18 +51,18 @@ class Settings(BaseSettings):
     brake_share: float = Field(default=0.4, ge=0.001, le=1)
     hosts_lost_per_minute: int = Field(default=120, ge=0)
 
-    # How long a host that nobody uses keeps its last profile, in case that is wanted again.
+    # How long an unused host keeps its last profile, in case that profile is needed again.
     keep_profile_for: Duration = 600.0
-    # How long a host that was recalled for a waiting job is kept from borrowers.
+    # After a host is recalled for a waiting job, it is not lent again for this long.
     owners_turn: Duration = 60.0
 
     autoscale_interval: Duration = Field(default=30.0, gt=0)
-    # For this long after a task starts, its CPU use says nothing about demand.
+    # The autoscaler ignores a task's CPU use for this long after the task starts.
     autoscale_warm_up: Duration = 30.0
     # 0 turns background rebalancing off.
     rebalance_interval: Duration = 300.0
     rebalance_moves_per_hour: int = Field(default=60, ge=0)
-    # What the link of a host without the label `network_gbps` carries, both ways together.
+    # The bandwidth (sent plus received) of a host that has no `network_gbps` label.
     network_gbps: float = Field(default=10.0, gt=0, allow_inf_nan=False)
 
     # Continue as new after this many history events, sooner than Temporal suggests.

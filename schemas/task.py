@@ -1,4 +1,4 @@
-"""The part of a job that its tasks run with. A change to any of it restarts them."""
+"""The fields of a job that define its tasks. Changing any of them restarts the tasks."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -126,7 +126,7 @@ class Health(Spec):
     command: list[Argument] | None = Field(default=None, min_length=1)
     interval: Annotated[Duration, within(0.01, 86400, format_duration)] = 2.0
     timeout: Timeout = 1.0
-    # How long after a start failed checks go unremarked. A passed check counts at once.
+    # Failed checks are ignored for this long after a start. A passed check counts at once.
     grace: Duration = 10.0
     # Failed checks in a row that make a healthy task unhealthy.
     failures: int = Field(default=2, ge=1, le=100)
@@ -183,7 +183,7 @@ class TaskSpec(Spec):
         if self.health and self.health.command is None:
             field = "port" if self.health.http else "tcp"
             name = port_name(self.ports, getattr(self.health, field))
-            # The model is frozen, but nobody holds it yet.
+            # The model is frozen, but it is safe to change while it is still being built.
             self.__dict__["health"] = self.health.model_copy(update={field: name})
         return self
 
@@ -204,7 +204,7 @@ class TaskSpec(Spec):
         return self.resources.disk + sum(volume.size for volume in self.volumes.values())
 
     def task_part(self) -> "TaskSpec":
-        """Without the fields that a job adds, so that two revisions can be compared."""
+        """Returns only the TaskSpec fields, to check whether two revisions run the same tasks."""
         fields = {name: getattr(self, name) for name in TaskSpec.model_fields}
         fields["on_host_lost"] = "wait" if self.waits_for_fence else "replace"
         return TaskSpec.model_construct(**fields)

@@ -1,4 +1,4 @@
-"""Rules that span several fields of a task."""
+"""Validation rules that involve several fields of a task."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ def task_mistakes(spec: "TaskSpec") -> Iterator[Mistake]:
 
 
 def port_name(ports: Mapping[str, int | str], given: str | None) -> str:
-    """The declared port that a name or a number means. None means the only one."""
+    """Returns the name of the port given by name or number. None selects the job's only port."""
     if given is None:
         if len(ports) == 1:
             return next(iter(ports))
@@ -103,7 +103,7 @@ def _variables(spec: "TaskSpec") -> Iterator[Mistake]:
 
 
 def _paths(spec: "TaskSpec") -> Iterator[Mistake]:
-    """No two things lie at one path, and nothing lies inside a file."""
+    """Reports two things at one path, and anything whose parent folder is a file."""
     files: dict[Location, str] = {("files", name): name for name in spec.files}
     files |= {("secrets", name, "file"): u.file for name, u in spec.secrets.items() if u.file}
     paths = files | {("volumes", name, "path"): v.path for name, v in spec.volumes.items()}

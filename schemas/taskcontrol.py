@@ -48,7 +48,7 @@ class Notice(Message):
 
 
 class Task(Message):
-    """A slot that has a host. One that waits for its first start is only in `pending`."""
+    """A task that has a host. A task that has never started appears only in `pending`."""
 
     index: int
     host: str
@@ -77,6 +77,6 @@ class Request(Message):
 class Response(Message):
     ack: list[StrictStr]
     reason: StrictStr | None = None
-    # By the id of an operation, or of a notice to choose for all of its tasks.
+    # Keyed by an operation's id, or by a notice's id to choose for all of that notice's tasks.
     actions: dict[str, Action] | None = None
     retry_after: float | None = Field(default=None, ge=0)

@@ -1,4 +1,4 @@
-"""Text fields that must have a certain form, because a host hands them to the kernel or a tool."""
+"""Text fields with a fixed format, because a host passes them to the kernel or to a tool."""
 
 import re
 from pathlib import PurePosixPath
@@ -66,7 +66,7 @@ def _check_path(text: str) -> str:
         raise ValueError(f"{quoted(text)} is not a path")
     parts = text.split("/")
     if ".." in parts:
-        raise ValueError(f"{quoted(text)} climbs out of its folder: write it without `..`")
+        raise ValueError(f"{quoted(text)} leads outside its folder: write it without `..`")
     if len(text) > 1024 or any(len(part.encode()) > 255 for part in parts):
         raise ValueError("a path may have 1,024 characters, and each of its parts 255 bytes")
     return text
@@ -81,7 +81,7 @@ def _check_absolute(text: str) -> str:
 def _check_not_reserved(text: str) -> str:
     parts = path_parts(text)
     if not parts or (text.startswith("/") and parts[0] in _KERNEL_FOLDERS):
-        raise ValueError(f"{quoted(text)} is taken: choose a path outside /, /proc, /sys and /dev")
+        raise ValueError(f"{quoted(text)} is reserved: use a path outside /, /proc, /sys and /dev")
     return text
 
 
@@ -92,7 +92,7 @@ def _check_not_folder(text: str) -> str:
 
 
 def path_parts(text: str) -> tuple[str, ...]:
-    """Equal for two spellings of one path."""
+    """Splits a path into parts, so that two spellings of one path compare equal."""
     return PurePosixPath(text.lstrip("/")).parts
 
 

@@ -47,7 +47,7 @@ def parse_bytes(value: Any) -> int:
     factor = (_BINARY | _DECIMAL).get(unit.removesuffix("B"))
     if factor is None:
         guess = unit[0].upper() + "i" if unit[0].upper() in "KMGTP" else "Mi"
-        raise ValueError(f"the unit of {text!r} is doubtful: did you mean {number}{guess}?")
+        raise ValueError(f"the unit of {text!r} is unclear: did you mean {number}{guess}?")
     size = int(Decimal(number) * factor)
     if factor == 1 and size != Decimal(number) and unit:
         raise ValueError(f"{text} is not a whole number of bytes")
@@ -104,7 +104,7 @@ def parse_cores(value: Any) -> float:
 
 
 def parse_time(value: Any) -> datetime:
-    """An ISO 8601 time with its zone, in UTC."""
+    """Parses an ISO 8601 time, which must have a zone, and converts it to UTC."""
     text = value.isoformat() if isinstance(value, datetime) else str(value).strip()
     try:
         time = datetime.fromisoformat(re.sub(r" ?(UTC|GMT|z)$", "Z", text[:80]))
@@ -142,7 +142,7 @@ def share_of(share: int | str, total: int) -> int:
 
 
 def within(low: float, high: float, show: Callable[[Any], str]) -> AfterValidator:
-    """Bounds that are reported in the field's own units."""
+    """A range check whose error shows the bounds in the field's own units."""
 
     def check(value: float) -> float:
         if not low <= value <= high:
@@ -173,5 +173,5 @@ Duration = Annotated[
 Cores = Annotated[float, BeforeValidator(parse_cores), _TEXT_OR_NUMBER]
 Share = Annotated[int | str, BeforeValidator(parse_share)]
 
-# For waits of which zero makes no sense.
+# A duration that may not be zero.
 Timeout = Annotated[Duration, within(0.001, _MAX_SECONDS, format_duration)]

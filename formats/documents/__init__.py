@@ -1,6 +1,6 @@
 """Turns files, and JSON that arrives by the API, into validated specs.
 
-Every refusal is a `BadInput` with one line for each problem: `file:line: field: cause`.
+Invalid input raises `BadInput`, with one line for each problem: `file:line: field: cause`.
 """
 
 import json
@@ -35,7 +35,7 @@ Document = JobSpec | EntitlementSpec | ProfileSpec | MaintenanceSpec
 
 MAX_FILE_BYTES = 4 * MIB
 MAX_DOCUMENTS = 1000
-# A job travels through Temporal, whose payloads end at 2 MiB.
+# A job is sent through Temporal, which limits a payload to 2 MiB.
 MAX_DOCUMENT_BYTES = 512 * KIB
 
 _LIMITS = Limits(values=200_000, characters=2 * MAX_FILE_BYTES)
@@ -54,10 +54,10 @@ _Model = TypeVar("_Model", bound=Spec)
 
 
 def read_documents(data: bytes, filename: str) -> list[Document]:
-    """All the documents of a YAML or JSON file, in their order, or none."""
+    """Returns a YAML or JSON file's documents in order. Raises BadInput if any is invalid."""
     check_size(len(data), MAX_FILE_BYTES, filename)
     problems = Problems(filename)
-    trees = list(_unlisted(read_trees(data, problems, _LIMITS)))
+    trees = list(_flatten_lists(read_trees(data, problems, _LIMITS)))
     if not trees:
         problems.stop(1, "there is no document in the file: start with kind: job")
     if len(trees) > MAX_DOCUMENTS:
@@ -103,7 +103,7 @@ def _bad_input(mistakes: Mistakes) -> BadInput:
     return BadInput("\n".join(map(describe, mistakes.found[:MAX_MISTAKES])))
 
 
-def _unlisted(trees: list[Tree]) -> Iterator[Tree]:
+def _flatten_lists(trees: list[Tree]) -> Iterator[Tree]:
     for tree in trees:
         yield from tree.items() if isinstance(tree.value, list) else [tree]
 
@@ -147,7 +147,7 @@ def _check_shape(document: object) -> None:
 
 
 def in_apply_order(documents: Iterable[Document], kinds: Iterable[str]) -> list[Document]:
-    """By kind, and an entitlement that shares after those whose hosts it may use."""
+    """Sorts by kind. An entitlement with `share` comes after the one whose hosts it uses."""
     ranks = {kind: rank for rank, kind in enumerate(kinds)}
     listed = list(documents)
     for each in listed:

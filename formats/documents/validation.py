@@ -1,4 +1,4 @@
-"""Validates plain data against a model, and words each mistake for the person who made it."""
+"""Validates plain data against a model, and explains each mistake in the user's terms."""
 
 import re
 from functools import cache
@@ -39,14 +39,14 @@ def validate(value: object, model: type[_Model]) -> _Model:
     try:
         spec = model.model_validate(cleaned)
     except ValidationError as error:
-        # A misspelt key looks like a missing one, and like any rule that needs it being broken.
-        echoes = {location[:-1] for location, _ in found}
+        # A misspelt key also causes errors about missing fields and broken rules. Leave those out.
+        reported = {location[:-1] for location, _ in found}
         for details in error.errors(include_url=False)[: MAX_MISTAKES + 1]:
             location = tuple(key for key in details["loc"] if key != "[key]")
             inner = details.get("ctx", {}).get("error")
-            if details["type"] == "missing" and location[:-1] in echoes:
+            if details["type"] == "missing" and location[:-1] in reported:
                 continue
-            if any(echo[: len(location)] == location for echo in echoes):
+            if any(parent[: len(location)] == location for parent in reported):
                 continue
             if isinstance(inner, Mistakes):
                 found += [((*location, *at), cause) for at, cause in inner.found]
@@ -59,7 +59,7 @@ def validate(value: object, model: type[_Model]) -> _Model:
 
 
 class _Cleaner:
-    """Walks data beside its model, to do what needs both: find unknown keys, and read nulls."""
+    """Walks the data and its model together, to find unknown keys and interpret nulls."""
 
     def __init__(self) -> None:
         self.mistakes: list[Mistake] = []
@@ -78,7 +78,7 @@ class _Cleaner:
         ):
             return [self.clean(v, get_args(form)[0], (*location, i)) for i, v in enumerate(value)]
         if isinstance(value, bool) and bool not in forms:
-            # Or a number field would take true for 1.
+            # Otherwise a number field would read true as 1.
             return "true" if value else "false"
         return str(value) if isinstance(value, Blank) else value
 
@@ -95,7 +95,7 @@ class _Cleaner:
                 forms = _forms(field.annotation)
                 if NoneType in forms or field.default_factory is not None:
                     continue
-                # An empty `count:` is more likely a variable that was not set than a wish for 1.
+                # An empty `count:` is probably an unset variable, so do not use the default.
                 if not item or isinstance(item, JsonNull) or forms != (str,):
                     advice = "give it one" + ("" if field.is_required() else ", or leave it out")
                     self.mistakes.append((location, f"has no value: {advice}"))
@@ -121,7 +121,7 @@ def _models(forms: tuple[Any, ...]) -> list[type[Spec]]:
 
 @cache
 def _sections(model: type[Spec]) -> dict[str, list[str]]:
-    """For each field one level down, the sections that have it."""
+    """Maps each field of a nested section to the sections that have it."""
     sections: dict[str, list[str]] = {}
     for section, field in model.model_fields.items():
         for inner in _models(_forms(field.annotation)):

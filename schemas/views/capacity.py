@@ -30,14 +30,14 @@ class PoolCapacity(Message):
     hosts: int = 0
     capacity: Amounts = Field(default_factory=Amounts)
     reserved: Amounts = Field(default_factory=Amounts)
-    # Free, but out of reach of its jobs' tasks because another resource ran out.
+    # Free, but unusable by its jobs' tasks because another resource on the host ran out.
     stranded: Amounts = Field(default_factory=Amounts)
     lent: int = 0
 
 
 class EntitlementCapacity(PoolCapacity):
     name: str
-    # Whose hosts it runs on, if not its own. Those are counted there.
+    # The entitlement whose hosts it shares, if any. Those hosts are counted there.
     shares: str | None
     quota: Limits
     # What counts against the quota.
@@ -47,7 +47,7 @@ class EntitlementCapacity(PoolCapacity):
     borrowed: int
     # Idle, and on offer to borrowers.
     offered: int
-    # Its hosts' room beyond today's reservations, without its largest power domain.
+    # The unreserved capacity that its hosts would have after losing their largest power domain.
     spare_after_loss: Amounts | None
 
 
@@ -57,7 +57,7 @@ class DomainLoss(Message):
     hosts_lost: int
     hosts_left: int
     capacity_left: Amounts
-    # Beyond today's reservations. Below 0, it is a shortfall.
+    # The capacity left minus current reservations. A negative value is a shortfall.
     spare: Amounts
     tasks_displaced: int
     # Job to the number of its displaced tasks that no remaining host can take.
@@ -79,9 +79,9 @@ class HostType(Spec):
     idle_watts: _Watts | None = None
     peak_watts: _Watts | None = None
     cost: _Cost | None = None
-    core_speed: float = Field(default=1, ge=0.01, le=100, description="Today's cores do 1.")
+    core_speed: float = Field(default=1, ge=0.01, le=100, description="Today's cores are 1.")
     cost_today: _Cost | None = Field(
-        default=None, description="Of each of today's hosts that has no label `cost`."
+        default=None, description="The cost of each current host that has no label `cost`."
     )
 
     @model_validator(mode="after")
@@ -94,7 +94,7 @@ class HostType(Spec):
 
 class Footprint(Message):
     hosts: int
-    # With every reserved core busy. None: not known for every host.
+    # The power drawn with every reserved core busy. None if it is unknown for some host.
     watts: float | None
     cost: float | None
 

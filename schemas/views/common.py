@@ -7,7 +7,7 @@ from pydantic import Field
 from ..base import Message
 
 API_ROOT = "/api/v1"
-# Present when a list goes on. Its value is the next request's `after`.
+# Sent when a list has more pages. Pass its value as the next request's `after`.
 NEXT_HEADER = "TW-Next"
 DEFAULT_PAGE, MAX_PAGE = 1000, 10_000
 

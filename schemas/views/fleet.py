@@ -9,7 +9,7 @@ Unit = Literal["host", "rack", "power_domain", "datacenter"]
 
 
 class Place(NamedTuple):
-    """None stands for any."""
+    """A part of the fleet. None matches any value."""
 
     datacenter: str | None = None
     power_domain: str | None = None
@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
 
 class Census(Message):
-    """The hosts in one state."""
+    """Totals of the hosts in one state."""
 
     state: str
     hosts: int
@@ -40,7 +40,7 @@ class Tile(Message):
     hosts: int
     # Suspect or lost.
     troubled: int
-    # The commonest among its hosts, and how many have it.
+    # The most common category among its hosts, and the number of hosts in that category.
     category: str
     alike: int
     used: float
@@ -51,12 +51,12 @@ class FleetMap(Message):
     unit: Unit
     hosts: int
     tiles: list[Tile]
-    # Hosts by category, for the largest few.
+    # The number of hosts in each of the largest categories.
     categories: dict[str, int]
 
 
 class HostsAt(Message):
-    """An entitlement's hosts at one time. `held` has all that count in its quota."""
+    """An entitlement's hosts at one time. `held` is all that count against its quota."""
 
     at: float
     held: int

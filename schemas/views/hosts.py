@@ -28,7 +28,7 @@ class HostView(Message):
     entitlement: str | None
     profile: str | None
     lent_to: str | None
-    # Why nothing new may land here; empty when it is open.
+    # Why the host is cordoned (takes no new tasks). Empty if it is not.
     closed: str
     fenced: bool
     kind: str
@@ -41,7 +41,7 @@ class HostView(Message):
     disk: int
     disk_used: int
     gpus: int
-    # Slots that are placed here, those of system jobs aside.
+    # The number of tasks placed here, not counting system jobs.
     tenants: int
 
 
@@ -49,7 +49,8 @@ class HostTask(Message):
     job: str
     index: int
     entitlement: str
-    # A task's state; `reserved` if it has yet to come, `volume` if only its data is kept.
+    # A task's state, or `reserved` if it has not started here yet, or `volume` if only its data is
+    # here.
     state: str
     healthy: bool
     cpu: int
@@ -86,7 +87,7 @@ class HostStatus(HostView):
     seen_at: datetime | None
     usage: HostUsage | None
     profile_fault: str
-    # Its profile went to a private copy of /proc/sys and /sys, as on a dev host.
+    # The profile was applied to a private copy of /proc/sys and /sys, as on a dev host.
     profile_private: bool = False
     # The switch that is under way, or why the last one failed.
     switching: str = ""

@@ -52,7 +52,7 @@ class RolloutView(Message):
     reason: str
     promoted: bool
     is_revert: bool
-    # The automatic revert that followed its failure; and for such a revert, the one that failed.
+    # `reverted_by` is the automatic revert of this rollout. In that revert, `reverts` points back.
     reverted_by: int | None
     reverts: int | None
     author: str
@@ -95,9 +95,9 @@ class TaskView(Message):
     restarts: int
     exit_code: int | None
     reason: str
-    # regular, spare, leaving, dropped or retired.
+    # regular, spare (a surge task), leaving, dropped or retired.
     role: str
-    # Names its latest attempt. 0 before the first.
+    # Identifies its latest attempt. 0 before the first.
     generation: int
     datacenter: str | None
     rack: str | None
@@ -192,7 +192,7 @@ class Replace(Spec):
 
 
 class Approve(Spec):
-    operations: list[Text] = Field(default_factory=list, description="Default: all that wait.")
+    operations: list[Text] = Field(default_factory=list, description="Default: all pending.")
 
 
 class Approved(Message):

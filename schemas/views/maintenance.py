@@ -37,7 +37,8 @@ class MaintenanceView(Message):
 class HostTurn(Message):
     host: str
     domain: str
-    # waiting, draining, away, returning, restarting, failed, missing, done, retired or cancelled.
+    # waiting, draining, away (in maintenance), returning, restarting, failed, missing, done,
+    # retired or cancelled.
     state: str
     since: datetime
     reason: str
@@ -45,7 +46,8 @@ class HostTurn(Message):
 
 class MaintenanceStatus(MaintenanceView):
     spec: dict[str, Any]
-    # Up to 1,000: those under way or flagged, then those that wait, then the rest.
+    # At most 1,000: first those in progress or needing attention, then those waiting, then the
+    # rest.
     hosts: list[HostTurn]
 
 
@@ -61,11 +63,11 @@ class JobEffect(Message):
     move: int = 0
     stop_in_place: int = 0
     leave: int = 0
-    # Tasks whose volumes hold the maintenance up until their owner discards them.
+    # Tasks whose volumes block the maintenance until their owner discards them.
     cannot_move: list[int] = Field(default_factory=list)
-    # Why some that should move have nowhere to go.
+    # Why some tasks that should move cannot be placed.
     no_room: str = ""
-    # How the deadline could break it.
+    # How the job could be harmed if the deadline forces its tasks to stop.
     at_risk: str = ""
 
 
@@ -80,7 +82,7 @@ class MaintenancePlan(Plan):
 
 class DrainHosts(Spec):
     hosts: list[Name] = Field(min_length=1, max_length=100_000, examples=[["host-1"]])
-    deadline: str | None = Field(default=None, description="A time, or a span from now.")
+    deadline: str | None = Field(default=None, description="A time, or a duration from now.")
     impact: Impact = "runtime_state"
 
 
@@ -89,11 +91,11 @@ class SomeHosts(Spec):
 
 
 class HandBack(Spec):
-    hosts: list[Name] = Field(default_factory=list, description="None named: all that are away.")
+    hosts: list[Name] = Field(default_factory=list, description="Default: all in maintenance.")
 
 
 class Extend(Spec):
     deadline: str | None = Field(
-        default=None, description="A time, a span to add to the present deadline, or `none`."
+        default=None, description="A time, a duration to add to the current deadline, or `none`."
     )
-    duration: Timeout | None = Field(default=None, description="How long a host is away, in all.")
+    duration: Timeout | None = Field(default=None, description="A host's total maintenance time.")

@@ -57,7 +57,7 @@ class Push(Spec):
 
 class Pushed(Message):
     recorded: int
-    # Samples from before the five weeks that a forecast uses.
+    # Samples older than the five weeks that a forecast uses.
     too_old: int
 
 
@@ -72,7 +72,7 @@ class AutoscaleStatus(Message):
 class ChartPoint(Message):
     at: datetime
     demand: float | None = None
-    # With its headroom.
+    # Includes headroom.
     forecast: float | None = None
     count: int | None = None
 

@@ -13,11 +13,11 @@ class EntitlementView(Message):
     """`cpu_used` is in thousandths of a core, `memory_used` in bytes."""
 
     name: str
-    # Whose hosts it runs on: its own name, or the one that it shares.
+    # The entitlement whose hosts it runs on: itself, or the one named in `share`.
     pool: str
     profile: str | None
     opportunistic: bool
-    # As its document has it. A limit that is missing does not apply.
+    # The quota from its document. A missing limit does not apply.
     quota: dict[str, Any]
     hosts_used: int
     cpu_used: int
@@ -42,7 +42,7 @@ class LoanView(Message):
 
 
 class HostHours(Message):
-    """Since the entitlement was made. `held` has every host that counted in its quota."""
+    """Totals since the entitlement was created. `held` is all hosts that counted against quota."""
 
     held: float = 0
     lent: float = 0
@@ -56,26 +56,27 @@ class Recall(Spec):
 
 class Recalled(Message):
     entitlement: str
-    # Those that were lent and not recalled already.
+    # The hosts that this request recalled. Hosts already being recalled are left out.
     hosts: list[str]
 
 
 class Retried(Message):
     profile: str
-    # Where it had failed.
+    # The hosts on which the profile had failed.
     hosts: list[str]
 
 
 class EntitlementStatus(EntitlementView):
-    # Of its own hosts, those that are idle and on offer, and those that others have.
+    # `offered` and `lent` count its own hosts: those idle and available to borrow, and those on
+    # loan.
     hosts_offered: int
     hosts_lent: int
     hosts_borrowed: int
     jobs_waiting: int
-    # How far the switch to its profile has come. Empty once every host has it.
+    # The progress of the switch to its profile. Empty once every host has the profile.
     switching: str = ""
     host_hours: HostHours = Field(default_factory=HostHours)
-    # The latest ones.
+    # The most recent loans.
     loans: list[LoanView] = Field(default_factory=list)
     spec: dict[str, Any]
 
@@ -91,7 +92,7 @@ class ProfileStatus(ProfileView):
     # Hosts that have it, and those among them that have an earlier version.
     hosts: int
     hosts_outdated: int
-    # Host to why the profile, as it is now, did not hold there.
+    # For each host on which the current version failed, the reason.
     failures: dict[str, str] = Field(default_factory=dict)
-    # Why it is tried on no further host.
+    # Why the profile is no longer being applied to more hosts.
     halted: str = ""

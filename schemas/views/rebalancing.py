@@ -25,14 +25,14 @@ class MoveView(Message):
     reason: str
     # Its two hosts trade owners.
     swap: bool = False
-    # The gate has been asked for it. False in a dry run, and where the job changed meanwhile.
+    # The move was requested. False in a dry run, or if the job changed in the meantime.
     requested: bool = False
 
 
 class ScoreView(Message):
     watts_over: float
     hot_hosts: int
-    # Use above the hosts' limits, in whole hosts.
+    # Total use above the hosts' limits, measured in hosts.
     heat: float
     # Pairs of one job's tasks that share a failure domain.
     crowding: int
@@ -64,7 +64,7 @@ class PowerLimitView(Message):
     name: str
     datacenter: str
     watts: float
-    # Of the one that draws most, if the name stands for several.
+    # Watts drawn. If several racks or power domains have this name, the highest of them.
     drawn: float
 
 

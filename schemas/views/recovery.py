@@ -1,4 +1,4 @@
-"""Recovery after a restore, and the tasks that the database does not know."""
+"""Recovery after a restore. A stray is a task on a host that the database does not know."""
 
 from datetime import datetime
 from typing import Self
@@ -52,8 +52,8 @@ class RecoveryStatus(Message):
     paused: bool
     reason: str = ""
     began_at: datetime | None = None
-    # Up to when the database knew what its hosts did.
+    # The database has no record of what hosts did after this time.
     known_until: datetime | None = None
-    # What keeps the pause from ending by itself, a sentence each.
+    # Why the pause cannot end automatically, one sentence for each reason.
     concerns: list[str]
     strays: int

@@ -1,4 +1,4 @@
-"""Secrets. No reply has a value."""
+"""Secrets. No reply contains a secret's value."""
 
 from datetime import datetime
 
@@ -21,5 +21,5 @@ class SecretView(Message):
 
 
 class SecretSet(SecretView):
-    # Of the jobs that use it. Setting the same value again starts none.
+    # Rollouts of the jobs that use the secret. Setting the same value again starts none.
     rollouts: list[Submission]

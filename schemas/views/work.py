@@ -6,7 +6,7 @@ from ..base import Message
 
 
 class JobTotals(Message):
-    """The jobs in one state."""
+    """Totals of the jobs in one state."""
 
     state: str
     jobs: int
@@ -23,7 +23,7 @@ class Work(Message):
     since: datetime
     done: int = 0
     total: int = 0
-    # How many there are in all, this one included.
+    # The total number of items, of which the list may show only some.
     of: int
 
 
@@ -33,7 +33,7 @@ class GridCell(Message):
     revision: int
     first: int
     last: int
-    # Tasks by state. One that runs is `healthy` or `unhealthy`.
+    # The number of tasks in each state. A running task counts as `healthy` or `unhealthy`.
     states: dict[str, int]
     # The kind of operation that is open on it, if any.
     operation: str | None

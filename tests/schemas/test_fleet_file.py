@@ -88,7 +88,7 @@ def test_every_column_reaches_its_field():
         ('name,cpu\na,"1,024"', "f:2: cpu: 1,024 could be 1.024 or 1024"),
         ("name;cpu\na;1.024", "f:2: cpu: 1.024 could be 1.024 or 1024"),
         ("name,memory\na,65842312", "f:2: memory: 65842312 has no unit"),
-        ("name,memory\na,64g", "f:2: memory: the unit of '64g' is doubtful"),
+        ("name,memory\na,64g", "f:2: memory: the unit of '64g' is unclear"),
         ("name,gpus\na,17", "f:2: gpus: must be at most 16"),
         ("name,kind\na,simulatd", "f:2: kind: cannot be 'simulatd': did you mean simulated?"),
         ("name,ip\na,10.0.0.1:22", "f:2: address: '10.0.0.1:22' is not an address"),
