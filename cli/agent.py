@@ -18,21 +18,21 @@ def _setting(variable: str, text: str, *names: str) -> Any:
 
 
 def _fact(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="What the host is", show_default=False)
+    return typer.Option(*names, help=text, rich_help_panel="About the host", show_default=False)
 
 
 def agent(
     url: Annotated[str | None, _setting("TW_URL", "Servers, separated by commas.")] = None,
     token: Annotated[
-        str | None, _setting("TW_TOKEN", "The host's token. Other users can read a flag.")
+        str | None, _setting("TW_TOKEN", "The host's token. Prefer TW_TOKEN: flags show in `ps`.")
     ] = None,
     join_token: Annotated[
-        str | None, _setting("TW_JOIN_TOKEN", "Join with this, and keep the host's own token.")
+        str | None, _setting("TW_JOIN_TOKEN", "Trade this for a host token, which is saved.")
     ] = None,
     temporal_address: Annotated[
         str | None, _setting("TW_TEMPORAL_ADDRESS", "Gateways, if not on the servers' machines.")
     ] = None,
-    ca_file: Annotated[Path | None, _setting("TW_CA_FILE", "Trust this authority.")] = None,
+    ca_file: Annotated[Path | None, _setting("TW_CA_FILE", "A CA certificate to trust.")] = None,
     name: Annotated[str | None, _setting("TW_AGENT_NAME", "Default: the host name.")] = None,
     folder: Annotated[
         Path | None, _setting("TW_AGENT_DIR", "Default: /var/lib/opentwine-agent.", "--dir")
@@ -47,7 +47,7 @@ def agent(
         ),
     ] = False,
     process_user: Annotated[
-        str | None, _setting("TW_AGENT_PROCESS_USER", "Whom those run as. Default: nobody.")
+        str | None, _setting("TW_AGENT_PROCESS_USER", "The user for those jobs. Default: nobody.")
     ] = None,
     actions: Annotated[
         Path | None, _setting("TW_AGENT_ACTIONS", "A folder of executables for maintenances.")
@@ -59,9 +59,9 @@ def agent(
     hardware: Annotated[str | None, _fact("Its type of hardware.", "--type")] = None,
     cpu: Annotated[str | None, _fact("Cores to offer. Default: all.")] = None,
     memory: Annotated[str | None, _fact("Memory to offer, such as 60Gi. Default: all.")] = None,
-    disk: Annotated[str | None, _fact("Disk to offer. Default: all of the folder's.")] = None,
+    disk: Annotated[str | None, _fact("Disk to offer. Default: all under --dir.")] = None,
     label: Annotated[list[str] | None, _fact("KEY=VALUE. Repeat it for more.")] = None,
-    check: Annotated[bool, typer.Option("--check", help="Only say what the host lacks.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Only check the host is ready.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --check: print JSON.")] = False,
 ) -> None:
     """Run this host's tasks. Stopping the agent stops none of them.

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 Files = Annotated[
     list[str], typer.Argument(metavar="FILE...", help="YAML or JSON; - is standard input.")
 ]
-_AT_ONCE = 8
-_LONGEST_VALUE = 200
-_MOST_INDEXES = 12
+_PARALLEL_REQUESTS = 8
+_MAX_VALUE_LENGTH = 200
+_MAX_INDEXES_SHOWN = 12
 
 
 def _read(paths: Sequence[str]) -> list["Document"]:
@@ -71,13 +71,13 @@ def plan(files: Files, as_json: Json = False) -> None:
     written = {(str(each.kind), each.name): each.model_fields_set for each in documents}
     for each in plans:
         if each.action == "create":
-            # A list of every default would bury what the file says.
+            # Show only the fields that the file sets, not every default.
             fields = written[each.kind, each.name] - {"kind", "name"}
             each.changes = [change for change in each.changes if change.path in fields]
         for line in _describe(each):
             say(line)
     if len(plans) == 1 and plans[0].action != "none" and hasattr(plans[0], "revision"):
-        say(f"To apply it only if nobody else has meanwhile: --if-revision {plans[0].revision}")
+        say(f"To apply it only if nobody changes it first: --if-revision {plans[0].revision}")
 
 
 def _describe(plan: "Plan") -> Iterator[str]:
@@ -95,8 +95,8 @@ def _describe(plan: "Plan") -> Iterator[str]:
         effects = {"start": plan.start, "restart": plan.restart, "move": plan.move}
         for verb, indexes in (effects | {"stop": plan.stop}).items():
             if indexes:
-                more = ", ..." if len(indexes) > _MOST_INDEXES else ""
-                listed = ", ".join(map(str, indexes[:_MOST_INDEXES])) + more
+                more = ", ..." if len(indexes) > _MAX_INDEXES_SHOWN else ""
+                listed = ", ".join(map(str, indexes[:_MAX_INDEXES_SHOWN])) + more
                 yield f"  would {verb} {plural(len(indexes), 'task')}: {listed}"
         if plan.action == "update" and not (plan.restart or plan.move):
             yield "  no task restarts"
@@ -106,7 +106,7 @@ def _describe(plan: "Plan") -> Iterator[str]:
 
 def _value(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (see --json)"
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}... (see --json)"
 
 
 def apply(
@@ -117,7 +117,7 @@ def apply(
         typer.Option(
             min=0,
             metavar="N",
-            help="Refuse unless the job is at this revision, as `tw plan` showed; 0 if it is new.",
+            help="Apply only if the job is still at this revision (from `tw plan`; 0 if new).",
         ),
     ] = None,
     timeout: Timeout = None,
@@ -148,7 +148,7 @@ def _check(documents: Sequence["Document"], if_revision: int | None) -> None:
     jobs = [each for each in documents if each.kind == "job"]
     if if_revision is not None and len(jobs) != 1:
         raise BadInput(f"--if-revision needs exactly one job, not {len(jobs)}")
-    # A lone document is refused whole anyway.
+    # A single document needs no separate check, because applying it is atomic.
     if len(documents) > 1:
         revisions = {} if if_revision is None else {jobs[0].name: if_revision}
         client().documents.check(documents, if_revisions=revisions)
@@ -157,7 +157,7 @@ def _check(documents: Sequence["Document"], if_revision: int | None) -> None:
 def _submit(
     documents: Sequence["Document"], if_revision: int | None
 ) -> Iterator[tuple["Document", Applied]]:
-    """Yields all that were accepted, even if another is refused."""
+    """Submits the documents and yields each accepted one, even if another is refused."""
     from concurrent.futures import ThreadPoolExecutor
 
     client()
@@ -166,7 +166,7 @@ def _submit(
         if not kind.concurrent:
             yield from ((each, kind.submit(each, if_revision)) for each in batch)
             continue
-        pool, refusals = ThreadPoolExecutor(_AT_ONCE), []
+        pool, refusals = ThreadPoolExecutor(_PARALLEL_REQUESTS), []
         try:
             futures = [pool.submit(kind.submit, each, if_revision) for each in batch]
             for document, future in zip(batch, futures, strict=True):

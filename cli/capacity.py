@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..schemas.views.capacity import Amounts, Capacity, EntitlementCapacity, WhatIf
 
 
-def _trait(text: str) -> Any:
+def _what_if_option(text: str) -> Any:
     return typer.Option(help=f"For --what-if: {text}", show_default=False)
 
 
@@ -22,18 +22,19 @@ def capacity(
     what_if: Annotated[
         bool, typer.Option("--what-if", help="Pack today's tasks onto another type of host.")
     ] = False,
-    cores: Annotated[str | None, _trait("its cores.")] = None,
-    memory: Annotated[str | None, _trait("its memory, such as 256Gi.")] = None,
-    disk: Annotated[str | None, _trait("its disk. Default: enough.")] = None,
-    gpus: Annotated[int | None, _trait("its GPUs.")] = None,
-    gpu_model: Annotated[str | None, _trait("their model.")] = None,
-    idle_watts: Annotated[float | None, _trait("what it draws when idle.")] = None,
+    cores: Annotated[str | None, _what_if_option("its cores.")] = None,
+    memory: Annotated[str | None, _what_if_option("its memory, such as 256Gi.")] = None,
+    disk: Annotated[str | None, _what_if_option("its disk. Default: enough.")] = None,
+    gpus: Annotated[int | None, _what_if_option("its GPUs.")] = None,
+    gpu_model: Annotated[str | None, _what_if_option("its GPU model.")] = None,
+    idle_watts: Annotated[float | None, _what_if_option("watts when idle.")] = None,
     peak_watts: Annotated[
-        float | None, typer.Option("--peak-watts", "--watts", help="For --what-if: and when busy.")
+        float | None,
+        typer.Option("--peak-watts", "--watts", help="For --what-if: watts when busy."),
     ] = None,
-    cost: Annotated[float | None, _trait("what one costs, in any unit.")] = None,
-    cost_today: Annotated[float | None, _trait("what one of today's hosts costs.")] = None,
-    core_speed: Annotated[float | None, _trait("a core's work, where today's do 1.")] = None,
+    cost: Annotated[float | None, _what_if_option("what one costs, in any unit.")] = None,
+    cost_today: Annotated[float | None, _what_if_option("what one of today's hosts costs.")] = None,
+    core_speed: Annotated[float | None, _what_if_option("core speed, if today's is 1.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show quota, use, loans and stranded resources, and what a power failure would leave.
@@ -107,7 +108,7 @@ def _print_report(report: "Capacity") -> None:
         )
         displaced = f"It displaces {output.plural(loss.tasks_displaced, 'task')}"
         if loss.unplaced:
-            output.say(f"{displaced}. These find no room: {_tasks(loss.unplaced)}.")
+            output.say(f"{displaced}. These do not fit elsewhere: {_tasks(loss.unplaced)}.")
         elif loss.tasks_displaced:
             output.say(f"{displaced}, and there is room for all.")
 

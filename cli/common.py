@@ -1,5 +1,6 @@
 """What commands share: their options and the client."""
 
+import os
 import sys
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
@@ -21,17 +22,23 @@ def client() -> "Client":
     return Client()
 
 
+def database_url() -> str:
+    if not (url := os.environ.get("TW_DATABASE_URL")):
+        raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")
+    return url
+
+
 def group(summary: str) -> typer.Typer:
     return typer.Typer(help=summary, no_args_is_help=True)
 
 
-def read_input(path: str, most: int) -> bytes:
-    """A file, or standard input for `-`. One byte more than `most` shows that it is too long."""
+def read_input(path: str, limit: int) -> bytes:
+    """Reads a file, or standard input for `-`. Returns `limit` + 1 bytes if it is too long."""
     try:
         if path == "-":
-            return sys.stdin.buffer.read(most + 1)
+            return sys.stdin.buffer.read(limit + 1)
         with open(path, "rb") as file:
-            return file.read(most + 1)
+            return file.read(limit + 1)
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
 
@@ -76,7 +83,7 @@ Timeout = Annotated[
     typer.Option(
         parser=seconds,
         metavar="DURATION",
-        help="Give up waiting after this long, such as 90s or 10m. The work goes on.",
+        help="Give up waiting after this long, such as 90s or 10m. The work continues.",
     ),
 ]
-Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at most this many.")]
+Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at limit this many.")]

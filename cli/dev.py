@@ -46,7 +46,7 @@ def dev(
 ) -> None:
     """Run PostgreSQL, Temporal, a server, a scheduler and hosts, until Ctrl-C.
 
-    Started again in the same folder, the stack keeps its jobs, its tokens and its size.
+    If you start it again in the same folder, it keeps its jobs, its tokens and its size.
 
     Example: tw dev --hosts 9 --shards 2
     """

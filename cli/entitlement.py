@@ -10,7 +10,7 @@ from .common import Json, client, group
 if TYPE_CHECKING:
     from ..schemas.views.pools import EntitlementView, LoanView
 
-app = group("Look at teams' quotas and what they use.")
+app = group("Show teams' quotas and what they use.")
 
 EntitlementName = Annotated[str, typer.Argument(metavar="ENTITLEMENT")]
 
@@ -96,11 +96,11 @@ def recall(
     name: EntitlementName,
     deadline: Annotated[
         str | None,
-        typer.Option(metavar="SPAN", help="How long borrowers have. Default: recall_deadline."),
+        typer.Option(metavar="SPAN", help="Time for borrowers to leave. Default: recall_deadline."),
     ] = None,
     keep_for: Annotated[
         str | None,
-        typer.Option(metavar="SPAN", help="Until the hosts may be lent again. Default: 10m."),
+        typer.Option(metavar="SPAN", help="Do not lend the hosts for this long. Default: 10m."),
     ] = None,
     as_json: Json = False,
 ) -> None:

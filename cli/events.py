@@ -29,7 +29,7 @@ def events(
         typer.Option(min=1, metavar="N", help="Only the last N. Default: 100; all with --json."),
     ] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on with new ones; as JSON, one a line.")
+        bool, typer.Option("--follow", "-f", help="Keep printing new ones. JSON: one per line.")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -12,7 +12,7 @@ from .output import cores, size
 if TYPE_CHECKING:
     from ..schemas.views.hosts import HostView
 
-app = group("Look at hosts and manage them.")
+app = group("Show and manage hosts.")
 
 Filter = Annotated[str | None, typer.Option(help="Only hosts with this value.")]
 
@@ -34,7 +34,7 @@ def list_hosts(
     lent_to: Filter = None,
     profile: Filter = None,
     free: Annotated[bool, typer.Option("--free", help="Only the free pool.")] = False,
-    prefix: Annotated[str | None, typer.Option(help="Only names that begin so.")] = None,
+    prefix: Annotated[str | None, typer.Option(help="Only names with this prefix.")] = None,
     limit: Limit = None,
     as_json: Json = False,
 ) -> None:
@@ -65,7 +65,7 @@ def list_hosts(
 
 @app.command()
 def status(host: HostName, as_json: Json = False) -> None:
-    """Show a host, what runs on it and what holds it.
+    """Show a host, its tasks and its drain requests.
 
     Example: tw host status host-1
     """
@@ -110,7 +110,7 @@ def status(host: HostName, as_json: Json = False) -> None:
 
 @app.command()
 def fence(host: HostName, as_json: Json = False) -> None:
-    """Vouch that a lost host is off, so that tasks which wait for it may start elsewhere.
+    """Confirm that a lost host is powered off, so that its tasks may start elsewhere.
 
     If it is not off, they will run twice.
 
@@ -132,7 +132,7 @@ def failover(as_json: Json = False) -> None:
 
 @app.command("release-brake")
 def release_brake(as_json: Json = False) -> None:
-    """Let failover go ahead although many hosts fell silent together.
+    """Let failover go ahead, although many hosts stopped answering at the same time.
 
     Example: tw host release-brake
     """
@@ -145,7 +145,7 @@ def import_hosts(
     file: Annotated[str, typer.Argument(help="CSV, YAML or JSON; - is standard input.")],
     as_json: Json = False,
 ) -> None:
-    """Add hosts from a file, or update them. One bad row, and none is imported.
+    """Add or update hosts from a file. If any row is bad, nothing is imported.
 
     A host takes tasks once its agent has checked in, unless its `kind` is `inventory`.
 

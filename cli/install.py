@@ -1,6 +1,5 @@
 """`tw bootstrap` and `tw health`. They run beside a server or a scheduler, with its settings."""
 
-import os
 import socket
 from contextlib import closing
 from enum import StrEnum
@@ -10,7 +9,7 @@ import typer
 
 from ..schemas.errors import BadInput
 from . import output
-from .common import Json
+from .common import Json, database_url
 
 
 class Part(StrEnum):
@@ -23,7 +22,7 @@ def bootstrap(
     again: Annotated[bool, typer.Option("--again", help="Even if there is an admin.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Make the first admin token, directly in the database, and print it this once.
+    """Create the first admin token directly in the database. It is shown only once.
 
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw bootstrap
     """
@@ -31,8 +30,7 @@ def bootstrap(
     from ..store.db.database import Database
     from ..store.directory import first_tokens
 
-    if not (url := os.environ.get("TW_DATABASE_URL")):
-        raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")
+    url = database_url()
     if not name.isprintable() or not 0 < len(name) <= 100:
         raise BadInput("--name takes up to 100 printable characters")
     with closing(Database(url, connections=1)) as database:
@@ -49,7 +47,7 @@ def health(
     ] = "shard-1",
     as_json: Json = False,
 ) -> None:
-    """Exit with 0 if this machine's server or scheduler works: a container's health check.
+    """Check this machine's server or scheduler, for a container's health check. 0 is healthy.
 
     Example: tw health scheduler --shard shard-2
     """

@@ -1,4 +1,4 @@
-"""`tw job`: the commands that only look."""
+"""`tw job`: the commands that change nothing."""
 
 from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated
@@ -8,12 +8,12 @@ import typer
 from . import output
 from .common import JobName, Json, Limit, Timeout, client, group
 from .job_progress import tally, waits_for, watch_job, when_done
-from .progress import exit_unless, follow
+from .progress import wait_and_report
 
 if TYPE_CHECKING:
     from ..schemas.views.jobs import JobStatus
 
-app = group("Look at jobs and change them.")
+app = group("Show and change jobs.")
 
 
 @app.command("list")
@@ -102,7 +102,7 @@ def history(job: JobName, limit: Limit = None, as_json: Json = False) -> None:
 @app.command()
 def spec(
     job: JobName,
-    revision: Annotated[int | None, typer.Option(min=1, help="Default: the present one.")] = None,
+    revision: Annotated[int | None, typer.Option(min=1, help="Default: the current one.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print a revision's spec, as a file that `tw apply` takes.
@@ -142,12 +142,8 @@ def attempts(
 def wait(job: JobName, timeout: Timeout = None, as_json: Json = False) -> None:
     """Wait until nothing is pending, and a batch job has finished.
 
-    Exits with 1 if a batch task failed, or the last rollout did, even if that was reverted.
+    Exits with 1 if a batch task failed or the last rollout failed, even if it was reverted.
 
     Example: tw job wait backup --timeout 10m
     """
-    watched = watch_job(job, when_done)
-    succeeded = follow([watched], as_json=as_json, timeout=timeout)
-    if as_json:
-        output.print_json(watched.last.result)
-    exit_unless(succeeded)
+    wait_and_report(watch_job(job, when_done), None, as_json=as_json, timeout=timeout)

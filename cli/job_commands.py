@@ -6,8 +6,8 @@ import typer
 
 from . import job_progress as progress
 from .common import Detach, JobName, Json, Timeout, client
-from .output import note, plural, print_json, report, say
-from .progress import Watched, exit_unless, follow
+from .output import note, plural, report, say
+from .progress import Watched, wait_and_report
 
 if TYPE_CHECKING:
     from ..schemas.views.jobs import JobSummary
@@ -15,20 +15,17 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-def _conclude(
+def _report(
     reply: Any, said: str, watched: Watched | None, timeout: float | None, as_json: bool
 ) -> None:
     if watched is None:
         report(as_json, reply, said)
         return
     (note if as_json else say)(said)
-    succeeded = follow([watched], as_json=as_json, timeout=timeout)
-    if as_json:
-        print_json(watched.last.result or reply)
-    exit_unless(succeeded)
+    wait_and_report(watched, reply, as_json=as_json, timeout=timeout)
 
 
-def _see_through(
+def _follow_job(
     job: "JobSummary",
     doing: str,
     verdict: progress.Verdict,
@@ -38,7 +35,7 @@ def _see_through(
 ) -> None:
     deleting = job.state in ("deleting", "deleted")
     watched = None if detach else progress.watch_job(job.name, verdict, deleting=deleting)
-    _conclude(job, f"job {job.name}: {doing}", watched, timeout, as_json)
+    _report(job, f"job {job.name}: {doing}", watched, timeout, as_json)
 
 
 @app.command()
@@ -55,7 +52,7 @@ def scale(
     """
     reply = client().jobs.scale(job, count)
     verdict = progress.when_scaled(grows=count > sum(reply.task_states.values()))
-    _see_through(reply, f"scaling to {plural(count, 'task')}", verdict, detach, timeout, as_json)
+    _follow_job(reply, f"scaling to {plural(count, 'task')}", verdict, detach, timeout, as_json)
 
 
 @app.command()
@@ -71,9 +68,7 @@ def restart(
     Example: tw job restart web --task 3
     """
     doing = "restarting" if task is None else f"restarting task {task}"
-    _see_through(
-        client().jobs.restart(job, task), doing, progress.when_up, detach, timeout, as_json
-    )
+    _follow_job(client().jobs.restart(job, task), doing, progress.when_up, detach, timeout, as_json)
 
 
 @app.command()
@@ -85,7 +80,7 @@ def stop(
     Example: tw job stop web
     """
     reply = client().jobs.stop(job)
-    _see_through(reply, "stopping", progress.when_settled, detach, timeout, as_json)
+    _follow_job(reply, "stopping", progress.when_settled, detach, timeout, as_json)
 
 
 @app.command()
@@ -96,7 +91,7 @@ def start(
 
     Example: tw job start web
     """
-    _see_through(client().jobs.start(job), "starting", progress.when_up, detach, timeout, as_json)
+    _follow_job(client().jobs.start(job), "starting", progress.when_up, detach, timeout, as_json)
 
 
 @app.command()
@@ -115,7 +110,7 @@ def revert(
     """
     reply = client().jobs.revert(job, to)
     watched = None if detach else progress.watch_rollout(reply)
-    _conclude(reply, f"job {job}: {progress.describe_submission(reply)}", watched, timeout, as_json)
+    _report(reply, f"job {job}: {progress.describe_submission(reply)}", watched, timeout, as_json)
 
 
 @app.command()
@@ -132,7 +127,7 @@ def delete(
     """
     reply = client().jobs.delete(job, volumes=volumes)
     doing = "deleting it and its volumes" if volumes else "deleting"
-    _see_through(reply, doing, progress.when_revived, detach, timeout, as_json)
+    _follow_job(reply, doing, progress.when_recreated, detach, timeout, as_json)
 
 
 @app.command()
@@ -140,7 +135,7 @@ def replace(
     job: JobName,
     task: Annotated[int, typer.Option(min=0, help="The task's index.")],
     discard_volume: Annotated[
-        bool, typer.Option("--discard-volume", help="Delete its data, though it is not movable.")
+        bool, typer.Option("--discard-volume", help="Allow deleting data that is not movable.")
     ] = False,
     detach: Detach = False,
     timeout: Timeout = None,
@@ -151,12 +146,12 @@ def replace(
     Example: tw job replace store --task 2 --discard-volume
     """
     reply = client().jobs.replace(job, task, discard_volume=discard_volume)
-    _see_through(reply, f"replacing task {task}", progress.when_up, detach, timeout, as_json)
+    _follow_job(reply, f"replacing task {task}", progress.when_up, detach, timeout, as_json)
 
 
 @app.command()
 def pause(job: JobName, as_json: Json = False) -> None:
-    """Hold rollouts and restarts. Failover, maintenance and scaling go on.
+    """Pause rollouts and restarts. Failover, maintenance and scaling continue.
 
     Example: tw job pause web
     """
@@ -165,7 +160,7 @@ def pause(job: JobName, as_json: Json = False) -> None:
 
 @app.command()
 def resume(job: JobName, as_json: Json = False) -> None:
-    """Let a paused job go on.
+    """Resume a paused job's rollouts and restarts.
 
     Example: tw job resume web
     """
@@ -195,11 +190,11 @@ def abort(job: JobName, as_json: Json = False) -> None:
 def approve(
     job: JobName,
     operations: Annotated[
-        list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all that wait.")
+        list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all pending.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Override the job's controller, on the record. The budget still holds.
+    """Approve operations in place of the job's controller. This is logged. The budget applies.
 
     Example: tw job approve store store.14
     """

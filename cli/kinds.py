@@ -61,15 +61,15 @@ def _maintenance(spec: Any, _: int | None) -> Applied:
     return Applied(text, result, None if idle else watch_maintenance(status))
 
 
-def _at_once(plan: "Plan") -> Applied:
+def _applied_immediately(plan: "Plan") -> Applied:
     result = plan.model_dump(mode="json") | {"changed": plan.action != "none"}
     return Applied("; ".join([_DONE[plan.action], *plan.notes]), result)
 
 
 # In the order in which they are applied.
 KINDS: dict[str, Kind] = {
-    "profile": Kind(lambda spec, _: _at_once(client().profiles.apply(spec))),
-    "entitlement": Kind(lambda spec, _: _at_once(client().entitlements.apply(spec))),
+    "profile": Kind(lambda spec, _: _applied_immediately(client().profiles.apply(spec))),
+    "entitlement": Kind(lambda spec, _: _applied_immediately(client().entitlements.apply(spec))),
     "job": Kind(_job, concurrent=True),
     "maintenance": Kind(_maintenance),
 }

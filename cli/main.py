@@ -69,7 +69,7 @@ class _LazyGroup(TyperGroup):
         return list(COMMANDS)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        # An unknown name loads them all, for the suggestion.
+        # For an unknown name, load every command so that Typer can suggest the closest.
         for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:
             if name not in self.commands:
                 self.commands[name] = _load(name)
@@ -113,7 +113,7 @@ def _fail(code: int, message: str) -> NoReturn:
 
 
 def main() -> None:
-    # httpx would load its own command line, with Rich and Pygments: a third of our start-up.
+    # Keep httpx from importing its own CLI, with Rich and Pygments: a third of our start-up time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -8,13 +8,13 @@ import typer
 from . import output
 from .common import Detach, HostName, Json, Limit, Timeout, client, group
 from .maintenance_progress import describe, tally, watch_drain
-from .progress import exit_unless, follow
+from .progress import wait_and_report
 
 if TYPE_CHECKING:
     from ..schemas.views.hosts import HostStatus
     from ..schemas.views.maintenance import MaintenanceStatus
 
-app = group("Follow and steer maintenances. `tw apply` makes them.")
+app = group("Show and control maintenances. `tw apply` creates them.")
 host_app = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="MAINTENANCE")]
@@ -27,7 +27,7 @@ def _report(as_json: bool, status: "MaintenanceStatus") -> None:
 
 @app.command("list")
 def list_maintenances(
-    open_only: Annotated[bool, typer.Option("--open", help="Only those not over.")] = False,
+    open_only: Annotated[bool, typer.Option("--open", help="Only unfinished ones.")] = False,
     limit: Limit = None,
     as_json: Json = False,
 ) -> None:
@@ -75,7 +75,7 @@ def status(name: Name, as_json: Json = False) -> None:
 
 @app.command()
 def cancel(name: Name, as_json: Json = False) -> None:
-    """Call it off. Hosts that are away come back; an action that runs is let finish.
+    """Cancel a maintenance. Its hosts return to service; a running action finishes first.
 
     Example: tw maintenance cancel kernel-patch
     """
@@ -84,7 +84,7 @@ def cancel(name: Name, as_json: Json = False) -> None:
 
 @app.command()
 def pause(name: Name, as_json: Json = False) -> None:
-    """Drain and hand over no further host, and force nothing at the deadline.
+    """Stop draining and handing over more hosts. The deadline forces nothing while paused.
 
     Example: tw maintenance pause kernel-patch
     """
@@ -93,7 +93,7 @@ def pause(name: Name, as_json: Json = False) -> None:
 
 @app.command()
 def resume(name: Name, as_json: Json = False) -> None:
-    """Go on after a pause or a halt, and try failed hosts again.
+    """Continue after a pause or a halt, and retry failed hosts.
 
     Example: tw maintenance resume kernel-patch
     """
@@ -105,10 +105,10 @@ def extend(
     name: Name,
     deadline: Annotated[
         str | None,
-        typer.Option(metavar="T", help="A time, a span to add to the deadline, or `none`."),
+        typer.Option(metavar="T", help="A time, a duration to add to the deadline, or `none`."),
     ] = None,
     duration: Annotated[
-        str | None, typer.Option(metavar="SPAN", help="How long a host is away, in all.")
+        str | None, typer.Option(metavar="SPAN", help="A host's total maintenance time.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -127,7 +127,7 @@ def done(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say that the work is over, on one host or on all that are handed over.
+    """Report that the work is finished, on one host or on all that were handed over.
 
     Example: tw maintenance done new-disks --host host-3
     """
@@ -136,7 +136,7 @@ def done(
 
 @app.command()
 def delete(name: Name, as_json: Json = False) -> None:
-    """Forget one that is over, so that its file can be applied again.
+    """Delete a finished maintenance, so that its file can be applied again.
 
     Example: tw maintenance delete kernel-patch
     """
@@ -148,7 +148,7 @@ def drain(
     hosts: Hosts,
     deadline: Annotated[
         str | None,
-        typer.Option(metavar="T", help="A time, or a span such as 10m: then what remains stops."),
+        typer.Option(metavar="T", help="A time or a duration (10m). Remaining tasks then stop."),
     ] = None,
     impact: Annotated[
         str, typer.Option(help="network, runtime_state, full_state, or host_loss to retire them.")
@@ -165,11 +165,7 @@ def drain(
     if detach:
         _report(as_json, found)
         return
-    watched = watch_drain(found)
-    succeeded = follow([watched], as_json=as_json, timeout=timeout)
-    if as_json:
-        output.print_json(watched.last.result or found)
-    exit_unless(succeeded)
+    wait_and_report(watch_drain(found), found, as_json=as_json, timeout=timeout)
 
 
 @host_app.command()
@@ -183,10 +179,10 @@ def undrain(hosts: Hosts, as_json: Json = False) -> None:
         output.print_json(statuses)
         return
     for host in statuses:
-        output.say(f"host {host.name}: {_standing(host)}")
+        output.say(f"host {host.name}: {_drain_state(host)}")
 
 
-def _standing(host: "HostStatus") -> str:
+def _drain_state(host: "HostStatus") -> str:
     owners = [hold.owner for hold in host.holds if hold.phase != "notice"]
     if owners:
         return f"still held by {', '.join(owners)}; `tw maintenance list --open` says why"
@@ -195,7 +191,7 @@ def _standing(host: "HostStatus") -> str:
 
 @host_app.command()
 def retire(host: HostName, as_json: Json = False) -> None:
-    """Take an empty or a fenced host out of the fleet for good.
+    """Take an empty or a fenced host out of the fleet permanently.
 
     For one that still has tasks, use `tw host drain HOST --impact host_loss`.
 

@@ -39,7 +39,7 @@ def _drain_step(status: "MaintenanceStatus") -> Step:
         text = "retired" if status.impact == "host_loss" else "drained until `tw host undrain`"
         return Step(text, True, empty, total, status)
     if not _count(status, "waiting", "draining"):
-        return Step(f"was called off ({tally(status)})", False, empty, total, status)
+        return Step(f"was cancelled ({tally(status)})", False, empty, total, status)
     return Step(f"{empty} of {total} empty; {status.reason}", None, empty, total, status)
 
 

@@ -10,18 +10,18 @@ from ..schemas.errors import BadInput
 from . import output
 from .common import JobName, Json, client, group, input_name, read_input, seconds
 
-app = group("Feed the autoscaler, and see what it has made of it.")
-sources = group("Name the Prometheus servers that jobs may scale on.")
+app = group("Send metrics to the autoscaler, and show its decisions.")
+sources = group("Register the Prometheus servers that jobs may scale on.")
 app.add_typer(sources, name="source")
 
-_MOST_BYTES = 64 * 2**20
+_MAX_BYTES = 64 * 2**20
 _Metric = Annotated[str, typer.Argument(metavar="NAME", help="As in the job's `autoscale`.")]
 _Source = Annotated[str, typer.Argument(metavar="NAME")]
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def push(job: JobName, name: _Metric, value: float, as_json: Json = False) -> None:
-    """Report a job's total demand. It counts for five minutes.
+    """Report a job's total demand. The value is valid for five minutes.
 
     Example: tw metric push web requests 1200
     """
@@ -38,15 +38,15 @@ def load(
     file: Annotated[str, typer.Argument(help="CSV with the columns timestamp and value, or -.")],
     as_json: Json = False,
 ) -> None:
-    """Load a job's past demand, so that its forecast starts warm.
+    """Load a job's past demand, so that it has a forecast from the start.
 
     Example: tw metric load web requests last-month.csv
     """
     from ..formats.encoding import check_size
     from ..formats.series import read_samples
 
-    data = read_input(file, _MOST_BYTES)
-    check_size(len(data), _MOST_BYTES, input_name(file))
+    data = read_input(file, _MAX_BYTES)
+    check_size(len(data), _MAX_BYTES, input_name(file))
     samples = read_samples(data, input_name(file))
     if not samples:
         raise BadInput(f"{input_name(file)} has no samples")
@@ -91,7 +91,7 @@ def _figure(value: float | None) -> str:
 
 @sources.command()
 def add(name: _Source, url: str, as_json: Json = False) -> None:
-    """Name a Prometheus, or give a named one a new address. Admins only.
+    """Register a Prometheus server under a name, or change its address. Admins only.
 
     Example: tw metric source add main http://prometheus.example.com:9090
     """
@@ -111,7 +111,7 @@ def list_sources(as_json: Json = False) -> None:
 
 @sources.command()
 def remove(name: _Source, as_json: Json = False) -> None:
-    """Forget a Prometheus that no job scales on.
+    """Remove a Prometheus server that no job scales on.
 
     Example: tw metric source remove main
     """

@@ -1,4 +1,4 @@
-"""Printing. Whatever a user or a task wrote is shown as text and never obeyed by the terminal."""
+"""Printing. Control characters in what users or tasks wrote are escaped, never sent raw."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def say(text: str = "") -> None:
 
 
 def note(text: str) -> None:
-    """For what is not the command's result."""
+    """Prints to standard error, for anything that is not the command's result."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -94,7 +94,7 @@ def print_section(items: Sequence[Item], columns: Columns[Item]) -> None:
 
 
 def print_fields(values: Mapping[str, object]) -> None:
-    """Leaves out the empty ones."""
+    """Prints names and values, leaving out empty values."""
     shown = {name: value for name, value in values.items() if value not in (None, "", [], {})}
     _print_rows([[name, cell(value)] for name, value in shown.items()], heading=False)
 

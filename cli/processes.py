@@ -1,11 +1,10 @@
 """`tw server`, `tw scheduler` and `tw migrate`. Their settings are TW_ variables."""
 
-import os
 from typing import Annotated
 
 import typer
 
-from ..schemas.errors import BadInput
+from .common import database_url
 from .output import say
 
 
@@ -40,7 +39,5 @@ def migrate() -> None:
     """
     from ..store.db.migrate import upgrade
 
-    if not (url := os.environ.get("TW_DATABASE_URL")):
-        raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")
-    upgrade(url)
+    upgrade(database_url())
     say("the database's schema is up to date")

@@ -7,7 +7,7 @@ import typer
 from . import output
 from .common import Json, client, group
 
-app = group("Look at host profiles.")
+app = group("Show host profiles.")
 
 ProfileName = Annotated[str, typer.Argument(metavar="PROFILE")]
 
@@ -46,7 +46,7 @@ def status(name: ProfileName, as_json: Json = False) -> None:
 
 @app.command()
 def retry(name: ProfileName, as_json: Json = False) -> None:
-    """Take back the hosts that a profile set aside, and lift its halt.
+    """Retry a halted profile, also on the hosts that were quarantined after it failed there.
 
     Example: tw profile retry database
     """

@@ -9,14 +9,14 @@ from typing import Any
 import typer
 
 from ..schemas.errors import Unavailable
-from .output import note, printable, say
+from .output import note, print_json, printable, say
 
-_MOST_LIVE_ROWS = 20
+_MAX_LIVE_ROWS = 20
 
 
 @dataclass(frozen=True)
 class Step:
-    """Where something stands."""
+    """The current progress of something that a command waits for."""
 
     text: str
     # True or False once it is over.
@@ -30,12 +30,12 @@ class Step:
 @dataclass
 class Watched:
     name: str
-    look: Callable[[], Step]
+    check: Callable[[], Step]
     last: Step = Step("submitted")
 
 
 def follow(watched: Sequence[Watched], *, as_json: bool, timeout: float | None) -> bool:
-    """Looks until all are over, through restarts of the control plane. True if all succeeded."""
+    """Polls until all have finished, even if the control plane restarts. True if all succeeded."""
     from ..sdk.client.polling import polls
 
     # Standard output is for the JSON alone.
@@ -45,7 +45,7 @@ def follow(watched: Sequence[Watched], *, as_json: bool, timeout: float | None) 
         for _ in polls(timeout):
             try:
                 for each in remaining:
-                    before, each.last = each.last, each.look()
+                    before, each.last = each.last, each.check()
                     if each.last.succeeded is not None:
                         (tell if each.last.succeeded else note)(f"{each.name}: {each.last.text}")
                     show(each, before)
@@ -58,8 +58,16 @@ def follow(watched: Sequence[Watched], *, as_json: bool, timeout: float | None) 
             if not remaining:
                 break
     for each in remaining:
-        note(f"{each.name}: not done after {timeout:g}s, and goes on: {outage or each.last.text}")
+        note(f"{each.name}: not done after {timeout:g}s, and continues: {outage or each.last.text}")
     return all(each.last.succeeded for each in watched)
+
+
+def wait_and_report(watched: Watched, reply: Any, *, as_json: bool, timeout: float | None) -> None:
+    """Follows one thing to its end. --json prints its last status, or else `reply`."""
+    succeeded = follow([watched], as_json=as_json, timeout=timeout)
+    if as_json:
+        print_json(watched.last.result or reply)
+    exit_unless(succeeded)
 
 
 def exit_unless(succeeded: bool) -> None:
@@ -80,7 +88,7 @@ def _display(tell: Callable[[str], None], live: bool) -> Iterator[Callable[[Watc
         else:
             yield plainly
     except KeyboardInterrupt:
-        note("Stopped waiting. The work goes on.")
+        note("Stopped waiting. The work continues.")
         raise
 
 
@@ -108,7 +116,7 @@ def _live() -> Iterator[Callable[[Watched, Step], None]]:
             if key in rows:
                 bars.remove_task(rows.pop(key))
             return
-        if key not in rows and len(rows) < _MOST_LIVE_ROWS:
+        if key not in rows and len(rows) < _MAX_LIVE_ROWS:
             rows[key] = bars.add_task(printable(each.name), total=None, text="")
         if key in rows:
             # A full bar would stop its spinner and its clock.

@@ -11,7 +11,7 @@ from .common import HostName, Json, client, group
 if TYPE_CHECKING:
     from ..schemas.views.rebalancing import Level
 
-power = group("Limit what racks and power domains draw, and report what hosts do.")
+power = group("Limit the power of racks and power domains, and report hosts' power.")
 
 _Rack = Annotated[str | None, typer.Option("--rack", metavar="NAME")]
 _Domain = Annotated[str | None, typer.Option("--power-domain", metavar="NAME")]
@@ -26,7 +26,7 @@ def rebalance(
 ) -> None:
     """Move tasks to relieve hot hosts and power limits, repair spread and free hosts.
 
-    Each move passes its job's gate. The command does not wait for that.
+    Each move needs its job's budget and controller to allow it. The command does not wait.
 
     Example: tw rebalance --dry-run
     """
@@ -89,7 +89,7 @@ def unlimit(
 
 @power.command("list")
 def list_limits(as_json: Json = False) -> None:
-    """List the limits, and what is drawn under each.
+    """List the limits, and the power drawn under each.
 
     Example: tw power list
     """
@@ -101,7 +101,7 @@ def list_limits(as_json: Json = False) -> None:
 
 @power.command()
 def push(host: HostName, watts: float, as_json: Json = False) -> None:
-    """Report what a host draws. For ten minutes it replaces the estimate.
+    """Report the power that a host draws. This replaces the estimate for ten minutes.
 
     Example: tw power push host-3 212
     """

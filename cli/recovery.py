@@ -1,6 +1,5 @@
 """`tw recovery` and `tw stray`."""
 
-import os
 from contextlib import closing
 from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated
@@ -9,13 +8,13 @@ import typer
 
 from ..schemas.errors import BadInput
 from . import output
-from .common import Json, Limit, client, group
+from .common import Json, Limit, client, database_url, group
 
 if TYPE_CHECKING:
     from ..schemas.views.recovery import Decided
 
-app = group("Bring a restored database back in line with the fleet.")
-stray_app = group("Decide about running tasks that the database has no record of.")
+app = group("Reconcile a restored database with what runs on the hosts.")
+stray_app = group("Adopt or stop strays: running tasks that the database has no record of.")
 
 Job = Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job's.")]
 Task = Annotated[int | None, typer.Option(min=0, metavar="I", help="Only this task of the job.")]
@@ -25,7 +24,7 @@ All = Annotated[bool, typer.Option("--all", help="Every stray.")]
 
 @app.command()
 def status(as_json: Json = False) -> None:
-    """Show whether the region is paused after a restore, and what that waits for.
+    """Show whether the region is paused after a restore, and why.
 
     Example: tw recovery status
     """
@@ -37,7 +36,7 @@ def status(as_json: Json = False) -> None:
         output.say(f"The region is paused: {found.reason or 'its database was restored'}.")
         for concern in found.concerns:
             output.say(f"  - {concern}")
-        output.say("Call off what should not happen, then run `tw recovery finish`.")
+        output.say("Cancel what should not happen, then run `tw recovery finish`.")
     else:
         output.say("The region is not paused.")
     if found.strays:
@@ -49,7 +48,7 @@ def status(as_json: Json = False) -> None:
 
 @app.command()
 def finish(as_json: Json = False) -> None:
-    """End the pause. What `tw recovery status` still lists is then carried out.
+    """End the pause. Any changes that `tw recovery status` still lists then go ahead.
 
     Example: tw recovery finish
     """
@@ -60,7 +59,7 @@ def finish(as_json: Json = False) -> None:
 def begin(as_json: Json = False) -> None:
     """Pause the region after a restore from files or a snapshot, before starting its servers.
 
-    A restored dump is noticed without this.
+    A restore from a dump is detected automatically, and does not need this.
 
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw recovery begin
     """
@@ -69,9 +68,7 @@ def begin(as_json: Json = False) -> None:
     from ..store.db.database import Database
     from ..store.recovery import pause
 
-    if not (url := os.environ.get("TW_DATABASE_URL")):
-        raise BadInput("set TW_DATABASE_URL, such as postgresql://USER@HOST/NAME")
-    with closing(Database(url, connections=1)) as database:
+    with closing(Database(database_url(), connections=1)) as database:
         migrate.require_current(database)
         reason = "an operator said that the database was restored"
         database.run(pause.begin, reason, certain=True, author="tw recovery begin")

@@ -17,24 +17,24 @@ if TYPE_CHECKING:
 app = group("Add other regions, and follow jobs through them.")
 
 RegionName = Annotated[str, typer.Argument(metavar="REGION")]
-_MOST_READ = 100_000
+_MAX_INPUT_BYTES = 100_000
 
 
 def watch_regions(begun: "GlobalStatus") -> Watched:
-    def look() -> Step:
+    def check() -> Step:
         found = client().regions.status(begun.job, begun.id)
         done = sum(leg.state == "done" for leg in found.regions)
         succeeded = None if found.is_open else found.state == "succeeded"
         return Step(found.summary, succeeded, done, len(found.regions), found)
 
-    return Watched(f"job {begun.job}", look)
+    return Watched(f"job {begun.job}", check)
 
 
 def _text_of(path: str) -> str:
-    return read_input(path, _MOST_READ).decode("utf-8-sig", errors="replace").strip()
+    return read_input(path, _MAX_INPUT_BYTES).decode("utf-8-sig", errors="replace").strip()
 
 
-def _try_out(name: str, url: str, token: str, ca_file: Path | None) -> None:
+def _check_connection(name: str, url: str, token: str, ca_file: Path | None) -> None:
     from ..sdk.client import Client
 
     try:
@@ -43,7 +43,7 @@ def _try_out(name: str, url: str, token: str, ca_file: Path | None) -> None:
     except Unauthenticated as error:
         raise BadInput(f"{url} refuses the token: {error}") from None
     except Unavailable as error:
-        output.note(f"warning: it could not be tried from here: {error}")
+        output.note(f"warning: could not test the connection from here: {error}")
         return
     if found != name:
         raise BadInput(f"{url} is the region {found}, not {name}: its TW_REGION gives its name")
@@ -55,7 +55,7 @@ def _try_out(name: str, url: str, token: str, ca_file: Path | None) -> None:
 def add(
     name: RegionName,
     url: Annotated[str, typer.Option(help="Its servers, separated by commas.")],
-    ca_file: Annotated[Path | None, typer.Option(help="The authority of its certificate.")] = None,
+    ca_file: Annotated[Path | None, typer.Option(help="The CA of its certificate.")] = None,
     as_json: Json = False,
 ) -> None:
     """Let jobs roll out to another region, with one of its operator tokens from standard input.
@@ -69,9 +69,9 @@ def add(
     authority = _text_of(str(ca_file)) if ca_file else ""
     from ..schemas.addresses import is_loopback
 
-    # A token is not sent unencrypted just to try it.
+    # Skip the test if it would send the token unencrypted.
     if all(each.startswith("https:") or is_loopback(_host(each)) for each in url.split(",")):
-        _try_out(name, url, token, ca_file)
+        _check_connection(name, url, token, ca_file)
     added = client().regions.add(name, url, token, authority=authority)
     output.report(as_json, added, f"region {name}: added")
 
@@ -82,7 +82,7 @@ def _host(url: str) -> str:
 
 @app.command()
 def remove(name: RegionName, as_json: Json = False) -> None:
-    """Forget a region and its token. Its jobs keep running.
+    """Remove a region and its token. Its jobs keep running.
 
     Example: tw region remove west
     """
@@ -129,7 +129,7 @@ def status(job: JobName, as_json: Json = False) -> None:
 
 @app.command()
 def cancel(job: JobName, as_json: Json = False) -> None:
-    """Take a job to no further region. None is reverted.
+    """Stop a rollout from reaching more regions. No region is reverted.
 
     Example: tw region cancel web
     """

@@ -15,15 +15,15 @@ app = group("Set, list and delete secrets. Their values are never shown.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Owner = Annotated[str | None, typer.Option(help="Default: the token's own, or default.")]
-# More than the server takes, which then names its limit.
-_MOST_READ = 256 * 1024
+# This is above the server's limit, so that the server's error can name the limit.
+_MAX_INPUT_BYTES = 256 * 1024
 
 
 def _value(name: str, file: str | None) -> str:
     if file is None and sys.stdin.isatty():
         return str(typer.prompt(f"Value of {name}", hide_input=True, err=True))
     try:
-        value = read_input(file or "-", _MOST_READ).decode()
+        value = read_input(file or "-", _MAX_INPUT_BYTES).decode()
     except UnicodeDecodeError:
         raise BadInput("a secret is UTF-8 text: encode anything else, as with base64") from None
     line = value.removesuffix("\n").removesuffix("\r")
@@ -47,7 +47,8 @@ def set_secret(
 ) -> None:
     """Set a secret, and roll out the jobs that use it.
 
-    The value comes from a prompt, a file or standard input, where a lone line loses its line break.
+    The value comes from a prompt, a file or standard input. If standard input is a single line, its
+    line break is removed.
 
     Example: openssl rand -hex 24 | tw secret set db-password --entitlement shop
     """

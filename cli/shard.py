@@ -6,12 +6,12 @@ import typer
 
 from . import output
 from .common import Detach, Json, Timeout, client, group
-from .progress import Step, Watched, exit_unless, follow
+from .progress import Step, Watched, wait_and_report
 
 if TYPE_CHECKING:
     from ..schemas.messages.shards import MoveView, ShardView
 
-app = group("Look at the schedulers' shards. `tw scheduler --shard NAME` adds one.")
+app = group("Show the schedulers' shards. `tw scheduler --shard NAME` adds one.")
 entitlement_commands = typer.Typer()
 
 
@@ -35,8 +35,8 @@ def _step(move: "MoveView", shard: str) -> Step:
         return Step(f"{move.author} has moved it to {move.target} instead", False, result=move)
     if move.ended_at is None:
         return Step(f"moving to {shard}; {move.waiting}", result=move)
-    company = f", with {', '.join(move.sharers)}" if move.sharers else ""
-    return Step(f"is on {shard}{company}", True, result=move)
+    sharers_note = f", with {', '.join(move.sharers)}" if move.sharers else ""
+    return Step(f"is on {shard}{sharers_note}", True, result=move)
 
 
 @entitlement_commands.command()
@@ -58,7 +58,4 @@ def move(
     watched = Watched(
         f"entitlement {name}", lambda: _step(client().shards.latest_move(name), shard)
     )
-    succeeded = follow([watched], as_json=as_json, timeout=timeout)
-    if as_json:
-        output.print_json(watched.last.result or begun)
-    exit_unless(succeeded)
+    wait_and_report(watched, begun, as_json=as_json, timeout=timeout)

@@ -16,9 +16,9 @@ from .progress import exit_unless
 if TYPE_CHECKING:
     from ..schemas.views.output import Output
 
-Raw = Annotated[bool, typer.Option("--raw", help="Let a terminal obey control characters.")]
-# Output without a line break is not held back for ever.
-_LONGEST_LINE = 64 * 1024
+Raw = Annotated[bool, typer.Option("--raw", help="Do not escape control characters.")]
+# A longer line is printed without waiting for its line break.
+_MAX_LINE_BYTES = 64 * 1024
 
 
 class _Sink:
@@ -38,7 +38,7 @@ class _Sink:
 
 
 class _Lines:
-    """Joins pieces into whole lines, apart for each attempt and stream."""
+    """Joins pieces of output into whole lines, separately for each attempt and stream."""
 
     def __init__(self) -> None:
         self._begun: dict[tuple[int, int, str], bytes] = {}
@@ -46,7 +46,7 @@ class _Lines:
     def of(self, piece: "Output") -> Iterable[tuple[str, bytes]]:
         key = (piece.task, piece.attempt, piece.stream)
         *lines, rest = (self._begun.pop(key, b"") + piece.content).split(b"\n")
-        if len(rest) > _LONGEST_LINE:
+        if len(rest) > _MAX_LINE_BYTES:
             lines.append(rest)
         elif rest:
             self._begun[key] = rest
@@ -60,7 +60,7 @@ def logs(
     job: JobName,
     task: Annotated[int | None, typer.Option(min=0, help="Default: all, with prefixes.")] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on, also through restarts.")
+        bool, typer.Option("--follow", "-f", help="Keep printing, also across restarts.")
     ] = False,
     tail: Annotated[
         int | None, typer.Option("--tail", "-n", min=0, help="Only each task's last lines.")
@@ -127,12 +127,12 @@ def execute(
         bool, typer.Option("--stdin", "-i", help="Pass standard input on, up to 1 MiB.")
     ] = False,
     timeout: Annotated[
-        float | None, typer.Option(parser=seconds, metavar="DURATION", help="Then kill it.")
+        float | None, typer.Option(parser=seconds, metavar="DURATION", help="Kill it after this.")
     ] = None,
     raw: Raw = False,
     as_json: Json = False,
 ) -> None:
-    """Run a command inside a task, on the record, and exit with its code.
+    """Run a command inside a task, and exit with its code. The command is logged as an event.
 
     Example: tw exec store --task 0 -- ls -l /data
     """

@@ -24,7 +24,7 @@ def create(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Make a token and print it, this once.
+    """Create a token and print it. It is shown only once.
 
     Example: tw token create --role operator --entitlement shop --name shop-ci --expires-in 90d
     """
@@ -51,7 +51,7 @@ def list_tokens(
 
 @app.command()
 def revoke(token_id: Annotated[str, typer.Argument(metavar="ID")], as_json: Json = False) -> None:
-    """End a token at once.
+    """Revoke a token, with immediate effect.
 
     Example: tw token revoke 3f9c1a7be204
     """

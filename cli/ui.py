@@ -13,7 +13,7 @@ from .common import Json, client
 
 def ui(
     job: Annotated[
-        str | None, typer.Argument(metavar="[JOB]", help="Lead to this job's page.")
+        str | None, typer.Argument(metavar="[JOB]", help="Link to this job's page.")
     ] = None,
     browse: Annotated[bool, typer.Option("--open", help="Open it in a browser too.")] = False,
     as_json: Json = False,

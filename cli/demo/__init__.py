@@ -21,29 +21,29 @@ def demo(
         bool, typer.Option("--exit", help="Stop after the figures, even on a terminal.")
     ] = False,
     tour: Annotated[
-        bool, typer.Option("--tour", help="Go on with the tour, even without a terminal.")
+        bool, typer.Option("--tour", help="Add the tour, even without a terminal.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Update a real etcd cluster under load, leader last, and measure what its clients saw.
 
-    It runs a dev stack of its own. On a terminal it goes on with a tour (a rollout, a
+    It runs a dev stack of its own. On a terminal it continues with a tour (a rollout, a
     maintenance, a loan) and keeps the fleet running until Ctrl-C. It exits with 1 if the leader
     was not last, leadership changed more than once, or an acknowledged write was lost.
 
     Example: tw demo --exit
     """
-    from .etcd_story import roll_etcd
+    from .etcd_rollout import roll_etcd
     from .narrator import Narrator
     from .region import running_region
     from .tour import give_tour
 
     if exit_early and tour:
         raise BadInput("--exit and --tour contradict each other: give one of them")
-    attended = sys.stdin.isatty() and sys.stdout.isatty()
-    tour = tour or (attended and not exit_early and not as_json)
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    tour = tour or (interactive and not exit_early and not as_json)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup a hang-up is meant to be ignored.
+        # Leave SIGHUP ignored under nohup.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
 

@@ -1,4 +1,4 @@
-"""A client of etcd's JSON gateway. The demo's figures come from here and not from OpenTwine."""
+"""A client of etcd's JSON gateway, so that the demo's figures come from etcd itself."""
 
 import itertools
 import secrets
@@ -32,14 +32,14 @@ class Writes:
 
 
 class Members:
-    """`urls` are by task index."""
+    """An etcd cluster. `urls` maps each task index to that member's client URL."""
 
     def __init__(self, urls: Mapping[int, str], http: httpx.Client) -> None:
         self._urls = urls
         self._http = http
 
     def leader(self) -> tuple[int, int]:
-        """Its task index and its Raft term. Each election begins a new term."""
+        """Returns the leader's task index and Raft term. Each election begins a new term."""
         deadline = time.monotonic() + _READ_TIMEOUT
         while time.monotonic() < deadline:
             claims = []
@@ -55,7 +55,7 @@ class Members:
         raise Unavailable("etcd has no leader")
 
     def start_times(self) -> dict[int, float]:
-        """When each member's process began, as its own metrics tell."""
+        """When each member's process started, according to its own metrics."""
         return {
             index: family.samples[0].value
             for index, url in self._urls.items()
@@ -93,7 +93,7 @@ class Members:
             writer.join()
 
     def _write(self, number: int, writes: Writes) -> None:
-        """As etcd's own clients do, it tries the other members if one does not answer."""
+        """Writes one key. Like etcd's own clients, it tries the other members if one fails."""
         key, value = f"{_PREFIX}{number:08}", secrets.token_hex(8)
         body = {"key": _encode(key), "value": _encode(value)}
         indexes, began = list(self._urls), time.monotonic()

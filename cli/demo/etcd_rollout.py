@@ -1,4 +1,4 @@
-"""The demo's main act: deploy etcd, change it under load, and ask etcd how that went."""
+"""The main part of the demo: deploy etcd, update it under load, and check the result."""
 
 import time
 from typing import Any
@@ -10,9 +10,9 @@ from .narrator import Narrator
 from .region import Region, shipped
 
 _SETTING, _NEW_VALUE = "ETCD_SNAPSHOT_COUNT", "20000"
-# The members share one machine, where a stall of a second is no reason for an election.
+# The members share one machine, so a stall of a second should not cause an election.
 _ONE_MACHINE = {"ETCD_ELECTION_TIMEOUT": "5000"}
-# Less than any restart takes, and more than the jitter in a process's reported start.
+# A start time that moved by less than this is jitter, not a restart.
 _SAME_START = 1.0
 
 
@@ -30,7 +30,7 @@ def roll_etcd(region: Region, narrator: Narrator) -> Figures:
         job["env"][_SETTING] = _NEW_VALUE
         began = time.monotonic()
         with members.writing() as writes:
-            region.roll_out(job, lambda: narrator.retell(region.client, decision))
+            region.roll_out(job, lambda: narrator.show_events(region.client, decision))
         took = time.monotonic() - began
 
         narrator.chapter("Ask etcd itself how that went")
@@ -52,7 +52,7 @@ def roll_etcd(region: Region, narrator: Narrator) -> Figures:
     narrator.fields(figures.as_fields())
     narrator.say()
     if faults := figures.faults():
-        narrator.say(f"That is not as it should be: {'; '.join(faults)}.")
+        narrator.say(f"The demo failed: {'; '.join(faults)}.")
     else:
         narrator.say("The leader went last, and no acknowledged write was lost. All that the job")
         narrator.say("file needed for that was one line: `controller: {builtin: etcd}`.")
@@ -71,7 +71,7 @@ def _deploy(region: Region, narrator: Narrator, job: dict[str, Any]) -> dict[int
 
 
 def decision(event: EventView) -> str | None:
-    """What a controller said, in its own words."""
+    """Describes a controller's decision, with the reason that it gave."""
     reason = event.data.get("reason")
     if event.kind == "operations.approved" and reason:
         return f"controller approves  {reason}"

@@ -12,7 +12,7 @@ class Figures:
     # Task indexes. The leader is the one from before the rollout.
     leader: int
     restart_order: list[int]
-    # Raft terms that have passed, which can overcount but never miss a change.
+    # The number of Raft terms that passed. This may overcount changes but never misses one.
     leader_changes: int
     acknowledged_writes: int
     retried_writes: int

@@ -1,4 +1,4 @@
-"""What the demo says: numbered chapters, and the event log as it is written."""
+"""The demo's output: numbered chapters, and events as they are logged."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ class Narrator:
         self._bold = bold
         self._chapters = 0
         self._began = time.time()
-        self._told: set[int] = set()
+        self._shown: set[int] = set()
 
     def say(self, text: str = "") -> None:
         self._say(text)
@@ -39,14 +39,14 @@ class Narrator:
             self.detail(f"{name:{width}}  {value}")
 
     def moment(self, text: str, at: float | None = None) -> None:
-        """With the time since the chapter began."""
+        """Prints a line with the time since the chapter began."""
         self.detail(f"{(at or time.time()) - self._began:5.1f}s  {text}")
 
-    def retell(self, client: Client, wording: Callable[[EventView], str | None]) -> None:
-        """The chapter's events that are new since the last call, and that have a wording."""
+    def show_events(self, client: Client, wording: Callable[[EventView], str | None]) -> None:
+        """Prints this chapter's new events, except those for which `wording` returns None."""
         recent = list(client.events.list(limit=_RECENT_EVENTS))
         for event in reversed(recent):
             at = event.at.timestamp()
-            if event.id not in self._told and at >= self._began and (text := wording(event)):
+            if event.id not in self._shown and at >= self._began and (text := wording(event)):
                 self.moment(text, at)
-        self._told = {event.id for event in recent}
+        self._shown = {event.id for event in recent}

@@ -1,4 +1,4 @@
-"""The demo's own `tw dev`, in a folder that goes when the demo ends."""
+"""The demo's own `tw dev`, in a folder that is deleted when the demo ends."""
 
 import ctypes
 import shutil
@@ -23,8 +23,8 @@ from ...workers.dev.tools import ETCD, POSTGRES, TEMPORAL, find_tool
 from .narrator import Narrator
 
 _PR_SET_PDEATHSIG = 1
-_PATIENCE = 300.0
-_PAUSE = 0.25
+_TIMEOUT = 300.0
+_POLL_INTERVAL = 0.25
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Region:
     process: subprocess.Popen[bytes]
 
     def wait_until(self, done: Callable[[], object], waiting_for: Callable[[], str]) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not done():
             if time.monotonic() > deadline:
-                raise Unavailable(f"gave up after {_PATIENCE:.0f}s: {waiting_for()}")
-            time.sleep(_PAUSE)
+                raise Unavailable(f"gave up after {_TIMEOUT:.0f}s: {waiting_for()}")
+            time.sleep(_POLL_INTERVAL)
 
     def roll_out(self, job: dict[str, Any], meanwhile: Callable[[], None] = lambda: None) -> None:
         """Applies the job, and returns once its revision runs everywhere."""
@@ -68,7 +68,7 @@ def shipped(file: str) -> dict[str, dict[str, Any]]:
 @contextmanager
 def running_region(narrator: Narrator, hosts: int) -> Iterator[Region]:
     narrator.chapter(f"Start a region: PostgreSQL, Temporal, the control plane and {hosts} hosts")
-    # Here and not in `tw dev`, so that the progress of a first fetch is seen.
+    # Fetch the tools here, not in `tw dev`, so that the user sees the download's progress.
     for tool in (POSTGRES, TEMPORAL, ETCD):
         find_tool(tool)
     folder = Path(tempfile.mkdtemp(prefix="opentwine-demo-"))
@@ -77,7 +77,7 @@ def running_region(narrator: Narrator, hosts: int) -> Iterator[Region]:
         while not (env := read_dev_env(folder)):
             if process.poll() is not None:
                 raise Unavailable(f"the dev stack did not start:\n{tail(folder / 'logs/dev.log')}")
-            time.sleep(_PAUSE)
+            time.sleep(_POLL_INTERVAL)
         narrator.moment("every host has checked in")
         with Client(env["TW_URL"], env["TW_TOKEN"]) as client:
             yield Region(folder, env, client, process)
@@ -108,7 +108,7 @@ def _launch(folder: Path, hosts: int) -> subprocess.Popen[bytes]:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            # It stops when we say so, or when we are killed, and not at the terminal's Ctrl-C.
+            # The stack stops when the demo stops it or dies. Ctrl-C does not reach it directly.
             start_new_session=True,
             preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
         )

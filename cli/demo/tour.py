@@ -1,4 +1,4 @@
-"""After the figures: a fleet with something going on, to look at and to try commands on."""
+"""The second part of the demo: a busy fleet to look at and to try commands on."""
 
 import itertools
 import shlex
@@ -11,7 +11,7 @@ from typing import Any
 
 from ...schemas.errors import Conflict, NotFound, Unavailable
 from ...schemas.views.events import EventView
-from .etcd_story import decision
+from .etcd_rollout import decision
 from .narrator import Narrator
 from .region import Region, shipped
 
@@ -22,7 +22,7 @@ _SUGGESTIONS = {
     "tw logs train --follow": "the batch work's output",
     "tw entitlement recall research": "take the lent hosts back",
 }
-_RETOLD = ("maintenance.", "loan.", "operations.", "rollout.")
+_SHOWN_EVENTS = ("maintenance.", "loan.", "operations.", "rollout.")
 
 
 def give_tour(region: Region, narrator: Narrator) -> None:
@@ -34,15 +34,15 @@ def give_tour(region: Region, narrator: Narrator) -> None:
         _roll_web(region, narrator, documents["web"])
         _maintain(region, narrator, documents["kernel-patch"])
         _lend(region, narrator, documents["research"], documents["train"])
-        _invite(region, narrator)
-        _keep_lively(region, narrator, documents["web"])
+        _suggest_commands(region, narrator)
+        _keep_releasing(region, narrator, documents["web"])
 
 
 def _wording(event: EventView) -> str | None:
     if event.kind.startswith("controller.") or event.data.get("reason"):
         text = decision(event)
     else:
-        text = event.message if event.kind.startswith(_RETOLD) else None
+        text = event.message if event.kind.startswith(_SHOWN_EVENTS) else None
     return f"{event.job}: {text}" if text and event.job else text
 
 
@@ -53,7 +53,9 @@ def _release(web: dict[str, Any], number: int) -> dict[str, Any]:
 def _roll_web(region: Region, narrator: Narrator, web: dict[str, Any]) -> None:
     narrator.chapter("A rollout: a web job needs no controller, only a budget of 2 tasks down")
     for number in (1, 2):
-        region.roll_out(_release(web, number), lambda: narrator.retell(region.client, _wording))
+        region.roll_out(
+            _release(web, number), lambda: narrator.show_events(region.client, _wording)
+        )
 
 
 def _maintain(region: Region, narrator: Narrator, maintenance: dict[str, Any]) -> None:
@@ -64,7 +66,7 @@ def _maintain(region: Region, narrator: Narrator, maintenance: dict[str, Any]) -
 
     def is_over() -> bool:
         ended = client.maintenances.status(name).ended_at
-        narrator.retell(client, _wording)
+        narrator.show_events(client, _wording)
         return ended is not None
 
     region.wait_until(is_over, lambda: client.maintenances.status(name).reason)
@@ -73,12 +75,12 @@ def _maintain(region: Region, narrator: Narrator, maintenance: dict[str, Any]) -
 def _lend(region: Region, narrator: Narrator, team: dict[str, Any], work: dict[str, Any]) -> None:
     narrator.chapter("A loan: batch work borrows idle hosts, until they are needed")
     region.client.entitlements.apply(team)
-    region.roll_out(work, lambda: narrator.retell(region.client, _wording))
+    region.roll_out(work, lambda: narrator.show_events(region.client, _wording))
     borrowed = ", ".join(host.name for host in region.client.hosts.list(lent_to=team["name"]))
     narrator.moment(f"{work['name']} runs on hosts lent to {team['name']}: {borrowed}")
 
 
-def _invite(region: Region, narrator: Narrator) -> None:
+def _suggest_commands(region: Region, narrator: Narrator) -> None:
     narrator.chapter("Your turn: the fleet keeps running until Ctrl-C")
     narrator.fields({"Pages": region.page("/"), "Temporal": region.env["TW_TEMPORAL_UI_URL"]})
     narrator.say()
@@ -90,13 +92,13 @@ def _invite(region: Region, narrator: Narrator) -> None:
     narrator.detail("Until you change it, web gets a new release each minute. What happens:")
 
 
-def _keep_lively(region: Region, narrator: Narrator, web: dict[str, Any]) -> None:
+def _keep_releasing(region: Region, narrator: Narrator, web: dict[str, Any]) -> None:
     client, releases = region.client, itertools.count(3)
     revision, due = client.jobs.summary("web").revision, time.monotonic() + _RELEASE_EVERY
     while region.process.poll() is None:
         # The user may have crashed a part of the stack, or taken the job over.
         with suppress(Unavailable, Conflict, NotFound):
-            narrator.retell(client, _wording)
+            narrator.show_events(client, _wording)
             if time.monotonic() > due:
                 due = time.monotonic() + _RELEASE_EVERY
                 job = client.jobs.summary("web")
