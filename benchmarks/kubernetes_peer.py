@@ -49,7 +49,7 @@ def binding_rate(nodes: int, jobs: int, pods_per_job: int) -> float:
                 return _watch_bindings(http, since, jobs * pods_per_job)
         finally:
             for part in ("scheduler", "api", "etcd"):
-                processes.stop(part, signal.SIGKILL, patience=10)
+                processes.stop(part, signal.SIGKILL, timeout=10)
 
 
 def _start_api(processes: Processes, folder: Path, claims: Claims, token: str) -> str:

@@ -91,7 +91,7 @@ def nomad() -> Iterator[Nomad]:
                 processes.wait_until("Nomad", peer.is_ready, ["nomad"])
                 yield peer
         finally:
-            processes.stop("nomad", signal.SIGINT, patience=60)
+            processes.stop("nomad", signal.SIGINT, timeout=60)
             for cgroup in _its_cgroups() - cgroups_before:
                 for path, _, _ in os.walk(cgroup, topdown=False):
                     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What service teams import. Names load on first use, so that importing this costs nothing."""
+"""What service teams import. Each name loads on first use, to keep this import fast."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""How a built-in controller reaches into the tasks of its job."""
+"""How a built-in controller calls the tasks of its job."""
 
 from typing import Literal, Protocol
 
@@ -8,7 +8,7 @@ Method = Literal["GET", "POST"]
 class TaskAccess(Protocol):
     """Calls that a task's agent makes on the controller's behalf.
 
-    Either may raise any exception when the agent or the task cannot be reached.
+    Both methods may raise any exception when the agent or the task cannot be reached.
     """
 
     async def http(

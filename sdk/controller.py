@@ -11,8 +11,9 @@ from ..schemas.taskcontrol import Action, Operation, Request, Response
 class Controller(ABC):
     """Subclass this and write `decide`.
 
-    Any acknowledgement may be refused and offered again, and the process may restart between two
-    calls. Decide from the request and from the service itself, never from an earlier answer.
+    OpenTwine may decline an operation that you approved and offer it again, and your process may
+    restart between two calls. So decide from the request and from the service itself, never from an
+    earlier answer.
     """
 
     @abstractmethod
@@ -42,7 +43,7 @@ def approve(
     actions: Mapping[str, Action] | None = None,
     retry_after: float | None = None,
 ) -> Response:
-    """Let these run, in order of preference. `reason` is shown beside whatever still waits."""
+    """Approve these, in order of preference. `reason` is shown for the operations that wait."""
     chosen = [operations] if isinstance(operations, Operation) else operations
     return Response(
         ack=[operation.id for operation in chosen],

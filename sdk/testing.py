@@ -1,4 +1,4 @@
-"""Test a controller with no server: build one request, or play a whole job against it."""
+"""Test a controller without a server: build one request, or simulate a whole job."""
 
 import asyncio
 import random
@@ -86,11 +86,11 @@ class Record:
 
 
 class SimulatedJob:
-    """A job behind a gate that behaves like the real one, in rounds instead of time.
+    """Simulates a job and OpenTwine's approval of its operations, in rounds instead of time.
 
     An approved operation keeps its task down for `rounds_down` rounds. `refusals` is the share of
-    acknowledgements that the gate turns down and offers again. The default `max_unavailable` caps
-    nothing, so that what is recorded is the controller's own doing.
+    approvals that OpenTwine declines and offers again. By default `max_unavailable` limits nothing,
+    so the record shows only the controller's own decisions.
     """
 
     def __init__(

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import os
 import signal
@@ -18,6 +17,7 @@ from temporalio.client import Client
 from temporalio.service import TLSConfig
 from temporalio.worker import Worker
 
+from ..schemas.addresses import is_loopback
 from ..schemas.dev_folder import default_dev_folder, read_dev_env
 from ..schemas.errors import BadInput, Forbidden, Unavailable
 from ..schemas.names import controller_queue
@@ -63,16 +63,12 @@ class Gateway:
 
     @property
     def uses_tls(self) -> bool:
-        """As the API does. With nothing to go by, the token leaves this machine only encrypted."""
+        """Follows the API's URL. Without a URL, uses TLS with a CA file or a remote gateway."""
         if self.url:
             return self.url.lower().startswith("https:")
         if self.ca_file:
             return True
-        host = self.address.rpartition(":")[0].strip("[]")
-        try:
-            return not ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host != "localhost"
+        return not is_loopback(self.address.rpartition(":")[0])
 
     async def connect(self) -> Client:
         authority = self.ca_file.read_bytes() if self.ca_file else None
@@ -89,7 +85,7 @@ class Gateway:
             raise Unavailable(f"cannot reach the gateway at {self.address}: {cause}") from error
 
     async def whole(self, request: Request) -> Request:
-        """The request with none of its lists cut short."""
+        """Fetches the full request from the API, if its lists were truncated."""
         if request.more is None:
             return request
         if self.url is None:

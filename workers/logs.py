@@ -57,7 +57,7 @@ def _logs_json() -> bool:
 
 
 def temporal_runtime(measurements: runtime.MetricBuffer | None = None) -> runtime.Runtime:
-    """Left to itself, Temporal's core writes plain text to standard error."""
+    """Without forwarding, Temporal's core would write plain text among the JSON logs."""
     forwarding = runtime.LogForwardingConfig(logging.getLogger("temporal"))
     logs = runtime.LoggingConfig(
         runtime.LoggingConfig.default.filter, forwarding if _logs_json() else None

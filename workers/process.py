@@ -1,4 +1,4 @@
-"""What the server and the scheduler do alike: connect, and run until told to stop."""
+"""Shared by the server and the scheduler: connecting, and running until told to stop."""
 
 import asyncio
 import logging
@@ -109,7 +109,7 @@ def _read(path: Path | None) -> bytes | None:
 
 
 async def repeat(what: str, period: float, step: Callable[[], Awaitable[object]]) -> None:
-    """Runs a chore for ever, whatever goes wrong in one turn."""
+    """Runs `step` forever, with `period` seconds between runs. Errors are logged."""
     while True:
         try:
             await step()
@@ -121,7 +121,7 @@ async def repeat(what: str, period: float, step: Callable[[], Awaitable[object]]
 
 
 async def run_together(*parts: Coroutine[Any, Any, object]) -> None:
-    """Ends when any part does."""
+    """Runs the parts concurrently. When one ends, the others are cancelled."""
     tasks = [asyncio.create_task(part) for part in parts]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

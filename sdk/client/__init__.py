@@ -47,10 +47,10 @@ _RESOURCES = {
 
 
 class Client:
-    """Talks to `url`, which may list several servers with commas. Threads may share one.
+    """A client of the servers in `url`, separated by commas. It is safe to share between threads.
 
-    What is left out comes from TW_URL, TW_TOKEN and TW_CA_FILE, or else from the running dev
-    stack. A refusal is raised as its class in `opentwine.schemas.errors`.
+    Missing arguments come from TW_URL, TW_TOKEN and TW_CA_FILE, or else from the running dev stack.
+    An error from the server is raised as the matching class in `opentwine.schemas.errors`.
     """
 
     discovery: "Discovery"

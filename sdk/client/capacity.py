@@ -26,11 +26,11 @@ class Fleet(Resource):
     def limit_power(
         self, level: Level, name: str, watts: float | None, datacenter: str = ""
     ) -> list[PowerLimitView]:
-        """None removes the limit. Returns all limits."""
+        """Sets a limit, or removes it if `watts` is None. Returns all limits."""
         body = {"level": level, "name": name, "watts": watts, "datacenter": datacenter}
         limits, _ = self._api.json("POST", "/power/limits", body, {})
         return [PowerLimitView.model_validate(limit) for limit in limits]
 
     def push_power(self, watts: Mapping[str, float]) -> PowerPushed:
-        """What each of these hosts draws now."""
+        """Reports the power that each of these hosts draws now."""
         return self._api.post(PowerPushed, "/power/readings", {"watts": dict(watts)})

@@ -13,11 +13,11 @@ _LONG_POLL, _RETRY_PAUSE = 30.0, 1.0
 
 class Discovery(Resource):
     def endpoints(self, job: str, *, version: str = "", wait: float = 0) -> Endpoints:
-        """Waits up to `wait` seconds for them to differ from `version`."""
+        """Returns the endpoints, after waiting up to `wait` seconds for a change from `version`."""
         return self._api.get(Endpoints, job_path(job, "/endpoints"), version=version, wait=wait)
 
     def watch(self, job: str) -> Iterator[Endpoints]:
-        """Now and on each change, through restarts of the control plane."""
+        """Yields the endpoints now and on each change, even if the control plane restarts."""
         known = self.endpoints(job)
         yield known
         while True:

@@ -10,7 +10,7 @@ from ...schemas.views.events import EventView
 from .transport import Resource
 
 _FOLLOW_PAUSE = 0.5
-# Transactions commit out of the order of their events' ids, so the last seconds are read again.
+# Events may commit out of id order, so each poll reads the last few seconds again.
 _OVERLAP = 3.0
 
 
@@ -30,7 +30,7 @@ class Events(Resource):
         return self._api.pages(EventView, "/events", limit, **filters)
 
     def follow(self, *, tail: int = 0, **filters: Unpack[EventFilter]) -> Iterator[EventView]:
-        """The last `tail` events, then each new one, through restarts of the control plane."""
+        """Yields the last `tail` events, then each new one, even if the control plane restarts."""
         latest = [*self.list(limit=tail + 1, **filters)]
         floor = latest[tail].id if len(latest) > tail else 0
         seen: dict[int, float] = {}

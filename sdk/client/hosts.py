@@ -45,18 +45,18 @@ class Hosts(Resource):
         return self._api.get(HostStatus, f"/hosts/{segment(host)}")
 
     def fence(self, host: str) -> HostStatus:
-        """Vouches that nothing runs on a lost host any more."""
+        """Confirms that nothing runs on a lost host any more."""
         return self._api.post(HostStatus, f"/hosts/{segment(host)}/fence")
 
     def failover(self) -> Failover:
         return self._api.get(Failover, "/failover")
 
     def release_brake(self) -> Failover:
-        """Lets failover go ahead although many hosts fell silent together."""
+        """Lets failover go ahead, although many hosts stopped answering at the same time."""
         return self._api.post(Failover, "/failover/release")
 
     def add(self, hosts: Iterable[HostFacts]) -> Imported:
-        """Adds or updates hosts, in batches, once all have been read. Safe to repeat."""
+        """Reads all of `hosts`, then adds or updates them in batches. Safe to repeat."""
         encoded = (host.model_dump_json(exclude_defaults=True).encode() for host in hosts)
         batches = [*iter(lambda: b",".join(islice(encoded, _BATCH)), b"")]
         total = Imported(added=0, updated=0)

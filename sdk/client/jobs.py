@@ -27,7 +27,7 @@ def job_path(job: str, rest: str = "") -> str:
 
 
 def is_done(job: JobSummary) -> bool:
-    """Nothing is pending, and a batch job has finished."""
+    """True if nothing is pending and, for a batch job, every task has finished."""
     unfinished = job.task_states.keys() - {"succeeded", "failed"}
     runs = job.type == "batch" and job.state not in ("stopped", "deleted")
     return job.settled and not (runs and unfinished)
@@ -117,7 +117,7 @@ class Jobs(Resource):
         return self._api.post(Approved, job_path(job, "/approve"), {"operations": [*operations]})
 
     def wait(self, job: str, timeout: float | None = None) -> JobSummary:
-        """Until `is_done`, through restarts of the control plane. The result tells how it went."""
+        """Waits until `is_done`, even if the control plane restarts. Check the result's state."""
         started = time.monotonic()
         for _ in polls(timeout):
             with suppress(Unavailable):

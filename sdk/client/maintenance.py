@@ -38,11 +38,11 @@ class Maintenances(Resource):
     def extend(
         self, name: str, *, deadline: str | None = None, duration: str | None = None
     ) -> MaintenanceStatus:
-        """`deadline` is a time, a span to add to the present one, or `none`."""
+        """`deadline` is a time, a duration to add to the current deadline, or `none`."""
         return self._command(name, "extend", {"deadline": deadline, "duration": duration})
 
     def done(self, name: str, hosts: Iterable[str] = ()) -> MaintenanceStatus:
-        """Hands back these hosts, or else all that wait for a person."""
+        """Returns these hosts to service. The default is all hosts that wait for a person."""
         return self._command(name, "done", {"hosts": [*hosts]})
 
     def _command(self, name: str, verb: str, body: object = None) -> MaintenanceStatus:
@@ -51,7 +51,7 @@ class Maintenances(Resource):
     def drain(
         self, hosts: Iterable[str], *, deadline: str | None = None, impact: str = "runtime_state"
     ) -> MaintenanceStatus:
-        """`deadline` is a time, or a span from now."""
+        """`deadline` is a time, or a duration from now."""
         body = {"hosts": [*hosts], "deadline": deadline, "impact": impact}
         return self._api.post(MaintenanceStatus, "/drain", body)
 

@@ -12,13 +12,13 @@ _BATCH = MAX_SAMPLES // 2
 
 class Metrics(Resource):
     def push(self, job: str, name: str, value: float) -> Pushed:
-        """The job's total demand now."""
+        """Reports the job's total demand now."""
         return self._api.post(Pushed, _path(job, name), {"value": value})
 
     def load(self, job: str, name: str, samples: Sequence[tuple[datetime, float]]) -> Pushed:
-        """Past demand, for the forecast. Safe to repeat."""
+        """Loads past demand, for the forecast. Safe to repeat."""
         total = Pushed(recorded=0, too_old=0)
-        # The newest go first: if they lie in the future, nothing is stored.
+        # Send the newest first. If they are refused for being in the future, nothing is stored.
         rows = [{"at": at.isoformat(), "value": value} for at, value in sorted(samples)[::-1]]
         for start in range(0, len(rows), _BATCH):
             done = self._api.post(Pushed, _path(job, name), {"samples": rows[start:][:_BATCH]})

@@ -6,6 +6,6 @@ from .transport import Resource
 
 class Pages(Resource):
     def sign_in_link(self, page: str = "/") -> SignInLink:
-        """Its `url` signs one browser in with this client's rights, and leads to `page`."""
+        """Returns a link that signs one browser in with this client's rights, and opens `page`."""
         link = self._api.post(SignInLink, "/sign-in-links", {"page": page})
         return link.model_copy(update={"url": f"{self._api.address}{link.url}"})

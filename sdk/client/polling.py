@@ -1,4 +1,4 @@
-"""The pace of waiting: quick at first, so that short waits end promptly."""
+"""Polling that starts fast and slows down, so that short waits end promptly."""
 
 import time
 from collections.abc import Iterator
@@ -7,13 +7,14 @@ _QUICKEST, _SLOWEST = 0.03, 1.0
 
 
 def polls(timeout: float | None = None) -> Iterator[None]:
-    """Yields whenever it is time to look again, and a last time as the timeout passes."""
+    """Yields each time a poll is due, and one last time at the timeout."""
     started = time.monotonic()
     while True:
         before = time.monotonic()
         yield
         now = time.monotonic()
-        # A slow answer means a large job or a busy server: leave it at least as long again.
+        # A slow answer means a large job or a busy server, so pause for at least as long as it
+        # took.
         pause = min(max((now - started) / 20, now - before, _QUICKEST), _SLOWEST)
         if timeout is not None:
             if before >= started + timeout:

@@ -33,9 +33,9 @@ class Entitlements(Resource):
     def recall(
         self, name: str, *, deadline: str | None = None, keep_for: str | None = None
     ) -> Recalled:
-        """Both spans are written like `90s`."""
-        wish = {"deadline": deadline, "keep_for": keep_for}
-        body = {key: span for key, span in wish.items() if span is not None}
+        """`deadline` and `keep_for` are durations, such as `90s`."""
+        given = {"deadline": deadline, "keep_for": keep_for}
+        body = {key: span for key, span in given.items() if span is not None}
         return self._api.post(Recalled, f"/entitlements/{segment(name)}/recall", body)
 
     def delete(self, name: str) -> Deleted:

@@ -11,7 +11,7 @@ class Recovery(Resource):
         return self._api.get(RecoveryStatus, "/recovery")
 
     def finish(self) -> RecoveryStatus:
-        """Ends the pause: the region goes on with what the database says."""
+        """Ends the pause. The region then acts on what the restored database says."""
         return self._api.post(RecoveryStatus, "/recovery/finish")
 
     def strays(

@@ -1,4 +1,4 @@
-"""Secrets. Without an entitlement they are the token's own, or those of `default`."""
+"""Secrets. The entitlement defaults to the token's own, or else to `default`."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from .transport import Resource, segment
 
 class Secrets(Resource):
     def list(self, *, entitlement: str | None = None) -> Iterator[SecretView]:
-        """Without an entitlement: all that the token may see."""
+        """Without an entitlement, lists all the secrets that the token may see."""
         return self._api.pages(SecretView, "/secrets", entitlement=entitlement)
 
     def set(self, name: str, value: str, *, entitlement: str | None = None) -> SecretSet:

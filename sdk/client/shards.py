@@ -11,7 +11,7 @@ class Shards(Resource):
         return self._api.pages(ShardView, "/shards")
 
     def move(self, entitlement: str, shard: str) -> MoveView:
-        """Returns once the move is recorded. It is over when `latest_move` has an end."""
+        """Returns once the move is recorded. It has finished when `latest_move` has `ended_at`."""
         path = f"/entitlements/{segment(entitlement)}/move"
         return self._api.post(MoveView, path, {"shard": segment(shard)})
 

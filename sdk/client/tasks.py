@@ -47,7 +47,7 @@ class Tasks(Resource):
         stdin: bytes = b"",
         timeout: float | None = None,
     ) -> Iterator[Output]:
-        """Starts once it is iterated. The last piece is `done`, with `exit_code` or `error`."""
+        """The command starts when you iterate. The last piece has `exit_code` or `error`."""
         body = {
             "command": [*command],
             "stdin": base64.b64encode(stdin).decode(),

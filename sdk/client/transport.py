@@ -1,6 +1,5 @@
-"""Finding a server, failing over between several, paging, and turning errors into refusals."""
+"""Finds a server, fails over between several, pages lists, and raises errors as exceptions."""
 
-import ipaddress
 import os
 import ssl
 import time
@@ -14,6 +13,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from ...schemas import errors
+from ...schemas.addresses import is_loopback
 from ...schemas.dev_folder import default_dev_folder, read_dev_env
 from ...schemas.errors import BadInput, Refusal, Unauthenticated, Unavailable
 from ...schemas.units import check_name
@@ -51,7 +51,7 @@ def find_server(url: str | None, token: str | None, ca_file: str | Path | None) 
     if not url or not token:
         dev = read_dev_env(default_dev_folder())
         url = url or dev.get("TW_URL")
-        # The dev stack's token goes to no other server.
+        # Never send the dev stack's token to another server.
         token = token or (dev.get("TW_TOKEN") if url == dev.get("TW_URL") else None)
     if not url:
         raise Unavailable("no server is known: set TW_URL and TW_TOKEN, or start `tw dev`")
@@ -59,7 +59,7 @@ def find_server(url: str | None, token: str | None, ca_file: str | Path | None) 
     if not token:
         raise Unauthenticated("there is no token: set TW_TOKEN")
     if not (token.isascii() and token.isprintable()):
-        raise BadInput("the token has characters that no token has: check TW_TOKEN")
+        raise BadInput("the token contains invalid characters: check TW_TOKEN")
     authority = ca_file or os.environ.get("TW_CA_FILE")
     urls = [_parse_url(each.strip()) for each in url.strip(", ").split(",")]
     return Server(urls, token, Path(authority) if authority else None)
@@ -75,25 +75,18 @@ def _parse_url(text: str) -> httpx.URL:
     raise BadInput(f"{text!r} is not a server's address: write it like https://tw.example.com:7700")
 
 
-def _is_local(url: httpx.URL) -> bool:
-    try:
-        return ipaddress.ip_address(url.host).is_loopback
-    except ValueError:
-        return url.host == "localhost"
-
-
-def _trust(server: Server) -> ssl.SSLContext:
+def _tls_context(server: Server) -> ssl.SSLContext:
     if all(url.scheme == "http" for url in server.urls):
-        # Loading the system's authorities would take longer than most requests.
+        # Loading the system's CA certificates would take longer than most requests.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         return ssl.create_default_context(cafile=server.ca_file)
     except OSError as error:
-        raise BadInput(f"cannot use {server.ca_file} as an authority: {error.strerror}") from None
+        raise BadInput(f"cannot use {server.ca_file} as a CA file: {error.strerror}") from None
 
 
 def segment(name: str) -> str:
-    """A name as part of a path."""
+    """Checks that a name is valid, and so safe to put in a URL's path."""
     try:
         return check_name(name)
     except ValueError as error:
@@ -106,14 +99,14 @@ class Transport:
         self._timeout = timeout
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {server.token}"},
-            verify=_trust(server),
+            verify=_tls_context(server),
             # A proxy cannot reach this machine's loopback.
-            trust_env=not all(map(_is_local, server.urls)),
+            trust_env=not all(is_loopback(url.host) for url in server.urls),
         )
 
     @property
     def address(self) -> str:
-        """Of the server that answered last."""
+        """The URL of the server that answered last."""
         return str(self._urls[0]).rstrip("/")
 
     def close(self) -> None:
@@ -133,7 +126,7 @@ class Transport:
     def pages(
         self, model: type[Model], path: str, /, limit: int | None = None, **query: Any
     ) -> Iterator[Model]:
-        """A list's first `limit` entries, or all. Pages are fetched as they are needed."""
+        """Yields a list's first `limit` entries, or all. Pages are fetched as they are needed."""
         while limit is None or limit > 0:
             size = min(limit or MAX_PAGE, MAX_PAGE)
             items, headers = self.json("GET", path, None, query | {"limit": size})
@@ -146,7 +139,7 @@ class Transport:
     def lines(
         self, model: type[Model], method: str, path: str, body: Any = None, /, **query: Any
     ) -> Iterator[Model]:
-        """A reply with one JSON value on each line, as it arrives."""
+        """Yields the values of a reply that has one JSON value on each line, as they arrive."""
         with self._open(method, path, body, query) as response:
             for line in response.iter_lines():
                 if line:
@@ -160,7 +153,7 @@ class Transport:
         try:
             return response.json(), response.headers
         except ValueError:
-            raise Refusal(f"{self._urls[0]} does not answer as OpenTwine does") from None
+            raise Refusal(f"{self._urls[0]} did not answer with JSON: is it OpenTwine?") from None
 
     def _parse(self, model: type[Model], value: Any) -> Model:
         try:
@@ -185,7 +178,9 @@ class Transport:
         failures, urls = [], self._urls
         for at, url in enumerate(urls):
             try:
-                response = self._paced(self._request(method, f"{url}{API_ROOT}{path}", body, query))
+                response = self._send_with_retries(
+                    self._request(method, f"{url}{API_ROOT}{path}", body, query)
+                )
                 if not response.is_success:
                     raise _refusal(url, response)
             except Unavailable as error:
@@ -205,8 +200,8 @@ class Transport:
                 return response
         raise Unavailable("; ".join(dict.fromkeys(failures)))
 
-    def _paced(self, request: httpx.Request) -> httpx.Response:
-        """A request that was refused for its rate has changed nothing, so it is sent again."""
+    def _send_with_retries(self, request: httpx.Request) -> httpx.Response:
+        """Sends a request, and retries if it is rate-limited, since it then changed nothing."""
         for _ in range(_RATE_RETRIES):
             response = self._http.send(request, stream=True)
             pause = response.headers.get("Retry-After", "")

@@ -1,4 +1,4 @@
-"""The ready-made controllers. Each is a pure decision and a thin observer."""
+"""The built-in controllers. Each reads its service's state, then decides in a pure function."""
 
 from ...schemas.job import JobSpec
 from ..access import TaskAccess

@@ -1,4 +1,4 @@
-"""`builtin: etcd`. Looks at the members through etcd's JSON gateway, and acts on the decisions."""
+"""`builtin: etcd`. Reads and changes the cluster through etcd's JSON gateway."""
 
 import asyncio
 from dataclasses import replace
@@ -16,7 +16,7 @@ from .quorum import LOOK_AGAIN, Unsafe, View, changes_membership, next_turn, suc
 
 LOOK_TIMEOUT = 2.0
 CHANGE_TIMEOUT = 7.0
-# Pauses between looks: for followers to apply what the leader had, and for an election to end.
+# Pauses between checks, while followers catch up and while an election runs.
 CATCH_UP_PAUSES = (0.05, 0.25)
 ELECTION_PAUSES = (1.0, 1.5)
 
@@ -44,7 +44,7 @@ class _Failure(Message):
 
 
 class Etcd(Controller):
-    """One member at a time, while the others are caught up, and the leader last."""
+    """Approves one member at a time, only while the others are caught up, and the leader last."""
 
     def __init__(self, port: str | None = None) -> None:
         self.port = port
@@ -54,31 +54,31 @@ class Etcd(Controller):
             return approve(request.pending)
         async with wire.http_client() as client:
             try:
-                return await _take_turn(request, _Cluster(client, request, self.port))
+                return await _decide(request, _Cluster(client, request, self.port))
             except (Unsafe, wire.NoAnswer) as obstacle:
                 return hold(str(obstacle), retry_after=LOOK_AGAIN)
 
 
-async def _take_turn(request: Request, cluster: "_Cluster") -> Response:
-    view, roster = await cluster.look()
-    setback = ""
+async def _decide(request: Request, cluster: "_Cluster") -> Response:
+    view, roster = await cluster.read_state()
+    warning = ""
     if overdue := overdue_changes(request, view, roster):
         try:
             await cluster.change(view, overdue)
         except wire.NoAnswer as error:
-            setback = f"; {error}"
-        view, roster = await cluster.look()
+            warning = f"; {error}"
+        view, roster = await cluster.read_state()
     if not request.pending:
         return approve([])
 
     turn = next_turn(request, view)
-    reason = turn.reason + setback
+    reason = turn.reason + warning
     for operation in turn.operations:
-        heir = successor(request, view) if operation.task == view.leader else None
-        if heir is not None:
-            await cluster.hand_over(view, roster.ids[heir])
-            view = replace(view, leader=heir)
-            reason += f", having handed over to task {heir}"
+        next_leader = successor(request, view) if operation.task == view.leader else None
+        if next_leader is not None:
+            await cluster.hand_over(view, roster.ids[next_leader])
+            view = replace(view, leader=next_leader)
+            reason += f", having handed over to task {next_leader}"
         if changes_membership(operation):
             await cluster.change(view, changes_for(request, view, roster, operation))
     return approve(turn.operations, reason, retry_after=LOOK_AGAIN)
@@ -92,7 +92,7 @@ class _Cluster:
         self._tasks = {task.index: task for task in request.tasks}
         self._client_ports: dict[int, str] = {}
 
-    async def look(self) -> tuple[View, Roster]:
+    async def read_state(self) -> tuple[View, Roster]:
         statuses = await self._statuses(set(self._tasks))
         for pause in ELECTION_PAUSES:
             if statuses and self._request.pending and _leader(statuses) is None:
@@ -118,7 +118,7 @@ class _Cluster:
         slots = roster.slots(self._request, leader)
         members = frozenset(slots.values())
         if any(member.name and member.id not in slots for member in roster.members):
-            # It could be any of the silent tasks, so none of them may be overlooked.
+            # This unidentified member could be any task that did not answer, so count them all.
             members |= frozenset(self._tasks)
         return View(leader, answering, serving, serving - behind, members), roster
 
@@ -172,6 +172,6 @@ class _Cluster:
 
 
 def _leader(statuses: dict[int, _Status]) -> int | None:
-    """A deposed leader may not know yet, so the latest term counts."""
+    """A former leader may still claim to lead, so take the claim with the latest term."""
     claims = [(s.term, i) for i, s in statuses.items() if s.leader == s.header.member_id]
     return max(claims)[1] if claims else None

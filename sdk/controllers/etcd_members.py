@@ -1,7 +1,7 @@
 """Which changes etcd's member list needs before an operation may run. No I/O.
 
-Everything is worked out from the list as it stands, so a change that was cut short, or whose
-acknowledgement was refused, is finished by the next call and never made twice.
+Changes are computed from the current member list. So if a change was interrupted, or its operation
+was not committed, the next call finishes it and never repeats it.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ class Roster:
     ids: dict[int, int] = field(default_factory=dict)
 
     def slots(self, request: Request, leader: int | None) -> dict[int, int]:
-        """The task index of each member, by id. Members from outside the job have none."""
+        """Maps each member id to its task index. Members from outside the job are left out."""
         places: list[tuple[int, Task | Destination]] = [(t.index, t) for t in request.tasks]
         places += [(op.task, op.to) for op in request.pending if op.to]
         answered = {member_id: index for index, member_id in self.ids.items()}
@@ -48,7 +48,8 @@ class Roster:
             found = [answered[member.id]] if member.id in answered else []
             found += [index for index, place in places if _peer_port(member, place)]
             if stem != leader_name:
-                # A member that was moved without asking is known only by its name.
+                # A member that moved without the controller's approval can be identified only by
+                # name.
                 silent = (index for index, _ in places if index not in self.ids)
                 found += [index for index in silent if member.name == f"{stem}{index}"]
             if found:
@@ -60,14 +61,14 @@ def changes_for(request: Request, view: View, roster: Roster, operation: Operati
     if view.leader is None or view.members == {operation.task}:
         return []
     if leaves(operation):
-        return _seat(request, view, roster, operation.task, None)
+        return _replace_member(request, view, roster, operation.task, None)
     if operation.to is None:
         raise Unsafe(f"task {operation.task} has no destination yet")
-    return _seat(request, view, roster, operation.task, operation.to)
+    return _replace_member(request, view, roster, operation.task, operation.to)
 
 
 def overdue_changes(request: Request, view: View, roster: Roster) -> list[Change]:
-    """Promote a learner that has caught up, or follow a task whose place changed without asking."""
+    """Promotes a caught-up learner, or updates a member that moved without approval."""
     slots = roster.slots(request, view.leader)
     for member in roster.members:
         if member.learner and slots.get(member.id) in view.caught_up:
@@ -87,14 +88,14 @@ def overdue_changes(request: Request, view: View, roster: Roster) -> list[Change
                     # Only the port has changed, so the member still has its data.
                     return [Change("update", {"ID": str(member.id), "peerURLs": [url]})]
             if task.index in request.unhealthy and task.index not in view.answering:
-                return _seat(request, view, roster, task.index, task)
+                return _replace_member(request, view, roster, task.index, task)
     return []
 
 
-def _seat(
+def _replace_member(
     request: Request, view: View, roster: Roster, index: int, place: Task | Destination | None
 ) -> list[Change]:
-    """Leave the slot with one member that has yet to start, at `place`, or with none."""
+    """Returns the changes that give the task one unstarted member at `place`, or no member."""
     slots = roster.slots(request, view.leader)
     url = _peer_url(request, view, roster, place) if place else None
     waiting = {op.task for op in request.pending if op.kind in ("start", "move") or leaves(op)}
@@ -126,7 +127,7 @@ def _seat(
 
 
 def _peer_url(request: Request, view: View, roster: Roster, place: Task | Destination) -> str:
-    """The URL at `place`, after the pattern of the leader's own."""
+    """Builds the peer URL for `place`, in the same form as the leader's."""
     leader = next(task for task in request.tasks if task.index == view.leader)
     for member in roster.members:
         match = _peer_port(member, leader)
@@ -141,7 +142,7 @@ def _peer_url(request: Request, view: View, roster: Roster, place: Task | Destin
 
 
 def _peer_port(member: Member, place: Task | Destination) -> tuple[str, bool, str] | None:
-    """If the member is at `place`: its URL's scheme, whether by host name, and the port's name."""
+    """If the member is at `place`, returns (scheme, URL uses the host name, port name)."""
     for url in member.peer_urls:
         try:
             parts = urlsplit(url)

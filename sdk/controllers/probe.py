@@ -21,7 +21,7 @@ _BROKEN_EXIT_CODES = (126, 127)
 
 
 class Answer(Message):
-    """What a task says of itself: its status or exit code, refined by a JSON object if it likes."""
+    """A task's answer to the probe: its status or exit code, and optionally a JSON object."""
 
     safe: bool = True
     syncing: bool = False
@@ -38,7 +38,7 @@ class Answer(Message):
 class Plan:
     # Starts, and operations on tasks that are down and cannot answer.
     free: list[Operation]
-    # Those whose turn it is, as far as the budget goes.
+    # The operations that are next in order and fit the budget.
     due: list[Operation]
     reason: str | None = None
 
@@ -56,7 +56,7 @@ def read_answer(succeeded: bool, output: str) -> Answer:
 
 
 def plan_stops(request: Request, answers: Mapping[int, Answer], draining: bool = False) -> Plan:
-    """Pure. With `draining`, tasks that are not safe yet are due too: a drain may make them so."""
+    """A pure function. With `draining`, unsafe tasks are due too: a drain may make them safe."""
     down = set(request.unhealthy)
     dead = down - answers.keys()
     free = [op for op in request.pending if op.kind == "start" or op.task in dead]
@@ -73,7 +73,7 @@ def plan_stops(request: Request, answers: Mapping[int, Answer], draining: bool =
     room = request.budget or int(not down and any(map(leaves, stops)))
     for operation in sorted(stops, key=lambda op: (op.task not in down, op.task)):
         index, answer = operation.task, answers[operation.task]
-        # What is down and silent may be an earlier task that is still restarting.
+        # A task that is down and does not answer may be an earlier one that is still restarting.
         ranked = answer.primary or answer.order is not None
         earlier = dead or {i for i in down if answers[i].rank < answer.rank}
         repair = index in down and not answer.primary
@@ -111,7 +111,7 @@ class Probe(Controller):
         replies = await self._call_all([op.task for op in plan.due], drain, "POST", share=1 / 2)
         done = (200, 204) if drain.http else (0,)
         drained = {index for index, (code, _) in replies.items() if code in done}
-        # A hook that is broken on a task that is down must not stand in the way of its repair.
+        # A broken hook must not block the repair of a task that is already down.
         drained.update(
             op.task for op in plan.due if op.task in request.unhealthy and op.task not in replies
         )
@@ -121,7 +121,7 @@ class Probe(Controller):
             reason = f"no answer to the drain hook from {name_tasks(unheard)}"
         if not drained:
             return Plan(plan.free, [], reason)
-        # Draining changes things: it may hand a role over, and set replicas syncing.
+        # Probe again, because a drain may have moved a role or made replicas start syncing.
         only_drained = [op for op in plan.due if op.task in drained]
         after = plan_stops(
             request.model_copy(update={"pending": only_drained}), await self._ask_all(request)
@@ -139,7 +139,7 @@ class Probe(Controller):
     async def _call_all(
         self, indexes: list[int], hook: Settings | Drain, method: Method, share: float
     ) -> dict[int, tuple[int, str]]:
-        """The replies of those that answer within `share` of the controller's timeout."""
+        """Returns the replies that arrive within `share` of the controller's timeout."""
         timeout = self.settings.timeout * share
         port = hook.port or self.settings.port or ""
         slots = asyncio.Semaphore(MAX_CALLS_AT_ONCE)

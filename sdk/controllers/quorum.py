@@ -1,8 +1,8 @@
-"""Whose turn it is in a service with one leader and a majority quorum. No I/O.
+"""Decides which operation runs next in a service with a leader and a majority quorum. No I/O.
 
-A member that serves is taken down only while every other member serves and has caught up, and the
-leader only when no follower is waiting. A member counts as broken, and so free to repair, only when
-its agent and the controller's own look agree on that.
+A working member is stopped only while every other member works and has caught up. The leader is
+stopped only when no follower has an operation pending. A member may be repaired without these
+checks only if both its agent and the controller find it broken.
 """
 
 from dataclasses import dataclass
@@ -10,20 +10,21 @@ from dataclasses import dataclass
 from ...schemas.taskcontrol import Operation, Request
 from ..controller import name_tasks
 
-# The controller sees members catch up before anything in the request changes.
+# Ask to be called again after this many seconds, because the request does not change when a member
+# catches up.
 LOOK_AGAIN = 1.0
 
 
 @dataclass(frozen=True)
 class View:
-    """What the members say of themselves, by task index."""
+    """The state that the members report, by task index."""
 
     leader: int | None
     answering: frozenset[int]
     # Those that lead, or follow the leader.
     serving: frozenset[int]
     caught_up: frozenset[int]
-    # Those that the service counts as members. One that it has let go holds nobody up.
+    # The tasks in the service's member list. A task that was removed from it blocks nothing.
     members: frozenset[int]
 
 
@@ -50,7 +51,7 @@ def changes_membership(operation: Operation) -> bool:
 
 
 def next_turn(request: Request, view: View) -> Turn:
-    """The operations that may run now. One that changes the membership always comes alone."""
+    """Returns the operations that may run now. A membership change always runs alone."""
     broken = set(request.unhealthy) - view.serving
     if view.leader is None:
         return _without_leader(request, view, broken)
@@ -59,7 +60,7 @@ def next_turn(request: Request, view: View) -> Turn:
     if in_place := tuple(op for op in repairs if not changes_membership(op)):
         return Turn(in_place, f"repairing {name_tasks(op.task for op in in_place)} first")
     if repairs:
-        # A member that is half replaced is finished before the next is begun.
+        # Finish replacing one member before starting on the next.
         first = min(repairs, key=lambda op: (op.task in view.members, op.task))
         return Turn((first,), f"task {first.task} is down and goes first")
 
@@ -78,7 +79,7 @@ def next_turn(request: Request, view: View) -> Turn:
 
 def _urgency(operation: Operation) -> tuple[float, bool, int]:
     deadline = operation.deadline.timestamp() if operation.deadline else float("inf")
-    # Changing the membership restarts every member, so it goes first and they restart once.
+    # A membership change restarts every member. Do it first, so that they restart only once.
     order = -operation.task if leaves(operation) else operation.task
     return deadline, not changes_membership(operation), order
 
@@ -91,7 +92,8 @@ def _obstacle(request: Request, view: View, operation: Operation) -> str | None:
         return f"waiting for {name_tasks(behind)} to catch up with the leader"
     unhealthy = others.intersection(request.unhealthy)
     if operation.task in request.unhealthy and operation.kind != "start":
-        # A wrong health check fails on every member, and its fix must still get through.
+        # A misconfigured health check fails on every member. The rollout that fixes it must not be
+        # blocked.
         unhealthy -= {op.task for op in request.pending}
     elif request.budget < 1 and operation.kind != "start" and not leaves(operation):
         unhealthy = unhealthy or frozenset(request.unhealthy)
@@ -109,7 +111,7 @@ def _without_leader(request: Request, view: View, broken: set[int]) -> Turn:
     in_place = [op for op in request.pending if not changes_membership(op)]
     if dead := tuple(op for op in in_place if op.task in broken - view.answering):
         return Turn(dead, f"there is no quorum: repairing {name_tasks(op.task for op in dead)}")
-    # Members that run but cannot elect anyone may need new settings to do so.
+    # Members that run but cannot elect a leader may need a restart with new settings.
     under_way = broken - {op.task for op in request.pending}
     for operation in in_place:
         stuck = operation.task in broken or (everyone <= view.answering and not under_way)

@@ -15,8 +15,8 @@ ShardMap = Mapping[int, Collection[str]]
 
 FETCH_TIMEOUT = 5.0
 TASKS_ASKED = 3
-# Ranking again after every pick gives larger batches; beyond this many candidates, picks are
-# grouped so that the time stays near linear.
+# Ranking again after every pick gives larger batches. With more candidates than this, several are
+# picked at once, so that the time stays nearly linear.
 _RANKED_SINGLY = 256
 
 
@@ -26,18 +26,18 @@ def plan_batch(
     max_down: int | str | None = None,
     max_down_per_shard: int = 1,
 ) -> Response:
-    """A batch to which no further task could be added. Pure."""
+    """Returns a batch to which no further task could safely be added. A pure function."""
     if request.count == 0:
         return approve(request.pending)
     down = set(request.unhealthy)
-    # A replica on a task that no longer exists serves as little as one on a failed task.
+    # A replica on a task that no longer exists counts as down too.
     absent = down | (shards.keys() - {task.index for task in request.tasks})
     lost = Counter(shard for index in absent for shard in set(shards.get(index, ())))
     free = _free(request)
     offered = {op.task: op for op in reversed(request.pending) if not _is_free(op, down)}
     held = {index: frozenset(shards.get(index, ())) for index in offered}
 
-    # The gate does not charge a scale-in to the budget.
+    # A scale-in does not count against the budget.
     room = request.budget or int(not down and any(op.cause == "scale" for op in offered.values()))
     if max_down is not None:
         room = min(room, share_of(max_down, request.count) - len(down))
@@ -46,7 +46,8 @@ def plan_batch(
     batch: list[int] = []
     candidates = [index for index in offered if full.isdisjoint(held[index])]
     while candidates and len(batch) < room:
-        # Deadlines first, then the tasks that stand in the way of the fewest others.
+        # Pick the earliest deadlines first, then the tasks that share shards with the fewest
+        # others.
         wanted = Counter(shard for index in candidates for shard in held[index])
         ranked = sorted(
             (_due(offered[index]), sum(wanted[shard] - 1 for shard in held[index]), index)
@@ -117,7 +118,7 @@ class Shards(Controller):
 
 
 class ServedShards(Shards):
-    """Reads the map, afresh for every decision, from a URL that the tasks serve."""
+    """Reads the map, again for every decision, from a URL that the tasks serve."""
 
     def __init__(
         self,
@@ -135,7 +136,7 @@ class ServedShards(Shards):
         healthy = [task.index for task in request.tasks if task.index not in down]
         problem = "no task is healthy"
         for attempt in range(min(TASKS_ASKED, len(healthy))):
-            # Each call begins with another task, so that a few bad ones cannot block for ever.
+            # Start with a different task each time, so that a few bad ones cannot block forever.
             index = healthy[(request.sequence + attempt) % len(healthy)]
             try:
                 async with asyncio.timeout(FETCH_TIMEOUT + 1):
@@ -148,7 +149,7 @@ class ServedShards(Shards):
             problem = f"task {index} answered with status {status}"
             if status == 200:
                 try:
-                    # An empty map would approve anything, and is more likely not loaded yet.
+                    # An empty map would approve anything. The task has probably not loaded it yet.
                     if shards := TypeAdapter(dict[int, list[Text]]).validate_json(body):
                         return shards
                     problem = f"task {index} sent an empty map"

@@ -1,4 +1,4 @@
-"""Short, bounded exchanges with one of a job's own tasks."""
+"""Requests to one of a job's tasks, limited in time and size."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -22,7 +22,7 @@ def http_client() -> httpx.AsyncClient:
     return httpx.AsyncClient(
         trust_env=False,
         follow_redirects=False,
-        # Only plain HTTP is spoken, and loading the trust store would cost more than the call.
+        # Only plain HTTP is used, and loading the trust store would take longer than the call.
         verify=False,
         timeout=None,
         headers={"Accept-Encoding": "identity"},
@@ -63,7 +63,7 @@ async def exchange(task: Task, port: str, message: bytes, timeout: float) -> str
 async def ask_client_port(
     task: Task, port: str | None, ask: Callable[[str], Awaitable[Reply]]
 ) -> tuple[str, Reply] | None:
-    """Ask `port`, else the one named client, else each of the task's until one answers."""
+    """Asks `port` if given, else the port named client, else each port until one answers."""
     port = port or ("client" if "client" in task.ports else None)
     names = [name for name in task.ports if port in (None, name)]
     for name in sorted(names, key=lambda name: "client" not in name)[:MAX_PORTS_TRIED]:

@@ -1,4 +1,4 @@
-"""`builtin: zookeeper`. Looks at the members with the words `srvr` and `conf`."""
+"""`builtin: zookeeper`. Reads the members' state with the commands `srvr` and `conf`."""
 
 import asyncio
 import re
@@ -49,26 +49,27 @@ class ZooKeeper(Controller):
     async def decide(self, request: Request) -> Response:
         if request.count == 0:
             return approve(request.pending)
-        view, statuses = await self._look(request)
+        view, statuses = await self._read_state(request)
         turn = next_turn(request, view)
         if self.reconfig and view.leader is not None:
             try:
-                turn = await self._keep_membership(request, view, statuses)
+                turn = await self._update_membership(request, view, statuses)
             except (Unsafe, wire.NoAnswer) as obstacle:
-                # A repair or a new release may be just what makes reconfig work again.
-                cures = tuple(
+                # Still allow repairs and rollouts: one of them may be what makes reconfig work
+                # again.
+                repairs = tuple(
                     op
                     for op in turn.operations
                     if op.kind == "restart"
                     and (op.cause == "rollout" or op.task not in view.serving)
                 )
-                turn = Turn(cures, str(obstacle))
+                turn = Turn(repairs, str(obstacle))
         return approve(turn.operations, turn.reason, retry_after=LOOK_AGAIN)
 
-    async def _keep_membership(
+    async def _update_membership(
         self, request: Request, view: View, statuses: dict[int, _Status]
     ) -> Turn:
-        """The next turn, with the change of membership that it needs already made."""
+        """Chooses the next operations, and makes the membership change that they need."""
         assert view.leader is not None
         tasks = {task.index: task for task in request.tasks}
         ensemble = await _ensemble(tasks[view.leader], statuses)
@@ -83,7 +84,7 @@ class ZooKeeper(Controller):
                 await self._change(tasks, view, statuses, change)
         return turn
 
-    async def _look(self, request: Request) -> tuple[View, dict[int, _Status]]:
+    async def _read_state(self, request: Request) -> tuple[View, dict[int, _Status]]:
         statuses = await self._statuses(request.tasks)
         if statuses and request.pending and _leader(statuses) is None:
             await asyncio.sleep(ELECTION_PAUSE)
@@ -124,7 +125,7 @@ class ZooKeeper(Controller):
             _, output = await self.agents.run(helper, command, RECONFIG_TIMEOUT)
         except Exception as error:
             output = str(error) or "no answer in time"
-        # ZooKeeper's shell exits with 0 after most failures, so only the result counts.
+        # ZooKeeper's shell exits with 0 after most failures, so check the resulting member list.
         ensemble = await _ensemble(tasks[helper], statuses)
         if ensemble.servers.get(change.index) != change.server:
             said = output.strip()[-200:]

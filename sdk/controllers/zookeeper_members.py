@@ -1,6 +1,6 @@
 """Which `reconfig` ZooKeeper's ensemble needs. No I/O.
 
-A task's server id is its index plus a constant, which the leader's own id gives away.
+A task's server id is its index plus a constant. The constant is found from the leader's id.
 """
 
 import re
@@ -22,7 +22,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Change:
-    """Put the task's server at `server`, or with none take it out."""
+    """Puts the task's server at `server`, or removes it if `server` is None."""
 
     index: int
     server: Server | None
@@ -58,13 +58,13 @@ class Ensemble:
         return cls(servers, offset, (client_port, names[own.quorum_port], names[own.election_port]))
 
     def change_for(self, view: View, operation: Operation) -> Change | None:
-        """What must precede the operation. A new slot is added later, once it has synced."""
+        """The change needed before the operation. A new task is added later, once it has synced."""
         index = operation.task
         if index not in self.servers or len(self.servers) == 1:
             return None
         remaining = len(self.servers) - leaves(operation)
         if len(view.serving & (self.servers.keys() - {index})) < majority(remaining):
-            # Two members have no majority with one of them away, so that one leaves altogether.
+            # With one of two members stopped there is no majority, so remove it from the ensemble.
             if len(self.servers) == 2 and view.serving - {index}:
                 return self._remove(index)
             raise Unsafe(f"without task {index} the ensemble would have no quorum")
@@ -73,7 +73,7 @@ class Ensemble:
         return self._place(index, operation.to) if operation.to else None
 
     def overdue_change(self, request: Request, view: View) -> Change | None:
-        """Add a new slot that has synced, or correct a task that was moved without asking."""
+        """Adds a new task that has synced, or updates a task that moved without approval."""
         decided = {op.task for op in request.pending if op.kind == "move" or leaves(op)}
         shrinking = len(request.tasks) > request.count
         for task in request.tasks:

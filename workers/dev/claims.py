@@ -1,4 +1,4 @@
-"""Ports and loopback subnets that no other dev stack on this machine has."""
+"""Reserves ports and loopback subnets, so that dev stacks on one machine do not collide."""
 
 import random
 import socket
@@ -12,9 +12,9 @@ _PORTS = (range(10000, 20000), range(30000, 65536))
 
 
 class Claims:
-    """A claim is an abstract Unix socket: one holder across all users, freed when it dies.
+    """A claim is an abstract Unix socket. Only one process can bind it, and its exit frees it.
 
-    It also keeps a port from other stacks while the process that listens on it is down.
+    A claim also keeps other stacks off a port while the process that listens on it is down.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Claims:
         is_free: Callable[[int], bool] = lambda _: True,
     ) -> int:
         numbers = list(choices)
-        # Not the shared generator, which tests seed alike.
+        # Use a private generator, because tests give the shared one the same seed.
         random.Random().shuffle(numbers)
         for number in numbers if preferred is None else [preferred, *numbers]:
             claim = socket.socket(socket.AF_UNIX)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...schemas.errors import BadInput, Refusal, Unavailable
+from .processes import short_path
 
 _SOCKET = "control.sock"
 
@@ -17,8 +17,8 @@ _SOCKET = "control.sock"
 def ask(folder: Path, command: str, **arguments: Any) -> Any:
     with socket.socket(socket.AF_UNIX) as connection:
         try:
-            with _socket_path(folder) as path:
-                connection.connect(path)
+            with short_path(folder) as (_, path):
+                connection.connect(f"{path}/{_SOCKET}")
             connection.sendall(json.dumps([command, arguments]).encode() + b"\n")
             with connection.makefile("rb") as replies:
                 reply = json.loads(replies.readline())
@@ -35,7 +35,7 @@ def ask(folder: Path, command: str, **arguments: Any) -> Any:
 
 @contextlib.contextmanager
 def serving(folder: Path, *handlers: Callable[..., Any]) -> Iterator[None]:
-    """Each handler is a command, under its own name."""
+    """Serves each handler as a command with the handler's name."""
     commands = {handler.__name__: handler for handler in handlers}
 
     def answer(connection: socket.socket) -> None:
@@ -56,8 +56,8 @@ def serving(folder: Path, *handlers: Callable[..., Any]) -> Iterator[None]:
 
     (folder / _SOCKET).unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
-        with _socket_path(folder) as path:
-            listener.bind(path)
+        with short_path(folder) as (_, path):
+            listener.bind(f"{path}/{_SOCKET}")
         (folder / _SOCKET).chmod(0o600)
         listener.listen()
         threading.Thread(target=accept, daemon=True).start()
@@ -66,13 +66,3 @@ def serving(folder: Path, *handlers: Callable[..., Any]) -> Iterator[None]:
         finally:
             (folder / _SOCKET).unlink(missing_ok=True)
             listener.shutdown(socket.SHUT_RDWR)
-
-
-@contextlib.contextmanager
-def _socket_path(folder: Path) -> Iterator[str]:
-    """Within the 107 bytes that a socket's path may have, however deep the folder lies."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/{_SOCKET}"
-    finally:
-        os.close(descriptor)

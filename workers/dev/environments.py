@@ -20,7 +20,7 @@ _NOT_INHERITED = ("TW_URL", "TW_TOKEN", "TW_TEMPORAL_", "TW_TLS_", "TW_AGENT_", 
 
 
 def plain_environment() -> dict[str, str]:
-    """The caller's, without our own variables. Hosts start from this."""
+    """The caller's environment without the TW_ variables. Hosts start from this."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("TW_")}
     unproxied = ",".join(filter(None, ["127.0.0.1", env.get("no_proxy") or env.get("NO_PROXY")]))
     return env | {
@@ -39,6 +39,6 @@ def control_plane_environment() -> dict[str, str]:
         if name.startswith("TW_") and value and not name.startswith(_NOT_INHERITED)
     }
     defaults = {name: value for name, value in _DEV_DEFAULTS.items() if name not in inherited}
-    # A bad value is refused here, and not by each process in its own log.
+    # Check the values here, so that the user sees one error and need not read each process's log.
     read_settings(database_url="", **{name[3:].lower(): value for name, value in defaults.items()})
     return plain_environment() | defaults | inherited

@@ -1,6 +1,6 @@
 """Installs one conda-forge package: `python -m opentwine.workers.dev.fetch SPEC PREFIX`.
 
-It is a process of its own so that it can be interrupted, and gives the solver's memory back.
+It runs as a separate process so that it can be interrupted, and the solver's memory is freed.
 """
 
 import asyncio

@@ -39,7 +39,7 @@ def dev_host(number: int, *, simulated: bool = False) -> HostFacts:
 def plan_hosts(
     hosts: int, simulated: int, fleet: Sequence[HostFacts]
 ) -> tuple[list[HostFacts], int]:
-    """All hosts, and how many of the fleet's real ones are simulated instead."""
+    """Returns all hosts, and how many of the fleet file's real hosts are simulated instead."""
     planned = [dev_host(number) for number in range(1, hosts + 1)]
     planned += [dev_host(number, simulated=True) for number in range(1, simulated + 1)]
     places = min(MAX_FLEET_AGENTS, MAX_HOSTS - hosts)
@@ -47,7 +47,7 @@ def plan_hosts(
     for row in fleet:
         if row.kind == "real":
             real += 1
-            # An agent would fill the gaps from this machine, which all dev hosts share.
+            # Give missing sizes a default, or each agent would report this whole machine's.
             gaps = {key: size for key, size in _SMALL.items() if getattr(row, key) is None}
             row = row.model_copy(update=gaps | {"kind": "real" if real <= places else "simulated"})
         planned.append(row)

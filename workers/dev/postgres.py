@@ -1,17 +1,15 @@
 """A real PostgreSQL server on loopback, with a password."""
 
-import contextlib
 import os
 import shutil
 import signal
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psycopg
 from psycopg import sql
 
-from .processes import Processes, write_privately
+from .processes import Processes, short_path, write_privately
 from .tools import POSTGRES, find_tool, unprivileged
 
 NAME = "postgres"
@@ -43,13 +41,13 @@ class Postgres:
     def start(self) -> None:
         program = find_tool(POSTGRES)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._hand_over(self.folder)
+        self._chown(self.folder)
         if not (self.folder / "data").exists():
             self._initialize(program.with_name("initdb"))
-        # The last server is dead, but its pid may have gone to another process since.
+        # The previous server is dead, but another process may now have its pid.
         (self.folder / "data/postmaster.pid").unlink(missing_ok=True)
         settings = [f"--{setting}" for setting in (*_SETTINGS, *self.settings)]
-        with self._opened() as (descriptor, path):
+        with short_path(self.folder) as (descriptor, path):
             self.processes.start(
                 NAME,
                 [program, "-D", f"{path}/data", "-p", str(self.port), *settings],
@@ -60,7 +58,7 @@ class Postgres:
         self.processes.wait_until("PostgreSQL to take connections", self._answers, [NAME])
 
     def stop(self) -> None:
-        self.processes.stop(NAME, signal.SIGINT, patience=15)
+        self.processes.stop(NAME, signal.SIGINT, timeout=15)
 
     def ensure_database(self, name: str) -> None:
         with psycopg.connect(self.url(), autocommit=True) as connection:
@@ -69,12 +67,12 @@ class Postgres:
                 connection.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
 
     def _initialize(self, initdb: Path) -> None:
-        # Under another name until it is whole, so that an interrupted first start does no harm.
+        # Build the database under another name, so that an interrupted first start does no harm.
         shutil.rmtree(self.folder / "draft", ignore_errors=True)
         password = self.folder / "password"
         write_privately(password, self.password)
-        self._hand_over(password)
-        with self._opened() as (descriptor, path):
+        self._chown(password)
+        with short_path(self.folder) as (descriptor, path):
             options = [
                 f"--pgdata={path}/draft",
                 f"--pwfile={path}/password",
@@ -91,16 +89,7 @@ class Postgres:
         password.unlink()
         (self.folder / "draft").rename(self.folder / "data")
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[tuple[int, str]]:
-        """A short path to the folder that works even for a user who may not enter its parents."""
-        descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            yield descriptor, f"/proc/self/fd/{descriptor}"
-        finally:
-            os.close(descriptor)
-
-    def _hand_over(self, path: Path) -> None:
+    def _chown(self, path: Path) -> None:
         if owner := unprivileged():
             os.chown(path, owner["user"], owner["group"], follow_symlinks=False)
 

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +26,17 @@ class Stopping(Exception):
 
 
 class Processes:
-    """Named children, each with a log. Pids go to disk, for the stack after a killed one."""
+    """Named child processes, each with a log. Pids are saved, for cleanup after a killed stack."""
 
     def __init__(self, folder: Path) -> None:
-        # Plain flags, because a signal handler that took a lock could wait for itself.
+        # These are plain flags, because taking a lock in a signal handler could deadlock.
         self.stopping = False
         self.interrupted = False
         self.killed: set[str] = set()
         self._logs = folder / "logs"
         self._record = folder / "pids.json"
         self._running: dict[str, subprocess.Popen[bytes]] = {}
-        self._births: dict[str, tuple[int, str | None]] = {}
+        self._identities: dict[str, tuple[int, str | None]] = {}
         self._lock = threading.Lock()
         self._logs.mkdir(parents=True, exist_ok=True)
 
@@ -49,7 +49,8 @@ class Processes:
         with self._lock, self.log(name).open("ab") as log:
             if self.stopping:
                 raise Stopping
-            # In a session of its own, Ctrl-C does not reach it: we end things in order.
+            # A separate session keeps Ctrl-C from the child, so that we can stop the parts in
+            # order.
             child = subprocess.Popen(
                 command,
                 env=env,
@@ -62,8 +63,8 @@ class Processes:
             )
             self._running[name] = child
             self.killed.discard(name)
-            self._births[name] = (child.pid, _birth(child.pid))
-            write_privately(self._record, json.dumps(self._births))
+            self._identities[name] = (child.pid, _identity(child.pid))
+            write_privately(self._record, json.dumps(self._identities))
 
     def run(
         self, name: str, command: Sequence[str | Path], env: Mapping[str, str], **options: Any
@@ -105,12 +106,12 @@ class Processes:
             child.kill()
             child.wait()
 
-    def stop(self, name: str, first: signal.Signals, patience: float) -> None:
+    def stop(self, name: str, first: signal.Signals, timeout: float) -> None:
         child = self._running.get(name)
         if child and child.poll() is None:
             child.send_signal(first)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(patience)
+                child.wait(timeout)
         self.kill(name, with_children=True)
 
     def refuse_starts(self) -> None:
@@ -121,7 +122,7 @@ class Processes:
         self.stopping = self.interrupted = True
 
     def reap(self) -> list[str]:
-        """Collects adopted orphans. Returns the names of our own that have exited by themselves."""
+        """Reaps adopted orphans. Returns the names of our processes that exited by themselves."""
         with self._lock, contextlib.suppress(ChildProcessError):
             while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 own = [c for c in list(self._running.values()) if c.pid == exited.si_pid]
@@ -134,8 +135,8 @@ class Processes:
     def kill_leftovers(self) -> None:
         """Ends what an earlier stack in this folder left behind when it was killed."""
         with contextlib.suppress(FileNotFoundError):
-            for pid, birth in json.loads(self._record.read_text()).values():
-                if birth is not None and _birth(pid) == birth:
+            for pid, identity in json.loads(self._record.read_text()).values():
+                if identity is not None and _identity(pid) == identity:
                     kill_tree(pid)
             self._record.unlink()
 
@@ -144,12 +145,12 @@ class Processes:
 
 
 def adopt_orphans() -> None:
-    """Whatever our children leave behind becomes our child, so that nothing outlives the stack."""
+    """Makes this process the parent of its orphaned descendants, so that it can kill them."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def remove_at_death(path: Path) -> None:
-    """Also after SIGKILL: a shell waits for the end of a pipe that only this process holds."""
+    """Removes the file when this process dies, even by SIGKILL: a shell waits on a pipe."""
     watched, _held = os.pipe()
     command = ["/bin/sh", "-c", 'read _; rm -f "$0"', str(path)]
     actions = [(os.POSIX_SPAWN_DUP2, watched, 0)]
@@ -158,7 +159,7 @@ def remove_at_death(path: Path) -> None:
 
 
 def kill_descendants() -> None:
-    # Again and again, since one may fork while the others are being killed.
+    # Repeat, because one process may fork while the others are being killed.
     for _ in range(20):
         alive = [p for p in psutil.Process().children(recursive=True) if is_alive(p)]
         if not alive:
@@ -193,8 +194,8 @@ def _kill(victims: Iterable[psutil.Process]) -> None:
         time.sleep(0.01)
 
 
-def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with its pid, whatever happens to the clock."""
+def _identity(pid: int) -> str | None:
+    """The boot id and start tick, which tell a process from a later one with the same pid."""
     try:
         ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
     except OSError:
@@ -211,8 +212,21 @@ def tail(log: Path, lines: int = 20) -> str:
         return ""
 
 
+@contextlib.contextmanager
+def short_path(folder: Path) -> Iterator[tuple[int, str]]:
+    """Yields a descriptor of the folder, and a path to the folder through that descriptor.
+
+    The path fits a socket's 107 bytes, is safe in a URL, and needs no access to parent folders.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor, f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
 def write_privately(path: Path, text: str) -> None:
-    """Readers see all of it or none, and only its owner may read it."""
+    """Writes a file atomically. Only its owner may read it."""
     draft = path.with_name(f".{path.name}.new")
     with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(text)

@@ -1,4 +1,4 @@
-"""Runs a dev stack in the foreground, from taking its folder to leaving nothing behind."""
+"""Runs a dev stack in the foreground: locks its folder, starts it, and cleans up afterwards."""
 
 import contextlib
 import fcntl
@@ -23,11 +23,11 @@ from .state import Network, Options, State
 
 
 def run_stack(options: Options) -> None:
-    """Returns after SIGINT, SIGTERM or SIGHUP. It takes over the process: call it from no other."""
+    """Returns after SIGINT, SIGTERM or SIGHUP. Run it in its own process: it kills all children."""
     folder = options.folder.absolute()
     fleet = read_fleet(options.fleet) if options.fleet else None
     network = _read_network(options.network) if options.network else None
-    with _own_folder(folder), contextlib.closing(Claims()) as claims:
+    with _lock_folder(folder), contextlib.closing(Claims()) as claims:
         state = State.load(folder)
         inventory = _apply_options(state, options, fleet)
         (folder / "env").unlink(missing_ok=True)
@@ -42,7 +42,7 @@ def run_stack(options: Options) -> None:
         except Stopping:
             pass
         except Refusal:
-            # Ctrl-C also ends a fetch, and that failure is no news.
+            # Ctrl-C also makes a download fail, which is not worth reporting.
             if not processes.interrupted:
                 raise
         finally:
@@ -105,7 +105,7 @@ def _read_network(path: Path) -> Network:
 
 
 @contextlib.contextmanager
-def _own_folder(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("a+")
@@ -128,7 +128,7 @@ def _own_folder(folder: Path) -> Iterator[None]:
 def _prepare_process(processes: Processes) -> None:
     adopt_orphans()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup a hang-up is meant to be ignored.
+        # Leave SIGHUP ignored under nohup.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: processes.interrupt())
     # Each simulated host holds connections, in its own process and in the server's.
@@ -137,6 +137,6 @@ def _prepare_process(processes: Processes) -> None:
 
 
 def _say(text: str) -> None:
-    # After a hang-up there is no terminal, and the clean-up must go on.
+    # After SIGHUP there is no terminal, but the cleanup must continue.
     with contextlib.suppress(OSError):
         os.write(1, os.fsencode(text + "\n"))

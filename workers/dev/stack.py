@@ -117,7 +117,7 @@ class DevStack:
     def stop_all(self) -> None:
         self.processes.refuse_starts()
         try:
-            # Everything here is built to be killed, and is quicker about it than about stopping.
+            # Every part but PostgreSQL is killed: that is safe, and faster than an orderly stop.
             for name in reversed(self._starters):
                 if name != "postgres":
                     self.processes.kill(name)
@@ -139,7 +139,7 @@ class DevStack:
             parts[_SIMULATOR] = self._start_simulator
         for number, name in enumerate(self.agents, 1):
             if name in parts:
-                raise BadInput(f"a dev host cannot be named {name}: one of the processes is")
+                raise BadInput(f"a dev host cannot be named {name}: a process has that name")
             parts[name] = partial(self._start_agent, name, number)
         return parts
 
@@ -233,7 +233,7 @@ class DevStack:
         self._await_hosts(_SIMULATOR, [host.name for host in self.simulated], since)
 
     def _await(self, name: str, ready: Callable[[], bool], possible: Callable[[], bool]) -> None:
-        """A part cannot get ready while what it stands on is crashed: then running is enough."""
+        """Waits until the part is ready, unless something that it depends on has been crashed."""
         self.processes.wait_until(f"{name} to be ready", lambda: not possible() or ready(), [name])
 
     def _stores_are_up(self) -> bool:
@@ -250,7 +250,7 @@ class DevStack:
         unhealthy = "hosts WHERE name = ANY(%s) AND state IN ('expected', 'suspect', 'lost')"
 
         def checked_in() -> bool:
-            # A poll shows that "healthy" is not left over from an earlier agent.
+            # Wait for a new poll, because "healthy" may be left over from the previous agent.
             while silent and (self.temporal.last_poll(host_queue(silent[-1])) or 0) >= since:
                 silent.pop()
             return not silent and self._exists(unhealthy, names) is False
@@ -298,7 +298,7 @@ class DevStack:
 
 
 def cut_power(agent_folder: Path) -> None:
-    """Its tasks die, and its agent's next start is a boot."""
+    """Simulates a power cut: kills the host's tasks, and makes its next start look like a boot."""
     kill_tasks(agent_folder)
     (agent_folder / "boot_id").unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""What a dev stack is asked to be, and what it remembers from one start to the next."""
+"""A dev stack's options, and the state that it keeps from one start to the next."""
 
 import secrets
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Network(Message):
 
 @dataclass(frozen=True)
 class Options:
-    """None means as in the folder's last run, or else the default."""
+    """None means the value from the folder's last run, or else the default."""
 
     folder: Path
     hosts: int | None = None
@@ -48,7 +48,7 @@ class State(Message):
     subnet: int | None = None
     shards: int = 1
     servers: int = 1
-    # Those that need a process. Inventory-only hosts are in the database alone.
+    # The hosts that need a process. Inventory-only hosts are only in the database.
     hosts: list[HostFacts] | None = None
 
     @classmethod

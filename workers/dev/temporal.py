@@ -9,7 +9,7 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest, WorkflowServiceStub
 
-from .processes import Processes
+from .processes import Processes, short_path
 from .tools import TEMPORAL, find_tool
 
 NAME = "temporal"
@@ -45,21 +45,17 @@ class Temporal:
         command += [f"--ui-port={self.ui_port}" if self.ui_port else "--headless"]
         command += [f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS]
         command += [f"--dynamic-config-value={value}" for value in _DYNAMIC_CONFIG]
-        # The name becomes part of a URL, in which the folder's own might not survive.
-        descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-        command += [f"--db-filename=/proc/self/fd/{descriptor}/temporal.db"]
-        try:
+        with short_path(self.folder) as (descriptor, path):
+            command += [f"--db-filename={path}/temporal.db"]
             # A bare environment keeps out the user's own Temporal settings.
             env = {"PATH": os.defpath, "HOME": str(self.folder)}
             self.processes.start(NAME, command, env, pass_fds=[descriptor])
-        finally:
-            os.close(descriptor)
         self.processes.wait_until(
             "Temporal to answer", lambda: self.last_poll("ready") is not None, [NAME]
         )
 
     def stop(self) -> None:
-        # It has nothing to save, and a polite stop waits for every open poll.
+        # It has nothing to save, and an orderly stop waits for every open poll.
         self.processes.kill(NAME)
 
     def last_poll(self, queue: str) -> float | None:

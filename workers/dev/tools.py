@@ -18,11 +18,11 @@ from ...schemas.errors import Unavailable
 class Tool:
     package: str
     version: str
-    # The first is the one that `find_tool` returns. The others must stand beside it.
+    # The first is the one that `find_tool` returns. The others must be in the same folder.
     programs: tuple[str, ...]
     # The oldest release that is taken from PATH.
     oldest: tuple[int, int] = (0, 0)
-    # What stands before that version in the answer to `version_option`.
+    # The text before that version in the output of `version_option`.
     version_label: bytes = b""
     refuses_root: bool = False
     version_option: str = "--version"
@@ -103,7 +103,7 @@ def _is_usable(tool: Tool, program: Path) -> bool:
 def _fetch_once(tool: Tool) -> Path:
     cache = cache_folder()
     prefix = cache / f"{tool.package}-{tool.version}"
-    # Packages hold their own path, so they cannot be unpacked elsewhere and renamed into place.
+    # Packages contain their own path, so they cannot be unpacked elsewhere and then renamed.
     complete = prefix / ".complete"
     if not complete.exists():
         _make_public_folder(cache / "bin")
@@ -129,7 +129,7 @@ def _make_public_folder(folder: Path) -> None:
 def _fetch(tool: Tool, prefix: Path, lock: int) -> None:
     print(f"Fetching {tool.package} {tool.version} from conda-forge into {prefix}", file=sys.stderr)
     spec = f"{tool.package} =={tool.version}"
-    # The child inherits the lock: were we killed, nobody else may start while it still writes.
+    # The child inherits the lock. If we are killed, no other download starts while it still writes.
     fetch = subprocess.run(
         [sys.executable, "-P", "-m", f"{__package__}.fetch", spec, prefix],
         stdout=subprocess.PIPE,
