@@ -11,7 +11,7 @@ from ..store.broker import hosts, relay
 from ..store.shard import launches
 from .context import CallerDep, ServicesDep
 from .discovery import watch_endpoints
-from .heartbeats import HeartbeatDesk
+from .heartbeats import HeartbeatBatcher
 
 router = APIRouter(include_in_schema=False)
 
@@ -33,8 +33,8 @@ async def enrol(services: ServicesDep, caller: CallerDep, body: api.Enrolment) -
 @router.post(api.HEARTBEAT_PATH)
 async def heartbeat(request: Request, caller: CallerDep, body: api.Heartbeat) -> api.HeartbeatReply:
     caller.require_host(body.host)
-    desk: HeartbeatDesk = request.app.state.heartbeats
-    return await desk.take(body)
+    batcher: HeartbeatBatcher = request.app.state.heartbeats
+    return await batcher.take(body)
 
 
 @router.post(api.LAUNCHES_PATH)
@@ -61,7 +61,8 @@ async def poll(
     caller.require_host(body.host)
     deadline = time.monotonic() + _LONG_POLL
     with services.notifications.watch(relay.QUESTION_CHANNEL, [body.host]) as watch:
-        # A poll that its agent has left behind must not swallow a question.
+        # Stop once the agent has disconnected, or a question would be collected and never
+        # delivered.
         while not await request.is_disconnected():
             if questions := await services.run(relay.collect, body.host):
                 return messages.Questions(questions=questions)

@@ -6,13 +6,13 @@ from .. import __version__
 from . import agents, api, joining
 from .context import Services, ServicesDep
 from .errors import handle_errors
-from .heartbeats import HeartbeatDesk
+from .heartbeats import HeartbeatBatcher
 from .limits import Limits
 from .monitoring import Monitor
 from .pages import add_pages
 
 
-def make_app(services: Services, heartbeats: HeartbeatDesk) -> FastAPI:
+def make_app(services: Services, heartbeats: HeartbeatBatcher) -> FastAPI:
     # The interactive documentation pages would load scripts from outside.
     app = FastAPI(title="OpenTwine", version=__version__, docs_url=None, redoc_url=None)
     app.state.services, app.state.heartbeats = services, heartbeats

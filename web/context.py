@@ -15,8 +15,8 @@ from ..store.db.database import Database
 from ..store.db.notifications import Notifications
 from ..store.directory import tokens
 
-# Hosts call too often to look their token up each time. This bounds how long a revoked one works
-# if the notification of that is lost.
+# Tokens are cached for this many seconds, because hosts call too often for a lookup each time. If
+# the notification of a revocation is lost, the revoked token works for at most this long.
 _HOST_TOKEN_TRUST = 60.0
 _OTHER_TOKEN_TRUST = 1.0
 

@@ -11,7 +11,7 @@ from .context import Services
 async def watch_endpoints(
     services: Services, known: Mapping[str, str], timeout: float
 ) -> list[Endpoints]:
-    """The jobs whose endpoints differ from the known version, as soon as any does; else none."""
+    """Waits until some jobs' endpoints differ from `known`, and returns those. [] on timeout."""
     deadline = time.monotonic() + timeout
     with services.notifications.watch(ENDPOINTS_CHANNEL, known) as watch:
         while True:

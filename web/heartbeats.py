@@ -1,4 +1,8 @@
-"""Takes heartbeats. Those with news share a transaction; the others wait in memory for the next."""
+"""Receives heartbeats and writes them in batches.
+
+A heartbeat that reports a change is answered after it is written. Any other ("quiet") heartbeat is
+answered at once, and written with the next periodic batch.
+"""
 
 import asyncio
 import time
@@ -13,12 +17,12 @@ from .context import Services
 _BATCH = 2000
 
 
-class HeartbeatDesk:
+class HeartbeatBatcher:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._settings = services.settings
         self._quiet: dict[str, Heartbeat] = {}
-        # Hosts that this server has no reason to doubt, and when it last heard from each.
+        # When this server last heard from each host. A host missing here must send a full report.
         self._heard: dict[str, float] = {}
         self._written_until = time.monotonic()
         self._reports: asyncio.Queue[tuple[Heartbeat, asyncio.Future[HeartbeatReply]]]
@@ -30,7 +34,7 @@ class HeartbeatDesk:
             self._reports.put_nowait((beat, reply))
             return await reply
         if self.is_behind:
-            # Other servers would take this host for silent. Refused, its agent turns to them.
+            # Other servers would think that this host is silent. Refusing makes its agent use them.
             raise Unavailable("this server cannot write heartbeats to the database")
         now, interval = time.monotonic(), self._settings.heartbeat_interval
         heard = self._heard.get(beat.host)
@@ -57,7 +61,7 @@ class HeartbeatDesk:
             known = await self._services.run(heartbeats.record_reports, [beat for beat, _ in batch])
         except Exception as error:
             if len(batch) > 1 and not isinstance(error, Unavailable):
-                # One host's bad report must not cost the others theirs.
+                # Retry one by one, so that one host's bad report does not fail the others.
                 for one in batch:
                     await self._write([one])
                 return

@@ -13,7 +13,7 @@ from ..schemas.settings import Settings
 from ..schemas.units import format_bytes
 from .errors import error_response
 
-# A caller that has been quiet may send this many seconds' worth at once.
+# The burst size: an idle caller may send this many seconds' worth of requests at once.
 BURST_SECONDS = 5.0
 
 
@@ -38,7 +38,7 @@ class Allowances:
 
     def charge(self, caller: Hashable, now: float) -> None:
         if now > self._turn_at:
-            # Whoever has been quiet for a whole turn is forgotten.
+            # Drop the callers that sent nothing since the last rotation, to bound memory.
             self._recent, self._older, self._turn_at = {}, self._recent, now + 12 * BURST_SECONDS
         self._recent[caller] = self._full_at(caller, now) + self._cost
 
@@ -48,7 +48,7 @@ class Allowances:
 
 
 class Limits:
-    """Each token has its own allowance. Requests without a valid one share their address's."""
+    """Rate limits are per token. Requests without a valid token are limited per address."""
 
     def __init__(self, app: ASGIApp, settings: Settings, responses: Counter[int]) -> None:
         self._app, self._responses = app, responses
@@ -97,7 +97,7 @@ class Limits:
         return None
 
     def _bounded(self, receive: Receive) -> Receive:
-        """For a body whose length was not announced."""
+        """Enforces the size limit on a body that has no Content-Length."""
         received = 0
 
         async def counting() -> Message:

@@ -18,7 +18,7 @@ from ..store.views.vitals import Figure
 from .context import Services
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# Anyone may ask, so PostgreSQL is asked only this often.
+# /metrics needs no token, so the figures from PostgreSQL are cached for this many seconds.
 _FRESH = 1.0
 
 

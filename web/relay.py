@@ -1,4 +1,4 @@
-"""Questions from the API to an agent."""
+"""Sends requests from the API to an agent."""
 
 from collections.abc import AsyncGenerator
 

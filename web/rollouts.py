@@ -43,7 +43,7 @@ async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) 
             if not notified:
                 await _raise_if_refused(services, workflow_id)
     raise Unavailable(
-        f"no scheduler has taken up {workflow_id} yet. It will be carried out once one does"
+        f"no scheduler has started {workflow_id} yet. It will run once a scheduler is up"
     )
 
 

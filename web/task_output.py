@@ -17,7 +17,7 @@ from .relay import ask_agent
 MOST_FOLLOWED = 100
 _LOOK_FOR_ATTEMPTS = 1.0
 
-# None says only "still working".
+# None is a keep-alive: there is no new output, but the stream is still open.
 Outputs = AsyncGenerator[Output | None, None]
 
 
@@ -57,7 +57,7 @@ class Logs:
         self._job, self._task, self._attempt, self._stream = job, task, attempt, stream
 
     async def open(self, *, tail: int | None, follow: bool) -> Outputs:
-        """Refuses here, before the first byte of a reply is sent."""
+        """Raises any error now, before the first byte of the reply is sent."""
         sources = await self._services.run(self._sources)
         if not follow:
             return self._one_by_one(sources.targets, tail)
@@ -88,7 +88,7 @@ class Logs:
                     yield output
 
     async def _follow(self, sources: LogSources, tail: int | None) -> Outputs:
-        # Small, so that a slow reader holds the agents back.
+        # The queue is small, so that a slow reader slows the agents down.
         queue: asyncio.Queue[Output | None] = asyncio.Queue(8)
         leader = asyncio.create_task(self._lead(sources, tail, queue))
         try:

@@ -25,7 +25,7 @@ from ..store.views.job_owner import owned_since
 from ..web.app import make_app
 from ..web.context import Services
 from ..web.gateway import start_gateway
-from ..web.heartbeats import HeartbeatDesk
+from ..web.heartbeats import HeartbeatBatcher
 from . import process
 
 _PRUNE_PERIOD = 600
@@ -102,7 +102,7 @@ async def serve(settings: Settings) -> None:
     notifications = Notifications(database, CHANNELS)
     temporal = await process.connect_temporal(settings, lazy=True)
     services = Services(settings, database, temporal, notifications)
-    heartbeats = HeartbeatDesk(services)
+    heartbeats = HeartbeatBatcher(services)
     config = uvicorn.Config(
         make_app(services, heartbeats),
         log_config=None,

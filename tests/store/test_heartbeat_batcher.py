@@ -9,7 +9,7 @@ from opentwine.schemas.messages.agent_api import Heartbeat
 from opentwine.schemas.settings import Settings
 from opentwine.store.db.notifications import Notifications
 from opentwine.web.context import Services
-from opentwine.web.heartbeats import HeartbeatDesk
+from opentwine.web.heartbeats import HeartbeatBatcher
 from support.bare_region import BareRegion
 from support.waiting import eventually
 
@@ -28,48 +28,48 @@ def region(database, monkeypatch):
 
 
 @pytest.fixture
-async def desk(region):
+async def batcher(region):
     database = region.database
-    made = HeartbeatDesk(Services(SETTINGS, database, None, Notifications(database, ())))
+    made = HeartbeatBatcher(Services(SETTINGS, database, None, Notifications(database, ())))
     writer = asyncio.create_task(made.write_reports())
     await made.take(beat(full=True))
     yield made
     writer.cancel()
 
 
-async def is_refused(desk):
+async def is_refused(batcher):
     try:
-        await desk.take(beat())
+        await batcher.take(beat())
     except Unavailable:
         return True
     return False
 
 
 async def test_a_server_whose_writes_hang_sends_agents_elsewhere_until_they_go_through(
-    region, desk
+    region, batcher
 ):
     with region.database.transaction() as blocker:
         blocker.execute("LOCK TABLE beats")
-        writing = asyncio.create_task(desk.write_quiet_beats())
-        await eventually(lambda: is_refused(desk))
+        writing = asyncio.create_task(batcher.write_quiet_beats())
+        await eventually(lambda: is_refused(batcher))
         listened = region.sql("SELECT until FROM listening")
-        await desk.check_on_hosts()
+        await batcher.check_on_hosts()
         assert region.sql("SELECT until FROM listening") == listened
     await writing
-    await desk.write_quiet_beats()
-    await desk.write_quiet_beats()
-    assert not await is_refused(desk)
+    await batcher.write_quiet_beats()
+    await batcher.write_quiet_beats()
+    assert not await is_refused(batcher)
 
 
-async def test_heartbeats_whose_write_failed_are_written_by_the_next(region, desk):
+async def test_heartbeats_whose_write_failed_are_written_by_the_next(region, batcher):
     region.run(lambda tx: tx.execute("UPDATE beats SET seen_at = 0"))
     waiting = "SELECT pid FROM pg_locks WHERE NOT granted"
     with region.database.transaction() as blocker:
         blocker.execute("LOCK TABLE beats")
-        writing = asyncio.create_task(desk.write_quiet_beats())
+        writing = asyncio.create_task(batcher.write_quiet_beats())
         [(pid,)] = await eventually(lambda: region.sql(waiting))
         region.sql("SELECT pg_terminate_backend(%(pid)s)", pid=pid)
         with pytest.raises(Unavailable):
             await writing
-    await desk.write_quiet_beats()
+    await batcher.write_quiet_beats()
     assert region.sql("SELECT seen_at > 0 FROM beats") == [(True,)]

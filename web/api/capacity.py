@@ -37,7 +37,7 @@ async def capacity_what_if(
 
 @router.post("/rebalance")
 async def rebalance(session: SessionDep, body: RebalanceNow | None = None) -> Rebalanced:
-    """Plans moves from the latest measurements and, unless `dry_run`, asks the gate for them."""
+    """Plans moves from the latest measurements and, unless `dry_run`, requests them."""
     work = rebalancing.preview if body and body.dry_run else rebalancing.relieve
     services = session.services
     return await run_in_threadpool(work, services.database, services.settings, session.caller)
@@ -56,5 +56,5 @@ async def set_power_limit(session: SessionDep, body: SetPowerLimit) -> list[Powe
 
 @router.post("/power/readings")
 async def push_power(session: SessionDep, body: PushPower) -> PowerPushed:
-    """What hosts draw now. For ten minutes it replaces the estimate from their CPU use."""
+    """Reports hosts' power. For ten minutes it replaces the estimate from their CPU use."""
     return await session.change(power.push_readings, body.watts)

@@ -27,7 +27,7 @@ PAGED: dict[int | str, dict[str, Any]] = {
     200: {
         "headers": {
             NEXT_HEADER: {
-                "description": "If the list goes on: the next request's `after`.",
+                "description": "Sent if there are more pages. Pass it as `after`.",
                 "schema": {"type": "string"},
             }
         }
@@ -87,7 +87,7 @@ class Session:
 
 
 async def _session(services: ServicesDep, caller: CallerDep, response: Response) -> Session:
-    # FastAPI would call the class itself on a thread.
+    # This function exists because FastAPI would run a class dependency in a thread.
     return Session(services, caller, response)
 
 

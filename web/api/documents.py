@@ -29,7 +29,7 @@ router = APIRouter(prefix="/documents", tags=["documents"])
 
 @dataclass(frozen=True)
 class Kind:
-    """Both may write what later documents refer to: all is rolled back."""
+    """How to plan and check one kind of document. Both may write, since all is rolled back."""
 
     plan: Callable[[Transaction, Caller, Any], Plan]
     # Raises what applying would raise. Default: `plan`, where that is cheap enough.
@@ -53,7 +53,7 @@ KINDS: dict[str, Kind] = {
 async def plan_documents(
     session: SessionDep, body: DocumentSet
 ) -> list[JobPlan | MaintenancePlan | Plan]:
-    """What applying them would do. Whether a job fits is judged for it alone."""
+    """What applying them would do. Each job's fit is checked without the other jobs."""
     return await session.change(_plan, body, session.services.settings.region)
 
 

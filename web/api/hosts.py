@@ -48,7 +48,7 @@ async def list_hosts(
 
 @router.post("/hosts")
 async def import_hosts(session: SessionDep, body: ImportHosts) -> Imported:
-    """Adds hosts, and updates known ones with what is said of them."""
+    """Adds new hosts, and updates the given fields of existing ones."""
     session.caller.require_fleet_operator("import hosts")
     name, times = Counter(host.name for host in body.hosts).most_common(1)[0]
     if times > 1:
@@ -64,7 +64,7 @@ async def host_status(session: SessionDep, host: NamePath) -> HostStatus:
 
 @router.post("/hosts/{host}/fence")
 async def fence_host(session: SessionDep, host: NamePath) -> HostStatus:
-    """Vouches that nothing runs on a silent host, so that its tasks may start elsewhere."""
+    """Confirms that nothing runs on a silent host, so that its tasks may start elsewhere."""
     await session.change(health.fence, host)
     return await session.read(hosts.host_status, host)
 

@@ -1,4 +1,4 @@
-"""Changing jobs. Each call returns once the wish is recorded; the gate then carries it out."""
+"""Changing jobs. Each call returns once the request is recorded. `JobControl` carries it out."""
 
 from collections.abc import Callable
 from typing import Any
@@ -104,6 +104,6 @@ async def abort_rollout(session: SessionDep, job: NamePath) -> JobSummary:
 async def approve_operations(
     session: SessionDep, job: NamePath, body: Approve | None = None
 ) -> Approved:
-    """Overrides the job's controller, on the record. The budget still holds."""
+    """Approves operations in place of the job's controller. It is logged. The budget applies."""
     ids = body.operations if body else []
     return Approved(operations=await session.change(job_commands.approve, job, ids))

@@ -61,7 +61,7 @@ async def job_status(
 
 @router.get("/{job}/summary")
 async def job_summary(session: SessionDep, job: NamePath) -> JobSummary:
-    """The status without its lists: the one to poll."""
+    """The status without its lists of tasks and operations. Use this one for polling."""
     return await session.read(jobs.job_summary, job)
 
 
@@ -115,6 +115,6 @@ async def get_revision(session: SessionDep, job: NamePath, revision: IdPath) -> 
 async def task_control_request(
     session: SessionDep, job: NamePath, sequence: Annotated[int, Query(ge=0, lt=2**63)]
 ) -> Response:
-    """The whole of a TaskControl request, to which its `more` points."""
+    """A complete TaskControl request. A truncated request's `more` field points here."""
     body = await session.read(jobs.task_control_request, job, sequence)
     return Response(body, media_type="application/json")

@@ -57,7 +57,7 @@ async def maintenance_status(session: SessionDep, maintenance: NamePath) -> m.Ma
 
 @router.delete("/maintenances/{maintenance}")
 async def delete_maintenance(session: SessionDep, maintenance: NamePath) -> Deleted:
-    """Forgets one that is over, so that its document can run again."""
+    """Deletes a finished maintenance, so that its document can be applied again."""
     await session.change(commands.delete, maintenance)
     return Deleted(kind="maintenance", name=maintenance)
 
@@ -89,20 +89,20 @@ async def extend_maintenance(
 async def hand_back_hosts(
     session: SessionDep, maintenance: NamePath, body: m.HandBack | None = None
 ) -> m.MaintenanceStatus:
-    """A person's word that the work is over. The hosts return once they pass their checks."""
+    """Reports that the work is finished. The hosts return once they pass their checks."""
     return await _command(session, commands.hand_back, maintenance, body.hosts if body else [])
 
 
 @router.post("/drain")
 async def drain_hosts(session: SessionDep, body: m.DrainHosts) -> m.MaintenanceStatus:
-    """Empties hosts, all at once, and holds them until they are undrained."""
+    """Empties hosts, all at once, and keeps them empty until they are undrained."""
     name = await session.change(drains.drain, body, session.services.settings)
     return await maintenance_status(session, name)
 
 
 @router.post("/undrain")
 async def undrain_hosts(session: SessionDep, body: m.SomeHosts) -> list[HostStatus]:
-    """Ends their drains. Other holds on them stay."""
+    """Ends the hosts' drains. Maintenances, profile switches and recalls on them continue."""
 
     def statuses(tx: Transaction, caller: Caller) -> list[HostStatus]:
         return [hosts.host_status(tx, caller, name) for name in dict.fromkeys(body.hosts)]
@@ -113,6 +113,6 @@ async def undrain_hosts(session: SessionDep, body: m.SomeHosts) -> list[HostStat
 
 @router.post("/hosts/{host}/retire")
 async def retire_host(session: SessionDep, host: NamePath) -> HostStatus:
-    """Takes an empty or a fenced host out of the fleet for good."""
+    """Takes an empty or a fenced host out of the fleet permanently."""
     await session.change(retirement.retire_host, host)
     return await session.read(hosts.host_status, host)

@@ -1,4 +1,4 @@
-"""Metrics for the autoscaler, and what it has made of them."""
+"""Metrics for the autoscaler, and its decisions."""
 
 from typing import Annotated
 
@@ -15,7 +15,7 @@ router = APIRouter(tags=["autoscaling"])
 
 @router.post("/jobs/{job}/metrics/{metric}")
 async def push_metric(session: SessionDep, job: NamePath, metric: NamePath, body: Push) -> Pushed:
-    """The job's total demand now, or samples of its past so that a forecast starts warm."""
+    """Reports the job's total demand now, or past samples to build a forecast from."""
     return await session.change(metrics.push, job, metric, body)
 
 
@@ -36,7 +36,7 @@ async def list_metric_sources(session: SessionDep) -> list[SourceView]:
 
 @router.put("/metric-sources/{source}")
 async def add_metric_source(session: SessionDep, source: NamePath, body: AddSource) -> SourceView:
-    """Names a Prometheus. Any job's `autoscale` may then query it."""
+    """Registers a Prometheus server under a name. Any job's `autoscale` may then query it."""
     return await session.change(metrics.add_source, source, body.url)
 
 

@@ -49,7 +49,7 @@ async def read_logs(
     ] = None,
     tail: Annotated[int | None, Query(ge=0, lt=2**31, description="Lines of each task.")] = None,
     stream: Stream | None = None,
-    follow: Annotated[bool, Query(description="Go on, also with later attempts.")] = False,
+    follow: Annotated[bool, Query(description="Keep streaming, across restarts.")] = False,
 ) -> StreamingResponse:
     logs = Logs(session.services, session.caller, job, task=task, attempt=attempt, stream=stream)
     return _streamed(await logs.open(tail=tail, follow=follow))
@@ -59,7 +59,7 @@ async def read_logs(
 async def run_command(
     session: SessionDep, job: NamePath, task: IndexPath, body: RunCommand
 ) -> StreamingResponse:
-    """Runs a command inside a task, on the record. Hanging up kills it."""
+    """Runs a command inside a task, and logs it as an event. Disconnecting kills the command."""
     target = await session.change(_admit_command, job, task, body.command)
     ask = Exec(job=job, index=task, generation=target.generation, **dict(body))
     return _streamed(relay_output(session.services, target, ask))
@@ -71,7 +71,7 @@ def _admit_command(
     job = require_job(tx, caller, name)
     caller.require_manager(job.entitlement)
     target = running_attempt(tx, caller, name, task)
-    # What counts is the revision that runs, which may be another entitlement's, or an admin's.
+    # Check the revision that the task runs. It may belong to another entitlement, or need an admin.
     spec = JobSpec.model_validate(require_revision(tx, name, target.revision).spec)
     caller.require_manager(spec.entitlement)
     if spec.host_mounts or spec.placement.whole_fleet:

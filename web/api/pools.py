@@ -82,7 +82,7 @@ async def recall_hosts(
 
 @router.delete("/entitlements/{entitlement}")
 async def delete_entitlement(session: SessionDep, entitlement: NamePath) -> Deleted:
-    """Only one without jobs. Its secrets are deleted and its tokens revoked."""
+    """Deletes an entitlement that has no jobs, deletes its secrets and revokes its tokens."""
     await session.change(pools.delete_entitlement, entitlement)
     return Deleted(kind="entitlement", name=entitlement)
 
@@ -107,7 +107,7 @@ async def profile_status(session: SessionDep, profile: NamePath) -> ProfileStatu
 
 @router.post("/profiles/{profile}/retry")
 async def retry_profile(session: SessionDep, profile: NamePath) -> Retried:
-    """Takes back the hosts that it set aside, and lifts its halt."""
+    """Retries a halted profile, also on the hosts that were quarantined after it failed there."""
     return Retried(profile=profile, hosts=await session.change(pools.retry_profile, profile))
 
 

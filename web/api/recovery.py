@@ -18,7 +18,7 @@ async def recovery_status(session: SessionDep) -> RecoveryStatus:
 
 @router.post("/recovery/finish")
 async def finish_recovery(session: SessionDep) -> RecoveryStatus:
-    """Ends the pause: the region goes on with what the database says. Strays stay held."""
+    """Ends the pause, so the region acts on the database again. Strays still need a decision."""
     await session.change(pause.finish)
     return await session.read(pause.status)
 

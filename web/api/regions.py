@@ -66,5 +66,5 @@ async def global_rollout_status(
 
 @router.post("/global-rollouts/{job}/cancel")
 async def cancel_global_rollout(session: SessionDep, job: NamePath) -> GlobalStatus:
-    """No region is touched again, and none is reverted."""
+    """Stops the rollout from changing any more regions. No region is reverted."""
     return await session.change(journeys.cancel, job)

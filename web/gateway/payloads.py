@@ -1,6 +1,6 @@
-"""Copies of callers' payloads and failures that a workflow can always decode.
+"""Rebuilds callers' payloads and failures so that a workflow can always decode them.
 
-One that it cannot decode makes its task fail for ever, before any of our code sees it.
+A payload that cannot be decoded fails the workflow's task forever, before our code sees it.
 """
 
 import json
@@ -23,7 +23,7 @@ def caller_header(caller: Caller) -> Header:
 
 
 def arguments(given: Payloads) -> Payloads:
-    """For starts, updates and queries, whose sender is there to hear a refusal."""
+    """Checks the arguments of a start, update or query. Its sender can be told of an error."""
     if len(given.payloads) > 8:
         raise BadInput("too many arguments")
     for payload in given.payloads:
@@ -39,7 +39,7 @@ def arguments(given: Payloads) -> Payloads:
 
 
 def result(given: Payloads) -> Payloads:
-    """Workflows take results raw and judge them, so an odd one only loses its label."""
+    """Workflows validate raw results themselves, so an unknown encoding is just made binary."""
     if not given.payloads:
         return Payloads(payloads=[_payload(_NULL, b"")])
     first = given.payloads[0]
@@ -48,7 +48,7 @@ def result(given: Payloads) -> Payloads:
 
 
 def failure(given: Failure, causes: int = _MAX_CAUSES) -> Failure:
-    """Only its words: no details to decode, no kind but "application", no delay of its choice."""
+    """Copies a failure's text as an application failure, without details or a retry delay."""
     info = given.application_failure_info
     return Failure(
         message=given.message[:2000],

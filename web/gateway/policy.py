@@ -1,7 +1,8 @@
 """Who may ask Temporal for what. No I/O.
 
-A method with no rule here is refused. Except for an admin's lists, no request is passed on as it
-came: a new one is built from the fields named here, so a field that Temporal adds later is inert.
+A method with no rule here is refused. Except for an admin's reads, no request is passed on as it
+came. A new one is built from the fields named here, so a field that Temporal adds later has no
+effect.
 """
 
 import re
@@ -62,7 +63,8 @@ class Policy:
             "RespondActivityTaskCompleted": self._completed,
             "RespondActivityTaskFailed": self._failed,
             "RespondActivityTaskCanceled": self._cancelled,
-            # These name workers and queues of the caller's choosing, and nothing needs them.
+            # These calls could name any worker or queue, and nothing needs them, so they are
+            # dropped.
             "RecordWorkerHeartbeat": _drop,
             "ShutdownWorker": _drop,
             "StartWorkflowExecution": self._start,
@@ -144,7 +146,7 @@ class Policy:
     def _heartbeat(
         self, caller: Caller, request: api.RecordActivityTaskHeartbeatRequest
     ) -> Forward:
-        # Without its details, which a time-out would hand to the workflow to decode.
+        # Drop the heartbeat's details, because a timeout would pass them to the workflow to decode.
         return Forward(api.RecordActivityTaskHeartbeatRequest(**self._about_task(caller, request)))
 
     def _completed(
@@ -154,7 +156,7 @@ class Policy:
         result = payloads.result(request.result)
         if (size := len(result.payloads[0].data)) <= MAX_RESULT_BYTES:
             return Forward(api.RespondActivityTaskCompletedRequest(**task, result=result))
-        # As a failure, the cause shows in the job's status. A refusal would be only a time-out.
+        # Fail the activity, so that the job's status shows the cause instead of a timeout.
         failure = Failure(
             message=f"its reply has {size} bytes, and the limit is {MAX_RESULT_BYTES}",
             application_failure_info=ApplicationFailureInfo(type="TooLarge", non_retryable=True),
@@ -192,7 +194,7 @@ class Policy:
 
     def _history(self, caller: Caller, request: api.GetWorkflowExecutionHistoryRequest) -> Forward:
         execution, job = _readable(caller, request.execution)
-        # A page token names the history to read, whatever workflow the request names.
+        # Temporal reads the history that the page token names, even if the request names another.
         scope = ("page", execution.workflow_id)
         page = request.next_page_token
 
@@ -322,5 +324,5 @@ def _normal_queue(name: str) -> TaskQueue:
 
 
 def _identity(caller: Caller, claimed: str) -> str:
-    """What Temporal's history shows as the actor: the token's name, then the client's word."""
+    """The actor shown in Temporal's history: the token's name, then the client's identity."""
     return f"{caller.name[:100]} ({claimed[:100]})"

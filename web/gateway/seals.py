@@ -1,4 +1,4 @@
-"""Temporal takes its task and page tokens on trust. A seal shows that we handed one out."""
+"""Signs Temporal's task and page tokens, because Temporal does not check who presents one."""
 
 import hmac
 import json
@@ -11,11 +11,11 @@ _SEAL_BYTES = 32
 
 class Seals:
     def __init__(self, secret: bytes) -> None:
-        # The same secret has other uses.
+        # Derive a separate key, because the same secret has other uses.
         self._key = hmac.digest(secret, b"opentwine gateway seals", _DIGEST)
 
     def seal(self, token: bytes, *scope: str) -> bytes:
-        """No token, which means "no task" or "no more pages", stays none."""
+        """An empty token means "no task" or "no more pages", so it stays empty."""
         return self._sign(token, scope) + token if token else b""
 
     def unseal(self, sealed: bytes, *scope: str) -> bytes:

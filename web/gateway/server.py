@@ -39,9 +39,9 @@ _CLIENT_HEADERS = ("client-name", "client-version")
 _ERROR_DETAILS = "grpc-status-details-bin"
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    # Otherwise a second server would share the port in silence.
+    # Otherwise a second server could bind the same port without an error.
     ("grpc.so_reuseport", 0),
-    # Ends the polls of a host that is cut off, so that its tasks are not handed into the void.
+    # Keepalives end the polls of a host that is cut off, so that no activity is sent to it.
     ("grpc.keepalive_time_ms", 15_000),
     ("grpc.keepalive_timeout_ms", 15_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -125,7 +125,7 @@ class _Gateway(grpc.GenericRpcHandler):
         except grpc.aio.AioRpcError as error:
             status, message = _as_told_to_caller(error)
             if status == error.code():
-                # Clients tell, say, "already started" from other errors by these.
+                # Clients need these details to recognize errors such as "already started".
                 details = [pair for pair in error.trailing_metadata() if pair[0] == _ERROR_DETAILS]
         except Exception:
             log.exception("the gateway failed on %r", path[:200])
@@ -197,7 +197,7 @@ class _Gateway(grpc.GenericRpcHandler):
 
 def _as_told_to_caller(error: grpc.aio.AioRpcError) -> tuple[StatusCode, str]:
     if error.code() in (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED):
-        # The caller's token is fine. Told otherwise, its worker would give up for good.
+        # The caller's token is fine. If its worker were told otherwise, it would stop for good.
         log.error("Temporal refused the gateway's credentials: %s", error.details())
         return StatusCode.UNAVAILABLE, "Temporal refused the gateway's own credentials"
     if error.code() == StatusCode.UNAVAILABLE:

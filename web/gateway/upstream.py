@@ -15,7 +15,7 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
-    # Where a name leads to several front ends, each takes a share of the open polls.
+    # If the name resolves to several front ends, spread the open polls over them.
     ("grpc.lb_policy_name", "round_robin"),
     # Temporal hangs up on a client that pings more often than every 10 s.
     ("grpc.keepalive_time_ms", 20_000),

@@ -19,7 +19,7 @@ def _files() -> dict[str, bytes]:
 
 @cache
 def asset_url(name: str) -> str:
-    """It changes with the file, so browsers may keep the file for good."""
+    """The URL changes with the file's content, so browsers may cache the file forever."""
     return f"/static/{name}?v={sha256(_files()[name]).hexdigest()[:10]}"
 
 

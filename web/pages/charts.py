@@ -17,7 +17,7 @@ _TIME_LABELS = 5
 
 class Series(NamedTuple):
     label: str
-    # A tone, and a kind of stroke: no two of a chart differ in colour alone.
+    # CSS classes for a colour and a stroke. No two series of a chart differ only in colour.
     style: str
     # Times and values. None leaves a gap: a missing reading is not zero.
     points: Sequence[tuple[float, float | None]]
@@ -33,7 +33,7 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Chart:
     title: str
-    # For those who cannot see it.
+    # A text description, for screen readers.
     summary: str
     lines: list[Line]
     values: list[tuple[float, str]]
@@ -127,5 +127,5 @@ def hosts_chart(history: list[HostsAt], quota: int | None) -> Chart | None:
     ]
     if series[-1].label == "borrowed" and all(each.held == each.borrowed for each in history):
         series = [series[0]._replace(label="borrowed")]
-    limit = Series("present quota", "tone-idle dashed", [(each.at, quota) for each in history])
+    limit = Series("current quota", "tone-idle dashed", [(each.at, quota) for each in history])
     return line_chart("Hosts", [*series, limit], whole=True)

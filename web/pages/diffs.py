@@ -31,7 +31,7 @@ def as_yaml(document: Any) -> str:
 def _lines(revision: RevisionView) -> list[str]:
     spec = JobSpec.model_validate(revision.spec).model_dump(mode="json", exclude_defaults=True)
     lines = as_yaml({"kind": "job", "name": revision.job} | spec).splitlines()
-    # A revision may differ from the one before in these alone.
+    # Two revisions may differ only in the image digest or the secret versions.
     if revision.image_digest:
         lines.append(f"# image {revision.image_digest}")
     secrets = sorted(revision.secret_versions.items())
@@ -39,7 +39,7 @@ def _lines(revision: RevisionView) -> list[str]:
 
 
 def spec_diff(base: RevisionView, shown: RevisionView) -> list[Line]:
-    """All of `shown` if the two are alike."""
+    """Returns the differences, or all of `shown` if the two are the same."""
     old, new = _lines(base), _lines(shown)
     if old == new:
         return [Line("same", text) for text in new]

@@ -18,7 +18,7 @@ async def event_log(
     entitlement: str = "",
     after: After = None,
 ) -> Response:
-    # A search that finds little reads the whole log, so a live page must not repeat it freely.
+    # A search with few matches reads the whole log, so live refreshes use a cached result.
     found = await visit.listing(
         list_events,
         text=text.strip() or None,

@@ -1,4 +1,4 @@
-"""What operators do to hosts, maintenances and the brake. Each asks on GET, and acts on POST."""
+"""Actions on hosts, maintenances and the failover brake. GET asks to confirm; POST acts."""
 
 from typing import Annotated, Literal
 
@@ -18,12 +18,12 @@ _MaintenanceVerb = Literal["pause", "resume", "cancel"]
 
 _EFFECTS = {
     "drain": "It takes no new tasks, and its tasks move or stop as their controllers allow.",
-    "undrain": "Every drain of it ends, and it takes tasks again unless something else holds it.",
-    "fence": "You vouch that nothing runs there, and its tasks start elsewhere. If it is in fact "
+    "undrain": "Its drains end. It takes tasks again, unless it is cordoned for another reason.",
+    "fence": "You confirm that nothing runs there, and its tasks start elsewhere. If it is in fact "
     "running, they run twice, which can corrupt their data.",
     "pause": "No further host is drained until it is resumed.",
-    "resume": "It goes on, and tries again whatever has failed.",
-    "cancel": "No further host is drained. Hosts that are away come back through the usual checks.",
+    "resume": "It continues, and retries the hosts that failed.",
+    "cancel": "No further host is drained. Hosts in maintenance return after the usual checks.",
     "release": "The hosts that are silent now count as lost, and their tasks start elsewhere. If "
     "those hosts are only cut off, their tasks will run twice.",
 }

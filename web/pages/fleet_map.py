@@ -1,4 +1,4 @@
-"""Gives each tile of the map a colour, and a few characters that say the same."""
+"""Gives each tile of the map a colour, and a short label with the same meaning."""
 
 from bisect import bisect_right
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What operators do to a job. Each address asks on GET, and acts on POST."""
+"""Actions on a job. At each URL, GET asks to confirm and POST acts."""
 
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
@@ -20,7 +20,7 @@ from .visit import Visit, VisitDep, go_to, page_router
 router = page_router("/jobs/{name}/actions")
 
 _MOST_APPROVED = 200
-# The revision that the operator saw when asked.
+# The job's revision when the confirmation page was shown.
 _Seen = Annotated[int, Form(ge=0, lt=2**63)]
 
 
@@ -35,15 +35,15 @@ _COMMANDS = {
     "pause": _Command(
         job_commands.pause,
         "Pause {job}?",
-        "Rollouts and restarts wait until it is resumed. Failover, maintenance and scaling go on.",
+        "Rollouts and restarts wait until it is resumed. Failover, maintenance and scaling do not.",
     ),
     "resume": _Command(
-        job_commands.resume, "Resume {job}?", "Rollouts and restarts go on, within the budget."
+        job_commands.resume, "Resume {job}?", "Rollouts and restarts continue, within the budget."
     ),
     "promote": _Command(
         job_commands.promote,
         "Promote revision {revision} of {job}?",
-        "It goes on from the canary to every task, within the budget.",
+        "It is rolled out to the remaining tasks, within the budget.",
     ),
     "abort": _Command(
         job_commands.abort,
@@ -111,7 +111,7 @@ async def ask_approve(visit: VisitDep, name: NamePath) -> Response:
         "confirm",
         question=f"Override the controller of {name}?",
         effect="The ticked operations go ahead without the application's consent, in your name. "
-        "The job's budget still holds.",
+        "The job's budget still applies.",
         verb="approve",
         risky=True,
         back=f"/jobs/{name}",
@@ -123,7 +123,7 @@ async def ask_approve(visit: VisitDep, name: NamePath) -> Response:
 async def approve(
     visit: VisitDep, name: NamePath, operation: Annotated[list[str] | None, Form()] = None
 ) -> Response:
-    # To the store, none means all.
+    # The store would read an empty list as "approve all".
     if not operation:
         raise BadInput("no operation was ticked, so none was approved")
     await visit.change(job_commands.approve, name, operation)
@@ -147,7 +147,7 @@ async def ask(visit: VisitDep, name: NamePath, verb: str) -> Response:
 @router.post("/{verb}")
 async def act(visit: VisitDep, name: NamePath, verb: str, revision: _Seen) -> Response:
     def if_unchanged(tx: Transaction, caller: Caller) -> None:
-        # Pausing is right whatever has been applied meanwhile.
+        # Pausing is safe even if a new revision was applied in the meantime.
         if verb != "pause":
             _require_unchanged(tx, caller, name, revision)
         _command(verb).run(tx, caller, name)

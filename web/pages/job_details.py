@@ -99,7 +99,7 @@ async def log_page(
 
 
 async def _last_lines(logs: Logs, tail: int) -> tuple[str, str]:
-    """The text, and why there is no more of it."""
+    """Returns the text, and the error that cut it short, if any."""
     kept, problem = b"", ""
     try:
         async with (

@@ -28,7 +28,7 @@ def workflow_address(settings: Settings, workflow_id: str) -> str | None:
 
 
 async def show_job(visit: Visit, name: str, template: str, /, **values: Any) -> Response:
-    """A page under a job's heading."""
+    """Renders one of a job's pages, under the job's heading."""
     job: JobSummary = values.pop("job", None) or await visit.read(jobs.job_summary, name)
     return visit.show(
         template,

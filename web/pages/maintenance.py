@@ -1,4 +1,4 @@
-"""Maintenances and drains: their schedule, their progress and what holds them up."""
+"""Maintenances and drains: their schedule, their progress and what they wait for."""
 
 from fastapi import Response
 

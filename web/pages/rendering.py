@@ -1,4 +1,4 @@
-"""Templates into responses. Everything is escaped, and the browser is told to load nothing else."""
+"""Renders templates. Everything is escaped, and the browser may load only from this server."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ SECURITY_HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-# What would let a user's text hide or reorder the words around it, or cannot be sent at all.
+# Characters that could hide or reorder the surrounding text, or that cannot be encoded.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

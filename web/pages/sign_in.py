@@ -46,7 +46,7 @@ async def follow_link(request: Request, services: ServicesDep, code: str) -> Res
     try:
         return _let_in(request, *await services.run(sign_in_links.redeem, code))
     except Unauthenticated as refusal:
-        # A second click on the link, in the browser that used it.
+        # The browser that used the link is opening it again, and is already signed in.
         if sessions_of(request).find(request):
             return go_to("/")
         return ask_to_sign_in(request, str(refusal), "/")

@@ -1,4 +1,4 @@
-"""Counts over a whole fleet, kept for a moment and refreshed behind the request that wants them."""
+"""A cache for slow queries, such as counts over the whole fleet. It refreshes in the background."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from ...schemas.errors import Refusal
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
-# A slow count rests this many times as long as it took, which bounds its share of the database.
+# A slow query is not repeated for this many times its duration, to limit its database load.
 _REST = 10
 _MOST_KEPT = 256
 _AT_ONCE = 3
@@ -37,8 +37,10 @@ class _Entry:
 
 
 class Tallies:
-    """A count that last took less than `quick` seconds is made afresh for each request, so that
-    a small fleet's pages never lag. No request waits longer than `patience`."""
+    """A query that last took under `quick` seconds runs again for each request.
+
+    So a small fleet's pages are never stale. No request waits longer than `patience` seconds.
+    """
 
     def __init__(self, *, quick: float, patience: float) -> None:
         self._quick, self._patience = quick, patience
@@ -46,7 +48,7 @@ class Tallies:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def get(self, key: Hashable, count: Callable[[], Awaitable[Value]]) -> Counted[Value]:
-        """The key must hold all that the result depends on, who may see it included."""
+        """The key must include everything that the result depends on, including who may see it."""
         entry = self._entries.setdefault(key, _Entry())
         self._entries.move_to_end(key)
         if len(self._entries) > _MOST_KEPT:
@@ -71,7 +73,7 @@ class Tallies:
                 entry.made_at = time.monotonic()
                 entry.took = entry.made_at - began
         except Exception as error:
-            # What is gone or forbidden by now must not go on being shown.
+            # Drop the cached value: it may have been deleted, or the caller may have lost access.
             entry.value, entry.error, entry.took = None, error, 0
             if not isinstance(error, Refusal):
                 log.exception("a count for the pages failed")

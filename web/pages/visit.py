@@ -1,4 +1,4 @@
-"""What every page's handler gets: who is looking, reads on their behalf, and errors as pages."""
+"""What every page's handler gets: the viewer, reads with their rights, and error pages."""
 
 import logging
 from collections.abc import Callable, Coroutine
@@ -45,7 +45,7 @@ class Visit(Session):
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Counted[Result]:
-        """`read`, for a view whose cost grows with the fleet. It may be some seconds old."""
+        """`read`, for a view whose cost grows with the fleet. The result may be seconds old."""
         return await self._kept(self.request.app.state.sums, view, arguments, keywords)
 
     async def listing(
@@ -55,7 +55,7 @@ class Visit(Session):
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Counted[Result]:
-        """`read`, for one page of a list. Only a filter that makes it slow makes it old."""
+        """`read`, for one page of a list. The result is cached only if the query is slow."""
         return await self._kept(self.request.app.state.lists, view, arguments, keywords)
 
     async def _kept(
@@ -111,7 +111,7 @@ VisitDep = Annotated[Visit, Depends(_visit)]
 
 def ask_to_sign_in(request: Request, problem: str, then: str) -> HTMLResponse:
     page = render(request, "sign_in", HTTPStatus.UNAUTHORIZED, problem=problem, then=then)
-    # A live page that has lost its session loads again, and so becomes this form.
+    # HX-Refresh makes a live page whose session has ended reload, and so show this form.
     page.headers.update({"WWW-Authenticate": "Bearer", "HX-Refresh": "true"})
     return page
 
@@ -125,7 +125,7 @@ def _error_page(request: Request, status: int, message: str) -> HTMLResponse:
 
 
 async def _admit_form(request: Request) -> None:
-    """Before the body is read: whoever sends it may not have signed in."""
+    """Checks origin and size before the body is read, since the sender may not be signed in."""
     require_same_origin(request)
     length = request.headers.get("content-length", "")
     if not length.isdecimal() or int(length) > _LONGEST_FORM:

@@ -1,4 +1,4 @@
-"""How the pages put numbers, times and states."""
+"""Formats numbers, times and states for the pages."""
 
 import time
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ _SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def tone(state: str) -> str:
-    """Also of an event's kind, which ends with a state: `rollout.failed`."""
+    """The tone of a state, or of an event kind that ends in a state, like `rollout.failed`."""
     return "bad" if state == "brake.on" else _TONE_OF.get(state.rpartition(".")[2], "idle")
 
 

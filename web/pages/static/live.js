@@ -7,7 +7,7 @@ const stale = document.getElementById("stale");
 let paused = false;
 let shownAt = new Date();
 
-// What someone is typing into a filter stays.
+// Keep what the user is typing into a filter.
 Idiomorph.defaults.callbacks.beforeNodeMorphed = (node) => node.id !== "filters";
 
 toggle.hidden = false;
