@@ -129,7 +129,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("every number must be at least 1, and --small less than --large")
     results = {}
     for scenario in options.scenario or SCENARIOS:
-        # A process of its own, or memory that an earlier fleet gave back would go uncounted.
+        # Measure in a new process. Here, reusing an earlier fleet's freed memory would hide the
+        # growth.
         with ProcessPoolExecutor(1) as worker:
             results[scenario] = worker.submit(measure, scenario, *sizes).result()
     if options.json:

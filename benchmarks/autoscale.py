@@ -36,7 +36,7 @@ def read_series(path: Path) -> tuple[Floats, Floats]:
 
 
 def replay(times: Floats, values: Floats, per_task: float) -> Floats:
-    """Each step's count, decided when the sample before it came in."""
+    """The count for each step, decided from the samples before that step."""
     policy = Policy(min=1, max=MAX_COUNT, target=per_task)
     counts, state = [max(1, math.ceil(values[0] / per_task))], State()
     oldest = np.searchsorted(times, times - HISTORY_SPAN)

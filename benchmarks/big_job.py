@@ -9,7 +9,7 @@ from temporalio.client import Client
 
 from .region import Region, dev_region, say, seconds_until, show
 
-# The dev stack's own times would spend this machine on heartbeats.
+# With the dev stack's short intervals, heartbeats alone would use up this machine.
 PRODUCTION_TIMES = {"TW_HEARTBEAT_INTERVAL": "10s", "TW_SUSPECT_AFTER": "2m", "TW_LOST_AFTER": "5m"}
 
 

@@ -9,7 +9,7 @@ from .region import dev_region, say, show
 
 CONTROL_PLANE = ("server", "scheduler", "temporal", "postgres")
 SETTLE_SECONDS = 15
-# Temporal ends an empty poll after a minute, and a server looks a host's token up as often.
+# One full cycle: an empty poll ends after a minute, and so does a host token's cache entry.
 WATCH_SECONDS = 60
 
 

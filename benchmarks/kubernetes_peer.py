@@ -29,7 +29,7 @@ _PODS = "/api/v1/namespaces/default/pods"
 
 
 def binding_rate(nodes: int, jobs: int, pods_per_job: int) -> float:
-    """Pods a second, from the first binding to the last. All pods wait before it starts."""
+    """Pods bound a second, from the first binding to the last. All pods are created beforehand."""
     with tempfile.TemporaryDirectory(prefix="kube-bench-") as name, closing(Claims()) as claims:
         folder = Path(name)
         processes, token = Processes(folder), secrets.token_hex()
@@ -100,7 +100,7 @@ def _start_scheduler(processes: Processes, folder: Path, url: str, token: str) -
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
         "leaderElection": {"leaderElect": False},
-        # Its default of 50 requests a second would be all that is measured.
+        # Lift the default limit of 50 requests a second, or we would measure only that limit.
         "clientConnection": {"kubeconfig": str(folder / "access"), "qps": 5000, "burst": 5000},
     }
     (folder / "access").write_text(json.dumps(access))

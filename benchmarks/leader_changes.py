@@ -1,4 +1,4 @@
-"""Real etcd and ZooKeeper under writes: rollouts, a maintenance and a host lost for good.
+"""Real etcd and ZooKeeper under writes: rollouts, a maintenance and a host lost permanently.
 
 Starts a dev stack and the jobs in examples/. Counts elections under each service's controller and
 in plain index order. Fails if a quorum or an acknowledged write is lost.
@@ -65,7 +65,7 @@ class Trial:
         until("the maintenance", lambda: status().state == "done", status)
 
     def lose_a_host(self) -> None:
-        """One that has a member of every service."""
+        """Loses a host that runs a member of every service."""
         shared = set.intersection(*map(self._hosts_of, self.services))
         control.ask(self.folder, "crash", name=min(shared), power_off=True)
         until(
@@ -91,7 +91,7 @@ class Trial:
         return is_up and all(service.members(member) == wanted for member in members)
 
     def _term(self, service: Service) -> int:
-        # Only a write that follows an election shows it on every member.
+        # An election shows on every member only after the next write.
         asked = time.monotonic()
         until(f"a write to {service.name}", lambda: service.last_write > asked)
         return until("the term", lambda: max(map(service.term, service.addresses)))

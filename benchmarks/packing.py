@@ -92,10 +92,10 @@ def read_tasks(path: Path) -> list[Shape]:
 
 
 def vary(tasks: list[Shape], hosts: Sequence[Host], variant: str) -> list[Shape]:
-    """Another workload from the same file, to show whether the policy suits only the one."""
+    """Derives another workload from the trace, to check that the policy is not overfitted."""
     rng = random.Random(0)
     if variant == "models":
-        # A third of the GPU tasks each name the model of a random one of the hosts that fit them.
+        # A third of the GPU tasks ask for a model: that of a random host which fits them.
         @cache
         def models(task: Shape) -> list[str]:
             return [

@@ -84,7 +84,7 @@ def task_times(manager: Manager) -> dict[str, float]:
 
 
 def placement_rates() -> tuple[float, float]:
-    """Through the API and Temporal; and from the allocator's call to its commit."""
+    """Two rates: through the API and Temporal, and from the allocator's call to its commit."""
     with dev_region(hosts=0) as region:
         region.add_inventory(HOSTS)
         end_to_end = region.placement_rate(spread_jobs("spread", JOBS, TASKS_PER_JOB))

@@ -93,7 +93,7 @@ class Service(ABC):
     def _count_up(self) -> None:
         up = sum(map(_accepts, self.addresses))
         if up < len(self.addresses):
-            # It may have moved.
+            # Find the members again, because one may have moved.
             up = sum(map(_accepts, self.find_members()))
             self._stop.wait(0.2)
         self.fewest_up = min(self.fewest_up, up)

@@ -18,14 +18,14 @@ import numpy as np
 
 from opentwine.planning.allocator import Host, Shape
 from opentwine.planning.rebalance import HostLoad, JobRules, Settings, TaskLoad, rebalance
-from opentwine.planning.rebalance.board import Floats, Ints
+from opentwine.planning.rebalance.fleet import Floats, Ints
 
 from .rebalance_peer import CONFIGURATIONS
 
 PEER = "rebalancer==1.0.4"
 PEER_SCRIPT = Path(__file__).with_name("rebalance_peer.py")
 RESOURCES = ("cpu", "network", "memory")
-# The fleet's mean use of each. Memory is reserved, so it must only fit.
+# The fleet's mean use of CPU, network and memory. Memory need only fit; it is not balanced.
 MEAN_USE = (0.7, 0.7, 0.5)
 TASKS_PER_JOB = 100
 
@@ -53,7 +53,9 @@ class Case:
         return int((self.use(at) > self.limits[:, None] + 1e-7).sum())
 
     def fewest_moves(self) -> int:
-        """No plan has fewer: under any weighing of CPU and network, a host must shed its excess."""
+        """A lower bound on moves: however CPU and network are weighted, a host must lose its
+        excess.
+        """
         weights = np.linspace((0, 1), (1, 0), 21)
         excess = ((self.use(self.at) - self.limits[:, None]) * self.capacities)[:2]
         total = 0
@@ -82,7 +84,7 @@ def make_case(tasks: int, hosts: int, seed: int) -> Case:
     limits = np.minimum(0.9, 1.1 * loads.sum(axis=1) / capacities.sum(axis=1))
     limits[2] = 1.0
     at = random.permutation(np.append(np.arange(hosts), random.integers(0, hosts, tasks - hosts)))
-    # No allocator over-commits memory, so neither does the start.
+    # No allocator over-commits memory, so the starting placement does not either.
     capacities[2] = np.maximum(capacities[2], np.bincount(at, loads[2], hosts))
     return Case(at, loads, capacities, limits)
 
@@ -187,7 +189,7 @@ def run_peer(
 
 
 def compare(ours: Result, rivals: dict[str, Result]) -> Result:
-    """Ours against the best of each figure, among the runs that left the fewest violations."""
+    """Compares ours with the peer's best figures, among its runs with the fewest violations."""
     fewest = min(run["violations_left"] for run in rivals.values())
     finished = [run for run in rivals.values() if run["violations_left"] == fewest]
 

@@ -14,7 +14,7 @@ _BATCHES = {"moveTypeList": [{"singleRandomBatchesMoveTypeSpec": {}}]}
 CONFIGURATIONS: dict[str, dict[str, Any]] = {
     "batches": _BATCHES,
     "batches-heaviest-first": {**_BATCHES, "objectOrderingDimension": "weight"},
-    # The best of all single moves at every step: its fewest moves, and by far its slowest.
+    # Tries every single move at each step. It gives the fewest moves, and is by far the slowest.
     "exhaustive": {"moveTypeList": [{"singleMoveTypeSpec": {}}]},
 }
 

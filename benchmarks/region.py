@@ -78,7 +78,7 @@ class Region:
         self.database.run(lambda tx: tx.execute("ANALYZE hosts"))
 
     def placed(self) -> int:
-        """Tasks of one core each whose placements are committed."""
+        """The number of one-core tasks whose placements are committed."""
         return int(self.value("SELECT sum(cpu_used) FROM entitlements")) // 1000
 
     def placement_rate(self, specs: Sequence[Mapping[str, Any]]) -> float:

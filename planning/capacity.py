@@ -1,6 +1,6 @@
 """Capacity questions: what is stranded, what a power failure leaves, what other hosts would cost.
 
-Hosts and jobs are the allocator's. A job is one `Demand`, whose `count` is its whole size and
+Hosts and jobs use the allocator's types. A job is one `Demand`, whose `count` is its whole size and
 whose `staying` says where its tasks are now. Leave system jobs out.
 """
 
@@ -43,7 +43,7 @@ class DomainLoss:
     hosts_lost: int
     hosts_left: int
     capacity_left: Amounts
-    # What is left beyond today's reservations. Below 0, it is a shortfall.
+    # The capacity left minus current reservations. A negative value is a shortfall.
     spare: Amounts
     tasks_displaced: int
     # Job to the number of its displaced tasks that no remaining host can take.
@@ -68,7 +68,7 @@ class HostType:
     gpus: int = 0
     gpu_model: str = ""
     rating: Rating = Rating()
-    # The work that one of its cores does, where one of today's does 1.
+    # The speed of its cores, relative to today's.
     core_speed: float = 1.0
 
     def __post_init__(self) -> None:
@@ -113,7 +113,7 @@ def pool_usage(hosts: Iterable[Host], jobs: Iterable[Demand]) -> dict[str | None
 
 
 def stranded(hosts: Iterable[Host], shapes: Iterable[Shape]) -> Amounts:
-    """What is free on hosts in use, but out of the shapes' reach because something else ran out.
+    """Free resources on used hosts that tasks cannot use, because another resource ran out.
 
     Each resource is judged by the fitting shape that would use most of it. Where no shape fits,
     all that is free is stranded. A resource that no shape asks for is spare, not stranded.
@@ -136,10 +136,10 @@ def stranded(hosts: Iterable[Host], shapes: Iterable[Shape]) -> Amounts:
 
 
 def worst_domain_loss(hosts: Iterable[Host], jobs: Mapping[str, Demand]) -> DomainLoss | None:
-    """Loses the power domain with the largest share of CPU, memory or GPUs; places its tasks again.
+    """Simulates losing the power domain with the largest share of CPU, memory or GPUs.
 
-    Closed hosts count as gone already. For one pool's view, pass its hosts, the free ones and its
-    jobs. None when no host is open.
+    Its tasks are placed again. Cordoned hosts count as already gone. For one pool's view, pass its
+    hosts, the free hosts and its jobs. Returns None if every host is cordoned.
     """
     domains: defaultdict[tuple[str, str], list[Host]] = defaultdict(list)
     for host in hosts:
@@ -204,7 +204,7 @@ def vacated(host: Host, lender: str | None) -> Host:
 def empty_hosts_needed(
     hosts: Iterable[Host], away: Collection[str], growth: Mapping[str, Demand]
 ) -> int:
-    """How many of one pool's idle or lent hosts, `away`, its jobs need for `count` more tasks."""
+    """How many of a pool's idle or lent hosts (`away`) its jobs need for `count` more tasks."""
     fleet, taken = Fleet(), set()
     fleet.update(vacated(host, None) if host.name in away else host for host in hosts)
     for _, job in _largest_first(growth):
@@ -221,7 +221,7 @@ def what_if(
 ) -> WhatIf:
     """Packs the jobs onto as many new hosts of one type as they need. `ratings` is by host name.
 
-    Pools, spread and per-host limits hold, over today's power domains. Labels and quotas do not.
+    Pools, spread and per-host limits apply, over today's power domains. Labels and quotas do not.
     """
     domains = sorted({(host.datacenter, host.power_domain) for host in hosts}) or [("", "")]
     blank = Host(

@@ -20,7 +20,8 @@ class Fleet:
 
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed
-        # How often hosts were written, for choices that should not come out the same every time.
+        # Counts writes. It is mixed into the seed, so that sampling varies from one call to the
+        # next.
         self.version = 0
         self.rows: dict[str, int] = {}
         self.names: list[str] = []
@@ -62,7 +63,7 @@ class Fleet:
             self.names[row] = ""
 
     def observe(self, shape: Shape, count: int = 1) -> None:
-        """Records submitted tasks, so that packing leaves room for more of their like."""
+        """Records submitted tasks, so that packing leaves room for more like them."""
         if self._workload.add(shape, count):
             self._waste = None
 
@@ -110,10 +111,10 @@ class Fleet:
             self._sum_up_gpus(rows)
         self.traits[rows, OWNER] = self.owners.encode([(demand.pool, None)])[0]
         self.traits[rows, PROFILE] = self.profiles.code(demand.profile)
-        self._file(rows)
+        self._reindex(rows)
 
     def find(self, names: Iterable[str]) -> Ints:
-        """The rows of those of the hosts that are known."""
+        """The rows of the named hosts. Unknown names are left out."""
         rows = self.rows
         return np.array([rows[name] for name in names if name in rows], np.intp)
 
@@ -129,7 +130,7 @@ class Fleet:
         return self._waste
 
     def _write(self, hosts: list[Host]) -> None:
-        # Whatever a bad host can make fail comes before the first change.
+        # Do everything that a bad host could make fail before changing anything.
         amounts = np.array(
             [(h.cpu, h.memory, h.disk, h.cpu_used, h.memory_used, h.disk_used) for h in hosts],
             np.int64,
@@ -153,10 +154,10 @@ class Fleet:
             self.gpu_room[rows] = 0
             self.gpu_room[rows, : gpu_room.shape[1]] = gpu_room
             self._sum_up_gpus(rows)
-        self._file(rows)
+        self._reindex(rows)
 
-    def _file(self, rows: Ints) -> None:
-        self.index.file(rows, self.traits, self.room)
+    def _reindex(self, rows: Ints) -> None:
+        self.index.update(rows, self.traits, self.room)
         self.version += 1
 
     def _sum_up_gpus(self, rows: Ints) -> None:

@@ -1,7 +1,8 @@
-"""Finds an owner's hosts, and among very many of them those with room, without a scan.
+"""An index that finds an owner's hosts, and those among them with room, without a scan.
 
-An owner's rows stand in one plain list until that grows long. From then on they are divided into
-cells: hosts of one kind, profile, state and power domain, with room of the same magnitude.
+An owner's rows are kept in one plain list. Once that grows long, they are divided into cells. A
+cell holds hosts with the same kind, profile, state and power domain, whose free room is within the
+same power of two.
 """
 
 from array import array
@@ -14,7 +15,8 @@ from .traits import Owners, Places
 
 # Scanning this many hosts costs about what choosing among cells does, and needs no memory.
 DIVIDE_ABOVE = 4096
-# With fewer of a pool's hosts in each power domain, nearly every host would have a cell of its own.
+# A pool is divided only above this many hosts per power domain. Below it, nearly every host would
+# have its own cell.
 HOSTS_PER_DOMAIN = 64
 # The unit of each column of room, as a power of two. Less than one counts as nothing left.
 _GRAIN = np.zeros(5, np.int64)
@@ -52,7 +54,7 @@ class Index:
         return np.array(rows, np.intp), np.concatenate(cells)
 
     def sample(self, cells: Ints, counts: Ints, offsets: Ints) -> Ints:
-        """So many rows of each cell, at even steps, because neighbours tend to share a rack."""
+        """Takes `counts` rows from the cells, evenly spaced as neighbours often share a rack."""
         rows = array("i")
         for cell, count, offset in zip(
             cells.tolist(), counts.tolist(), offsets.tolist(), strict=True
@@ -63,8 +65,8 @@ class Index:
             rows += members[first : first + step * count : step]
         return np.array(rows, np.intp)
 
-    def file(self, rows: Ints, traits: Ints, room: Ints) -> None:
-        """Files distinct rows, new or changed. `traits` and `room` are the fleet's whole tables."""
+    def update(self, rows: Ints, traits: Ints, room: Ints) -> None:
+        """Indexes distinct new or changed rows. `traits` and `room` are the whole tables."""
         self._cell, self._position = grown(self._cell, len(room)), grown(self._position, len(room))
         owners = traits[rows, OWNER].tolist()
         distinct = set(owners)
@@ -74,14 +76,14 @@ class Index:
             divided = np.array([owner in self._divided for owner in owners])
             lists = [self._plain_list(owner) for owner in owners if owner not in self._divided]
             self._move(rows[~divided].tolist(), lists)
-            self._file_in_cells(rows[divided], traits, room)
+            self._put_in_cells(rows[divided], traits, room)
         for_pools = max(DIVIDE_ABOVE, HOSTS_PER_DOMAIN * len(self._places.domains))
         for owner in sorted(distinct):
             longest = DIVIDE_ABOVE if owner == Owners.FREE else for_pools
             if owner in self._plain and len(self._members[self._plain[owner]]) > longest:
                 self._divided[owner] = {}
                 members = np.array(self._members[self._plain.pop(owner)], np.intp)
-                self._file_in_cells(members, traits, room)
+                self._put_in_cells(members, traits, room)
 
     def drop(self, rows: list[int]) -> None:
         self._move(rows, [_NOWHERE] * len(rows))
@@ -95,7 +97,7 @@ class Index:
     def _plain_list(self, owner: int) -> int:
         return self._plain.get(owner) or self._plain.setdefault(owner, self._open(b""))
 
-    def _file_in_cells(self, rows: Ints, all_traits: Ints, all_room: Ints) -> None:
+    def _put_in_cells(self, rows: Ints, all_traits: Ints, all_room: Ints) -> None:
         traits, room = all_traits.take(rows, 0), all_room.take(rows, 0)
         # A cell spans racks, so that column is free to hold the magnitudes, six bits each.
         traits[:, RACK] = magnitude(room >> _GRAIN) @ (1 << np.arange(0, 30, 6))

@@ -27,7 +27,7 @@ class Host:
     lender: str | None = None
     profile: str | None = None
     drivers: Collection[str] = ("process", "container")
-    # Why nothing may land here, such as "lost" or "in maintenance". Empty when open.
+    # Why the host takes no new tasks, such as "lost" or "in maintenance". Empty if it takes them.
     closed: str = ""
 
 
@@ -43,7 +43,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Demand:
-    """Some like tasks of one job."""
+    """A number of identical tasks of one job, to be placed."""
 
     shape: Shape
     count: int
@@ -62,7 +62,7 @@ class Demand:
     gang: bool = False
     # Host to number of the job's tasks that stay there. Spread is judged on these.
     staying: Mapping[str, int] = field(default_factory=dict)
-    # Those on their way out count only towards `max_per_host` and `max_per_rack`.
+    # Tasks that are leaving a host. They count only towards `max_per_host` and `max_per_rack`.
     leaving: Mapping[str, int] = field(default_factory=dict)
     # Hosts ruled out beforehand, by reason: {"port 5432 is taken": {...}}.
     refused: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -82,11 +82,11 @@ class Choice:
 class Allocation:
     # At most `count`; for a gang all or none.
     choices: list[Choice]
-    # When some task did not fit: rule to number of hosts that it was the first to refuse.
+    # If some task did not fit: for each rule, the number of hosts that failed it first.
     refusals: dict[str, int] = field(default_factory=dict)
     # How many more hosts the quota would have to allow for the rest to fit, if that would help.
     hosts_over_quota: int = 0
     # For a gang that was refused: how many of its tasks there is room for.
     gang_room: int = 0
-    # What the rest wait for, where the caller knows better than the counts.
+    # The caller's own explanation of why the rest do not fit. It replaces the counts.
     note: str = ""

@@ -18,10 +18,11 @@ from .traits import Kind
 # The estimates are rebuilt when the workload or the fleet has grown by this factor.
 _STALE_AT = 1.1
 _SHAPES_KEPT = 2048
-# Tasks rarer than about one in a hundred may never come to fill a gap that only they fit.
+# The chance that a gap stays empty. A gap that fewer than about 1% of tasks fit may never be
+# filled.
 _NEVER_FILLED = 0.01
-# Among about equally wasteful choices, the fuller host and the fuller GPU. The second must outweigh
-# _NEVER_FILLED, which alone would make every task head for the emptiest GPU.
+# Among about equally wasteful choices, prefer the fuller host and the fuller GPU. _FULLER_GPU must
+# outweigh _NEVER_FILLED, which alone would send every task to the emptiest GPU.
 _FULLER_HOST = 0.01
 _FULLER_GPU = 2 * _NEVER_FILLED
 
@@ -35,7 +36,7 @@ class Workload:
         self._reported = 0
 
     def add(self, shape: Shape, count: int) -> bool:
-        """Whether the workload has now changed enough to estimate again."""
+        """Adds tasks. Returns whether the workload has changed enough to estimate again."""
         if shape.gpu <= 0 or count <= 0:
             return False
         self.tasks[shape] += count
@@ -48,17 +49,17 @@ class Workload:
         return True
 
 
-class Verdict(NamedTuple):
-    """What one more task would do to each of some hosts."""
+class Cost(NamedTuple):
+    """The cost of placing one more task, for each of several hosts."""
 
     # Lower is better.
     cost: Floats
-    # The part of the cost that is capacity lost for good, which can justify claiming a host.
+    # The part of the cost that is capacity permanently lost, which can justify claiming a host.
     stranded: Floats
 
 
 class _Starvation:
-    """The share of a host's free GPUs that tasks could not use for want of CPU, or of memory."""
+    """The share of a host's free GPUs that tasks could not use for lack of CPU, or of memory."""
 
     def __init__(self, per_gpu: Floats, share: Floats) -> None:
         self._points = np.unique(np.append(per_gpu, 0.0))
@@ -92,14 +93,14 @@ class Waste:
         self._too_few = (
             (gpu > WHOLE_GPU) & (gpu > WHOLE_GPU * np.arange(most + 1)[:, None])
         ) @ by_task
-        self._contested = _contest(shapes, by_gpu, kinds, hosts)
+        self._model_demand = _model_demand(shapes, by_gpu, kinds, hosts)
         self._gap_growth: dict[int, Floats] = {}
 
     def covers(self, kinds: int, hosts: int) -> bool:
         return kinds == self._kinds and hosts <= self._hosts * _STALE_AT
 
-    def judge(self, shape: Shape, kind: Ints, room: Ints, gpu_room: Ints) -> Verdict:
-        """For hosts that the task fits."""
+    def judge(self, shape: Shape, kind: Ints, room: Ints, gpu_room: Ints) -> Cost:
+        """Computes the cost for each host. The task must fit on all of them."""
         by_gpu = np.ascontiguousarray(gpu_room.T)
         free = by_gpu.sum(0, dtype=float)
         cpu, memory, whole = room[:, CPU], room[:, MEMORY], room[:, GPUS]
@@ -117,9 +118,9 @@ class Waste:
                 number = gpus_needed(shape)
                 whole_left = whole - number
                 stranded -= number * self._gap[WHOLE_GPU]
-            stranded += shape.gpu * self._contested.take(kind)
+            stranded += shape.gpu * self._model_demand.take(kind)
             cost += left * self._too_few.take(whole_left) - free * self._too_few.take(whole)
-        return Verdict(cost + stranded, stranded)
+        return Cost(cost + stranded, stranded)
 
     def gpus_for(self, shape: Shape, gpu_room: list[int]) -> tuple[int, ...]:
         """Which GPUs the task gets, on a host that it fits."""
@@ -133,7 +134,7 @@ class Waste:
         return gpu * (self._without_cpu(cpu / divisor) + self._without_memory(memory / divisor))
 
     def _growth(self, part: int) -> Floats:
-        """By a GPU's room: how its expected gap changes when it takes `part`."""
+        """For each amount of room on a GPU, the change in expected waste if it takes `part`."""
         if part not in self._gap_growth:
             growth = np.full(WHOLE_GPU + 1, np.inf)
             left = np.arange(WHOLE_GPU + 1 - part)
@@ -147,7 +148,7 @@ def gpus_needed(shape: Shape) -> int:
 
 
 def _unfilled_gaps(gpu: Ints, share: Floats) -> Floats:
-    """By a GPU's room: what stays empty if it takes random tasks until none fits."""
+    """For each amount of free room on a GPU, what stays unused once random tasks have filled it."""
     chance = np.bincount(np.minimum(gpu, WHOLE_GPU), share, WHOLE_GPU + 1)
     fitting = np.cumsum(chance)
     gap = np.zeros(WHOLE_GPU + 1)
@@ -157,8 +158,8 @@ def _unfilled_gaps(gpu: Ints, share: Floats) -> Floats:
     return gap
 
 
-def _contest(shapes: list[Shape], share: Floats, kinds: Sequence[Kind], hosts: Ints) -> Floats:
-    """By kind: how much of its GPU model, from 0 to 1, is wanted by tasks that name models."""
+def _model_demand(shapes: list[Shape], share: Floats, kinds: Sequence[Kind], hosts: Ints) -> Floats:
+    """For each kind, the share of its GPU model (0 to 1) that tasks ask for by name."""
     supply: Counter[str] = Counter()
     for kind, count in zip(kinds, hosts.tolist(), strict=True):
         supply[kind.gpu_model] += kind.gpus * count

@@ -28,9 +28,9 @@ from .tables import (
     Tally,
 )
 
-# A host's standing with the pool. Those from FREE on cost a claim.
+# A host's ownership, as seen by the pool. FREE and LENT hosts count against its quota if used.
 OWN, IDLE, FREE, LENT, FOREIGN = range(5)
-# A rank adds up these and twice the standing. Lower is better.
+# A host's rank is the sum of these penalties and twice its ownership. Lower is better.
 WRONG_PROFILE, WASTEFUL, NEEDLESS_GPUS, NOT_PREFERRED = 1, 16, 32, 64
 
 OTHERS = "belong to other entitlements"
@@ -39,35 +39,35 @@ RACK_IS_FULL = "are in a rack at max_per_rack"
 _NO_GPU, _NO_CPU, _NO_MEMORY, _NO_DISK = "lack free GPUs", "lack CPU", "lack memory", "lack disk"
 
 
-class Lots(NamedTuple):
-    """Hosts, or cells of the index. A cell has the room of its roomiest host, and no rack."""
+class Candidates(NamedTuple):
+    """Hosts, or cells of the index. A cell has the most room of any of its hosts, and no rack."""
 
     ids: Ints
     traits: Ints
     room: Ints
     are_hosts: bool
 
-    def where(self, keep: Mask) -> "Lots":
+    def where(self, keep: Mask) -> "Candidates":
         kept = keep.nonzero()[0]
         if len(kept) == len(keep):
             return self
-        return Lots(
+        return Candidates(
             self.ids[kept], self.traits.take(kept, 0), self.room.take(kept, 0), self.are_hosts
         )
 
 
 class _Label(NamedTuple):
-    """Who has a label: a table by one column of traits, or else some rows."""
+    """Which hosts have a label: a lookup table for one column of traits, or a list of rows."""
 
     text: str
     column: int
     table: Mask
     rows: Ints | None = None
 
-    def on(self, lots: Lots) -> Mask:
+    def on(self, candidates: Candidates) -> Mask:
         if self.rows is None:
-            return self.table.take(lots.traits[:, self.column])
-        return np.isin(lots.ids, self.rows) & lots.are_hosts
+            return self.table.take(candidates.traits[:, self.column])
+        return np.isin(candidates.ids, self.rows) & candidates.are_hosts
 
 
 class Presence:
@@ -86,7 +86,7 @@ class Presence:
         return Tally(self._fleet.traits[self._rows, RACK], self._counts)
 
     def within(self, places: Ints) -> Ints:
-        """Tasks by zone or by area, given each power domain's."""
+        """Counts tasks by zone or by area. `places` maps each power domain to its zone or area."""
         return np.bincount(places, self._by_domain).astype(np.int64)
 
     @cached_property
@@ -107,38 +107,41 @@ class Rules:
         self.preferred = [self._label(*label) for label in demand.prefer.items()]
         self._refused = {reason: fleet.find(hosts) for reason, hosts in demand.refused.items()}
 
-        standings = dict.fromkeys(fleet.owners.of_user.get(demand.pool, ()), OWN)
-        standings[fleet.owners.FREE] = FREE
+        ownerships = dict.fromkeys(fleet.owners.of_user.get(demand.pool, ()), OWN)
+        ownerships[fleet.owners.FREE] = FREE
         if demand.opportunistic:
-            standings |= dict.fromkeys(fleet.owners.of_lender.values(), LENT)
+            ownerships |= dict.fromkeys(fleet.owners.of_lender.values(), LENT)
         if demand.pool in fleet.owners.of_lender:
-            standings[fleet.owners.of_lender[demand.pool]] = IDLE
-        self.owners = list(standings)
-        self._standing = np.full(len(fleet.owners.codes), FOREIGN)
-        self._standing[self.owners] = list(standings.values())
+            ownerships[fleet.owners.of_lender[demand.pool]] = IDLE
+        self.owners = list(ownerships)
+        self._ownership = np.full(len(fleet.owners.codes), FOREIGN)
+        self._ownership[self.owners] = list(ownerships.values())
 
-        # By power domain: the zone and the area within which tasks are spread first and second.
+        # Tasks are spread first over zones, then over areas. A zone is a data center and an area is
+        # a power domain, if the job spreads over those. Both arrays are indexed by power domain.
         datacenter = fleet.places.datacenter
         self.zone = datacenter * ("datacenter" in demand.spread)
         self.area = np.arange(len(datacenter)) if "power_domain" in demand.spread else self.zone
 
-    def hosts(self, rows: Ints) -> Lots:
-        return Lots(rows, self.fleet.traits.take(rows, 0), self.fleet.room.take(rows, 0), True)
+    def hosts(self, rows: Ints) -> Candidates:
+        return Candidates(
+            rows, self.fleet.traits.take(rows, 0), self.fleet.room.take(rows, 0), True
+        )
 
-    def cells(self, cells: Ints) -> Lots:
+    def cells(self, cells: Ints) -> Candidates:
         index = self.fleet.index
-        return Lots(cells, index.traits.take(cells, 0), index.most_room.take(cells, 0), False)
+        return Candidates(cells, index.traits.take(cells, 0), index.most_room.take(cells, 0), False)
 
-    def standing(self, lots: Lots) -> Ints:
-        return self._standing.take(lots.traits[:, OWNER])
+    def ownership(self, candidates: Candidates) -> Ints:
+        return self._ownership.take(candidates.traits[:, OWNER])
 
-    def checks(self, lots: Lots) -> Iterator[tuple[str, Mask]]:
-        """Each rule for a first task, with who passes it. A cell passes if a host of it may."""
+    def checks(self, candidates: Candidates) -> Iterator[tuple[str, Mask]]:
+        """Yields each rule with a mask of who passes. A cell passes if any of its hosts might."""
         fleet, demand, shape = self.fleet, self.demand, self.demand.shape
-        kind = lots.traits[:, KIND]
-        yield OTHERS, self.standing(lots) != FOREIGN
+        kind = candidates.traits[:, KIND]
+        yield OTHERS, self.ownership(candidates) != FOREIGN
         if len(fleet.closures) > 1:
-            closed = lots.traits[:, CLOSED]
+            closed = candidates.traits[:, CLOSED]
             for code in sorted(set(closed[closed > 0].tolist())):
                 yield f"are {fleet.closures.values[code]}", closed != code
         if demand.driver is not None:
@@ -147,45 +150,48 @@ class Rules:
                 fleet.kinds.with_driver(demand.driver).take(kind),
             )
         for label in self.required:
-            yield f"lack {label.text}", label.on(lots)
+            yield f"lack {label.text}", label.on(candidates)
         if shape.gpu:
             models = (
                 f"a GPU of model {' or '.join(shape.gpu_models)}" if shape.gpu_models else "a GPU"
             )
             yield f"lack {models}", fleet.kinds.with_gpus(shape.gpu_models).take(kind)
         for rule, column, amount in self._needs:
-            yield rule, lots.room[:, column] >= amount
-        if lots.are_hosts:
+            yield rule, candidates.room[:, column] >= amount
+        if candidates.are_hosts:
             for reason, rows in self._refused.items():
-                yield reason, ~np.isin(lots.ids, rows)
+                yield reason, ~np.isin(candidates.ids, rows)
 
-    def passing(self, lots: Lots) -> Lots:
-        if not len(lots.ids):
-            return lots
-        passed = np.ones(len(lots.ids), bool)
-        for _, passes in self.checks(lots):
+    def passing(self, candidates: Candidates) -> Candidates:
+        if not len(candidates.ids):
+            return candidates
+        passed = np.ones(len(candidates.ids), bool)
+        for _, passes in self.checks(candidates):
             passed &= passes
-        return lots.where(passed)
+        return candidates.where(passed)
 
-    def limits(self, lots: Lots) -> Iterator[tuple[str, Ints]]:
+    def limits(self, candidates: Candidates) -> Iterator[tuple[str, Ints]]:
         """Each rule that limits the number of tasks on a host, with that number."""
         for rule, column, amount in self._needs:
             if column != GPU_PART:
-                yield rule, lots.room[:, column] // amount
-            elif lots.are_hosts:
-                yield rule, (self.fleet.gpu_room.take(lots.ids, 0) // amount).sum(1)
-        if self.demand.max_per_host is not None and lots.are_hosts:
-            yield "are at max_per_host", self.demand.max_per_host - self.present.host.of(lots.ids)
+                yield rule, candidates.room[:, column] // amount
+            elif candidates.are_hosts:
+                yield rule, (self.fleet.gpu_room.take(candidates.ids, 0) // amount).sum(1)
+        if self.demand.max_per_host is not None and candidates.are_hosts:
+            yield (
+                "are at max_per_host",
+                self.demand.max_per_host - self.present.host.of(candidates.ids),
+            )
 
-    def capacity(self, lots: Lots) -> Ints:
-        """How many of the tasks each host could take, its rack aside."""
-        capacity: Ints = np.full(len(lots.ids), self.demand.count)
-        for _, limit in self.limits(lots):
+    def capacity(self, candidates: Candidates) -> Ints:
+        """How many of the tasks each host could take, ignoring max_per_rack."""
+        capacity: Ints = np.full(len(candidates.ids), self.demand.count)
+        for _, limit in self.limits(candidates):
             np.minimum(capacity, limit, out=capacity)
         np.maximum(capacity, 0, out=capacity)
         return capacity
 
-    def rack_capacity(self, hosts: Lots) -> Ints:
+    def rack_capacity(self, hosts: Candidates) -> Ints:
         """How many of the tasks each host's rack may take."""
         if self.demand.max_per_rack is None:
             return np.full(len(hosts.ids), self.demand.count + 1)
@@ -193,17 +199,19 @@ class Rules:
         capacity: Ints = np.maximum(self.demand.max_per_rack - present, 0)
         return capacity
 
-    def rank(self, lots: Lots) -> Ints:
+    def rank(self, candidates: Candidates) -> Ints:
         profile = self.fleet.profiles.find(self.demand.profile)
-        rank: Ints = 2 * self.standing(lots) + WRONG_PROFILE * (lots.traits[:, PROFILE] != profile)
+        rank: Ints = 2 * self.ownership(candidates) + WRONG_PROFILE * (
+            candidates.traits[:, PROFILE] != profile
+        )
         if not self.demand.shape.gpu:
-            rank += NEEDLESS_GPUS * self.has_gpus(lots)
+            rank += NEEDLESS_GPUS * self.has_gpus(candidates)
         for label in self.preferred:
-            rank += NOT_PREFERRED * ~label.on(lots)
+            rank += NOT_PREFERRED * ~label.on(candidates)
         return rank
 
-    def has_gpus(self, lots: Lots) -> Mask:
-        return self.fleet.kinds.with_gpus().take(lots.traits[:, KIND])
+    def has_gpus(self, candidates: Candidates) -> Mask:
+        return self.fleet.kinds.with_gpus().take(candidates.traits[:, KIND])
 
     @cached_property
     def _needs(self) -> list[tuple[str, int, int]]:

@@ -1,4 +1,4 @@
-"""When not every task fits: spends the quota better if it can, and counts who refused and why."""
+"""When not every task fits: tries to use the quota better, and counts why hosts do not fit."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,22 +6,24 @@ from collections.abc import Iterable
 import numpy as np
 
 from .model import Allocation
-from .rules import FREE, OVER_QUOTA, RACK_IS_FULL, Lots, Rules
+from .rules import FREE, OVER_QUOTA, RACK_IS_FULL, Candidates, Rules
 from .spread import Plan
 from .tables import RACK, Ints, Mask, Tally, noise, run_starts, sum_before
 
-# Of a larger free pool, only so many hosts, from its roomiest cells, are looked at one by one.
+# In a large free pool, only this many hosts, from the cells with most room, are checked.
 _ROOMIEST = 4096
 
 
-def settle(rules: Rules, plan: Plan, hosts: Lots, cells: Lots, outside: str | None) -> Allocation:
-    """`hosts` and `cells` hold every candidate. `outside` is the rule that refuses all others."""
+def handle_shortage(
+    rules: Rules, plan: Plan, hosts: Candidates, cells: Candidates, outside: str | None
+) -> Allocation:
+    """`hosts` and `cells` are all the candidates. `outside` is the rule that excludes the rest."""
     fleet, demand = rules.fleet, rules.demand
     refusals: Counter[str] = Counter()
     if len(cells.ids):
         lengths = fleet.index.length[cells.ids]
         passed = _count(refusals, rules.checks(cells), lengths)
-        rows = _open_up(rules, cells.where(passed))
+        rows = _expand_cells(rules, cells.where(passed))
         rows = np.unique(np.concatenate([hosts.ids, plan.hosts.ids[plan.placed > 0], rows]))
         refusals[OVER_QUOTA] = int(lengths[passed].sum()) + len(hosts.ids) - len(rows)
         hosts = rules.hosts(rows)
@@ -45,7 +47,7 @@ def settle(rules: Rules, plan: Plan, hosts: Lots, cells: Lots, outside: str | No
 def _count(
     refusals: Counter[str], checks: Iterable[tuple[str, Mask]], hosts: Ints | None = None
 ) -> Mask:
-    """Counts each lot under the first rule that it fails, and returns who passed them all."""
+    """Counts each candidate under the first rule that it fails. Returns those that pass all."""
     passed: Mask | None = None
     for rule, passes in checks:
         failed = ~passes if passed is None else passed & ~passes
@@ -55,8 +57,8 @@ def _count(
     return passed
 
 
-def _count_full(refusals: Counter[str], rules: Rules, plan: Plan, hosts: Lots) -> None:
-    """Counts hosts that could take a first task, by what stops the next one."""
+def _count_full(refusals: Counter[str], rules: Rules, plan: Plan, hosts: Candidates) -> None:
+    """For hosts that passed the checks, counts the rule that keeps out one more task."""
     placed = Tally(plan.hosts.ids, plan.placed).of(hosts.ids)
     in_rack = Tally(plan.hosts.traits[:, RACK], plan.placed).of(hosts.traits[:, RACK])
     checks = [(rule, limit > placed) for rule, limit in rules.limits(hosts)]
@@ -64,12 +66,12 @@ def _count_full(refusals: Counter[str], rules: Rules, plan: Plan, hosts: Lots) -
     refusals[OVER_QUOTA] += int(np.count_nonzero(_count(refusals, checks)))
 
 
-def _open_up(rules: Rules, cells: Lots) -> Ints:
-    """The cells' hosts; of those that need a claim, no more than a quota could call for."""
+def _expand_cells(rules: Rules, cells: Candidates) -> Ints:
+    """Expands cells into hosts. Of the hosts that need a claim, it returns only a sample."""
     demand, index = rules.demand, rules.fleet.index
     counts = index.length[cells.ids].astype(np.int64)
     if demand.claimable is not None and demand.max_per_rack is None:
-        claimed = (rules.standing(cells) >= FREE).nonzero()[0]
+        claimed = (rules.ownership(cells) >= FREE).nonzero()[0]
         ruled_out = sum(map(len, (demand.staying, demand.leaving, *demand.refused.values())))
         budget = _ROOMIEST + demand.count + ruled_out
         claimed = claimed[np.argsort(-rules.capacity(cells)[claimed], kind="stable")]
@@ -79,13 +81,13 @@ def _open_up(rules: Rules, cells: Lots) -> Ints:
     return index.sample(cells.ids[some], counts[some], noise(cells.ids[some], rules.fleet.seed))
 
 
-def _spend_quota(rules: Rules, plan: Plan, hosts: Lots, quota: int) -> tuple[Plan, int]:
-    """The plan, or one that places more on larger hosts; and how many more hosts would do."""
-    capacity, needs_claim = rules.capacity(hosts), rules.standing(hosts) >= FREE
+def _spend_quota(rules: Rules, plan: Plan, hosts: Candidates, quota: int) -> tuple[Plan, int]:
+    """Returns the plan or a better one on larger hosts, and how many hosts the quota lacks."""
+    capacity, needs_claim = rules.capacity(hosts), rules.ownership(hosts) >= FREE
     # Of equal hosts, keep those that the plan chose for their spread and rank.
     unused = ~np.isin(hosts.ids, plan.hosts.ids[plan.placed > 0])
-    dice = noise(hosts.ids, rules.fleet.seed)
-    order = np.lexsort((dice, rules.rank(hosts), unused, -capacity, needs_claim))
+    tie_break = noise(hosts.ids, rules.fleet.seed)
+    order = np.lexsort((tie_break, rules.rank(hosts), unused, -capacity, needs_claim))
     gain = capacity[order]
     if rules.demand.max_per_rack is not None:
         # Within a rack, each host adds what the better ones before it leave of the rack's limit.

@@ -1,18 +1,19 @@
-"""Picks the few hundred hosts worth looking at, and tells afterwards whether they were enough.
+"""Picks a few hundred hosts to plan on, and checks afterwards that they were enough.
 
-Candidates fall into groups, one for each area that the job is spread over. From each group come
-its best-ranked hosts, a little more than its share of the tasks. If a plan leaves one of them
-unused, the hosts left out could not have made it better in spread or rank. Otherwise the group
-gets a longer list and the plan is made again.
+Candidates are grouped by the area that they are in. The list takes each group's best-ranked hosts,
+a few more than its share of the tasks needs. If the plan leaves one of them unused, the group's
+other hosts could not have improved its spread or rank. Otherwise that group's list is lengthened,
+and the plan is made again.
 """
 
 import numpy as np
 
-from .rules import FREE, NEEDLESS_GPUS, Lots, Rules
+from .rules import FREE, NEEDLESS_GPUS, Candidates, Rules
 from .spread import Plan
 from .tables import CPU, DOMAIN, MEMORY, Ints, Mask, magnitude, noise, run_starts, sum_before
 
-# So few hosts are cheaper to rank than to choose among. One task needs no heaps, so it takes more.
+# Up to this many hosts, planning on all is cheaper than making a shortlist. The limit is higher for
+# a single task, which needs no heaps.
 TAKE_ALL, TAKE_ALL_FOR_ONE = 128, 2048
 # Beyond this many hosts, a list is not lengthened only to find emptier racks.
 _RACK_SEARCH = 4096
@@ -22,17 +23,20 @@ _GROWTH = 4
 class Shortlist:
     """Call `hosts`, plan on them, and repeat while `lengthen` says so."""
 
-    def __init__(self, rules: Rules, hosts: Lots, cells: Lots) -> None:
+    def __init__(self, rules: Rules, hosts: Candidates, cells: Candidates) -> None:
         """`hosts` and `cells` have passed the rules' checks."""
         self._rules = rules
         demand, fleet = rules.demand, rules.fleet
-        # Cells cannot tell who has a rare label, so those hosts stand for themselves as well.
+        # Cells do not record rare labels, so hosts that have one are also listed individually.
         rare = [label.rows for label in rules.preferred if label.rows is not None]
         self._overlaps = bool(rare and len(cells.ids))
         if self._overlaps:
             hosts = rules.passing(rules.hosts(np.unique(np.concatenate([hosts.ids, *rare]))))
         if demand.claimable is not None and demand.claimable <= 0:
-            hosts, cells = (lots.where(rules.standing(lots) < FREE) for lots in (hosts, cells))
+            hosts, cells = (
+                candidates.where(rules.ownership(candidates) < FREE)
+                for candidates in (hosts, cells)
+            )
         few = TAKE_ALL_FOR_ONE if demand.count == 1 else TAKE_ALL
         self._everyone = hosts if not len(cells.ids) and len(hosts.ids) <= few else None
         if self._everyone is not None:
@@ -40,17 +44,17 @@ class Shortlist:
         self._split = demand.claimable is not None and demand.claimable < demand.count
 
         parts = (hosts, cells)
-        ids = np.concatenate([lots.ids for lots in parts])
-        group = np.concatenate([self._group_of(lots) for lots in parts])
-        rank = np.concatenate([rules.rank(lots) for lots in parts])
-        fit = np.concatenate([self._fit(lots) for lots in parts])
-        dice = noise(ids, fleet.seed)
-        order = np.argsort(((group * (int(rank.max()) + 1) + rank) << 7 | fit) << 16 | dice)
-        self._ids, self._rank, self._dice = ids[order], rank[order], dice[order]
+        ids = np.concatenate([candidates.ids for candidates in parts])
+        group = np.concatenate([self._group_of(candidates) for candidates in parts])
+        rank = np.concatenate([rules.rank(candidates) for candidates in parts])
+        fit = np.concatenate([self._fit(candidates) for candidates in parts])
+        tie_break = noise(ids, fleet.seed)
+        order = np.argsort(((group * (int(rank.max()) + 1) + rank) << 7 | fit) << 16 | tie_break)
+        self._ids, self._rank, self._tie_break = ids[order], rank[order], tie_break[order]
         self._is_cell = order >= len(hosts.ids)
         lengths = [np.ones(len(hosts.ids), np.int64), fleet.index.length[cells.ids]]
         self._length = np.concatenate(lengths)[order]
-        self._has_gpus = np.concatenate([rules.has_gpus(lots) for lots in parts])[order]
+        self._has_gpus = np.concatenate([rules.has_gpus(candidates) for candidates in parts])[order]
         starts = run_starts(group[order])
         self._before = sum_before(self._length, starts)
         # From here on, groups are numbered by their position in `_groups`.
@@ -58,15 +62,17 @@ class Shortlist:
         self._first = starts.nonzero()[0]
         self._groups = group[order[self._first]]
         self._size = np.add.reduceat(self._length, self._first)
-        domain = np.concatenate([lots.traits[:, DOMAIN] for lots in parts])[order[self._first]]
-        self._share_out(domain)
+        domain = np.concatenate([candidates.traits[:, DOMAIN] for candidates in parts])[
+            order[self._first]
+        ]
+        self._set_sizes(domain)
 
-    def hosts(self) -> Lots:
+    def hosts(self) -> Candidates:
         """The hosts on the list that pass the rules' checks."""
         if self._everyone is not None:
             return self._everyone
         rules = self._rules
-        self._listed = self._turn < self._groups_per_zone
+        self._listed = self._position < self._groups_per_zone
         width = self._width * self._listed
         counts = np.minimum(np.maximum(width[self._group] - self._before, 0), self._length)
         # The rank of the best host left out of each group.
@@ -76,7 +82,7 @@ class Shortlist:
         if self._has_gpus.any():
             counts = np.maximum(counts, self._gpu_sample())
         cells = (self._is_cell & (counts > 0)).nonzero()[0]
-        sampled = rules.fleet.index.sample(self._ids[cells], counts[cells], self._dice[cells])
+        sampled = rules.fleet.index.sample(self._ids[cells], counts[cells], self._tie_break[cells])
         rows = np.concatenate([self._ids[~self._is_cell & (counts > 0)], sampled])
         return rules.passing(rules.hosts(np.unique(rows) if self._overlaps else rows))
 
@@ -91,36 +97,37 @@ class Shortlist:
             return np.bincount(group[among], minlength=len(self._groups)) > 0
 
         spare = plan.spare()
-        wanting = ~some(spare & (rank <= self._cut_rank[group]))
+        too_short = ~some(spare & (rank <= self._cut_rank[group]))
         if len(group) < _RACK_SEARCH:
-            wanting |= some(plan.crowded & (rank >= self._cut_rank[group]))
-        wanting &= self._is_cut
-        self._width[wanting] *= _GROWTH
+            too_short |= some(plan.crowded & (rank >= self._cut_rank[group]))
+        too_short &= self._is_cut
+        self._width[too_short] *= _GROWTH
         if self._listed.all():
-            return bool(wanting.any())
-        # A zone has enough groups listed while one of them stands by, in an area that got no task.
+            return bool(too_short.any())
+        # A zone has enough groups listed if one of them has a usable host in an area that got no
+        # task.
         used_areas = self._groups[some(plan.placed > 0)] >> 1
-        standing_by = some(spare) & ~np.isin(self._groups >> 1, used_areas)
-        short = ~self._listed & ~np.isin(self._zone, self._zone[standing_by])
+        unused = some(spare) & ~np.isin(self._groups >> 1, used_areas)
+        short = ~self._listed & ~np.isin(self._zone, self._zone[unused])
         if short.any():
             self._groups_per_zone *= _GROWTH
-        return bool(wanting.any() or short.any())
+        return bool(too_short.any() or short.any())
 
-    def _group_of(self, lots: Lots) -> Ints:
+    def _group_of(self, candidates: Candidates) -> Ints:
         # If the quota may run out, hosts that need a claim must not push others off the list.
-        group = self._rules.area.take(lots.traits[:, DOMAIN]) << 1
-        return group | (self._rules.standing(lots) >= FREE) if self._split else group
+        group = self._rules.area.take(candidates.traits[:, DOMAIN]) << 1
+        return group | (self._rules.ownership(candidates) >= FREE) if self._split else group
 
-    def _fit(self, lots: Lots) -> Ints:
-        """Seven bits: the fullest first, but last the cells in which not every host has room."""
-        shape, room = self._rules.demand.shape, lots.room
+    def _fit(self, candidates: Candidates) -> Ints:
+        """A 7-bit sort key: fullest first, but cells in which some hosts may lack room go last."""
+        shape, room = self._rules.demand.shape, candidates.room
         fit = magnitude(room[:, CPU])
-        if lots.are_hosts:
+        if candidates.are_hosts:
             return fit
         return fit + 64 * ((room[:, CPU] < 2 * shape.cpu) | (room[:, MEMORY] < 2 * shape.memory))
 
-    def _share_out(self, domain: Ints) -> None:
-        """Sets how many groups of a zone are listed, in which turn, and how many hosts of each."""
+    def _set_sizes(self, domain: Ints) -> None:
+        """Sets how many groups of a zone are listed, in what order, and how many hosts of each."""
         rules, count = self._rules, self._rules.demand.count
         zone = rules.zone[domain]
         per_zone = -(-count // np.count_nonzero(np.bincount(zone)))
@@ -128,13 +135,15 @@ class Shortlist:
         self._width = 2 * -(-per_zone // np.bincount(self._zone)[self._zone]) + 2
         self._groups_per_zone = per_zone + 2
         staying = rules.staying.within(rules.area)[self._groups >> 1]
-        order = np.lexsort((self._dice[self._first], self._rank[self._first], staying, self._zone))
-        self._turn = np.empty_like(order)
-        self._turn[order] = sum_before(np.ones_like(order), run_starts(self._zone[order]))
+        order = np.lexsort(
+            (self._tie_break[self._first], self._rank[self._first], staying, self._zone)
+        )
+        self._position = np.empty_like(order)
+        self._position[order] = sum_before(np.ones_like(order), run_starts(self._zone[order]))
 
     def _gpu_sample(self) -> Mask:
-        """One host of each of many lots with GPUs, because rank says little of how tasks pack."""
+        """Samples one host from many GPU candidates, because rank does not show how tasks pack."""
         close = self._rank // NEEDLESS_GPUS <= (self._cut_rank // NEEDLESS_GPUS)[self._group]
         wanted: Mask = self._has_gpus & close & self._is_cut[self._group]
         budget = TAKE_ALL_FOR_ONE // (1 if self._rules.demand.count == 1 else 4)
-        return wanted & (self._dice * np.count_nonzero(wanted) < budget << 16)
+        return wanted & (self._tie_break * np.count_nonzero(wanted) < budget << 16)

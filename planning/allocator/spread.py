@@ -1,4 +1,4 @@
-"""Deals tasks out to hosts, one at a time, always to the best host of the emptiest place.
+"""Assigns tasks one at a time, each to the best host in the place with the fewest tasks.
 
 Four levels of heaps, for zones, areas, racks and hosts, keep each step logarithmic. An entry is a
 sort key that ends in the position of the best host below it.
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from .model import Choice
-from .rules import FREE, NEEDLESS_GPUS, WASTEFUL, Lots, Rules
+from .rules import FREE, NEEDLESS_GPUS, WASTEFUL, Candidates, Rules
 from .tables import CPU, DOMAIN, GPUS, KIND, MEMORY, RACK, WHOLE_GPU, Floats, Ints, Mask, noise
 
-# A pool with no limit on hosts passes over a host of its own that would strand this much more.
+# A pool with no host quota claims a free host if its own would strand this much more GPU.
 _WORTH_A_CLAIM = WHOLE_GPU // 10
 # With `host` in the spread, one task on a host outweighs any rank.
 _PER_TASK = 1 << 32
@@ -28,20 +28,20 @@ _Entry = tuple[Any, ...]
 class Plan:
     """Places as many of the demand's tasks as fit on some hosts that have passed its checks."""
 
-    def __init__(self, rules: Rules, hosts: Lots) -> None:
+    def __init__(self, rules: Rules, hosts: Candidates) -> None:
         self._rules, self.hosts = rules, hosts
         demand = rules.demand
         self.choices: list[Choice] = []
         self.placed: Ints = np.zeros(len(hosts.ids), np.int64)
         # Hosts that got a task although their area has an emptier rack.
         self.crowded: Mask = np.zeros(len(hosts.ids), bool)
-        self.needs_claim: Mask = rules.standing(hosts) >= FREE
+        self.needs_claim: Mask = rules.ownership(hosts) >= FREE
         self.claims_left = demand.count if demand.claimable is None else demand.claimable
         self.capacity = rules.capacity(hosts)
         self.rack_capacity = rules.rack_capacity(hosts)
-        self._sound = np.ones(len(hosts.ids), bool)
+        self._not_failing = np.ones(len(hosts.ids), bool)
         if len(rules.failing):
-            self._sound = ~np.isin(hosts.ids, rules.failing)
+            self._not_failing = ~np.isin(hosts.ids, rules.failing)
         usable = (self.capacity > 0) & (self.rack_capacity > 0)
         if self.claims_left <= 0:
             usable &= ~self.needs_claim
@@ -61,9 +61,11 @@ class Plan:
         return self.rack_capacity - np.bincount(rack, self.placed).astype(np.int64)[rack]
 
     def spare(self) -> Mask:
-        """Hosts that, quota aside, could take a task, and suit it as well as any of their rank."""
+        """Unused hosts that could take a task, ignoring quota, and are as good as any of their
+        rank.
+        """
         spare: Mask = (
-            self._sound & (self.placed == 0) & (self.capacity > 0) & (self.rack_room() > 0)
+            self._not_failing & (self.placed == 0) & (self.capacity > 0) & (self.rack_room() > 0)
         )
         if self._rules.demand.spread:
             spare &= self._rules.staying.host.of(self.hosts.ids) == 0
@@ -76,7 +78,7 @@ class Plan:
         self._has_gpus = rules.has_gpus(hosts)
         self._noise = noise(hosts.ids, fleet.seed) / 0x10000
         self._gpu_room: dict[int, list[int]] = {}
-        self._verdicts: dict[tuple[int, ...], tuple[float, bool]] = {}
+        self._costs: dict[tuple[int, ...], tuple[float, bool]] = {}
         self._tolerated = np.inf
         with_gpus = self._has_gpus.nonzero()[0]
         cost = np.empty(len(hosts.ids)) if len(with_gpus) == len(hosts.ids) else self._emptiness()
@@ -84,12 +86,12 @@ class Plan:
             self._waste = fleet.waste()
             part = hosts.where(self._has_gpus)
             gpu_room = fleet.gpu_room.take(part.ids, 0)
-            verdict = self._waste.judge(demand.shape, part.traits[:, KIND], part.room, gpu_room)
-            cost[with_gpus] = np.rint(verdict.cost * _GPU_STEPS)
-            on_free = verdict.stranded[self.needs_claim[with_gpus]]
+            estimate = self._waste.judge(demand.shape, part.traits[:, KIND], part.room, gpu_room)
+            cost[with_gpus] = np.rint(estimate.cost * _GPU_STEPS)
+            on_free = estimate.stranded[self.needs_claim[with_gpus]]
             if demand.claimable is None and len(on_free):
                 self._tolerated = max(on_free.min(), 0) + _WORTH_A_CLAIM
-                self._rank[with_gpus] += WASTEFUL * (verdict.stranded > self._tolerated)
+                self._rank[with_gpus] += WASTEFUL * (estimate.stranded > self._tolerated)
         self._cost = cost + self._noise
 
         staying, domain = rules.staying, hosts.traits[:, DOMAIN]
@@ -116,11 +118,11 @@ class Plan:
         return steps
 
     def _place_one(self, usable: Ints) -> None:
-        """What `_deal` would choose, without building its heaps."""
+        """What `_assign` would choose, without building its heaps."""
         zone, area, rack, host = self._tasks
-        keys: list[Mask | Ints | Floats] = [~self._sound, self._rank, self._cost]
+        keys: list[Mask | Ints | Floats] = [~self._not_failing, self._rank, self._cost]
         if self._rules.demand.staying:
-            keys = [~self._sound, zone, area, self._rank, rack, host, self._cost]
+            keys = [~self._not_failing, zone, area, self._rank, rack, host, self._cost]
         for key in keys:
             values = key[usable]
             usable = usable[values == values.min()]
@@ -146,16 +148,17 @@ class Plan:
                 strict=True,
             )
         )
-        for allowed in (usable & self._sound, usable & ~self._sound):
-            # A deal ends early when the quota runs out, and goes on without the unclaimed hosts.
+        for allowed in (usable & self._not_failing, usable & ~self._not_failing):
+            # `_assign` stops when the quota runs out. Then continue without the hosts that need a
+            # claim.
             while len(self.choices) < self._rules.demand.count:
                 hosts = allowed & (self.placed < self.capacity)
                 if self.claims_left <= 0:
                     hosts &= ~self.needs_claim | (self.placed > 0)
-                if not self._deal(hosts.nonzero()[0].tolist()):
+                if not self._assign(hosts.nonzero()[0].tolist()):
                     break
 
-    def _deal(self, hosts: list[int]) -> bool:
+    def _assign(self, hosts: list[int]) -> bool:
         """Places tasks until they, the hosts or the quota run out. True in the last case."""
         demand = self._rules.demand
         zone_of, area_of = self._zone.tolist(), self._area.tolist()
@@ -252,17 +255,17 @@ class Plan:
         room[MEMORY] -= placed * shape.memory
         room[GPUS] = gpu_room.count(WHOLE_GPU)
         state = (kind, room[CPU], room[MEMORY], *gpu_room)
-        if state not in self._verdicts:
+        if state not in self._costs:
             cost, stranded = self._waste.judge(
                 shape, np.array([kind]), np.array([room]), np.array([gpu_room])
             )
-            self._verdicts[state] = round(cost[0] * _GPU_STEPS), bool(stranded[0] > self._tolerated)
-        steps, wasteful = self._verdicts[state]
+            self._costs[state] = round(cost[0] * _GPU_STEPS), bool(stranded[0] > self._tolerated)
+        steps, wasteful = self._costs[state]
         return steps + float(self._noise[host]), wasteful
 
 
 def _refresh(heap: list[_Entry], tasks: int, below: list[_Entry]) -> None:
-    """Renews the first entry of a heap, whose place has just taken a task."""
+    """Updates a heap's first entry, whose place has just taken a task."""
     if below:
         heapreplace(heap, (tasks, *below[0]))
     else:

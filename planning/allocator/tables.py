@@ -11,7 +11,8 @@ Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 
 WHOLE_GPU = 1000
-# Columns of a table of room: what is left, then the most left of one GPU and the untouched GPUs.
+# Columns of a table of room: free CPU, memory and disk; the most free room on any one GPU; and the
+# number of unused GPUs.
 CPU, MEMORY, DISK, GPU_PART, GPUS = range(5)
 # Columns of a table of traits, all codes.
 OWNER, KIND, PROFILE, CLOSED, DOMAIN, RACK = range(6)
@@ -47,7 +48,7 @@ class Codes(Generic[Value]):
 
 
 def grown(table: Ints, rows: int) -> Ints:
-    """The table, or a zero-padded copy, with at least so many rows."""
+    """The table, or a zero-padded copy, with at least `rows` rows."""
     if rows <= len(table):
         return table
     # A quarter more, not double: at a million hosts the slack is tens of megabytes.

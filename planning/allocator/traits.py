@@ -58,7 +58,7 @@ class Kinds:
         return dict(sorted(self.codes.values[kind].labels)) | rare
 
     def rows_with_rare(self, key: str, value: str) -> Ints | None:
-        """The rows that have, or last had, a rare label. None if the kinds tell who has it."""
+        """The rows that have (or last had) a rare label. None if the label is part of a kind."""
         code = self._values[key].find(value) if key in self._rare else 0
         return np.flatnonzero(self._rare[key] == code) if code >= _COMMON_VALUES else None
 
@@ -99,7 +99,7 @@ class Kinds:
 
 
 class Places:
-    """Data centers, power domains and racks. A name counts within the place above it."""
+    """Data centers, power domains and racks. A name is unique only within its parent."""
 
     def __init__(self) -> None:
         self.datacenters: Codes[str] = Codes()

@@ -1,4 +1,4 @@
-"""From demand to a count: grow at once, shrink only to the largest need of the recent past."""
+"""Turns demand into a count. Grows at once; shrinks only to the highest recent need."""
 
 import math
 
@@ -34,16 +34,16 @@ def decide(
     """
     bounded = min(max(count, policy.min), policy.max)
     forecast = None
-    doubt = _doubt(policy, live, skewed_by, missing)
-    if live is None or doubt:
-        need, why = bounded, doubt
+    unusable = _why_unusable(policy, live, skewed_by, missing)
+    if live is None or unusable:
+        need, why = bounded, unusable
     else:
         if policy.forecast:
             forecast = forecast_next(history, now - max(live.age, 0.0), live.value)
         need, why = _need(policy, live.value, forecast, power_domains)
 
     needs = list(state.needs)
-    if _was_away(policy, history, state, now):
+    if _missed_decisions(policy, history, state, now):
         needs = [(now, bounded)]
     needs = [(at, n) for at, n in needs if n > need and now - at < policy.scale_in_after]
     needs.append((now, need))
@@ -55,14 +55,14 @@ def decide(
             free_at = max(free_at, cool_at) if chosen == bounded else cool_at
             chosen = bounded
 
-    if doubt and chosen != count:
+    if unusable and chosen != count:
         why += f", but the count must lie between {policy.min} and {policy.max}"
     elif chosen > need:
         wait = format_duration(max(1, math.ceil(free_at - now)))
         why += f"; shrinking{' further' if chosen < count else ''} waits another {wait}"
     verb = "Growing to" if chosen > count else "Shrinking to" if chosen < count else "Holding at"
     after = State(now, now if chosen > count else state.scaled_out_at, tuple(needs))
-    return Decision(chosen, f"{verb} {chosen}: {why}.", forecast, after, trusted=not doubt)
+    return Decision(chosen, f"{verb} {chosen}: {why}.", forecast, after, trusted=not unusable)
 
 
 def peak_count(
@@ -77,7 +77,7 @@ def count_for(policy: Policy, demand: float, *, power_domains: int = 1) -> int:
     return _need(policy, demand, None, power_domains)[0]
 
 
-def _doubt(policy: Policy, live: Reading | None, skewed_by: str, missing: str) -> str:
+def _why_unusable(policy: Policy, live: Reading | None, skewed_by: str, missing: str) -> str:
     if skewed_by:
         return f"the metric is skewed by {skewed_by}"
     if live is None:
@@ -115,8 +115,8 @@ def _need(
     return need, why
 
 
-def _was_away(policy: Policy, history: History, state: State, now: float) -> bool:
-    """Time in which nobody looked is no evidence of low demand, so the wait starts over."""
+def _missed_decisions(policy: Policy, history: History, state: State, now: float) -> bool:
+    """True after a long gap between decisions. Demand then is unknown, so the wait restarts."""
     if state.decided_at is None:
         return True
     away = now - state.decided_at

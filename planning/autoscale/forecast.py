@@ -1,4 +1,4 @@
-"""Forecasts from a job's own history. Nothing is kept between calls: each one fits afresh."""
+"""Forecasts from a job's own history. Nothing is kept between calls: each fits a new model."""
 
 import math
 
@@ -19,11 +19,12 @@ from .model import Curve, Floats, Forecast, History
 
 # The share of past steps that the headroom would have covered.
 COVERAGE = 0.9975
-# Looking hours ahead serves to recall loans early. A miss there only makes the recall later.
+# The forecast for hours ahead is used to recall loans early. An error only delays a recall, so it
+# needs less coverage.
 CURVE_COVERAGE = 0.95
-# Fewer steps say too little about the errors to fit to them. Fewer still give no guess at all.
+# The steps of history needed to fit a model, and to make even a rough guess.
 FEWEST_STEPS, FEWEST_FOR_A_GUESS = 24, 6
-# Were changes normally distributed, this many times their median size would cover 97.5%.
+# If changes were normally distributed, this many times their median would cover 97.5%.
 _TYPICAL_CHANGES = 3.0
 # Covering more than this by extrapolation costs many tasks for few steps.
 _FURTHEST_GUESS = 0.99
@@ -36,7 +37,7 @@ def forecast_next(history: History, measured_at: float, live: float) -> Forecast
     grid = make_grid(history, measured_at, (measured_at, live))
     if grid is None:
         return None
-    # The slot to forecast joins as one more gap, so that the past and it are treated alike.
+    # Append the slot to forecast as a gap, so that the same code handles it and the past.
     logs = np.append(grid.logs, np.nan)
     change = logs - shifted(logs, 1)
     start = grid.warm_up()
@@ -45,7 +46,7 @@ def forecast_next(history: History, measured_at: float, live: float) -> Forecast
     known = np.isfinite(change[start:])
     if known.sum() < FEWEST_STEPS:
         return _first_guess(grid, change[:-1])
-    predicted = _fit(_clues(grid, logs, change)[:, start:], change[start:])
+    predicted = _fit(_features(grid, logs, change)[:, start:], change[start:])
     errors = change[start:] - predicted
     centres = shifted(logs, 1)[start:] + predicted
     size = _error_size(grid, errors, centres)
@@ -54,9 +55,9 @@ def forecast_next(history: History, measured_at: float, live: float) -> Forecast
 
 
 def _first_guess(grid: Grid, change: Floats) -> Forecast | None:
-    """The present demand, with headroom for a steady rise and for the usual change.
+    """The current demand, with headroom for a steady rise and for the usual change.
 
-    A load that only jumps now and then gets none.
+    A load that only jumps now and then gets no headroom.
     """
     sizes = np.abs(change[np.isfinite(change)])
     if len(sizes) < FEWEST_FOR_A_GUESS:
@@ -73,8 +74,8 @@ def _forecast(grid: Grid, centre: float, margin: float) -> Forecast:
     return Forecast(grid.end + grid.step, float(expected), float(upper))
 
 
-def _clues(grid: Grid, logs: Floats, change: Floats) -> Floats:
-    """Guesses at each slot's change, one a row, each made from earlier slots only."""
+def _features(grid: Grid, logs: Floats, change: Floats) -> Floats:
+    """One row for each predictor of a slot's change. Each uses only earlier slots."""
     day, week = grid.slots(DAY), grid.slots(WEEK)
     last = shifted(logs, 1)
     daily = or_else(seasonal_mean(change, day, 7), 0.0)
@@ -98,16 +99,16 @@ def _clues(grid: Grid, logs: Floats, change: Floats) -> Floats:
     )
 
 
-def _fit(clues: Floats, truth: Floats) -> Floats:
-    """The blend of the clues that would have erred least on this job (ridge regression)."""
-    clues = or_else(clues, 0.0)
-    past = clues * ~np.isnan(truth)
-    # einsum, as the threads of a matrix product cost more than they save at this size.
+def _fit(features: Floats, truth: Floats) -> Floats:
+    """Predicts with the weights that best fit this job's past (ridge regression)."""
+    features = or_else(features, 0.0)
+    past = features * ~np.isnan(truth)
+    # Use einsum, because a matrix product's threads cost more than they save at this size.
     products = np.einsum("it,jt->ij", past, past)
-    # Worth one sample a clue: it steadies short histories and fades as they grow.
+    # The penalty equals one sample per feature. It steadies short histories and fades as they grow.
     products += np.diag(products.diagonal() / len(truth) + 1e-9)
     weights = np.linalg.solve(products, np.einsum("it,t->i", past, or_else(truth, 0.0)))
-    predicted: Floats = np.einsum("i,it->t", weights, clues)
+    predicted: Floats = np.einsum("i,it->t", weights, features)
     return predicted
 
 
@@ -116,7 +117,7 @@ def _error_size(grid: Grid, errors: Floats, centres: Floats) -> Floats:
     sizes = np.abs(errors)
     overall = float(np.nanmean(sizes)) + 1e-12
     excess = sizes - overall
-    clues = np.array(
+    features = np.array(
         [
             trailing_mean(excess, 6),
             trailing_mean(excess, grid.slots(DAY)),
@@ -124,13 +125,13 @@ def _error_size(grid: Grid, errors: Floats, centres: Floats) -> Floats:
             centres - np.nanmean(centres),
         ]
     )
-    return np.maximum(overall + _fit(clues, excess), overall / 2)
+    return np.maximum(overall + _fit(features, excess), overall / 2)
 
 
 def _covering(errors: Floats, share: float) -> float:
-    """The error that `share` of them stay under. Never the worst: once is not a pattern.
+    """The error that `share` of the errors stay under. The worst is ignored as an outlier.
 
-    Too few errors to show that share are extended along their tail, taken as exponential.
+    If there are too few errors to measure that share, an exponential tail is extrapolated.
     """
     rank = max(0, min(len(errors) - 2, math.ceil(share * len(errors)) - 1))
     seen = float(np.partition(errors, rank)[rank])

@@ -11,9 +11,9 @@ WEEK = 7 * DAY
 WEEKS_KEPT = 4
 # How much history is worth storing and passing in.
 HISTORY_SPAN = (WEEKS_KEPT + 1) * WEEK
-# About the time that new tasks take to serve. Finer samples are merged into their largest.
+# Roughly how long new tasks take to start serving. Finer samples are merged by their maximum.
 FINEST_STEP = 300.0
-# Between samples that are further apart, demand is not taken to run in a straight line.
+# Samples further apart than this are not interpolated.
 COARSEST_STEP = 7200.0
 
 
@@ -24,7 +24,7 @@ class Grid:
     end: float
     # log(demand + offset), NaN in gaps. In logarithms, growth and errors are shares of demand.
     logs: Floats
-    # Keeps the noise of nearly idle hours from counting as huge shares.
+    # Keeps noise in nearly idle hours from looking like huge relative changes.
     offset: float
     peak: float
 
@@ -32,7 +32,7 @@ class Grid:
         return max(1, round(seconds / self.step))
 
     def warm_up(self) -> int:
-        """The first week has no week before it. Judge by later slots once they fill a week."""
+        """How many early slots to leave out of a fit, since they have no earlier week to use."""
         week = self.slots(WEEK)
         return min(week, max(0, len(self.logs) - week))
 
@@ -47,9 +47,9 @@ def usual_step(times: Floats) -> float:
 
 
 def filled_in(history: History) -> History:
-    """Ordered samples with more between them at the finest step, to join a history kept at that.
+    """Interpolates ordered samples at the finest step, to match the history that is stored.
 
-    Otherwise a coarse past would be mostly gaps. Gaps of its own stay.
+    Otherwise a coarse history would be mostly gaps. Real gaps in the samples are kept.
     """
     times, values = np.asarray(history.times, float), np.asarray(history.values, float)
     step = usual_step(times)

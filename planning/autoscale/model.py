@@ -26,7 +26,7 @@ class Policy:
     forecast: bool = True
     scale_in_after: float = 1800.0
     survive_power_domain: bool = False
-    # A reading older than this is no reading.
+    # A reading older than this is ignored.
     stale_after: float = 300.0
 
     def __post_init__(self) -> None:
@@ -74,7 +74,7 @@ class State:
 
     decided_at: float | None = None
     scaled_out_at: float | None = None
-    # (time, count) of the recent needs that no later one has matched: oldest and largest first.
+    # (time, count) of each recent need that is larger than all later ones, oldest first.
     needs: Sequence[Sequence[float]] = ()
 
 

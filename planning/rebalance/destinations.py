@@ -2,70 +2,70 @@
 
 import numpy as np
 
-from .board import CPU, FREE, HOST, RACK, TINY, Board, Floats, Ints, Mask
+from .fleet import CPU, FREE, HOST, RACK, TINY, FleetModel, Floats, Ints, Mask
 
 
-def use_after(board: Board, task: int) -> Floats:
+def use_after(fleet: FleetModel, task: int) -> Floats:
     """Each host's use if the task joined it."""
-    added: Floats = board.load[:, task, None] * board.per_unit
-    return board.use + added
+    added: Floats = fleet.load[:, task, None] * fleet.per_unit
+    return fleet.use + added
 
 
-def allowed(board: Board, task: int, *, claim: bool, within_power: bool = True) -> Mask:
-    """The hosts where the task breaks no rule and heats nothing past its limit."""
-    job = int(board.job[task])
-    rules, pool = board.jobs[job], board.pool_of[job]
-    mask: Mask = board.owner == pool
-    if claim and board.claimable[pool] > 0:
-        mask |= board.owner == FREE
-    mask &= board.eligible(job)
-    mask &= (board.room >= board.request[:, task, None]).all(axis=0)
-    after = use_after(board, task)
-    mask &= ((after <= board.pool_limit[:, pool, None]) | (after == board.use)).all(axis=0)
-    source = board.at[task]
+def allowed(fleet: FleetModel, task: int, *, claim: bool, within_power: bool = True) -> Mask:
+    """The hosts where the task would break no rule and exceed no load or power limit."""
+    job = int(fleet.job[task])
+    rules, pool = fleet.jobs[job], fleet.pool_of[job]
+    mask: Mask = fleet.owner == pool
+    if claim and fleet.claimable[pool] > 0:
+        mask |= fleet.owner == FREE
+    mask &= fleet.eligible(job)
+    mask &= (fleet.room >= fleet.request[:, task, None]).all(axis=0)
+    after = use_after(fleet, task)
+    mask &= ((after <= fleet.pool_limit[:, pool, None]) | (after == fleet.use)).all(axis=0)
+    source = fleet.at[task]
     mask[source] = False
     if not mask.any():
         return mask
     for level, most in ((HOST, rules.max_per_host), (RACK, rules.max_per_rack)):
         if most is not None:
-            mask &= board.neighbours(_held_by(board, job), level) < most
+            mask &= fleet.neighbours(_reserved_hosts(fleet, job), level) < most
     for port in rules.ports:
-        for user in board.port_users[port]:
-            mask[_held_by(board, user)] = False
-    if within_power and board.over:
-        added = (np.minimum(after[CPU], 1) - np.minimum(board.use[CPU], 1)) * board.watts_range
-        saved = watts_saved(board, np.array([task]))[0]
-        for level, over in board.over.items():
-            place = board.place[level]
+        for user in fleet.port_users[port]:
+            mask[_reserved_hosts(fleet, user)] = False
+    if within_power and fleet.over:
+        added = (np.minimum(after[CPU], 1) - np.minimum(fleet.use[CPU], 1)) * fleet.watts_range
+        saved = watts_saved(fleet, np.array([task]))[0]
+        for level, over in fleet.over.items():
+            place = fleet.place[level]
             rise = added - saved * (place == place[source])
             mask &= (rise <= TINY) | (over[place] + rise <= 0)
     return mask
 
 
-def _held_by(board: Board, job: int) -> Ints:
-    """A host for each of the job's places: a task on the move holds two."""
-    tasks = board.tasks_of[job]
-    now, before = board.at[tasks], board.origin[tasks]
+def _reserved_hosts(fleet: FleetModel, job: int) -> Ints:
+    """The hosts on which the job has a reservation. A moving task has one on two hosts."""
+    tasks = fleet.tasks_of[job]
+    now, before = fleet.at[tasks], fleet.origin[tasks]
     return np.concatenate([now, before[before != now]])
 
 
-def watts_saved(board: Board, tasks: Ints) -> Floats:
+def watts_saved(fleet: FleetModel, tasks: Ints) -> Floats:
     """For each task, how much less its host would draw without it."""
-    hosts = board.at[tasks]
-    use = board.use[CPU, hosts]
-    without = use - board.load[CPU, tasks] * board.per_unit[CPU, hosts]
+    hosts = fleet.at[tasks]
+    use = fleet.use[CPU, hosts]
+    without = use - fleet.load[CPU, tasks] * fleet.per_unit[CPU, hosts]
     freed: Floats = np.minimum(use, 1) - np.minimum(without, 1)
-    freed *= board.watts_range[hosts]
+    freed *= fleet.watts_range[hosts]
     return freed
 
 
-def crowding_changes(board: Board, task: int) -> list[Ints]:
+def crowding_changes(fleet: FleetModel, task: int) -> list[Ints]:
     """For each level that its job spreads over, the change in crowding at each destination."""
-    job, source = int(board.job[task]), board.at[task]
+    job, source = int(fleet.job[task]), fleet.at[task]
     changes = []
-    for level in board.spread_levels(job):
-        others = board.neighbours(board.at[board.tasks_of[job]], level)
-        others -= board.place[level] == board.place[level, source]
+    for level in fleet.spread_levels(job):
+        others = fleet.neighbours(fleet.at[fleet.tasks_of[job]], level)
+        others -= fleet.place[level] == fleet.place[level, source]
         changes.append(others - others[source])
     return changes
 
@@ -78,8 +78,8 @@ def deciding_change(changes: list[Ints], hosts: int) -> Ints:
     return deciding
 
 
-def keeps_spread(board: Board, task: int) -> Mask:
-    return deciding_change(crowding_changes(board, task), len(board.hosts)) <= 0
+def keeps_spread(fleet: FleetModel, task: int) -> Mask:
+    return deciding_change(crowding_changes(fleet, task), len(fleet.hosts)) <= 0
 
 
 def best(mask: Mask, *costs: Floats | Ints | Mask) -> int | None:
@@ -93,8 +93,8 @@ def best(mask: Mask, *costs: Floats | Ints | Mask) -> int | None:
     return int(hosts[0])
 
 
-def coolest(board: Board, task: int, mask: Mask, *first: Ints) -> int | None:
-    """After the costs in `first`: a host in use, then an owned one, then the least loaded."""
-    limit = board.pool_limit[:, board.pool_of[board.job[task]], None]
-    fullness = (use_after(board, task) / np.maximum(limit, TINY)).max(axis=0)
-    return best(mask, *first, board.population == 0, board.owner == FREE, fullness)
+def coolest(fleet: FleetModel, task: int, mask: Mask, *first: Ints) -> int | None:
+    """Picks by the costs in `first`, then prefers hosts in use, owned hosts, and low load."""
+    limit = fleet.pool_limit[:, fleet.pool_of[fleet.job[task]], None]
+    fullness = (use_after(fleet, task) / np.maximum(limit, TINY)).max(axis=0)
+    return best(mask, *first, fleet.population == 0, fleet.owner == FREE, fullness)

@@ -14,7 +14,7 @@ Cause = Literal["power", "heat", "spread", "fragmentation"]
 class HostLoad:
     # As the allocator sees it: its `*_used` figures include every reservation, the tasks' too.
     host: Host
-    # What its link carries, in the unit of `TaskLoad.network`. 0: unknown, and never hot.
+    # Its bandwidth, in the unit of `TaskLoad.network`. 0 means unknown: its network is never hot.
     network: float = 0.0
     idle_watts: float = 0.0
     peak_watts: float = 0.0
@@ -48,7 +48,7 @@ class TaskLoad:
     host: str
     # What it reserves. A task with GPUs is not moved.
     shape: Shape
-    # Measured use. NaN: unknown; its CPU request counts, and it stays.
+    # Measured use. NaN means unknown: the CPU request is used instead, and the task is not moved.
     cpu: float = 0.0
     network: float = 0.0
     # False for one with an immovable volume or a pending operation, and for batch work.
@@ -60,7 +60,7 @@ class PowerLimit:
     level: Literal["rack", "power_domain"]
     name: str
     watts: float
-    # None: it holds for each rack or power domain of that name.
+    # None: it applies for each rack or power domain of that name.
     datacenter: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The fleet as arrays, on which moves are tried. Hosts, tasks and jobs are row numbers."""
+"""A model of the fleet in arrays, on which moves are tried. Hosts, tasks and jobs are indexes."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -32,7 +32,7 @@ def _table(columns: Iterable[Sequence[float]], width: int) -> Floats:
     return np.array(list(columns), float).reshape(-1, width).T.copy()
 
 
-class Board:
+class FleetModel:
     """Arrays of several resources have one row for each, and a column for each host or task."""
 
     def __init__(
@@ -113,7 +113,7 @@ class Board:
         self.watts_range = np.maximum(peak - idle, 0.0)
         estimate = idle + self.watts_range * np.minimum(self.use[CPU], 1.0)
         watts = np.where(np.isfinite(pushed) & (pushed >= 0), pushed, estimate)
-        # Level to each of its domains' watts above the limit: negative while under it.
+        # For each level, each domain's watts above its limit (negative if under it).
         self.over: dict[int, Floats] = {}
         for level in (POWER_DOMAIN, RACK):
             allowed: dict[tuple[str | None, str], float] = {
@@ -161,7 +161,7 @@ class Board:
         return np.compress(self.movable[tasks], tasks)
 
     def vacatable(self, host: int) -> bool:
-        """Whether moving its tasks would leave nothing of its owner's on it."""
+        """Whether the host would be empty once its movable tasks had left."""
         tasks = self.tasks_on[host]
         reserved = self.size[:, host] - self.room[:, host]
         return bool(
@@ -225,7 +225,7 @@ class Board:
             Move(moved.job, moved.index, moved.host, self.hosts[to].name, cause, reason, claims)
         )
 
-    def trial(self) -> "Board":
+    def trial(self) -> "FleetModel":
         """A copy for trying several moves that make sense only together."""
         other = copy(self)
         changing = ("owner", "claimable", "use", "population", "room", "at", "movable", "pinned")
@@ -234,7 +234,7 @@ class Board:
         other.over = {level: over.copy() for level, over in self.over.items()}
         return other
 
-    def adopt(self, trial: "Board") -> None:
+    def adopt(self, trial: "FleetModel") -> None:
         vars(self).update(vars(trial))
 
 
