@@ -105,7 +105,7 @@ def confirm(page, verb):
 
 
 def proof_in(html):
-    return re.search(r'name="proof" value="(\w+)"', html)[1]
+    return re.search(r'name="proof" value="([\w-]+)"', html)[1]
 
 
 def test_a_token_signs_in_until_it_is_revoked(new_page, admin):

@@ -197,7 +197,7 @@ class _Gateway(grpc.GenericRpcHandler):
 
 def _as_told_to_caller(error: grpc.aio.AioRpcError) -> tuple[StatusCode, str]:
     if error.code() in (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED):
-        # The caller's token is fine. If its worker were told otherwise, it would stop for good.
+        # The caller's token is fine. If its worker were told otherwise, it would stop polling.
         log.error("Temporal refused the gateway's credentials: %s", error.details())
         return StatusCode.UNAVAILABLE, "Temporal refused the gateway's own credentials"
     if error.code() == StatusCode.UNAVAILABLE:
