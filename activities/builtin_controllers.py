@@ -15,8 +15,7 @@ from ..schemas.taskcontrol import Request, Response
 from ..sdk.access import Method
 from ..sdk.controllers import builtin_controller
 from ..store.broker import relay
-from ..store.db.database import Transaction
-from ..store.gate import rounds
+from ..store.db import Transaction
 from ..store.shard import jobs
 from .context import Control, attended
 
@@ -39,7 +38,7 @@ class BuiltinControllers:
 def _load(tx: Transaction, request: Request) -> tuple[JobSpec, Request]:
     job = tx.get(Job, request.job)
     assert job is not None
-    return jobs.spec_of(tx, job), rounds.whole_request(tx, request) if request.more else request
+    return jobs.spec_of(tx, job), jobs.whole_request(tx, request) if request.more else request
 
 
 class _ThroughAgents:
@@ -61,17 +60,10 @@ class _ThroughAgents:
         return await self._ask(host, messages.Exec.model_validate(attempt | run))
 
     async def _find(self, index: int) -> tuple[str, dict[str, object]]:
-        row = await self._control.database.call(
-            lambda tx: tx.row(
-                "SELECT t.host, t.generation FROM tasks t JOIN hosts h ON h.name = t.host "
-                "WHERE job = %(job)s AND index = %(index)s AND attached AND h.state = 'healthy'",
-                job=self._job,
-                index=index,
-            )
-        )
+        row = await self._control.database.call(jobs.reachable_attempt, self._job, index)
         if row is None:
             raise Unavailable(f"task {index} is not on a host that answers")
-        return row.host, {"job": self._job, "index": index, "generation": row.generation}
+        return row[0], {"job": self._job, "index": index, "generation": row[1]}
 
     async def _ask(self, host: str, what: messages.Ask) -> tuple[int, str]:
         control, output = self._control, bytearray()

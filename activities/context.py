@@ -14,7 +14,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.settings import Settings
 from ..store.broker.fleet_cache import FleetCache
-from ..store.db.database import Database
+from ..store.db import Database
 from ..store.db.notifications import Notifications
 
 Result = TypeVar("Result")

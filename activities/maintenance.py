@@ -1,17 +1,131 @@
-"""`Maintenance`'s activity."""
+"""The steps of `Maintenance`. The key is the maintenance's name."""
 
-from temporalio import activity
+from ..planning import drains
+from ..planning.maintenance import wave
+from ..planning.maintenance.model import BEGUN, MaintenanceState
+from ..schemas.maintenance import MaintenanceSpec
+from ..schemas.settings import Settings
+from ..store.broker import drain_requests, host_state, maintenances
+from ..store.db import Transaction
+from ..store.shard import job_state
+from .steps import Wait, backoff, last_step, step
 
-from ..schemas.messages.maintenance_steps import ADVANCE, Advance, Advanced
-from ..store.maintenance import progress
-from .context import Control
+# Each host is a child workflow, and Temporal limits how many one step of a workflow may start.
+_HOSTS_AT_ONCE = 200
+# Temporal's timers and PostgreSQL's clock may drift apart over weeks.
+LONGEST_WAIT = 3600.0
+_POLL_WHILE_QUEUED = 30.0
 
 
-class Maintenances:
-    def __init__(self, control: Control) -> None:
-        self._control = control
+def _load(tx: Transaction, settings: Settings, name: str, *phases: str) -> MaintenanceState | None:
+    """None once it is over."""
+    drain_requests.lock(tx)
+    work = maintenances.find(tx, name)
+    return maintenances.load(tx, settings, work, phases) if work and work.ended_at is None else None
 
-    @activity.defn(name=ADVANCE)
-    async def advance(self, given: Advance) -> Advanced:
-        control = self._control
-        return await control.in_thread(progress.look, control.database, control.settings, given)
+
+def outlooks(tx: Transaction, state: MaintenanceState) -> dict[str, wave.Outlook]:
+    jobs = drains.by_host(job_state.read_on(tx, state.hosts, volumes_only=True))
+    for host in state.in_phase("failed"):
+        jobs = {**jobs, host.host: job_state.read_slots(tx, awaited_slots(host.awaited))}
+    hosts = host_state.load(tx, state.hosts)
+    return {name: wave.outlook_of(state, hosts[name], jobs.get(name, ())) for name in state.hosts}
+
+
+def awaited_slots(awaited: list[str]) -> list[tuple[str, int]]:
+    return [(job, int(index)) for job, _, index in (each.partition("/") for each in awaited)]
+
+
+@step
+def give_notice(tx: Transaction, settings: Settings, name: str) -> None:
+    """Announces each host to its jobs' controllers, and notes the hosts that will get stuck."""
+    state = _load(tx, settings, name, "waiting")
+    if state and state.maintenance.domain is None:
+        after = wave.note_outlooks(wave.give_notice(state), outlooks(tx, state))
+        maintenances.save(tx, state, after, by=name)
+
+
+@step
+def start_time_reached(tx: Transaction, settings: Settings, name: str) -> Wait | None:
+    """Also waits for earlier maintenances that share a host with this one."""
+    before = _load(tx, settings, name)
+    if before is None or before.maintenance.began_at or before.maintenance.state == "cancelling":
+        return None
+    after = wave.begin(before, maintenances.sharing_hosts_with(tx, name))
+    work = after.maintenance
+    if work.began_at and work.spec["selector"]:
+        # Hosts that match may have been added since it was applied.
+        found = maintenances.matching_hosts(tx, MaintenanceSpec.model_validate(work.spec))
+        before = maintenances.load(tx, settings, before.maintenance, hosts=found)
+        after = wave.enlist(wave.begin(before, []), found)
+    maintenances.save(tx, before, after, by=name)
+    if work.began_at:
+        return None
+    until_start = min(work.starts_at - tx.now, LONGEST_WAIT)
+    return Wait(work.reason, until_start if until_start > 0 else _POLL_WHILE_QUEUED)
+
+
+def _next_hosts(
+    tx: Transaction, settings: Settings, name: str
+) -> tuple[MaintenanceState, MaintenanceState, list[str]] | None:
+    """The state as it was, the state with fresh reasons, and the hosts that may begin now."""
+    state = _load(tx, settings, name, *BEGUN)
+    if (
+        state is None
+        or wave.is_complete(state)
+        or not (state.maintenance.began_at or state.count(*BEGUN))
+    ):
+        return None
+    if not wave.has_room(state):
+        return state, state, []
+    state = maintenances.load(tx, settings, state.maintenance, ("waiting", *BEGUN))
+    found = outlooks(tx, state)
+    chosen = [host.host for host in wave.next_hosts(state, found)]
+    return state, wave.note_outlooks(state, found), chosen
+
+
+def _wait(tx: Transaction, before: MaintenanceState, after: MaintenanceState) -> Wait:
+    after = wave.summarize(after, may_admit=False)
+    work = after.maintenance
+    maintenances.save(tx, before, after, by=work.name)
+    finished = after.count("done", "retired") + after.count("away") * work.drain
+    progress = f"{finished} of {len(after.hosts) + after.others.total()} hosts done; {work.reason}"
+    # Hosts that have begun send signals. Nothing announces that a waiting one is free to begin.
+    polls = wave.has_room(after) and after.count("waiting")
+    return Wait(progress, backoff(tx.now - work.progress_at, quickest=1) if polls else LONGEST_WAIT)
+
+
+@step
+def next_fault_domain(tx: Transaction, settings: Settings, name: str) -> Wait | str | None:
+    """None once every host is through. Hosts that are in no domain have the empty name."""
+    if (found := _next_hosts(tx, settings, name)) is None:
+        return None
+    before, after, chosen = found
+    return after.hosts[chosen[0]].domain if chosen else _wait(tx, before, after)
+
+
+@step
+def admit_hosts(tx: Transaction, settings: Settings, name: str, domain: str) -> Wait | list[str]:
+    """Begins to drain the next hosts of the domain. Returns none once the domain is finished."""
+    if (found := _next_hosts(tx, settings, name)) is None:
+        return []
+    before, after, chosen = found
+    if not chosen:
+        return _wait(tx, before, after)
+    if after.hosts[chosen[0]].domain != domain:
+        return []
+    chosen = chosen[:_HOSTS_AT_ONCE]
+    jobs = drains.by_host(job_state.read_on(tx, chosen))
+    after = wave.admit(after, {host: jobs.get(host, []) for host in chosen})
+    maintenances.save(tx, before, wave.summarize(after, may_admit=True), by=name)
+    return chosen
+
+
+@last_step
+def finish_maintenance(tx: Transaction, settings: Settings, name: str) -> bool:
+    """Returns True if it has been applied anew meanwhile, and so is not finished."""
+    if (before := _load(tx, settings, name)) is None:
+        return False
+    after = wave.finish(before)
+    maintenances.save(tx, before, after, by=name)
+    return after.maintenance.ended_at is None

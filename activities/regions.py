@@ -1,64 +1,104 @@
-"""`GlobalRollout`'s activity. Peers' tokens are read here, and never pass through Temporal."""
+"""The steps of `GlobalRollout`. The key is the job's name.
+
+Other regions' tokens are read here, and never pass through Temporal.
+"""
 
 import asyncio
 import tempfile
 from collections.abc import Callable
+from functools import partial
 
-from temporalio import activity
-
-from ..planning import regions as planning
+from ..planning import regions as rules
 from ..schemas.access import SYSTEM
 from ..schemas.errors import BadInput, Conflict, Forbidden, NotFound, Refusal
-from ..schemas.messages.looks import Looked
-from ..schemas.messages.regions import ADVANCE, WAKE_KIND, Journey, Leg, Sighting
+from ..schemas.messages.procedures import Regions
+from ..schemas.messages.regions import GlobalProgress, RegionRequest, RegionStatus
+from ..schemas.settings import Settings
 from ..sdk.client import Client
-from ..store.db import outbox
-from ..store.directory import peers
-from ..store.regions import journeys, orders
-from .context import Control, attended
+from ..store.db import Transaction
+from ..store.directory import global_rollouts, peers
+from . import region_requests
+from .context import Control
+from .steps import Wait, last_step, remote_step, step
 
 _TIMEOUT = 15.0
 _LONGEST_REASON = 1000
 
+Judge = Callable[[GlobalProgress, RegionStatus, float], GlobalProgress]
 
-class Regions:
-    def __init__(self, control: Control) -> None:
-        self._settings, self._call = control.settings, control.database.call
 
-    @activity.defn(name=ADVANCE)
-    async def advance(self, job: str) -> Looked:
-        again = await attended(self._look(job))
-        return Looked(again=again, history_limit=self._settings.history_limit)
+@last_step
+def next_global_rollout(tx: Transaction, settings: Settings, job: str) -> Regions | None:
+    """The job's open global rollout, if it has one."""
+    row = global_rollouts.latest(tx, job)
+    if row is None or row.ended_at is not None:
+        return None
+    stages = GlobalProgress.model_validate(row.journey).regions
+    return Regions(id=row.id, names=[stage.region for stage in stages if stage.state != "done"])
 
-    async def _look(self, job: str) -> float | None:
-        stamp = await self._call(outbox.begin_look, WAKE_KIND, job)
-        errand = await self._call(journeys.next_errand, self._settings.region, job)
-        if errand is None:
-            await self._call(outbox.end_look, WAKE_KIND, job, stamp, None)
-            return None
-        return await self._call(journeys.note, errand, stamp, await self._run(errand))
 
-    async def _run(self, errand: journeys.Errand) -> Callable[[Journey, Leg, float], None]:
+@step
+def regions_to_revert(tx: Transaction, settings: Settings, job: str, id: int) -> list[str]:
+    """The latest first. None, unless the job has `auto_revert`."""
+    return [stage.region for stage in rules.to_revert(global_rollouts.progress_of(tx, id))]
+
+
+async def _advance(
+    control: Control, id: int, region: str, phase: rules.Phase, judge: Judge
+) -> Wait | bool:
+    """Asks the region, if it is in this phase. Returns False once the rollout has failed."""
+    call, local = control.database.call, control.settings.region
+    if request := await call(global_rollouts.request_for, local, id, region, phase):
+        decide: Callable[[GlobalProgress, float], GlobalProgress]
         try:
-            if errand.region == self._settings.region:
-                seen = await self._call(orders.obey, SYSTEM, errand.order)
-            else:
-                access = await self._call(peers.access_to, self._settings, errand.region)
-                seen = await asyncio.to_thread(_send, access, errand)
+            status = await _ask(control, region, request)
+            decide = lambda progress, now: judge(progress, status, now)  # noqa: E731
         except (BadInput, Conflict, Forbidden, NotFound) as refusal:
-            why = str(refusal)[:_LONGEST_REASON]
-            return lambda journey, leg, _: planning.on_refusal(journey, leg, why)
+            decide = partial(rules.after_refusal, why=str(refusal)[:_LONGEST_REASON])
         except Refusal as trouble:
-            # An outage or an expired token: both can be mended while the rollout waits.
-            why = str(trouble)[:_LONGEST_REASON]
-            return lambda _journey, leg, _: planning.on_silence(leg, why)
-        return lambda journey, leg, now: planning.on_sighting(journey, leg, seen, now)
+            # An outage or an expired token can be mended while the rollout waits.
+            decide = partial(rules.after_silence, why=str(trouble)[:_LONGEST_REASON])
+        if (pause := await call(global_rollouts.advance, id, region, phase, decide)) is not None:
+            return Wait(rules.summary(await call(global_rollouts.progress_of, id)), pause)
+    return (await call(global_rollouts.progress_of, id)).state in ("running", "succeeded")
 
 
-def _send(access: peers.Access, errand: journeys.Errand) -> Sighting:
+async def _ask(control: Control, region: str, request: RegionRequest) -> RegionStatus:
+    if region == control.settings.region:
+        return await control.database.call(region_requests.carry_out, SYSTEM, request)
+    access = await control.database.call(peers.access_to, control.settings, region)
+    return await asyncio.to_thread(_send, access, region, request)
+
+
+def _send(access: peers.Access, region: str, request: RegionRequest) -> RegionStatus:
     with tempfile.NamedTemporaryFile("w") as file:
         file.write(access.authority)
         file.flush()
         authority = file.name if access.authority else None
         with Client(access.url, access.token, ca_file=authority, timeout=_TIMEOUT) as peer:
-            return peer.regions.order(errand.region, errand.order)
+            return peer.regions.order(region, request)
+
+
+@remote_step
+async def submit_to_region(control: Control, job: str, id: int, region: str) -> Wait | bool:
+    return await _advance(control, id, region, "pending", rules.after_submission)
+
+
+@remote_step
+async def region_is_updated(control: Control, job: str, id: int, region: str) -> Wait | bool:
+    return await _advance(control, id, region, "rolling", rules.follow_rollout)
+
+
+@remote_step
+async def region_has_baked(control: Control, job: str, id: int, region: str) -> Wait | bool:
+    return await _advance(control, id, region, "baking", rules.follow_bake)
+
+
+@remote_step
+async def submit_revert(control: Control, job: str, id: int, region: str) -> Wait | bool:
+    return await _advance(control, id, region, "to_revert", rules.follow_revert)
+
+
+@remote_step
+async def region_is_reverted(control: Control, job: str, id: int, region: str) -> Wait | bool:
+    return await _advance(control, id, region, "reverting", rules.follow_revert)

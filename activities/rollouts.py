@@ -1,52 +1,49 @@
-"""`JobRollout`'s activities."""
+"""The steps of `JobRollout`."""
 
 import json
+from collections.abc import Callable
+from typing import Any
 
 from pydantic import ValidationError
 from temporalio import activity
 from temporalio.common import RawValue
 
-from ..schemas.errors import BadInput
+from ..planning import jobs as commands
+from ..schemas.access import SYSTEM
+from ..schemas.errors import BadInput, Conflict, NotFound
 from ..schemas.messages import rollout as r
-from ..store import job_commands, rollout_progress, rollouts, submissions
-from ..store.db import outbox
-from ..store.db.database import Transaction
+from ..schemas.messages.rollout import Progress
+from ..schemas.settings import Settings
+from ..schemas.tables.jobs import Job, Rollout
+from ..store.db import Transaction
 from ..store.directory import tokens
+from . import job_commands
 from .context import Control, attended
+from .job_commands import Origin
+from .steps import Wait, step
+
+# Every change signals the workflow, so this only covers a signal that is lost.
+_POLL = 300.0
+_OPEN = ("running", "canary", "paused")
 
 
-class Rollouts:
-    def __init__(self, control: Control) -> None:
-        self._database, self._settings = control.database, control.settings
-
+def activities(control: Control) -> list[Callable[..., Any]]:
     @activity.defn(name=r.SUBMIT_ROLLOUT)
-    async def submit(self, given: RawValue, start: r.SubmitRollout) -> r.Submission:
+    async def submit(given: RawValue, start: r.SubmitRollout) -> r.Submission:
         def record(tx: Transaction) -> r.Submission:
-            caller = tokens.caller_by_id(tx, start.caller)
-            origin = rollouts.Origin(caller, start.workflow_id, start.request_id)
-            return submissions.carry_out(tx, origin, _read_input(given))
+            origin = Origin(
+                tokens.caller_by_id(tx, start.caller), start.workflow_id, start.request_id
+            )
+            return job_commands.submit(tx, origin, _read_input(given))
 
-        return await attended(self._database.call(record))
-
-    @activity.defn(name=r.CHECK_ROLLOUT)
-    async def check(self, given: r.CheckRollout) -> r.Checked:
-        call = self._database.call
-        stamp = await attended(call(outbox.begin_look, "rollout", str(given.rollout)))
-        checked = await attended(
-            call(rollout_progress.check, given.rollout, given.workflow_id, stamp)
-        )
-        checked.history_limit = self._settings.history_limit
-        return checked
+        return await attended(control.database.call(record))
 
     @activity.defn(name=r.STEER_ROLLOUT)
-    async def steer(self, given: r.SteerRollout) -> bool:
-        def record(tx: Transaction) -> bool:
-            job_commands.steer(
-                tx, tokens.caller_by_id(tx, given.caller), given.rollout, given.action
-            )
-            return True
+    async def steer(given: r.SteerRollout) -> bool:
+        await attended(control.database.call(_steer, given))
+        return True
 
-        return await attended(self._database.call(record))
+    return [submit, steer]
 
 
 def _read_input(given: RawValue) -> r.RolloutInput:
@@ -54,3 +51,66 @@ def _read_input(given: RawValue) -> r.RolloutInput:
         return r.RolloutInput.model_validate(json.loads(given.payload.data))
     except (ValidationError, ValueError, RecursionError):
         raise BadInput('JobRollout takes one argument: {"spec": <the job as JSON>}') from None
+
+
+def _steer(tx: Transaction, given: r.SteerRollout) -> None:
+    """A workflow's update must not touch a later rollout of the same job."""
+    rollout, caller = tx.get(Rollout, given.rollout), tokens.caller_by_id(tx, given.caller)
+    if rollout is None:
+        raise NotFound("the rollout's job has been deleted")
+    if job_commands.load(tx, caller, rollout.job).job.rollout_id not in (
+        rollout.id,
+        rollout.reverted_by,
+    ):
+        raise Conflict("this rollout has been superseded")
+    command = {"pause": commands.pause, "resume": commands.resume, "promote": commands.promote}
+    job_commands.run(tx, caller, rollout.job, command.get(given.action, commands.abort))
+
+
+def _follow(tx: Transaction, key: str, is_done: Callable[[Rollout], bool]) -> Progress | Wait:
+    """Waits while the rollout is open and not `is_done`."""
+    rollout = tx.get(Rollout, int(key))
+    job = tx.get(Job, rollout.job) if rollout else None
+    if rollout is None or job is None:
+        return Progress(job="", revision=0, state="superseded", reason="the job was deleted")
+    is_open = rollout.state in _OPEN
+    progress = Progress(
+        job=job.name,
+        revision=rollout.revision,
+        rollout=rollout.id,
+        state="paused" if job.paused and is_open else rollout.state,
+        updated=rollout.updated,
+        count=job.count,
+        reason=rollout.reason or (job.waiting if is_open else ""),
+    )
+    if not is_open or is_done(rollout):
+        return progress
+    summary = f"{progress.updated} of {progress.count} updated"
+    return Wait("; ".join(filter(None, (summary, progress.reason))), _POLL, progress)
+
+
+@step
+def canary_is_healthy(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
+    return _follow(tx, key, lambda rollout: rollout.state == "canary" or rollout.promoted)
+
+
+@step
+def promoted(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
+    return _follow(tx, key, lambda rollout: rollout.promoted)
+
+
+@step
+def all_tasks_updated(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
+    return _follow(tx, key, lambda rollout: False)
+
+
+@step
+def begin_revert(tx: Transaction, settings: Settings, key: str) -> int | None:
+    """Returns the id of the revert. None if the failed rollout's spec asks for none."""
+    rollout = tx.get(Rollout, int(key))
+    if rollout and rollout.state == "reverting":
+        state = job_commands.load(tx, SYSTEM, rollout.job, even_if_gone=True)
+        context = job_commands.context_for(tx, Origin(SYSTEM, rollout.workflow_id), state)
+        job_commands.commit(tx, commands.revert_automatically(state, context, rollout.id))
+        rollout = tx.get(Rollout, rollout.id)
+    return rollout.reverted_by if rollout else None

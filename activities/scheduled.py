@@ -1,23 +1,26 @@
-"""The activities of `Autoscale`, `Rebalance`, `HostSwap` and `CronRun`."""
+"""The activities of `Autoscale`, `Rebalance` and `CronRun`."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import httpx
 from temporalio import activity
 
+from ..planning import jobs as commands
 from ..planning.autoscale import Reading
 from ..schemas.access import SYSTEM
-from ..schemas.errors import Unavailable
+from ..schemas.errors import NotFound, Unavailable
 from ..schemas.job import PrometheusMetric
 from ..schemas.messages import scheduled
-from ..store.elastic import autoscaling, metrics, peaks, rebalancing, schedules
-from ..store.pooling import swaps
-from . import prometheus
+from ..store.db import Transaction
+from ..store.shard import autoscaling as scaled_jobs
+from ..store.shard import metrics, schedules
+from . import autoscaling, job_commands, prometheus, rebalancing
 from .context import Control, attended
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,6 @@ class Scheduled:
             self.scale_jobs,
             self.find_trouble,
             self.relieve_trouble,
-            self.advance_swap,
             self.start_cron_run,
         ]
 
@@ -60,7 +62,7 @@ class Scheduled:
         return await attended(self._scale_page(after))
 
     async def _scale_page(self, after: str) -> scheduled.ScaledPage:
-        jobs = await self._database.call(autoscaling.jobs_to_scale, after, _JOBS_PER_PAGE)
+        jobs = await self._database.call(scaled_jobs.jobs_to_scale, after, _JOBS_PER_PAGE)
         queries = list({query for _, query in jobs if query})
         urls = await self._database.call(metrics.source_urls) if queries else {}
         readings = await asyncio.gather(*(self._ask(urls, query) for query in queries))
@@ -71,9 +73,9 @@ class Scheduled:
                 await self._database.call(autoscaling.scale, self._settings, name, queried)
         if len(jobs) == _JOBS_PER_PAGE:
             return scheduled.ScaledPage(next=jobs[-1][0])
-        for pool in await self._database.call(peaks.pools_expecting):
+        for pool in await self._database.call(scaled_jobs.pools_expecting_peaks):
             with _contained(f"recall hosts for {pool}"):
-                await self._database.call(peaks.prepare, pool, autoscaling.AUTHOR)
+                await self._database.call(autoscaling.recall_for_peak, pool)
         return scheduled.ScaledPage()
 
     async def _ask(self, urls: dict[str, str], metric: PrometheusMetric) -> Reading | str:
@@ -98,12 +100,18 @@ class Scheduled:
         )
         return sum(move.requested for move in done.moves)
 
-    @activity.defn(name=scheduled.ADVANCE_SWAP)
-    async def advance_swap(self, key: str) -> scheduled.SwapProgress:
-        again = await self._control.in_thread(swaps.look, self._database, self._settings, key)
-        return scheduled.SwapProgress(again=again, history_limit=self._settings.history_limit)
-
     @activity.defn(name=scheduled.START_CRON_RUN)
     async def start_cron_run(self, job: str) -> bool:
         run_id = activity.info().workflow_run_id or ""
-        return await attended(self._database.call(schedules.fire, job, run_id))
+        return await attended(self._database.call(fire_schedule, job, run_id))
+
+
+def fire_schedule(tx: Transaction, job: str, run_id: str) -> bool:
+    """Begins a cron job's next run. Returns whether it did."""
+    try:
+        first = schedules.is_first_firing(tx, job, run_id)
+        return first and job_commands.run(
+            tx, replace(SYSTEM, name="schedule"), job, commands.run_on_schedule
+        )
+    except NotFound:
+        return False

@@ -1,25 +1,24 @@
-"""`ShardMigration`'s activity."""
+"""The steps of `ShardMigration`. The key is the entitlement that has been moved."""
 
 import asyncio
 from contextlib import suppress
 from datetime import timedelta
 
-from temporalio import activity
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..schemas.messages.looks import Looked
-from ..schemas.messages.shards import HAND_OVER_JOBS, WAKE_KIND
 from ..schemas.names import shard_queue
+from ..schemas.settings import Settings
 from ..schemas.tables.shards import ShardMove
-from ..store.db import outbox
+from ..store.db import Transaction
 from ..store.directory import shards
-from .context import Control, attended
+from .context import Control
+from .steps import Wait, last_step, remote_step
 
 _CALL = timedelta(seconds=5)
 _AT_ONCE = 32
-_PAUSE = 0.5
-# How long a live shard gets to finish its calls to hosts and controllers.
+_POLL = 0.5
+# How long a live shard has to finish its calls to hosts and controllers.
 _GRACE = 20.0
 
 
@@ -45,47 +44,52 @@ async def end_on_other_shard(temporal: Client, run: WorkflowExecution) -> None:
             raise
 
 
-class Migrations:
-    def __init__(self, control: Control) -> None:
-        self._control, self._call = control, control.database.call
+async def _left_behind(control: Control, move: ShardMove) -> list[WorkflowExecution]:
+    """The dispatcher ends any that this misses, once it leaves a signal unanswered."""
+    query = f"TaskQueue = '{shard_queue(move.source or '')}' AND ExecutionStatus = 'Running'"
+    listed = set()
+    with suppress(RPCError):
+        async for run in control.temporal.list_workflows(query, rpc_timeout=_CALL):
+            listed.add(run.id.removeprefix("job/"))
+    jobs = await control.database.call(shards.busy_jobs, move.entitlement, frozenset(listed))
+    runs = []
+    for at in range(0, len(jobs), _AT_ONCE):
+        calls = (
+            find_on_other_shard(control.temporal, job, move.target)
+            for job in jobs[at : at + _AT_ONCE]
+        )
+        runs += await asyncio.gather(*calls)
+    return list(filter(None, runs))
 
-    @activity.defn(name=HAND_OVER_JOBS)
-    async def hand_over(self, entitlement: str) -> Looked:
-        return await attended(self._look(entitlement))
 
-    async def _look(self, entitlement: str) -> Looked:
-        stamp = await self._call(outbox.begin_look, WAKE_KIND, entitlement)
-        moving = await self._call(shards.open_move, entitlement)
-        again = None if moving is None or await self._bring_over(moving) else _PAUSE
-        await self._call(outbox.end_look, WAKE_KIND, entitlement, stamp, again)
-        return Looked(again=again, history_limit=self._control.settings.history_limit)
+@remote_step
+async def old_shard_hands_over(control: Control, entitlement: str) -> Wait | int | None:
+    """A live shard moves each `JobControl` over once its calls have ended. Returns the epoch."""
+    call = control.database.call
+    if (move := await call(shards.open_move, entitlement)) is None:
+        return None
+    alive = set(map(shard_queue, await call(shards.live_shards)))
+    left = [run for run in await _left_behind(control, move) if run.task_queue in alive]
+    age = await call(shards.note_jobs_left, move, len(left))
+    if left and age < _GRACE:
+        return Wait(f"waits for {len(left)} job(s) to finish their calls on {move.source}", _POLL)
+    return move.epoch
 
-    async def _bring_over(self, moving: ShardMove) -> bool:
-        """A live shard hands its workflows over by itself. A dead one's are ended."""
-        temporal = self._control.temporal
-        running = await self._running_on(moving.source)
-        jobs, alive, age = await self._call(shards.jobs_to_hand_over, moving, running)
-        patient = set(map(shard_queue, alive)) if age < _GRACE else set()
-        left, ended, turns = [], [], asyncio.Semaphore(_AT_ONCE)
 
-        async def visit(job: str) -> None:
-            async with turns:
-                run = await find_on_other_shard(temporal, job, moving.target)
-                if run and run.task_queue in patient:
-                    left.append(job)
-                elif run:
-                    await end_on_other_shard(temporal, run)
-                    ended.append(job)
+@remote_step
+async def restart_the_rest_on_new_shard(control: Control, entitlement: str, epoch: int) -> None:
+    """Terminates the workflows that a dead or slow shard has. The outbox restarts them."""
+    move = await control.database.call(shards.open_move, entitlement)
+    if move and move.epoch == epoch:
+        runs = await _left_behind(control, move)
+        await asyncio.gather(*(end_on_other_shard(control.temporal, run) for run in runs))
+        await control.database.call(
+            shards.restart_jobs, [run.id.removeprefix("job/") for run in runs]
+        )
 
-        await asyncio.gather(*map(visit, jobs))
-        return await self._call(shards.note_hand_over, moving, len(left), ended)
 
-    async def _running_on(self, shard: str | None) -> frozenset[str]:
-        """Finds those with nothing pending in PostgreSQL too. One that is missed here is ended by
-        the dispatcher, when it leaves a wake unanswered."""
-        query = f"TaskQueue = '{shard_queue(shard or '')}' AND ExecutionStatus = 'Running'"
-        jobs = set()
-        with suppress(RPCError):
-            async for run in self._control.temporal.list_workflows(query, rpc_timeout=_CALL):
-                jobs.add(run.id.removeprefix("job/"))
-        return frozenset(jobs)
+@last_step
+def finish_move(tx: Transaction, settings: Settings, entitlement: str, epoch: int | None) -> bool:
+    """Returns True if the entitlement has been moved again meanwhile."""
+    shards.end_move(tx, entitlement, epoch)
+    return shards.open_move(tx, entitlement) is not None

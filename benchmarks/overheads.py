@@ -18,6 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from temporalio.client import Client
 
+from opentwine.activities import job_commands, job_control
 from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.inventory import HostFacts
@@ -30,12 +31,10 @@ from opentwine.schemas.messages.agent_api import (
 )
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.settings import Settings
-from opentwine.store import rollouts
 from opentwine.store.broker import hosts
 from opentwine.store.broker.fleet_cache import FleetCache
 from opentwine.store.db import outbox
 from opentwine.store.directory import tokens
-from opentwine.store.gate import rounds
 from opentwine.workers.dev import control
 
 from .peers import OpenTwine, time_to_run
@@ -79,10 +78,10 @@ def idle_jobs(region: Region, jobs: int) -> dict[str, Any]:
         spec = parse_job(
             {"kind": "job", **spec, "placement": {"require": {"datacenter": "zone-0"}}}
         )
-        rollout = database.run(rollouts.submit, rollouts.Origin(SYSTEM), spec).rollout
+        rollout = database.run(job_commands.apply, job_commands.Origin(SYSTEM), spec).rollout
         given = RoundInput(job=spec.name, shard="shard-1")
-        while rounds.round_for(database, settings, given).allocate:
-            rounds.allocate_for(database, settings, cache, given)
+        while job_control.round_for(database, settings, given).allocate:
+            job_control.allocate_for(database, settings, cache, given)
         database.run(outbox.drop, "rollout", str(rollout))
     control.ask(region.folder, "start", name="scheduler")
     time.sleep(WATCH_SECONDS)  # The scheduler's own start is no cost of the jobs.

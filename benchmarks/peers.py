@@ -5,14 +5,13 @@ import statistics
 import time
 from typing import Any, Protocol
 
+from opentwine.activities import job_commands, job_control
 from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Unavailable
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.settings import Settings
-from opentwine.store import rollouts
 from opentwine.store.broker.fleet_cache import FleetCache
-from opentwine.store.gate import rounds
 from opentwine.workers.dev import control
 
 from . import kubernetes_peer
@@ -100,11 +99,13 @@ def _allocator_rate(region: Region) -> float:
     settings = Settings(database_url=region.env["TW_DATABASE_URL"])
     waiting = []
     for spec in spread_jobs("spread", JOBS, TASKS_PER_JOB):
-        database.run(rollouts.submit, rollouts.Origin(SYSTEM), parse_job({"kind": "job", **spec}))
+        database.run(
+            job_commands.apply, job_commands.Origin(SYSTEM), parse_job({"kind": "job", **spec})
+        )
         waiting.append(RoundInput(job=spec["name"], shard="shard-1"))
-        rounds.round_for(database, settings, waiting[-1])
+        job_control.round_for(database, settings, waiting[-1])
     began = time.monotonic()
-    placed = sum(rounds.allocate_for(database, settings, cache, given) for given in waiting)
+    placed = sum(job_control.allocate_for(database, settings, cache, given) for given in waiting)
     elapsed = time.monotonic() - began
     if not placed == region.placed() == JOBS * TASKS_PER_JOB:
         raise SystemExit(f"only {placed} tasks were placed")

@@ -20,7 +20,7 @@ from opentwine.schemas.dev_folder import read_dev_env
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.units import GIB
 from opentwine.store.broker.hosts import import_hosts
-from opentwine.store.db.database import Database
+from opentwine.store.db import Database
 from opentwine.workers.dev import control
 
 ZONES = 12
@@ -90,7 +90,7 @@ class Region:
         return float(tasks / (time.monotonic() - began))
 
     def wait_until_idle(self) -> None:
-        seconds_until(lambda: not self.value("SELECT count(*) FROM wakes"), every=0.2)
+        seconds_until(lambda: not self.value("SELECT count(*) FROM outbox"), every=0.2)
 
     def processes(self) -> dict[str, psutil.Process]:
         pids = control.ask(self.folder, "pids")

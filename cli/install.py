@@ -26,9 +26,8 @@ def bootstrap(
 
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw bootstrap
     """
-    from ..store.db import migrate
-    from ..store.db.database import Database
-    from ..store.directory import first_tokens
+    from ..store.broker import first_tokens
+    from ..store.db import Database, migrate
 
     url = database_url()
     if not name.isprintable() or not 0 < len(name) <= 100:

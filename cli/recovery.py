@@ -64,15 +64,14 @@ def begin(as_json: Json = False) -> None:
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw recovery begin
     """
     from ..schemas.access import SYSTEM
-    from ..store.db import migrate
-    from ..store.db.database import Database
-    from ..store.recovery import pause
+    from ..store.db import Database, migrate
+    from ..store.shard import restore
 
     with closing(Database(database_url(), connections=1)) as database:
         migrate.require_current(database)
         reason = "an operator said that the database was restored"
-        database.run(pause.begin, reason, certain=True, author="tw recovery begin")
-        output.report(as_json, database.run(pause.status, SYSTEM), "the region is paused")
+        database.run(restore.begin, reason, certain=True, author="tw recovery begin")
+        output.report(as_json, database.run(restore.status, SYSTEM), "the region is paused")
 
 
 @stray_app.command("list")

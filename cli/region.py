@@ -12,7 +12,7 @@ from .common import JobName, Json, client, group, read_input
 from .progress import Step, Watched
 
 if TYPE_CHECKING:
-    from ..schemas.messages.regions import GlobalStatus, Leg
+    from ..schemas.messages.regions import GlobalStatus, Stage
 
 app = group("Add other regions, and follow jobs through them.")
 
@@ -23,7 +23,7 @@ _MAX_INPUT_BYTES = 100_000
 def watch_regions(begun: "GlobalStatus") -> Watched:
     def check() -> Step:
         found = client().regions.status(begun.job, begun.id)
-        done = sum(leg.state == "done" for leg in found.regions)
+        done = sum(stage.state == "done" for stage in found.regions)
         succeeded = None if found.is_open else found.state == "succeeded"
         return Step(found.summary, succeeded, done, len(found.regions), found)
 
@@ -99,8 +99,8 @@ def list_regions(as_json: Json = False) -> None:
     output.print_list(as_json, client().regions.list(), columns, "No regions.")
 
 
-def _healthy(leg: "Leg") -> str | None:
-    return None if leg.revision is None else f"{leg.healthy}/{leg.count}"
+def _healthy(stage: "Stage") -> str | None:
+    return None if stage.revision is None else f"{stage.healthy}/{stage.count}"
 
 
 @app.command()

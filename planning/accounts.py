@@ -10,7 +10,7 @@ from random import Random
 
 from ..schemas.pool import EntitlementSpec
 from ..schemas.units import format_bytes
-from .gate.records import Placement, Revision
+from .records import Placement, Revision
 
 # Below Linux's ephemeral range, which starts at 32768.
 AUTO_PORTS = range(20_000, 30_000)
@@ -134,7 +134,7 @@ def exact_placement(
 ) -> None:
     """Shrinks a placement to the one attempt that runs in it."""
     spec = revision.spec
-    placement.shape = revision.shape
+    placement.shape, placement.charged = revision.shape, not spec.placement.whole_fleet
     placement.cpu, placement.memory = spec.resources.cpu_milli, spec.resources.memory
     placement.disk = spec.disk
     placement.ports, placement.taken_ports = ports, sorted(ports.values())

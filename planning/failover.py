@@ -21,6 +21,8 @@ class Verdict:
     lost: list[str]
     # Why the brake is on, if it is.
     brake: str = ""
+    # The brake has gone off because hosts are coming back. The rest get their full time again.
+    restart_clocks: bool = False
 
 
 def judge(
@@ -31,6 +33,7 @@ def judge(
     allowance: int,
     lost_after: float,
     brake_share: float,
+    was_braking: bool = False,
 ) -> Verdict:
     """`lately_lost` hosts vanished with these; `allowance` is what the rate limit leaves."""
     vanished = lately_lost + sum(not each.released for each in silent)
@@ -38,8 +41,10 @@ def judge(
     overdue = [e for e in silent if e.seconds > lost_after and (e.released or not braking)]
     overdue.sort(key=lambda each: (-each.seconds, each.host))
     lost = [each.host for each in overdue[: max(allowance, 0)]]
-    if not braking or all(each.released for each in silent):
+    if all(each.released for each in silent):
         return Verdict(lost)
+    if not braking:
+        return Verdict([], restart_clocks=True) if was_braking else Verdict(lost)
     return Verdict(
         lost,
         f"{vanished} of {fleet} hosts fell silent together, which may be a network fault, "

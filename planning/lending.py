@@ -1,16 +1,52 @@
-"""Which idle hosts a pool offers, and which lent hosts it needs back."""
+"""Which idle hosts a pool offers, which lent hosts it needs back, and what a recall does."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from ..schemas.pool import Lend
+from ..schemas import names
+from ..schemas.pool import EntitlementSpec, Lend
+from . import records
 from .allocator import Demand, Fleet, Host, allocate
+from .booking import Reservations
+from .ownership import tell_parties
+from .records import DrainRequest
 
 # How much longer a returned host is kept while one of its owner's tasks still has no place.
 LONGEST_TURN = 900.0
 _DAY = 24 * 60
+# How long hosts that an operator or a forecast asked for are kept from borrowers.
+KEEP_FOR = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Loan:
+    id: int
+    host: str
+    borrower: str
+    # The key of the `ElasticHandoff` that follows it.
+    handoff: str = ""
+    # When the borrower's last task or volume went.
+    ended_at: float | None = None
+    recalled_at: float | None = None
+    deadline: float | None = None
+    reason: str = ""
+    # The recall's drain request, until the host is back.
+    drain: int | None = None
+    # How long the host is then kept from borrowers. None: the setting `owners_turn`.
+    keep_for: float | None = None
+    # The room that waiting jobs count on: job to [cpu, memory, disk].
+    promised: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Recall:
+    reason: str
+    # Seconds until the deadline. None: the owner's usual time.
+    within: float | None = None
+    keep_for: float | None = None
+    author: str = "opentwine"
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,3 +130,93 @@ def choose_recalls(
         tasks.update(choice.host for choice in allocate(fleet, part).choices)
         fleet.update(replace(host, closed="in use") for host in waiting)
     return Counter() if demand.gang and tasks.total() < demand.count else tasks
+
+
+def apply_offers(reservations: Reservations, offers: Offers) -> None:
+    give_up, offer = set(offers.give_up), set(offers.offer)
+    for name in (*offers.withdraw, *offers.give_up, *offers.offer):
+        booked = reservations.hosts.get(name)
+        # A borrower may have taken the host since the offers were planned.
+        if booked is None or booked.ownership.lent_to:
+            continue
+        if name in give_up:
+            reservations.owners.disown(booked.ownership)
+        else:
+            reservations.owners.set_offered(booked.ownership, name in offer)
+
+
+def recall_deadline(owner: EntitlementSpec | None) -> float:
+    return ((owner and owner.lend) or Lend()).recall_deadline
+
+
+def recall_for_window(owner: EntitlementSpec | None, now: float) -> Recall | None:
+    """The recall that is due because the owner no longer lends. The free pool always does."""
+    if owner is None or is_lending(owner.lend, now):
+        return None
+    why = "the lending window closed" if owner.lend else f"{owner.name} no longer lends"
+    return Recall(why, keep_for=0)
+
+
+def recall(reservations: Reservations, loan: Loan, how: Recall, handoff: str) -> Loan:
+    """A second recall can only bring the deadline forward, and keep the host for longer."""
+    host = reservations.hosts[loan.host].ownership
+    owner = reservations.entitlement(host.owner).spec if host.owner else None
+    within = recall_deadline(owner) if how.within is None else how.within
+    deadline, host.offered = reservations.now + within, False
+    if loan.deadline is not None:
+        keep_for = max((k for k in (loan.keep_for, how.keep_for) if k is not None), default=None)
+        return replace(loan, deadline=min(loan.deadline, deadline), keep_for=keep_for)
+    message = f"recalled {loan.host} from {loan.borrower}, within {within:g}s: {how.reason}"
+    events = tell_parties("loan.recalled", message, host, loan.borrower, how.author)
+    reservations.owners.transfers.events += events
+    return replace(
+        loan,
+        handoff=handoff,
+        recalled_at=reservations.now,
+        deadline=deadline,
+        reason=how.reason,
+        keep_for=how.keep_for,
+    )
+
+
+def recall_request(loan: Loan, owner: str | None, present: DrainRequest | None) -> DrainRequest:
+    """Closes the recalled host. `ElasticHandoff` then has the borrower evicted."""
+    request = present or DrainRequest(
+        0,
+        "recall",
+        "full_state",
+        "closed",
+        owner=f"{names.OFFER_HOSTS}/{owner or names.FREE_POOL}",
+        starts_at=loan.recalled_at or 0,
+        note=f"recalled: {loan.reason}",
+        workflow=f"{names.ELASTIC_HANDOFF}/{loan.handoff}",
+    )
+    return replace(request, deadline=loan.deadline)
+
+
+def has_left(loan: Loan, host: records.Host, *, cleaning_up: bool) -> bool:
+    """A silent host cannot confirm its cleanups, so the return does not wait for them."""
+    return loan.ended_at is not None and not (cleaning_up and host.state == "healthy")
+
+
+def withdraw(
+    reservations: Reservations, pool: str, hosts: Collection[str], keep_for: float
+) -> list[str]:
+    """Takes the pool's idle hosts off offer. Returns those that it has lent or borrowed."""
+    lent = []
+    for name in hosts:
+        host = reservations.hosts[name].ownership
+        if host.lent_to and pool in (host.owner, host.lent_to):
+            lent.append(name)
+        elif host.owner == pool and not reservations.hosts[name].account.tenants:
+            host.kept_until = max(host.kept_until, reservations.now + keep_for)
+            reservations.owners.set_offered(host, False)
+            reservations.owners.review_offers(pool)
+    return lent
+
+
+def keep_for_owner(reservations: Reservations, loan: Loan, usual: float) -> None:
+    host = reservations.hosts[loan.host].ownership
+    host.kept_until = reservations.now + (usual if loan.keep_for is None else loan.keep_for)
+    if host.owner:
+        reservations.owners.review_offers(host.owner)

@@ -1,85 +1,303 @@
-"""Which of a pool's hosts to empty, switch and hand over next.
+"""Which of a pool's hosts to give its profile next, and what each step of that switch does.
 
-A task starts only on a host that is `ready`. A host is ready only once its user's profile has been
-verified there, and is never switched under a running task.
+Invariants: a task starts only on a host that is `ready`. A host is ready only once its pool's
+profile has been verified there, and it is never switched under a running task.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-MOST_IN_FLIGHT = 200
-MOST_UNHURRIED = 25
+from ..schemas import names
+from ..schemas.messages.host_steps import ProfileOutcome
+from . import drains
+from .gate.state import JobState, generation_after
+from .ownership import UNVERIFIED, Ownership, PoolProfile
+from .records import DrainRequest, Host
+
+# The owner of the drain requests that quarantine hosts.
+QUARANTINE = "profile/set_aside"
+BATCH = 25
 FAILURES_THAT_HALT = 3
-# A drain that keeps tasks down or other hosts waiting for this long is given up, and tried again
-# after the rest. Both double each time, so that a slow controller still gets through in the end.
-DRAIN_PATIENCE, DRAIN_REST = 900.0, 3600.0
-_MOST_DOUBLINGS = 4
-_POLL = 10.0
-# Nothing announces that an earlier user's tasks have been torn down.
-_TEARDOWN_POLL = 0.5
+# Each unanswered call takes at least five seconds.
+MOST_SILENCES = 12
+POLL = 10.0
+# An agent gives a reboot 15 minutes, and a switch that fails may need two.
+_REBOOT_TIMEOUT = 1900.0
+_MOST_BATCHES = 20
 
 
 @dataclass(frozen=True, slots=True)
+class Setup:
+    """The latest `ApplyProfile` for a host."""
+
+    host: str
+    generation: int = 0
+    profile: str | None = None
+    version: int = 0
+    clear: bool = False
+    # asked, verified, failed or void.
+    state: str = "void"
+    detail: str = ""
+    # Calls that went unanswered while the host was sending heartbeats.
+    silences: int = 0
+    # The host may have a profile's kernel arguments, so its next switch may reboot it.
+    has_kernel_args: bool = False
+    # Until then, silence is taken for that reboot.
+    quiet_until: float = 0
+    private: bool = False
+
+
+@dataclass(frozen=True)
+class Failures:
+    # Host to reason, the latest last.
+    hosts: Mapping[str, str] = field(default_factory=dict)
+    # Why the profile is tried on no further host. Empty if it is.
+    halted: str = ""
+
+
+@dataclass(frozen=True)
 class Candidate:
-    name: str
-    # It has the pool's profile as that is now.
-    matches: bool = False
-    # What another entitlement left there has to go first.
-    needs_clearing: bool = False
-    ready: bool = True
-    # Tasks, reservations and volumes, system tasks aside.
-    tenants: int = 0
-    # Since when nobody may start tasks there: it is free or on offer.
-    unused_since: float | None = None
-    healthy: bool = True
-    lost: bool = False
-    # In maintenance, recalled or set aside.
-    held_by_others: bool = False
-    handed_over: bool = False
-    tearing_down: bool = False
-    failed: bool = False
-    asked: bool = False
-    # This pool's hold on it: "", "closed" or "draining".
-    hold: str = ""
-    held_since: float = 0
-    emptied: bool = False
-    # Tasks have stopped in place for the hold.
-    keeps_down: bool = False
-    # How often its drain has been given up, and when last.
-    passed_over: int = 0
-    passed_over_at: float = 0
-    # It has changed hands, and only the hold is left.
-    gone: bool = False
+    """A host, and what the pool whose profile it should have asks of it."""
 
-    def is_stalled(self, now: float) -> bool:
-        patience = DRAIN_PATIENCE * 2 ** min(self.passed_over, _MOST_DOUBLINGS)
-        is_emptying = self.hold == "draining" and self.ready and not self.emptied
-        return is_emptying and now > self.held_since + patience
+    host: Host
+    ownership: Ownership
+    setup: Setup
+    target: PoolProfile
+    failures: Failures = Failures()
 
-    def is_resting(self, now: float) -> bool:
-        rest = DRAIN_REST * 2 ** min(self.passed_over - 1, _MOST_DOUBLINGS)
-        return bool(self.passed_over and self.tenants and now < self.passed_over_at + rest)
+    @property
+    def name(self) -> str:
+        return self.host.name
+
+    @property
+    def needs_clearing(self) -> bool:
+        """What another pool has left there must go first."""
+        pool = self.ownership.pool
+        return pool is not None and self.ownership.last_user not in (None, pool)
+
+    @property
+    def is_set_up(self) -> bool:
+        return self.ownership.has(self.target) and (self.ownership.ready or not self.needs_clearing)
+
+    @property
+    def cannot_switch(self) -> bool:
+        halted = bool(self.failures.halted) and self.setup.state != "asked"
+        return halted or self.name in self.failures.hosts
+
+    @property
+    def is_urgent(self) -> bool:
+        """Tasks wait for it, or its switch has begun."""
+        return self.setup.state == "asked" or not self.ownership.ready
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.ownership.ready and self.host.tenants > 0
+
+
+def owner_of(pool: str) -> str:
+    return f"{names.PROFILE_ROLLOUT}/{pool}"
 
 
 @dataclass
-class Steps:
-    switch: list[str] = field(default_factory=list)
+class Choice:
+    batches: list[list[str]] = field(default_factory=list)
     make_ready: list[str] = field(default_factory=list)
-    drain: list[str] = field(default_factory=list)
-    # Closed, so that the tasks which wait for them look elsewhere.
-    turn_away: list[str] = field(default_factory=list)
-    end_hold: list[str] = field(default_factory=list)
-    # Their holds end too, although they have not been switched.
-    pass_over: list[str] = field(default_factory=list)
+    # The pool's drain request for each of these hosts. None ends it.
+    requests: dict[str, DrainRequest | None] = field(default_factory=dict)
+    # When to choose again. None: no host is left.
     again: float | None = None
 
-    def look_within(self, seconds: float) -> None:
-        self.again = seconds if self.again is None else min(self.again, seconds)
+
+def choose(
+    pool: str,
+    candidates: Iterable[Candidate],
+    jobs: Mapping[str, Sequence[JobState]],
+    *,
+    room: int,
+    keep: float,
+    now: float,
+) -> Choice:
+    """Chooses among hosts that are in no switch. `jobs` has those with volumes on each host.
+
+    `room` is how many more hosts may be taken out of use. A host that nobody uses keeps its
+    profile for `keep` seconds, in case that is wanted again.
+    """
+    choice, owner = Choice(), owner_of(pool)
+    urgent, queued, waits = [], [], []
+    for each in candidates:
+        request, ownership = each.host.drain_of(owner), each.ownership
+        wanted: DrainRequest | None = None
+        unused_until = (ownership.idle_since or 0) + keep if ownership.pool is None else 0
+        if ownership.profile_pool != pool or each.host.lost:
+            pass
+        elif each.is_set_up or ownership.kind == "inventory":
+            choice.make_ready += [] if each.is_set_up and ownership.ready else [each.name]
+        elif each.cannot_switch:
+            # An operator may reset a failure by ending its quarantine.
+            waits.append(POLL)
+            if not ownership.ready and each.host.tenants:
+                # Close it, so that the tasks which wait for it look elsewhere.
+                note = f"cannot be given {each.target.title}"
+                wanted = replace(request or _request(owner, now), phase="closed", note=note)
+        elif each.is_urgent or (request and request.is_active):
+            urgent.append(each)
+            wanted = request if request and request.is_active else None
+        elif unused_until > now:
+            waits.append(unused_until - now)
+        else:
+            waits.append(POLL)
+            wanted = request if request and request.phase == "notice" and each.is_in_use else None
+            trial = wanted or _request(owner, now)
+            if refusal := drains.why_not_begin(each.name, trial, jobs.get(each.name, ()), now):
+                wanted = replace(trial, note=refusal)
+            elif each.host.state == "healthy" and not _is_held_by_others(each.host, owner):
+                queued.append(each)
+        if wanted != request:
+            choice.requests[each.name] = wanted
+    # Empty hosts go first: they try the profile at no cost, and then take the tasks that move.
+    queued.sort(key=lambda each: (each.host.tenants, each.name))
+    chosen = urgent + queued[: max(0, room - sum(map(takes_room, urgent)))]
+    # A host that must be drained goes alone, so that it holds up no other.
+    choice.batches = [[each.name] for each in chosen if each.is_in_use]
+    empty = [each.name for each in chosen if not each.is_in_use]
+    choice.batches += [empty[at : at + BATCH] for at in range(0, len(empty), BATCH)]
+    choice.batches, choice.again = choice.batches[:_MOST_BATCHES], min(waits, default=None)
+    return choice
 
 
-def batch_size(pool_hosts: int) -> int:
+def _request(owner: str, now: float) -> DrainRequest:
+    return DrainRequest(
+        0, "profile", phase="notice", owner=owner, starts_at=now, stops_allowed=False
+    )
+
+
+def _is_held_by_others(host: Host, owner: str) -> bool:
+    return any(each.owner != owner and each.phase != "notice" for each in host.drains)
+
+
+def takes_room(each: Candidate) -> bool:
+    """Whether the host is out of use for its switch, rather than new to the pool."""
+    drained = each.host.drain_of(owner_of(each.ownership.profile_pool))
+    return not each.host.lost and (each.ownership.ready or bool(drained) or not each.host.tenants)
+
+
+def batch_size(pool: str, pool_hosts: int) -> int:
     """How many hosts are taken out of use at once for a changed profile."""
-    return max(1, min(pool_hosts // 10, MOST_UNHURRIED))
+    return BATCH if pool == names.FREE_POOL else max(1, min(pool_hosts // 10, BATCH))
+
+
+def stays_in_switch(each: Candidate, pool: str) -> bool:
+    """`pool` chose the host. Since then it may have been set up, lost or given to another pool."""
+    is_wanted = each.is_urgent or each.ownership.profile_pool == pool
+    return is_wanted and not (each.is_set_up or each.cannot_switch or each.host.lost)
+
+
+def drain(
+    each: Candidate, workflow: str, jobs: Sequence[JobState], now: float, *, others_wait: bool
+) -> DrainRequest:
+    """The drain request for a host that is in use. It is not active if the drain was given up."""
+    owner = owner_of(each.ownership.profile_pool)
+    request = replace(each.host.drain_of(owner) or _request(owner, now), workflow=workflow)
+    if not request.is_active:
+        return drains.begin(request, now)
+    return drains.review(each.name, request, jobs, now, others_wait=others_wait)
+
+
+def is_empty(each: Candidate, jobs: Sequence[JobState]) -> bool:
+    if not each.is_in_use:
+        return True
+    request = each.host.drain_of(owner_of(each.ownership.profile_pool))
+    if request is None or not request.is_active:
+        return False
+    return not drains.obstacles(each.host, request, jobs, system_tasks=False)
+
+
+def why_not_yet(each: Candidate, jobs: Sequence[JobState]) -> str:
+    """Why an empty host cannot be asked to apply the profile at this moment."""
+    if each.host.state != "healthy":
+        return "it is not answering"
+    if any(request.phase == "handed_over" for request in each.host.drains):
+        return "it is in maintenance"
+    pool = each.ownership.profile_pool
+    for job in jobs:
+        belongs = job.spec.placement.whole_fleet or job.pools[job.job.entitlement] == pool
+        placed = (p for p in job.placements.values() if p.host == each.name and p.shape)
+        runs_for_another_pool = not belongs and any(not p.tenant for p in placed)
+        if runs_for_another_pool or any(cleanup.host == each.name for cleanup in job.cleanups):
+            return "its earlier tasks are being cleaned up"
+    return ""
+
+
+def request(each: Candidate, now: float, *, kernel_args: bool) -> tuple[Setup, Ownership]:
+    """A request that is still right is sent again as it was."""
+    setup, target = each.setup, each.target
+    wanted = ("asked", target.profile, target.version, each.needs_clearing)
+    if (setup.state, setup.profile, setup.version, setup.clear) == wanted:
+        return setup, each.ownership
+    reboots = setup.has_kernel_args or kernel_args
+    setup = Setup(
+        each.name,
+        generation_after(setup.generation, now),
+        target.profile,
+        target.version,
+        each.needs_clearing,
+        "asked",
+        has_kernel_args=reboots,
+        quiet_until=now + _REBOOT_TIMEOUT if reboots else 0,
+        private=setup.private,
+    )
+    unused = each.ownership.pool is None
+    return setup, replace(each.ownership, profile_version=UNVERIFIED, ready=unused)
+
+
+def after_reply(setup: Setup, outcome: ProfileOutcome) -> Setup:
+    # PostgreSQL's text cannot hold every character that an agent may send.
+    detail = "".join(filter(str.isprintable, " ".join(outcome.detail.split())))
+    if outcome.state == "working":
+        return replace(setup, detail=detail, silences=0)
+    return replace(
+        setup, state=outcome.state, detail=detail, private=outcome.private, quiet_until=0
+    )
+
+
+def after_silence(setup: Setup, host: Host, why: str) -> Setup:
+    """A host that is down or cut off is left to the health check."""
+    if host.silent:
+        return setup
+    return replace(setup, detail=f"its agent {why}", silences=setup.silences + 1)
+
+
+def after_success(each: Candidate) -> Ownership:
+    setup = each.setup
+    ownership = replace(each.ownership, profile=setup.profile, profile_version=setup.version)
+    if setup.clear:
+        ownership.last_user = None
+    return (
+        made_ready(each.target, ownership)
+        if replace(each, ownership=ownership).is_set_up
+        else ownership
+    )
+
+
+def made_ready(target: PoolProfile, ownership: Ownership) -> Ownership:
+    user = ownership.last_user if ownership.ready else ownership.pool
+    return replace(
+        ownership,
+        profile=target.profile,
+        profile_version=target.version,
+        ready=True,
+        last_user=user,
+    )
+
+
+def after_failure(each: Candidate) -> Ownership:
+    """The host has gone back to its earlier values, so the tasks that were stopped start again."""
+    ownership = each.ownership
+    request = each.host.drain_of(owner_of(ownership.profile_pool))
+    was_drained = request is not None and request.is_active and each.host.tenants > 0
+    return replace(
+        ownership, ready=ownership.ready or (was_drained and ownership.last_user == ownership.pool)
+    )
 
 
 def halts(failed: int, verified: int) -> bool:
@@ -87,66 +305,17 @@ def halts(failed: int, verified: int) -> bool:
     return failed >= FAILURES_THAT_HALT and failed * 4 >= verified
 
 
-def may_set_aside(aside: int, hosts: int) -> bool:
-    """About a third of the fleet at most, whatever fails."""
-    return aside < (hosts + 1) // 3
+def why_halted(profile: str | None, failures: Mapping[str, str], one_halted: bool) -> str:
+    if len(failures) < FAILURES_THAT_HALT or not one_halted:
+        return ""
+    host = next(reversed(list(failures)))
+    return (
+        f"profile {profile} is halted after failing on {len(failures)} hosts ({host}: "
+        f"{failures[host]}). Correct it, or run `tw profile retry {profile}`"
+    )
 
 
-def next_steps(
-    candidates: Iterable[Candidate], *, batch: int, halted: bool, keep: float, now: float
-) -> Steps:
-    """`keep`: how long an unused host keeps the profile that it has."""
-    steps, unhurried, stalled, under_way = Steps(), [], [], 0
-    for host in candidates:
-        if host.gone or host.lost:
-            steps.end_hold += [host.name] if host.hold else []
-        elif host.matches and (host.ready or not host.needs_clearing):
-            steps.make_ready += [] if host.ready else [host.name]
-            steps.end_hold += [host.name] if host.hold else []
-        elif host.failed or (halted and not host.asked):
-            _give_up(steps, host)
-        elif host.hold == "closed":
-            steps.end_hold.append(host.name)
-            steps.look_within(0)
-        elif host.is_stalled(now):
-            stalled.append(host)
-            steps.look_within(_POLL)
-        elif host.asked or not host.ready or host.hold:
-            under_way += bool(host.hold) or not host.tenants
-            _carry_on(steps, host)
-        elif host.unused_since is not None and host.unused_since + keep > now:
-            steps.look_within(host.unused_since + keep - now)
-        else:
-            steps.look_within(_POLL)
-            is_free = host.healthy and not host.held_by_others and not host.is_resting(now)
-            unhurried += [host] if is_free else []
-    steps.pass_over = [host.name for host in stalled if host.keeps_down or unhurried]
-    # Empty hosts first: they try the profile at no cost, and then take the tasks that move.
-    unhurried.sort(key=lambda host: (host.tenants, host.name))
-    for host in unhurried[: max(0, batch - under_way)]:
-        if host.tenants:
-            steps.drain.append(host.name)
-        else:
-            _carry_on(steps, host)
-    return steps
-
-
-def _give_up(steps: Steps, host: Candidate) -> None:
-    awaited = not host.ready and host.tenants > 0
-    if host.hold and not (awaited and host.hold == "closed"):
-        steps.end_hold.append(host.name)
-    if awaited and host.hold != "closed":
-        steps.turn_away.append(host.name)
-    # An operator may forgive a failure by ending its hold.
-    steps.look_within(_POLL)
-
-
-def _carry_on(steps: Steps, host: Candidate) -> None:
-    steps.look_within(_POLL)
-    in_use = host.ready and host.tenants > 0 and not host.emptied
-    if in_use or not host.healthy or host.handed_over:
-        return
-    if host.tearing_down:
-        steps.look_within(_TEARDOWN_POLL)
-    else:
-        steps.switch.append(host.name)
+def may_quarantine(profile: str | None, earlier: Failures, quarantined: int, hosts: int) -> bool:
+    """At most about a third of the fleet is quarantined, whatever fails."""
+    # A host that cannot even restore its own settings is of no use to anyone.
+    return profile is None or (not earlier.halted and quarantined < (hosts + 1) // 3)

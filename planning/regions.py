@@ -1,18 +1,24 @@
-"""A global rollout's next step.
+"""What follows for a global rollout from its regions' answers.
 
 One region changes at a time: roll out, bake, then the next. After a failure no further region is
 touched, and with `auto_revert` those that were are taken back, the latest first.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, Literal, ParamSpec
 
 from ..schemas.job import JobSpec, Region
-from ..schemas.messages.regions import Journey, Leg, Sighting
+from ..schemas.messages.regions import GlobalProgress, RegionStatus, Stage
 from ..schemas.units import format_duration
 
 # In a large job something always crashes: a bake forgives one task in this many.
 _TASKS_PER_FAULT = 100
 _QUICKEST, _SLOWEST = 0.5, 10.0
+
+
+Phase = Literal["pending", "rolling", "baking", "to_revert", "reverting"]
+Arguments = ParamSpec("Arguments")
 
 
 def regional_spec(spec: JobSpec, region: Region) -> dict[str, Any]:
@@ -21,148 +27,182 @@ def regional_spec(spec: JobSpec, region: Region) -> dict[str, Any]:
     return document if region.count is None else document | {"count": region.count}
 
 
-def set_out(spec: JobSpec, *, proven: bool) -> Journey:
-    legs = [
-        Leg(region=each.name, count=regional_spec(spec, each)["count"], bake=each.bake)
+def new_progress(spec: JobSpec, *, proven: bool) -> GlobalProgress:
+    stages = [
+        Stage(region=each.name, count=regional_spec(spec, each)["count"], bake=each.bake)
         for each in spec.regions
     ]
-    return Journey(regions=legs, auto_revert=spec.update.auto_revert, proven=proven)
+    return GlobalProgress(regions=stages, auto_revert=spec.update.auto_revert, proven=proven)
 
 
-def current_leg(journey: Journey) -> Leg | None:
-    if journey.state == "running":
-        return next((leg for leg in journey.regions if leg.state != "done"), None)
-    if journey.state == "reverting":
-        return next((leg for leg in reversed(journey.regions) if _needs_revert(leg)), None)
+def current_stage(progress: GlobalProgress) -> Stage | None:
+    if progress.state == "running":
+        return next((stage for stage in progress.regions if stage.state != "done"), None)
+    if progress.state == "reverting":
+        return next(iter(to_revert(progress)), None)
     return None
 
 
-def _needs_revert(leg: Leg) -> bool:
-    return leg.state == "reverting" or leg.previous is not None
+def to_revert(progress: GlobalProgress) -> list[Stage]:
+    stages = reversed(progress.regions) if progress.state == "reverting" else ()
+    return [stage for stage in stages if stage.state == "reverting" or stage.previous is not None]
 
 
-def wants_revert_order(journey: Journey, leg: Leg) -> bool:
-    return journey.state == "reverting" and leg.state != "reverting"
+def is_in_phase(progress: GlobalProgress, region: str, phase: Phase) -> bool:
+    """Whether it is this region's turn, and this is what it has to do next."""
+    stage = current_stage(progress)
+    if stage is None or stage.region != region:
+        return False
+    must_revert = progress.state == "reverting" and stage.state != "reverting"
+    return phase == ("to_revert" if must_revert else stage.state)
 
 
-def on_sighting(journey: Journey, leg: Leg, seen: Sighting, now: float) -> None:
-    leg.healthy, leg.count = seen.healthy, seen.count
-    if journey.state == "reverting":
-        _follow_revert(leg, seen)
+def _transition(
+    change: Callable[Concatenate[GlobalProgress, Stage, Arguments], None],
+) -> Callable[Concatenate[GlobalProgress, Arguments], GlobalProgress]:
+    """The function changes a copy, and is also given the stage whose turn it is."""
+
+    @wraps(change)
+    def run(
+        before: GlobalProgress, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> GlobalProgress:
+        progress = before.model_copy(deep=True)
+        if stage := current_stage(progress):
+            change(progress, stage, *args, **kwargs)
+        if progress.is_open and current_stage(progress) is None:
+            progress.state = "succeeded" if progress.state == "running" else "failed"
+        return progress
+
+    return run
+
+
+@_transition
+def after_refusal(progress: GlobalProgress, stage: Stage, now: float, why: str) -> None:
+    if progress.state == "reverting":
+        stage.state, stage.previous, stage.reason = "failed", None, f"its revert was refused: {why}"
     else:
-        _follow_rollout(journey, leg, seen, now)
-    _conclude(journey)
+        _fail(progress, stage, why)
 
 
-def on_refusal(journey: Journey, leg: Leg, why: str) -> None:
-    if journey.state == "reverting":
-        leg.state, leg.previous, leg.reason = "failed", None, f"its revert was refused: {why}"
-    else:
-        _fail(journey, leg, why)
-    _conclude(journey)
+@_transition
+def after_silence(progress: GlobalProgress, stage: Stage, now: float, why: str) -> None:
+    """A region that does not answer has not failed: it may be doing fine."""
+    stage.reason = f"waits for the region to answer: {why}"
 
 
-def on_silence(leg: Leg, why: str) -> None:
-    """Silence is not failure: the region may be doing fine."""
-    leg.reason = f"waits for the region to answer: {why}"
+@_transition
+def call_off(progress: GlobalProgress, stage: Stage, why: str) -> None:
+    _call_off(progress, why)
 
 
-def call_off(journey: Journey, why: str) -> None:
+def _call_off(progress: GlobalProgress, why: str) -> None:
     """Touches no region again. One that is rolling finishes by itself."""
-    journey.state, journey.reason = "failed", why
-    for leg in journey.regions:
-        if leg.state == "pending":
-            leg.state, leg.reason = "skipped", ""
-        elif leg.state in ("rolling", "baking", "reverting"):
-            leg.reason = "no longer followed"
+    progress.state, progress.reason = "failed", why
+    for stage in progress.regions:
+        if stage.state == "pending":
+            stage.state, stage.reason = "skipped", ""
+        elif stage.state in ("rolling", "baking", "reverting"):
+            stage.reason = "no longer followed"
 
 
-def _follow_rollout(journey: Journey, leg: Leg, seen: Sighting, now: float) -> None:
-    if leg.state == "pending":
-        leg.state, leg.revision, leg.rollout = "rolling", seen.revision, seen.rollout
-        leg.previous = seen.previous
-        if journey.proven and not seen.changed and seen.rollout is None:
-            leg.state, leg.reason = "done", seen.reason or "unchanged"
-            return
-    leg.reason = seen.reason
+@_transition
+def after_submission(
+    progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float
+) -> None:
+    stage.state, stage.revision, stage.rollout = "rolling", seen.revision, seen.rollout
+    stage.previous, stage.healthy, stage.count = seen.previous, seen.healthy, seen.count
+    stage.reason = seen.reason
+    if progress.proven and not seen.changed and seen.rollout is None:
+        stage.state, stage.reason = "done", seen.reason or "unchanged"
+
+
+@_transition
+def follow_rollout(progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float) -> None:
+    if _is_rolled_out(progress, stage, seen):
+        stage.state, stage.bake_ends, stage.restarts_seen = (
+            "baking",
+            now + stage.bake,
+            seen.restarts,
+        )
+
+
+def _is_rolled_out(progress: GlobalProgress, stage: Stage, seen: RegionStatus) -> bool:
+    stage.healthy, stage.count, stage.reason = seen.healthy, seen.count, seen.reason
     if seen.state in ("reverted", "displaced"):
-        leg.previous = None
+        stage.previous = None
     if seen.state in ("failed", "reverted", "displaced"):
-        _fail(journey, leg, seen.reason)
-    elif seen.state == "rolled_out":
-        _bake(journey, leg, seen, now)
+        _fail(progress, stage, seen.reason)
+    return seen.state == "rolled_out"
 
 
-def _bake(journey: Journey, leg: Leg, seen: Sighting, now: float) -> None:
-    if leg.bake_ends is None:
-        leg.state, leg.bake_ends, leg.restarts_seen = "baking", now + leg.bake, seen.restarts
-    # Counted by the region, so a crash between two looks is not missed.
-    leg.crashes += max(0, seen.restarts - leg.restarts_seen)
-    leg.restarts_seen = seen.restarts
+@_transition
+def follow_bake(progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float) -> None:
+    if not _is_rolled_out(progress, stage, seen):
+        return
+    # Counted by the region, so a crash between two checks is not missed.
+    stage.crashes += max(0, seen.restarts - stage.restarts_seen)
+    stage.restarts_seen = seen.restarts
     forgiven = seen.count // _TASKS_PER_FAULT
-    if leg.bake and leg.crashes > forgiven:
-        _fail(journey, leg, f"its tasks crashed {leg.crashes} time(s) during the bake")
-    elif leg.bake and seen.unwell > forgiven:
-        _fail(journey, leg, f"{seen.unwell} task(s) became unhealthy during the bake")
-    elif now < leg.bake_ends:
-        leg.reason = f"must stay healthy for {format_duration(leg.bake)}"
-    elif leg.bake and seen.missing > forgiven:
-        leg.reason = f"the bake ends once {seen.missing} task(s) are back"
+    if stage.bake and stage.crashes > forgiven:
+        _fail(progress, stage, f"its tasks crashed {stage.crashes} time(s) during the bake")
+    elif stage.bake and seen.unwell > forgiven:
+        _fail(progress, stage, f"{seen.unwell} task(s) became unhealthy during the bake")
+    elif now < (stage.bake_ends or 0):
+        stage.reason = f"must stay healthy for {format_duration(stage.bake)}"
+    elif stage.bake and seen.missing > forgiven:
+        stage.reason = f"the bake ends once {seen.missing} task(s) are back"
     else:
-        leg.state, leg.reason = "done", ""
+        stage.state, stage.reason = "done", ""
 
 
-def _follow_revert(leg: Leg, seen: Sighting) -> None:
-    if leg.state != "reverting":
-        leg.state, leg.revision, leg.rollout = "reverting", seen.revision, seen.rollout
+@_transition
+def follow_revert(progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float) -> None:
+    stage.healthy, stage.count = seen.healthy, seen.count
+    if stage.state != "reverting":
+        stage.state, stage.revision, stage.rollout = "reverting", seen.revision, seen.rollout
     if seen.state == "rolling":
-        leg.reason = seen.reason
+        stage.reason = seen.reason
         return
     if seen.state == "rolled_out":
-        leg.state, leg.reason = "reverted", f"back at revision {leg.previous}"
+        stage.state, stage.reason = "reverted", f"back at revision {stage.previous}"
     else:
-        leg.state, leg.reason = "failed", f"its revert did not finish: {seen.reason}"
-    leg.previous = None
+        stage.state, stage.reason = "failed", f"its revert did not finish: {seen.reason}"
+    stage.previous = None
 
 
-def _fail(journey: Journey, leg: Leg, why: str) -> None:
-    leg.state, leg.reason = "failed", why
-    call_off(journey, f"{leg.region}: {why}")
-    if journey.auto_revert:
-        journey.state = "reverting"
-        for each in journey.regions:
+def _fail(progress: GlobalProgress, stage: Stage, why: str) -> None:
+    stage.state, stage.reason = "failed", why
+    _call_off(progress, f"{stage.region}: {why}")
+    if progress.auto_revert:
+        progress.state = "reverting"
+        for each in progress.regions:
             if each.state == "done" and each.previous is None:
                 each.reason = "has no earlier revision to go back to"
 
 
-def _conclude(journey: Journey) -> None:
-    if journey.is_open and current_leg(journey) is None:
-        journey.state = "succeeded" if journey.state == "running" else "failed"
-
-
-def pause(journey: Journey, age: float, now: float) -> float | None:
-    """Until the next look."""
-    leg = current_leg(journey)
-    if leg is None:
+def pause(progress: GlobalProgress, age: float, now: float) -> float | None:
+    """Until the region is asked again."""
+    stage = current_stage(progress)
+    if stage is None:
         return None
     usual = min(max(age / 30, _QUICKEST), _SLOWEST)
-    remaining = (leg.bake_ends or 0) - now
-    return min(usual, remaining) if leg.state == "baking" and remaining > 0 else usual
+    remaining = (stage.bake_ends or 0) - now
+    return min(usual, remaining) if stage.state == "baking" and remaining > 0 else usual
 
 
-def summary(journey: Journey) -> str:
+def summary(progress: GlobalProgress) -> str:
     def named(state: str) -> str:
-        return ", ".join(leg.region for leg in journey.regions if leg.state == state)
+        return ", ".join(stage.region for stage in progress.regions if stage.state == state)
 
-    if journey.state == "succeeded":
+    if progress.state == "succeeded":
         return f"rolled out in {named('done')}"
-    parts = [f"{'superseded' if journey.state == 'superseded' else 'failed'}: {journey.reason}"]
-    if journey.state == "running":
+    parts = [f"{'superseded' if progress.state == 'superseded' else 'failed'}: {progress.reason}"]
+    if progress.state == "running":
         parts = []
-    if leg := current_leg(journey):
-        doing = "reverting" if journey.state == "reverting" else leg.state
-        place = f"{leg.region} ({journey.regions.index(leg) + 1} of {len(journey.regions)})"
-        parts += [f"{place}: {doing}, {leg.healthy}/{leg.count} healthy", leg.reason]
+    if stage := current_stage(progress):
+        doing = "reverting" if progress.state == "reverting" else stage.state
+        place = f"{stage.region} ({progress.regions.index(stage) + 1} of {len(progress.regions)})"
+        parts += [f"{place}: {doing}, {stage.healthy}/{stage.count} healthy", stage.reason]
     else:
         for state, words in (("reverted", "reverted"), ("done", "stays in"), ("skipped", "spared")):
             parts.append(named(state) and f"{words} {named(state)}")

@@ -1,10 +1,32 @@
-"""Temporal's task queues and workflow ids."""
+"""Temporal's task queues, workflow ids and signal."""
 
 MAIN_QUEUE = "opentwine"
+
 # The workflow header in which the gateway and the API stamp the id of the caller's token.
 CALLER_HEADER = "opentwine-caller"
-# The one signal that every workflow takes. It means only "look again".
-LOOK_SIGNAL = "look"
+
+# The one signal that every workflow takes. It means that something has changed in the database.
+CHANGED_SIGNAL = "look"
+
+# The kinds of workflow that the outbox signals. A workflow's id is `KIND/KEY`, but for a rollout,
+# whose id is chosen by whoever starts it.
+JOB = "job"
+ROLLOUT = "rollout"
+GLOBAL_ROLLOUT = "global-rollout"
+MAINTENANCE = "maintenance"
+MAINTAIN_HOST = "maintain-host"
+PROFILE_ROLLOUT = "profile"
+PROFILE_SWITCH = "profile-switch"
+OFFER_HOSTS = "handoff"
+ELASTIC_HANDOFF = "elastic-handoff"
+HOST_SWAP = "swap"
+SHARD_MIGRATION = "shard-migration"
+
+# PostgreSQL notifies this channel with the name of a job whose endpoints have changed.
+ENDPOINTS_CHANNEL = "opentwine_endpoints"
+
+# Stands for the hosts that nobody owns. No entitlement can have this name.
+FREE_POOL = "free_pool"
 
 
 def shard_queue(shard: str) -> str:

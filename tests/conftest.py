@@ -114,7 +114,7 @@ def database_url(new_database):
 @pytest.fixture
 def database(database_url):
     """A `Database` of this test's own, freshly migrated."""
-    from opentwine.store.db.database import Database
+    from opentwine.store.db import Database
 
     with contextlib.closing(Database(database_url)) as opened:
         yield opened

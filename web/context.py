@@ -11,7 +11,7 @@ from temporalio.client import Client
 from ..schemas.access import Caller
 from ..schemas.errors import Unauthenticated
 from ..schemas.settings import Settings
-from ..store.db.database import Database
+from ..store.db import Database
 from ..store.db.notifications import Notifications
 from ..store.directory import tokens
 

@@ -4,7 +4,8 @@ import time
 from collections.abc import Mapping
 
 from ..schemas.messages.agent_api import Endpoints
-from ..store.shard.discovery import ENDPOINTS_CHANNEL, endpoints_of
+from ..schemas.names import ENDPOINTS_CHANNEL
+from ..store.shard.discovery import endpoints_of
 from .context import Services
 
 

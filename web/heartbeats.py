@@ -7,11 +7,11 @@ answered at once, and written with the next periodic batch.
 import asyncio
 import time
 
+from ..activities import heartbeats
 from ..schemas.errors import Conflict, Unavailable
 from ..schemas.messages.agent_api import Heartbeat, HeartbeatReply
 from ..store.broker import health
-from ..store.fleet import heartbeats
-from ..store.recovery import pause, strays
+from ..store.shard import restore, strays
 from .context import Services
 
 _BATCH = 2000
@@ -93,7 +93,7 @@ class HeartbeatBatcher:
         try:
             for start in range(0, len(beats), _BATCH):
                 batch = beats[start : start + _BATCH]
-                for doubted in await self._services.run(heartbeats.record_beats, batch):
+                for doubted in await self._services.run(health.record_beats, batch):
                     self._heard.pop(doubted, None)
         except Unavailable:
             self._quiet = waiting | self._quiet
@@ -102,7 +102,7 @@ class HeartbeatBatcher:
 
     async def check_on_hosts(self) -> None:
         run, settings = self._services.run, self._settings
-        await run(pause.review)
+        await run(restore.review)
         await run(strays.forget_fenced)
         if self.is_behind:
             return

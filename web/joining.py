@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header
 
 from ..schemas.messages.agent_api import JOIN_PATH, Join, Joined
-from ..store.directory import first_tokens
+from ..store.broker import first_tokens
 from .context import ServicesDep
 
 router = APIRouter(include_in_schema=False)

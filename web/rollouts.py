@@ -12,12 +12,15 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
+from ..activities import job_commands
 from ..formats.documents import parse_job
 from ..schemas import names
 from ..schemas.access import Caller
 from ..schemas.errors import BadInput, Refusal, Unavailable
+from ..schemas.job import JobSpec
 from ..schemas.messages.rollout import SUBMITTED_CHANNEL, WORKFLOW, RolloutInput, Submission
-from ..store import submissions
+from ..store.db import Transaction
+from ..store.shard import jobs
 from .context import Services
 
 _PATIENCE = 30.0
@@ -28,7 +31,7 @@ async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) 
     spec = parse_job(wish.spec) if wish.spec is not None else None
     if spec is None and wish.revert is None:
         raise BadInput("a rollout needs a spec or a revert")
-    job, entitlement = await services.run(submissions.precheck, caller, spec, wish)
+    job, entitlement = await services.run(_precheck, caller, spec, wish)
     workflow_id = f"{names.rollout_prefix(entitlement)}{job}/{uuid.uuid4().hex[:12]}"
     with services.notifications.watch(SUBMITTED_CHANNEL, [workflow_id]) as watch:
         try:
@@ -38,13 +41,26 @@ async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) 
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline:
             notified = await watch.wait(1)
-            if submission := await services.run(submissions.submitted_by, workflow_id):
+            if submission := await services.run(jobs.submitted_by, workflow_id):
                 return submission
             if not notified:
                 await _raise_if_refused(services, workflow_id)
     raise Unavailable(
         f"no scheduler has started {workflow_id} yet. It will run once a scheduler is up"
     )
+
+
+def _precheck(
+    tx: Transaction, caller: Caller, spec: JobSpec | None, request: RolloutInput
+) -> tuple[str, str]:
+    """Refuses early what the workflow would refuse. Returns the job's name and entitlement."""
+    if spec:
+        job_commands.check_apply(tx, caller, spec)
+        return spec.name, spec.entitlement
+    assert request.revert is not None
+    job = jobs.require_job(tx, caller, request.revert.job)
+    caller.require_manager(job.entitlement)
+    return job.name, job.entitlement
 
 
 async def _start(services: Services, caller: Caller, workflow_id: str, wish: RolloutInput) -> None:

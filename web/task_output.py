@@ -8,7 +8,7 @@ from ..schemas.access import Caller
 from ..schemas.errors import BadInput, NotFound, Refusal, Unavailable
 from ..schemas.messages.relay import Ask, ReadLogs, Stream
 from ..schemas.views.output import Output
-from ..store.db.database import Transaction
+from ..store.db import Transaction
 from ..store.directory import tokens
 from ..store.views.attempts import LogSources, Target, log_sources
 from .context import Services

@@ -1,4 +1,4 @@
-"""Delivers wakes from PostgreSQL to workflows. See `store/wakes.py`."""
+"""Turns the outbox's entries into signals. See `store/db/outbox.py`."""
 
 import asyncio
 import logging
@@ -12,18 +12,17 @@ from ..activities.shards import end_on_other_shard, find_on_other_shard
 from ..schemas import names
 from ..schemas.messages import rollout
 from ..schemas.messages.job_control import JobControlInput
-from ..store.db import outbox
-from ..store.db.database import WAKE_CHANNEL, Database
+from ..store.db import Database, outbox
 from ..store.db.notifications import Notifications
+from ..store.db.transaction import OUTBOX_CHANNEL
 from ..store.directory import shards
-from ..workflows.registry import WOKEN_BY_KIND
+from ..workflows.calls import WORKFLOW_TASK_TIMEOUT
+from ..workflows.registry import BY_KIND
 
 log = logging.getLogger(__name__)
 
 _CALL = timedelta(seconds=5)
 _RETRY = 1.0
-# A dead scheduler holds up a workflow task that it had taken for this long.
-_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=6)
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,14 @@ class _Target:
 
 
 def _target(due: outbox.Due) -> _Target:
-    if due.kind == "job":
+    if due.kind == names.JOB:
         shard = due.shard or ""
         given = JobControlInput(job=due.key, shard=shard, shard_epoch=due.shard_epoch or 0)
         return _Target("JobControl", f"job/{due.key}", names.shard_queue(shard), given)
-    if due.kind == "rollout":
+    if due.kind == names.ROLLOUT:
         resume = {"resume": int(due.key)}
         return _Target(rollout.WORKFLOW, due.workflow_id or "none", names.MAIN_QUEUE, resume)
-    return _Target(WOKEN_BY_KIND[due.kind], f"{due.kind}/{due.key}", names.MAIN_QUEUE, due.key)
+    return _Target(BY_KIND[due.kind].__name__, f"{due.kind}/{due.key}", names.MAIN_QUEUE, due.key)
 
 
 class Dispatcher:
@@ -54,7 +53,7 @@ class Dispatcher:
         self._fleet_seen = 0
 
     async def deliver(self) -> None:
-        with self._notifications.watch(WAKE_CHANNEL, [""]) as watch:
+        with self._notifications.watch(OUTBOX_CHANNEL, [""]) as watch:
             while True:
                 due = await self._database.call(outbox.claim_due, self._shard)
                 await asyncio.gather(*map(self._deliver, due))
@@ -66,10 +65,10 @@ class Dispatcher:
         try:
             if due.over:
                 handle = self._temporal.get_workflow_handle(target.id)
-                await handle.signal(names.LOOK_SIGNAL, rpc_timeout=_CALL)
+                await handle.signal(names.CHANGED_SIGNAL, rpc_timeout=_CALL)
                 await self._database.call(outbox.drop, due.kind, due.key)
                 return
-            if due.kind == "job" and due.unanswered:
+            if due.kind == names.JOB and due.unanswered:
                 # Its workflow may be left on the queue of a shard that has died.
                 misplaced = await find_on_other_shard(self._temporal, due.key, self._shard)
                 if misplaced:
@@ -79,19 +78,19 @@ class Dispatcher:
                 target.argument,
                 id=target.id,
                 task_queue=target.queue,
-                task_timeout=_WORKFLOW_TASK_TIMEOUT,
-                start_signal=names.LOOK_SIGNAL,
+                task_timeout=WORKFLOW_TASK_TIMEOUT,
+                start_signal=names.CHANGED_SIGNAL,
                 rpc_timeout=_CALL,
             )
         except RPCError as error:
             if due.over and error.status == RPCStatusCode.NOT_FOUND:
                 await self._database.call(outbox.drop, due.kind, due.key)
                 return
-            log.warning("cannot wake %s: %s", target.id, error.message)
+            log.warning("cannot signal %s: %s", target.id, error.message)
             await self._database.call(outbox.release_claim, due.kind, due.key, _RETRY)
 
-    async def wake_starved(self) -> None:
-        """Jobs that wait for room look again whenever any host has changed."""
+    async def signal_starved(self) -> None:
+        """Jobs that wait for room try again whenever any host has changed."""
         changed_at = await self._database.call(shards.fleet_changed_at)
-        if changed_at != self._fleet_seen and not await self._database.call(outbox.wake_starved):
+        if changed_at != self._fleet_seen and not await self._database.call(outbox.signal_starved):
             self._fleet_seen = changed_at

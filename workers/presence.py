@@ -5,7 +5,7 @@ import uuid
 
 from temporalio.runtime import MetricBuffer
 
-from ..store.db.database import Database
+from ..store.db import Database
 from ..store.directory import shards
 
 # Room for every measurement that Temporal's library takes between two check-ins.

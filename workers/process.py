@@ -18,8 +18,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ..schemas.errors import BadInput, Conflict, Refusal, Unavailable
 from ..schemas.settings import Settings
-from ..store.db import migrate
-from ..store.db.database import Database
+from ..store.db import Database, migrate
 from .logs import configure_logs, temporal_runtime
 from .settings import read_settings
 

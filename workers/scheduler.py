@@ -17,11 +17,11 @@ from ..schemas.errors import BadInput
 from ..schemas.settings import Settings
 from ..schemas.units import check_name
 from ..store.broker import relay
-from ..store.db.database import WAKE_CHANNEL
 from ..store.db.notifications import Notifications
-from ..store.elastic import autoscaling
-from ..workflows.callers import CallerInterceptor
-from ..workflows.registry import MAIN_WORKFLOWS, SHARD_WORKFLOWS
+from ..store.db.transaction import OUTBOX_CHANNEL
+from ..store.shard import autoscaling
+from ..workflows import release_0_1
+from ..workflows.registry import INTERCEPTORS, MAIN_WORKFLOWS, SHARD_WORKFLOWS
 from . import process
 from .dispatcher import Dispatcher
 from .presence import Presence
@@ -45,7 +45,7 @@ def _worker(temporal: Client, queue: str, workflows: list[type], activities: lis
         workflows=workflows,
         activities=activities,
         workflow_runner=workflow_runner(),
-        interceptors=[CallerInterceptor()],
+        interceptors=INTERCEPTORS,
         # How long a dead process keeps its workflows from the others.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
         max_heartbeat_throttle_interval=timedelta(seconds=1),
@@ -57,10 +57,15 @@ async def serve(shard: str, settings: Settings) -> None:
     presence = Presence(database, shard)
     temporal = await process.connect_temporal(settings, measurements=presence.measurements)
     await process.require_namespace(temporal, settings)
-    notifications = Notifications(database, [WAKE_CHANNEL, relay.ANSWER_CHANNEL])
+    notifications = Notifications(database, [OUTBOX_CHANNEL, relay.ANSWER_CHANNEL])
     control = Control(settings, database, temporal, notifications)
     dispatcher = Dispatcher(database, temporal, notifications, shard)
-    main_worker = _worker(temporal, names.MAIN_QUEUE, MAIN_WORKFLOWS, main_activities(control))
+    main_worker = _worker(
+        temporal,
+        names.MAIN_QUEUE,
+        MAIN_WORKFLOWS,
+        main_activities(control) + release_0_1.activities(),
+    )
     shard_worker = _worker(
         temporal, names.shard_queue(shard), SHARD_WORKFLOWS, shard_activities(control)
     )
@@ -71,8 +76,8 @@ async def serve(shard: str, settings: Settings) -> None:
         main_worker.run(),
         shard_worker.run(),
         notifications.run(),
-        process.repeat("deliver wakes", 0.5, dispatcher.deliver),
-        process.repeat("wake waiting jobs", 1, dispatcher.wake_starved),
+        process.repeat("deliver signals", 0.5, dispatcher.deliver),
+        process.repeat("signal waiting jobs", 1, dispatcher.signal_starved),
         process.repeat("check in", 3, presence.check_in),
         process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
         process.repeat("forget old demand", 900, partial(database.call, autoscaling.forget_old)),

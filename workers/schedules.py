@@ -15,8 +15,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..schemas import cron, names
 from ..schemas.errors import Unavailable
 from ..schemas.settings import Settings
-from ..store.db.database import Database
-from ..store.elastic import schedules
+from ..store.db import Database
+from ..store.shard import schedules
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from pydantic.warnings import UnsupportedFieldAttributeWarning
 from ..schemas.addresses import is_loopback
 from ..schemas.errors import BadInput, Conflict
 from ..schemas.messages.rollout import SUBMITTED_CHANNEL
+from ..schemas.names import ENDPOINTS_CHANNEL
 from ..schemas.settings import Settings
 from ..store.broker import relay
 from ..store.db import retention
 from ..store.db.notifications import Notifications
 from ..store.directory.tokens import REVOKED_CHANNEL
-from ..store.shard.discovery import ENDPOINTS_CHANNEL
 from ..store.shard.job_state import JOB_CHANNEL
 from ..store.views.job_owner import owned_since
 from ..web.app import make_app

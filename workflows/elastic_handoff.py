@@ -1,33 +1,55 @@
-"""`ElasticHandoff`: offers a pool's idle hosts, and sees recalled ones home.
-
-A handoff is a chain of transactions, each of which leaves the host with one user at most:
-offered, lent (the allocator), set up (`HostProfileSwitch`), recalled, emptied (the gate), returned.
-"""
+"""Lends idle hosts to other entitlements, and takes them back by a deadline."""
 
 from temporalio import workflow
 
-from ..schemas.messages.pool_steps import REVIEW_LOANS, HandoffResult
-from ..schemas.names import LOOK_SIGNAL
-from . import steps
+from ..activities.lending import (
+    borrower_has_left,
+    evict_borrower,
+    offer_idle_hosts,
+    recalled_or_given_back,
+    return_to_owner,
+    switch_back,
+    switched_to_borrower,
+)
+from ..schemas import names
+from .procedure import Procedure
 
 
-@workflow.defn(name="ElasticHandoff")
-class ElasticHandoff:
-    def __init__(self) -> None:
-        self._woken = False
+@workflow.defn
+class OfferHosts(Procedure):
+    """Keeps a lender's idle hosts on offer. The allocator lends one when a borrower needs room."""
 
-    @workflow.signal(name=LOOK_SIGNAL)
-    def look(self) -> None:
-        self._woken = True
+    kind = names.OFFER_HOSTS
+
+    @workflow.init
+    def __init__(self, pool: str) -> None:
+        super().__init__(pool)
 
     @workflow.run
     async def run(self, pool: str) -> None:
-        while True:
-            self._woken = False
-            result = await steps.control(REVIEW_LOANS, HandoffResult, pool)
-            if result.again is not None:
-                await steps.wait(lambda: self._woken, result.again)
-            elif not self._woken:
-                return
-            if steps.history_is_long(result.history_limit):
-                workflow.continue_as_new(pool)
+        await self.until(offer_idle_hosts)
+
+
+@workflow.defn
+class ElasticHandoff(Procedure):
+    """Follows a batch of hosts that were lent together.
+
+    A host that the borrower gives back by itself leaves the batch. Hosts that are recalled before
+    the rest go on in a workflow of their own. If the borrower does not leave, the recall's deadline
+    has its tasks killed.
+    """
+
+    kind = names.ELASTIC_HANDOFF
+
+    @workflow.init
+    def __init__(self, batch: str) -> None:
+        super().__init__(batch)
+
+    @workflow.run
+    async def run(self, batch: str) -> None:
+        await self.until(switched_to_borrower)
+        await self.until(recalled_or_given_back)
+        await self.step(evict_borrower)
+        while hosts := await self.until(borrower_has_left):
+            await self.step(switch_back, hosts)
+            await self.step(return_to_owner, hosts)

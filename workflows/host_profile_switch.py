@@ -1,63 +1,82 @@
-"""`HostProfileSwitch`: gives a pool's hosts its profile. It runs only while some host lacks it."""
-
-import asyncio
+"""Gives hosts their pool's profile: when they join it, and when the profile changes."""
 
 from temporalio import workflow
 
-from ..schemas.messages import pool_steps as p
+from ..activities.profiles import (
+    choose_hosts,
+    hosts_are_drained,
+    mark_ready,
+    note_progress,
+    quarantine,
+    request_profile,
+)
+from ..schemas import names
 from ..schemas.messages.host_steps import APPLY_PROFILE, ProfileOutcome
-from ..schemas.names import LOOK_SIGNAL
-from . import steps
+from ..schemas.messages.procedures import ProfileReply, ProfileRequest
+from . import calls
+from .procedure import Procedure
 
 _ASK_AGAIN = 2.0
 
 
-@workflow.defn(name="HostProfileSwitch")
-class HostProfileSwitch:
-    def __init__(self) -> None:
-        self._woken = False
-        self._reports: list[p.SwitchReport] = []
-        self._calls: dict[str, asyncio.Task[None]] = {}
+@workflow.defn
+class ProfileRollout(Procedure):
+    """Paces a pool's switches. It runs only while some host of the pool lacks the profile."""
 
-    @workflow.signal(name=LOOK_SIGNAL)
-    def look(self) -> None:
-        self._woken = True
+    kind = names.PROFILE_ROLLOUT
+
+    @workflow.init
+    def __init__(self, pool: str) -> None:
+        super().__init__(pool)
 
     @workflow.run
     async def run(self, pool: str) -> None:
-        while True:
-            result = await self._review(pool)
-            for order in result.orders:
-                self._calls[order.host] = asyncio.create_task(self._apply(order))
-            if result.again is not None:
-                await steps.wait(lambda: self._woken, result.again)
-            else:
-                await workflow.wait_condition(lambda: self._woken or not self._calls)
-                if not self._woken:
-                    return
-            if steps.history_is_long(result.history_limit):
-                await workflow.wait_condition(lambda: not self._calls)
-                # What this review orders is in PostgreSQL, and the next run sends it.
-                await self._review(pool)
-                workflow.continue_as_new(pool)
+        while batches := await self.until(choose_hosts):
+            await self.start_children(HostProfileSwitch, batches)
 
-    async def _review(self, pool: str) -> p.SwitchResult:
-        """Records the answers so far, empties hosts through the gate, and says whom to ask."""
-        given = p.SwitchInput(pool=pool, reports=self._reports, busy=sorted(self._calls))
-        self._reports, self._woken = [], False
-        return await steps.control(p.REVIEW_PROFILES, p.SwitchResult, given)
 
-    async def _apply(self, order: p.SwitchOrder) -> None:
-        """The host applies the profile and reads it back, and rolls back if that fails."""
-        report = p.SwitchReport(host=order.host, generation=order.request.generation)
-        try:
-            report.outcome = await steps.on_host(
-                order.host, APPLY_PROFILE, ProfileOutcome, order.request, timeout=20
+@workflow.defn
+class HostProfileSwitch(Procedure):
+    """Switches a batch of empty hosts, or one host that runs tasks."""
+
+    kind = names.PROFILE_SWITCH
+
+    @workflow.init
+    def __init__(self, batch: str) -> None:
+        super().__init__(batch)
+
+    @workflow.run
+    async def run(self, batch: str) -> None:
+        await self.until(hosts_are_drained)
+        while requests := await self.until(request_profile):
+            replies = await calls.together(map(_apply_and_verify, requests))
+            verified, failed, working = (
+                [reply for reply in replies if reply.state == state]
+                for state in ("verified", "failed", "working")
             )
-        except steps.NoReply as silence:
-            report.silence = str(silence)
-        if report.outcome is None or report.outcome.state == "working":
-            await workflow.sleep(_ASK_AGAIN)
-        self._reports.append(report)
-        del self._calls[order.host]
-        self._woken = True
+            if verified:
+                await self.step(mark_ready, verified)
+            if working:
+                failed += await self.step(note_progress, working)
+            if failed:
+                await self.step(quarantine, failed)
+            if working:
+                await self.wait(_ASK_AGAIN, f"{len(working)} host(s) are applying the profile")
+
+
+async def _apply_and_verify(each: ProfileRequest) -> ProfileReply:
+    """The agent applies the profile and reads it back. If that fails, the agent rolls back."""
+    reply = ProfileReply(host=each.host, generation=each.request.generation)
+    what = f"profile {each.request.profile.name}" if each.request.profile else "its own settings"
+    try:
+        reply.outcome = await calls.on_host(
+            each.host,
+            APPLY_PROFILE,
+            ProfileOutcome,
+            each.request,
+            summary=f"apply and verify {what} on {each.host}",
+            timeout=20,
+        )
+    except calls.NoReply as silence:
+        reply.silence = str(silence)
+    return reply

@@ -1,28 +1,26 @@
-"""`HostSwap`: waits until two held hosts are drained, then has them trade owners and tasks."""
+"""Has two hosts trade owners and tasks, for the rebalancer."""
 
 from temporalio import workflow
 
+from ..activities.swaps import both_hosts_are_drained, call_swap_off, exchange_tasks, finish_swap
 from ..schemas import names
-from ..schemas.messages import scheduled
-from . import steps
+from . import calls
+from .procedure import Procedure
 
 
-@workflow.defn(name=scheduled.HOST_SWAP)
-class HostSwap:
-    def __init__(self) -> None:
-        self._woken = False
+@workflow.defn
+class HostSwap(Procedure):
+    kind = names.HOST_SWAP
 
-    @workflow.signal(name=names.LOOK_SIGNAL)
-    def look(self) -> None:
-        self._woken = True
+    @workflow.init
+    def __init__(self, hosts: str) -> None:
+        super().__init__(hosts)
 
     @workflow.run
-    async def run(self, key: str) -> None:
-        while True:
-            self._woken = False
-            progress = await steps.control(scheduled.ADVANCE_SWAP, scheduled.SwapProgress, key)
-            if progress.again is None and not self._woken:
-                return
-            await steps.wait(lambda: self._woken, progress.again)
-            if steps.history_is_long(progress.history_limit):
-                workflow.continue_as_new(key)
+    async def run(self, hosts: str) -> None:
+        try:
+            await self.until(both_hosts_are_drained)
+            await self.step(exchange_tasks)
+        except calls.StepRefused as refusal:
+            await self.step(call_swap_off, refusal.message)
+        await self.finish(finish_swap)

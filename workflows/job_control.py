@@ -1,4 +1,9 @@
-"""`JobControl`: one per job with work pending, and the only thing that carries operations out."""
+"""`JobControl` carries out a job's operations. Nothing else starts or stops a task.
+
+It is a loop, and runs only while the job has work pending. Each round of the gate commits what
+should happen next, and returns the calls that follow: to the allocator, to the job's controller
+(TaskControl) and to hosts. Their results go into the next round.
+"""
 
 import asyncio
 from collections import Counter
@@ -7,10 +12,11 @@ from typing import Any, NoReturn
 
 from temporalio import workflow
 
+from ..planning.gate.state import name_tasks
 from ..schemas import names, taskcontrol
 from ..schemas.messages import host_steps as h
 from ..schemas.messages import job_control as c
-from . import steps
+from . import calls
 
 _FETCH_TIMEOUT = 3600.0
 
@@ -20,45 +26,56 @@ class JobControl:
     @workflow.init
     def __init__(self, given: c.JobControlInput) -> None:
         self._job = given.job
-        self._news = given.news
-        self._woken = False
+        self._results = given.results
+        self._signalled = False
         self._calling = False
         self._held_back = False
         self._fetching: set[str] = set()
         self._busy: Counter[str] = Counter()
-        self._errands: list[asyncio.Task[None]] = []
+        self._in_flight: list[asyncio.Task[None]] = []
 
-    @workflow.signal(name=names.LOOK_SIGNAL)
-    def look(self) -> None:
-        self._woken = True
+    @workflow.signal(name=names.CHANGED_SIGNAL)
+    def changed(self) -> None:
+        self._signalled = True
 
     @workflow.run
     async def run(self, given: c.JobControlInput) -> None:
-        step, resend = c.RUN_ROUND, True
+        # The commands of an earlier run may have been lost with it.
+        result = await self._run_round(given, resend=True)
         while True:
-            result = await steps.control(step, c.RoundResult, self._next_input(given, resend))
             if result.moved_to:
-                await self._start_afresh(result.moved_to)
-            self._carry_out(result)
-            if steps.history_is_long(result.history_limit) and not result.allocate:
-                await self._start_afresh(c.Shard(name=given.shard, epoch=given.shard_epoch))
-            step, resend = c.ALLOCATE if result.allocate else c.RUN_ROUND, False
+                await self._continue_as_new(result.moved_to)
+            calls.set_details(result.details)
+            self._make_calls(result)
             if result.allocate:
+                result = await self._allocate(given)
                 continue
+            if calls.history_is_long(result.history_limit):
+                await self._continue_as_new(c.Shard(name=given.shard, epoch=given.shard_epoch))
             if result.again is not None:
-                await steps.wait(lambda: self._woken, result.again)
-                continue
-            await workflow.wait_condition(lambda: self._woken or self._is_idle())
-            if not self._woken:
-                return
+                await calls.wait(lambda: self._signalled, result.again, result.details)
+            else:
+                await workflow.wait_condition(lambda: self._signalled or self._is_idle())
+                if not self._signalled:
+                    return
+            result = await self._run_round(given)
+
+    async def _run_round(self, given: c.JobControlInput, *, resend: bool = False) -> c.RoundResult:
+        request, summary = self._next_input(given, resend), f"decide what {self._job} needs next"
+        return await calls.control(c.RUN_ROUND, c.RoundResult, request, summary=summary)
+
+    async def _allocate(self, given: c.JobControlInput) -> c.RoundResult:
+        """Reserves hosts for the tasks that need one, and then runs a round."""
+        request, summary = self._next_input(given, False), f"find hosts for {self._job}"
+        return await calls.control(c.ALLOCATE, c.RoundResult, request, summary=summary)
 
     def _next_input(self, given: c.JobControlInput, resend: bool) -> c.RoundInput:
-        news, self._news, self._woken = self._news, c.News(), False
+        results, self._results, self._signalled = self._results, c.Results(), False
         return c.RoundInput(
             job=given.job,
             shard=given.shard,
             shard_epoch=given.shard_epoch,
-            news=news,
+            results=results,
             calling=self._calling,
             fetching=sorted(self._fetching),
             busy=sorted(self._busy),
@@ -68,20 +85,20 @@ class JobControl:
     def _is_idle(self) -> bool:
         return not (self._calling or self._fetching or self._busy)
 
-    async def _start_afresh(self, shard: c.Shard) -> NoReturn:
+    async def _continue_as_new(self, shard: c.Shard) -> NoReturn:
         # Fetches may take minutes; the next run asks for them again and the hosts merge the two.
         await workflow.wait_condition(lambda: not self._calling and not self._busy)
         workflow.continue_as_new(
             c.JobControlInput(
-                job=self._job, shard=shard.name, shard_epoch=shard.epoch, news=self._news
+                job=self._job, shard=shard.name, shard_epoch=shard.epoch, results=self._results
             ),
             task_queue=names.shard_queue(shard.name),
         )
 
-    def _carry_out(self, result: c.RoundResult) -> None:
+    def _make_calls(self, result: c.RoundResult) -> None:
         """Nothing here is waited for: a slow host or controller holds up only its own part."""
         self._held_back = result.held_back
-        self._errands = [errand for errand in self._errands if not errand.done()]
+        self._in_flight = [call for call in self._in_flight if not call.done()]
         for stop in result.stops:
             self._command(stop.host, self._stop(stop))
         for start in result.starts:
@@ -90,78 +107,108 @@ class JobControl:
             self._command(cleanup.host, self._tear_down(cleanup))
         for fetch in result.fetches:
             self._fetching.add(fetch.host)
-            self._errands.append(asyncio.create_task(self._fetch(fetch)))
+            self._in_flight.append(asyncio.create_task(self._fetch(fetch)))
         if result.offer:
             self._calling = True
-            self._errands.append(asyncio.create_task(self._ask_controller(result.offer)))
+            self._in_flight.append(asyncio.create_task(self._ask_controller(result.offer)))
 
     def _command(self, host: str, command: Coroutine[Any, Any, None]) -> None:
         async def send() -> None:
             try:
                 await command
-            except steps.NoReply:
-                self._news.unreached.append(host)
-                self._woken = True
+            except calls.NoReply:
+                self._results.unreached.append(host)
+                self._signalled = True
             self._busy -= Counter([host])
-            self._woken |= self._held_back
+            self._signalled |= self._held_back
 
         self._busy[host] += 1
-        self._errands.append(asyncio.create_task(send()))
+        self._in_flight.append(asyncio.create_task(send()))
 
     async def _start(self, start: c.Start) -> None:
-        attempts = h.Attempts(job=self._job, attempts=start.attempts)
+        attempts, where = h.Attempts(job=self._job, attempts=start.attempts), _where(start)
         if start.containers:
-            await steps.on_host(
-                start.host, h.MAKE_ROOT_FILESYSTEM, h.StepDone, attempts, timeout=30
+            summary = f"make the root filesystem of {where}"
+            await calls.on_host(
+                start.host,
+                h.MAKE_ROOT_FILESYSTEM,
+                h.StepDone,
+                attempts,
+                summary=summary,
+                timeout=30,
             )
-        _require(await steps.on_host(start.host, h.START_TASKS, h.StepDone, attempts))
+        _require(
+            await calls.on_host(
+                start.host, h.START_TASKS, h.StepDone, attempts, summary=f"start {where}"
+            )
+        )
 
     async def _stop(self, stop: c.Stop) -> None:
         attempts = h.StopAttempts(job=self._job, attempts=stop.attempts, kill_after=stop.kill_after)
-        _require(await steps.on_host(stop.host, h.STOP_TASKS, h.StepDone, attempts))
+        _require(
+            await calls.on_host(
+                stop.host, h.STOP_TASKS, h.StepDone, attempts, summary=f"stop {_where(stop)}"
+            )
+        )
 
     async def _tear_down(self, cleanup: c.Cleanup) -> None:
         request = h.TearDown(leftovers=cleanup.leftovers)
-        reply = await steps.on_host(cleanup.host, h.TEAR_DOWN_TASKS, h.TornDown, request)
+        tasks = name_tasks(each.index for each in cleanup.leftovers)
+        summary = f"clean up after {tasks} on {cleanup.host}"
+        reply = await calls.on_host(
+            cleanup.host, h.TEAR_DOWN_TASKS, h.TornDown, request, summary=summary
+        )
         gone = [each for each in cleanup.leftovers if each in reply.gone]
-        self._news.cleaned.append(c.Cleanup(host=cleanup.host, leftovers=gone))
-        self._woken |= bool(gone)
+        self._results.cleaned.append(c.Cleanup(host=cleanup.host, leftovers=gone))
+        self._signalled |= bool(gone)
 
     async def _fetch(self, fetch: c.Fetch) -> None:
         answered = True
         try:
-            result = await steps.on_host(
+            result = await calls.on_host(
                 fetch.host,
                 h.FETCH_IMAGE,
                 h.FetchedImage,
                 fetch.request,
+                summary=f"fetch {fetch.request.image} on {fetch.host}",
                 timeout=_FETCH_TIMEOUT,
                 heartbeat=20,
             )
-        except steps.NoReply as silence:
+        except calls.NoReply as silence:
             result, answered = h.FetchedImage(error=f"its agent {silence}"), False
-        self._news.fetched.append(
+        self._results.fetched.append(
             c.Fetched(host=fetch.host, revision=fetch.revision, result=result, answered=answered)
         )
         self._fetching.discard(fetch.host)
-        self._woken = True
+        self._signalled = True
 
     async def _ask_controller(self, offer: c.Offer) -> None:
         answer = c.Answer(sequence=offer.request.sequence)
         try:
-            answer.response = await steps.call(
+            answer.response = await calls.call(
                 taskcontrol.ACTIVITY if offer.queue else c.BUILTIN_TASK_CONTROL,
                 offer.queue,
                 taskcontrol.Response,
                 offer.request,
+                summary=_question(offer.request),
                 timeout=offer.timeout,
                 heartbeat=None if offer.queue else 5,
             )
-        except steps.NoReply as silence:
+        except calls.NoReply as silence:
             answer.fault = str(silence)
-        self._news.answer, self._calling, self._woken = answer, False, True
+        self._results.answer, self._calling, self._signalled = answer, False, True
+
+
+def _where(command: c.Start | c.Stop) -> str:
+    return f"{name_tasks(each.index for each in command.attempts)} on {command.host}"
+
+
+def _question(request: taskcontrol.Request) -> str:
+    if not request.pending:
+        return "tell the controller what has changed"
+    return f"ask the controller about {name_tasks(op.task for op in request.pending)}"
 
 
 def _require(step: h.StepDone) -> None:
     if step.error:
-        raise steps.NoReply(step.error)
+        raise calls.NoReply(step.error)

@@ -1,63 +1,105 @@
-"""`JobRollout`: starting it with a job's spec is deploying that job."""
+"""Starting `JobRollout` with a job's spec deploys that job.
+
+This workflow records the revision, follows it, and reverts it if it fails. The tasks are replaced
+by the job's `JobControl`, which also judges their health.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
+from ..activities.rollouts import all_tasks_updated, begin_revert, canary_is_healthy, promoted
+from ..activities.steps import Step
+from ..schemas import names
 from ..schemas.messages import rollout as r
-from ..schemas.names import LOOK_SIGNAL
-from . import callers, steps
+from ..schemas.messages.steps import StepCall, StepResult
+from . import callers, calls
+from .procedure import Procedure
 
 _FIRST_CHECK = 5.0
 
 
-@workflow.defn(name=r.WORKFLOW)
-class JobRollout:
+class RolloutFailed(Exception):
+    """A task was not healthy in time, a person aborted it, or a newer revision took its place."""
+
+
+@workflow.defn
+class JobRollout(Procedure):
+    kind = names.ROLLOUT
+
     def __init__(self) -> None:
-        self._progress: r.Progress | None = None
-        self._woken = False
+        super().__init__(key="")
+        self.latest: r.Progress | None = None
+        self._watches = self._reverting = False
 
     @workflow.run
-    async def run(self, given: RawValue) -> r.Progress:
+    async def run(self, request: RawValue) -> r.Progress:
+        submission = await self.record_revision(request)
+        if submission.rollout is None:
+            return await self.result()  # The job already runs this spec.
+        if submission.changed:
+            await self.wait(_FIRST_CHECK, "the first tasks are being updated")
+        try:
+            if submission.has_canary:
+                await self._follow(canary_is_healthy)
+                await self._follow(promoted)
+            await self._follow(all_tasks_updated)
+        except RolloutFailed:
+            # With `auto_revert`, the last good revision is rolled out again, without a canary.
+            if revert := await self.step(begin_revert):
+                await self._follow_revert(revert)
+        return await self.result()
+
+    async def record_revision(self, request: RawValue) -> r.Submission:
         info = workflow.info()
         origin = r.SubmitRollout(
             caller=callers.starter(), workflow_id=info.workflow_id, request_id=info.run_id
         )
-        submission = await steps.control(r.SUBMIT_ROLLOUT, r.Submission, given, origin)
-        self._progress = progress = r.Progress(
+        submission = await calls.control(
+            r.SUBMIT_ROLLOUT, r.Submission, request, origin, summary="record the revision"
+        )
+        self.key, self._watches = str(submission.rollout), submission.watches
+        self.latest = r.Progress(
             job=submission.job,
             revision=submission.revision,
             rollout=submission.rollout,
             state="running" if submission.rollout else "succeeded",
             reason=submission.note,
         )
-        again: float | None = _FIRST_CHECK if submission.changed else 0
-        while progress.rollout and again is not None:
-            await steps.wait(lambda: self._woken, again or 0.01)
-            self._woken = False
-            check = r.CheckRollout(rollout=progress.rollout, workflow_id=info.workflow_id)
-            checked = await steps.control(r.CHECK_ROLLOUT, r.Checked, check)
-            self._progress = progress = checked.progress
-            again = checked.again
-            if again is not None and steps.history_is_long(checked.history_limit):
-                await workflow.wait_condition(workflow.all_handlers_finished)
-                workflow.continue_as_new({"resume": progress.rollout})
-        await workflow.wait_condition(workflow.all_handlers_finished)
-        if progress.state != "succeeded":
-            raise ApplicationError(
-                f"revision {progress.revision} of job {progress.job} {_ending(progress)}",
-                type=progress.state,
-                non_retryable=True,
-            )
-        return progress
+        calls.set_details(f"recorded {self.subject(())}")
+        return submission
 
-    @workflow.signal(name=LOOK_SIGNAL)
-    def look(self) -> None:
-        self._woken = True
+    async def _follow(self, step: Step[[], r.Progress]) -> None:
+        self.latest = await self.until(step)
+        if self.latest.state in ("failed", "reverting", "superseded"):
+            raise RolloutFailed
+
+    async def _follow_revert(self, revert: int) -> None:
+        assert self.latest is not None
+        self.key, self._reverting, self.latest.state = str(revert), True, "reverting"
+        end = await self.until(all_tasks_updated)
+        how = "it was reverted" if end.state == "succeeded" else f"its revert ended: {end.reason}"
+        self.latest.reason += f"; {how}"
+
+    async def result(self) -> r.Progress:
+        """The workflow fails unless its own revision was rolled out, even if the revert worked."""
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        end = self.latest
+        assert end is not None
+        end.state = "failed" if end.state == "reverting" else end.state
+        calls.set_details(f"{end.state}: {end.reason or self.subject(())}")
+        if end.state != "succeeded":
+            how = "was superseded" if end.state == "superseded" else "failed"
+            message = f"revision {end.revision} of job {end.job} {how}: {end.reason}"
+            raise ApplicationError(message, type=end.state, non_retryable=True)
+        return end
 
     @workflow.query
     def progress(self) -> r.Progress | None:
-        return self._progress
+        return self.latest
 
     @workflow.update
     async def pause(self) -> None:
@@ -76,16 +118,30 @@ class JobRollout:
         await self._steer("abort")
 
     async def _steer(self, action: str) -> None:
-        await workflow.wait_condition(lambda: self._progress is not None)
-        if self._progress is None or self._progress.rollout is None:
+        await workflow.wait_condition(lambda: self.latest is not None)
+        if self.latest is None or self.latest.rollout is None:
             raise ApplicationError("nothing is being rolled out", non_retryable=True)
-        wish = r.SteerRollout(
-            rollout=self._progress.rollout, action=action, caller=callers.updater()
+        request = r.SteerRollout(
+            rollout=self.latest.rollout, action=action, caller=callers.updater()
         )
-        await steps.control(r.STEER_ROLLOUT, bool, wish)
-        self._woken = True
+        await calls.control(r.STEER_ROLLOUT, bool, request, summary=f"{action} {self.subject(())}")
+        self.signalled = True
 
+    def call(self, arguments: Sequence[Any]) -> StepCall:
+        return StepCall(kind=None if self._watches else self.kind, key=self.key)
 
-def _ending(progress: r.Progress) -> str:
-    how = "was superseded" if progress.state == "superseded" else "failed"
-    return f"{how}: {progress.reason}"
+    def subject(self, arguments: Sequence[Any]) -> str:
+        assert self.latest is not None
+        revision = f"revision {self.latest.revision} of {self.latest.job}"
+        return f"revert of {revision}" if self._reverting else revision
+
+    async def keep_waiting(self, result: StepResult, value: Any) -> None:
+        self.latest = self.latest if self._reverting else value
+        # When the same spec is applied twice, the second workflow gets no signals and has to poll.
+        poll = 30.0 if value.state in ("canary", "paused") else 1.0
+        await self.wait(poll if self._watches else result.wait or 0, result.reason)
+
+    async def start_again(self) -> NoReturn:
+        assert self.latest is not None
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        calls.continue_as_new({"resume": self.latest.rollout})

@@ -1,48 +1,97 @@
-"""`Maintenance`: gives notice, drains hosts domain by domain, hands them over, takes them back."""
+"""A maintenance empties hosts, hands them over for the work, and takes them back."""
 
-import asyncio
+from contextlib import suppress
 
 from temporalio import workflow
 
-from ..schemas.messages import maintenance_steps as m
+from ..activities.maintain_host import (
+    HostFlagged,
+    drained_and_handed_over,
+    finish_host,
+    host_is_back_and_reopened,
+    host_is_taken_back,
+    its_tasks_are_healthy,
+    record_action,
+    work_is_over_or_action_due,
+)
+from ..activities.maintenance import (
+    admit_hosts,
+    finish_maintenance,
+    give_notice,
+    next_fault_domain,
+    start_time_reached,
+)
+from ..schemas import names
 from ..schemas.messages.host_steps import RUN_ACTION, ActionOutcome
-from ..schemas.names import LOOK_SIGNAL
-from . import steps
+from . import calls
+from .procedure import Procedure
+
+_FIRST_POLL, _SLOWEST_POLL = 0.3, 5.0
 
 
-@workflow.defn(name=m.WORKFLOW)
-class Maintenance:
-    def __init__(self) -> None:
-        self._woken = False
+@workflow.defn
+class Maintenance(Procedure):
+    """Goes through the hosts one fault domain at a time. `tw host drain` is one of these too."""
 
-    @workflow.signal(name=LOOK_SIGNAL)
-    def look(self) -> None:
-        self._woken = True
+    kind = names.MAINTENANCE
+
+    @workflow.init
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
 
     @workflow.run
     async def run(self, name: str) -> None:
-        reports: list[m.ActionReport] = []
-        looked = False
-        while True:
-            self._woken = False
-            step = await steps.control(m.ADVANCE, m.Advanced, m.Advance(name=name, reports=reports))
-            if step.again is None and not self._woken:
-                return
-            # After a first look, so that however low the limit, every run gets something done.
-            if looked and steps.history_is_long(step.history_limit):
-                workflow.continue_as_new(name)
-            ended = await asyncio.gather(*map(_poll, step.actions))
-            reports, looked = [report for report in ended if report], True
-            if not reports:
-                await steps.wait(lambda: self._woken, step.again)
+        await self.step(give_notice)
+        await self.until(start_time_reached)
+        while (domain := await self.until(next_fault_domain)) is not None:
+            # This admits no more than `max_parallel` hosts at once, and none while the maintenance
+            # is paused or has halted because too many hosts failed.
+            while hosts := await self.until(admit_hosts, domain):
+                await self.start_children(MaintainHost, [f"{name}/{host}" for host in hosts])
+        await self.finish(finish_maintenance)
 
 
-async def _poll(action: m.HostAction) -> m.ActionReport | None:
-    """Starts the action, or asks after it. Silence is expected: the host may be rebooting."""
-    try:
-        outcome = await steps.on_host(action.host, RUN_ACTION, ActionOutcome, action.request)
-    except steps.NoReply:
-        return None
-    if outcome.state == "running":
-        return None
-    return m.ActionReport(host=action.host, request=action.request, outcome=outcome)
+@workflow.defn
+class MaintainHost(Procedure):
+    """One host's part. Its steps are skipped if the maintenance is cancelled or the host retired.
+
+    They are also skipped if the host cannot be emptied within its jobs' budgets. The host then
+    waits for `Maintenance` to admit it again.
+    """
+
+    kind = names.MAINTAIN_HOST
+
+    @workflow.init
+    def __init__(self, key: str) -> None:
+        super().__init__(key)
+
+    @workflow.run
+    async def run(self, key: str) -> None:
+        try:
+            await self.until(drained_and_handed_over)
+            await self._do_the_work(host=key.partition("/")[2])
+            await self.until(host_is_back_and_reopened)
+            await self.until(its_tasks_are_healthy)
+        except calls.StepRefused as refusal:
+            if refusal.type != HostFlagged.code:
+                raise
+            # Its action or its profile check has failed, or it has not come back. Once it is taken
+            # back, `finish` starts this workflow again, which goes on from the host's phase.
+            await self.until(host_is_taken_back)
+        await self.finish(finish_host)
+
+    async def _do_the_work(self, host: str) -> None:
+        """Runs the maintenance's action. Without one, waits for its duration or for a person."""
+        pause = _FIRST_POLL
+        while action := await self.until(work_is_over_or_action_due):
+            summary = f"run {action.action} on {host}"
+            # The host may be rebooting, so no reply is no failure.
+            with suppress(calls.NoReply):
+                outcome = await calls.on_host(
+                    host, RUN_ACTION, ActionOutcome, action, summary=summary
+                )
+                if outcome.state != "running":
+                    await self.step(record_action, action, outcome)
+                    continue
+            await self.wait(pause, f"{action.action} is running on {host}")
+            pause = min(pause * 1.3, _SLOWEST_POLL)

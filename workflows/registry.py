@@ -1,36 +1,33 @@
 """Every workflow, by the queue that it runs on."""
 
-from .elastic_handoff import ElasticHandoff
+from .callers import CallerInterceptor
+from .elastic_handoff import ElasticHandoff, OfferHosts
 from .global_rollout import GlobalRollout
-from .host_profile_switch import HostProfileSwitch
+from .host_profile_switch import HostProfileSwitch, ProfileRollout
 from .host_swap import HostSwap
 from .job_control import JobControl
 from .job_rollout import JobRollout
-from .maintenance import Maintenance
+from .maintenance import MaintainHost, Maintenance
+from .procedure import Procedure
+from .release_0_1 import EarlierRuns
 from .scheduled import Autoscale, CronRun, Rebalance
 from .shard_migration import ShardMigration
 
-SHARD_WORKFLOWS: list[type] = [JobControl]
-MAIN_WORKFLOWS: list[type] = [
+PROCEDURES: list[type[Procedure]] = [
     JobRollout,
-    HostProfileSwitch,
-    ElasticHandoff,
-    Autoscale,
-    Rebalance,
-    HostSwap,
-    CronRun,
-    Maintenance,
-    ShardMigration,
     GlobalRollout,
+    Maintenance,
+    MaintainHost,
+    ProfileRollout,
+    HostProfileSwitch,
+    OfferHosts,
+    ElasticHandoff,
+    HostSwap,
+    ShardMigration,
 ]
+# The workflow that an entry of each kind in the outbox starts or signals.
+BY_KIND = {procedure.kind: procedure for procedure in PROCEDURES}
 
-# The workflow that a wake of each kind starts or signals, besides `job` and `rollout`. Its id is
-# `KIND/KEY`, and its one argument the key.
-WOKEN_BY_KIND: dict[str, str] = {
-    "profile": "HostProfileSwitch",
-    "handoff": "ElasticHandoff",
-    "swap": "HostSwap",
-    "maintenance": "Maintenance",
-    "shard-migration": "ShardMigration",
-    "global-rollout": "GlobalRollout",
-}
+SHARD_WORKFLOWS: list[type] = [JobControl]
+MAIN_WORKFLOWS: list[type] = [*PROCEDURES, Autoscale, Rebalance, CronRun]
+INTERCEPTORS = [CallerInterceptor(), EarlierRuns()]

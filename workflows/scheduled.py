@@ -2,9 +2,10 @@
 
 from temporalio import workflow
 
+from ..planning.diff import name_some
 from ..schemas.messages import scheduled
 from ..schemas.messages.scheduled import ScaledPage, Trouble
-from . import steps
+from . import calls
 
 
 @workflow.defn(name=scheduled.AUTOSCALE)
@@ -15,20 +16,34 @@ class Autoscale:
     async def run(self) -> None:
         after: str | None = ""
         while after is not None:
-            after = (await steps.control(scheduled.SCALE_JOBS, ScaledPage, after)).next
+            calls.set_details(f"scaling the jobs after {after!r}")
+            after = (
+                await calls.control(
+                    scheduled.SCALE_JOBS,
+                    ScaledPage,
+                    after,
+                    summary=f"scale the jobs after {after!r}",
+                )
+            ).next
 
 
 @workflow.defn(name=scheduled.REBALANCE)
 class Rebalance:
-    """Looks twice, so that a burst of load moves nothing. Returns the number of moves."""
+    """Measures twice, so that a burst of load moves nothing. Returns the number of moves."""
 
     @workflow.run
     async def run(self) -> int:
-        trouble = await steps.control(scheduled.FIND_TROUBLE, Trouble)
+        trouble = await calls.control(
+            scheduled.FIND_TROUBLE, Trouble, summary="find overloaded hosts"
+        )
         if not trouble.hosts:
             return 0
-        await workflow.sleep(trouble.confirm_after)
-        return await steps.control(scheduled.RELIEVE_TROUBLE, int, trouble)
+        hosts = name_some(trouble.hosts)
+        calls.set_details(f"overloaded: {hosts}")
+        await workflow.sleep(trouble.confirm_after, summary="wait in case the load passes")
+        return await calls.control(
+            scheduled.RELIEVE_TROUBLE, int, trouble, summary=f"move tasks off {hosts}"
+        )
 
 
 @workflow.defn(name=scheduled.CRON_RUN)
@@ -37,4 +52,7 @@ class CronRun:
 
     @workflow.run
     async def run(self, job: str) -> bool:
-        return await steps.control(scheduled.START_CRON_RUN, bool, job)
+        calls.set_details(f"beginning a run of {job}")
+        return await calls.control(
+            scheduled.START_CRON_RUN, bool, job, summary=f"begin a run of {job}"
+        )

@@ -1,21 +1,24 @@
-"""`ShardMigration`: brings a moved entitlement's `JobControl`s over to its new shard."""
+"""Brings the workflows of an entitlement's jobs over to its new shard."""
 
 from temporalio import workflow
 
-from ..schemas.messages import shards
-from ..schemas.names import LOOK_SIGNAL
-from .looking import Looker
+from ..activities.shards import finish_move, old_shard_hands_over, restart_the_rest_on_new_shard
+from ..schemas import names
+from .procedure import Procedure
 
 
-@workflow.defn(name=shards.WORKFLOW)
-class ShardMigration:
-    def __init__(self) -> None:
-        self._looker = Looker()
+@workflow.defn
+class ShardMigration(Procedure):
+    """`tw entitlement move` has raised the epoch, so the old shard commits nothing."""
+
+    kind = names.SHARD_MIGRATION
+
+    @workflow.init
+    def __init__(self, entitlement: str) -> None:
+        super().__init__(entitlement)
 
     @workflow.run
     async def run(self, entitlement: str) -> None:
-        await self._looker.until_done(shards.HAND_OVER_JOBS, entitlement)
-
-    @workflow.signal(name=LOOK_SIGNAL)
-    def look(self) -> None:
-        self._looker.wake()
+        if epoch := await self.until(old_shard_hands_over):
+            await self.step(restart_the_rest_on_new_shard, epoch)
+        await self.finish(finish_move, epoch)

@@ -1,12 +1,13 @@
 """The budget, and the one place where an operation is let through."""
 
 from collections.abc import Iterable
+from typing import Any
 
+from ..records import Operation
 from .lifecycle import begin_attempt
 from .progress import advance
-from .records import Operation
 from .rollout import canary_allowance
-from .state import ROLLING, Event, JobState, name_tasks
+from .state import ROLLING, JobState, name_tasks
 
 
 def ready(state: JobState) -> list[Operation]:
@@ -21,21 +22,15 @@ def ready(state: JobState) -> list[Operation]:
 
 def costs_budget(state: JobState, op: Operation) -> bool:
     task = state.tasks[op.index]
-    if not op.gated or op.spare is not None or task.role != "regular":
+    if not op.gated or op.surge_index is not None or task.role != "regular":
         return False
     return state.spec.type != "batch" and state.is_up(task)
 
 
-def limit_for(state: JobState, op: Operation) -> int:
-    # With `max_unavailable: 0` a rollout gets here only if there is no room to surge.
-    return max(state.max_unavailable, 1 if op.cause in ROLLING else 0)
-
-
 def budget(state: JobState, offered: list[Operation]) -> int:
     """How many more tasks may go down now, those that the job no longer needs included."""
-    limit = max((limit_for(state, op) for op in offered), default=state.max_unavailable)
     free = sum(state.is_up(state.tasks[op.index]) and not costs_budget(state, op) for op in offered)
-    return max(0, limit - len(state.down())) + free
+    return max(0, state.max_unavailable - len(state.down())) + free
 
 
 def commit(state: JobState, wanted: Iterable[Operation], by: str, reason: str = "") -> bool:
@@ -47,8 +42,8 @@ def commit(state: JobState, wanted: Iterable[Operation], by: str, reason: str = 
     approved = []
     for op in wanted:
         cost = costs_budget(state, op)
-        updates = op.cause == "rollout" and op.kind != "start" and op.spare is None
-        if (cost and down >= limit_for(state, op)) or (updates and canary == 0):
+        updates = op.cause == "rollout" and op.kind != "start" and op.surge_index is None
+        if (cost and down >= state.max_unavailable) or (updates and canary == 0):
             continue
         down += cost
         if updates and canary is not None:
@@ -70,12 +65,12 @@ def enforce_deadlines(state: JobState) -> None:
         stop = state.spec_of(task).stop
         due = op.deadline - (stop.delay + stop.timeout if op.cause == "recall" else 0)
         if due > state.now:
-            state.look_within(due - state.now)
+            state.check_within(due - state.now)
             continue
         if task.home and op.blocked:
             continue
         if op.ready_since is None or op.kind == "restart":
-            op.kind, op.to_host, op.spare = "stop", None, None
+            op.kind, op.to_host, op.surge_index = "stop", None, None
         op.forced = True
         _begin(state, op)
         forced.append(op)
@@ -85,8 +80,8 @@ def enforce_deadlines(state: JobState) -> None:
 def _begin(state: JobState, op: Operation) -> None:
     task = state.tasks[op.index]
     op.approved_at, op.reason = state.now, ""
-    if op.spare is not None:
-        spare = state.tasks[op.spare]
+    if op.surge_index is not None:
+        spare = state.tasks[op.surge_index]
         task.role, spare.role, spare.request = "leaving", "regular", None
     if op.kind in ("start", "restart"):
         if op.kind == "restart" and task.request and task.request.get("kind") == "restart":
@@ -108,8 +103,14 @@ def _finish_commit(
         what = f"{kind} of {name_tasks(indexes)} ({cause})"
         verb = "forced" if event == "operations.forced" else "approved"
         message = f"{by} {verb} the {what}" if by else f"began the {what}"
-        data = {"kind": kind, "cause": cause, "tasks": indexes[:100], "by": by, "reason": reason}
-        state.events.append(Event(event, message + (f": {reason}" if reason else ""), data))
+        data: dict[str, Any] = {
+            "kind": kind,
+            "cause": cause,
+            "tasks": indexes[:100],
+            "by": by,
+            "reason": reason,
+        }
+        state.note(event, message + (f": {reason}" if reason else ""), **data)
     state.approved += approved
     advance(state, approved)
 

@@ -1,7 +1,7 @@
 """Tasks that run to completion. They are not restarted or moved, but stopped and queued again."""
 
+from ..records import Attempt, Task
 from .lifecycle import vacate
-from .records import Attempt, Task
 from .state import JobState
 
 _LONGEST_BACKOFF = 60.0
@@ -35,8 +35,8 @@ def record_exit(state: JobState, task: Task, attempt: Attempt) -> None:
 def requeue(state: JobState, task: Task) -> None:
     """After a stop that was not the task's fault, which therefore uses up no retry."""
     host = state.host_of(task)
-    hold = host.drain if host else None
-    must_leave = bool(host and (host.lost or (hold and hold.evicts)))
+    drain = host.active_drain if host else None
+    must_leave = bool(host and (host.lost or (drain and drain.evicts)))
     discard = bool(task.request and task.request.get("discard"))
     vacate(state, task, keep_volume=not (discard or (must_leave and state.may_move(task))))
     task.request = None

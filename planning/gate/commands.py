@@ -2,8 +2,8 @@
 
 from ...schemas.messages import host_steps
 from ...schemas.messages.job_control import Cleanup, Fetch, RoundInput, RoundResult, Start, Stop
+from ..records import PendingCleanup, Task
 from .readiness import needs_fetch
-from .records import Leftover, Task
 from .state import JobState
 
 # Temporal allows a workflow 2,000 pending activities, and slows down well before.
@@ -16,15 +16,15 @@ _RESEND_SOON = 1.0
 def record_deliveries(state: JobState, given: RoundInput) -> None:
     cleaned = {
         (cleanup.host, leftover.index, leftover.generation)
-        for cleanup in given.news.cleaned
+        for cleanup in given.results.cleaned
         for leftover in cleanup.leftovers
     }
-    state.leftovers = [
+    state.cleanups = [
         leftover
-        for leftover in state.leftovers
+        for leftover in state.cleanups
         if (leftover.host, leftover.index, leftover.generation) not in cleaned
     ]
-    unreached = set(given.news.unreached)
+    unreached = set(given.results.unreached)
     for task in state.tasks.values() if unreached else ():
         if task.host in unreached and _is_unconfirmed(state, task):
             task.sent_at = min(task.sent_at, state.now - _RESEND + _RESEND_SOON)
@@ -34,7 +34,11 @@ def _is_unconfirmed(state: JobState, task: Task) -> bool:
     attempt = state.attempts.get(task.index)
     if attempt is None:
         return False
-    return attempt.serial == 0 if task.serving else attempt.state not in ("stopping", "exited")
+    # Making the root filesystem is reported too, so only a start confirms a container's.
+    unstarted = attempt.serial == 0 or (
+        attempt.state == "preparing" and bool(state.spec_of(task).image)
+    )
+    return unstarted if task.serving else attempt.state not in ("stopping", "exited")
 
 
 def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> None:
@@ -43,8 +47,8 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
         wait = _time_to_send(state, task, resend=given.resend)
         if task.host and wait is not None and _is_due(state, task.host, wait):
             tasks.setdefault(task.host, []).append(task)
-    leftovers: dict[str, list[Leftover]] = {}
-    for leftover in state.leftovers:
+    leftovers: dict[str, list[PendingCleanup]] = {}
+    for leftover in state.cleanups:
         wait = 0 if given.resend else leftover.sent_at + _RESEND_SOON - state.now
         if _is_due(state, leftover.host, wait):
             leftovers.setdefault(leftover.host, []).append(leftover)
@@ -76,15 +80,15 @@ def _time_to_send(state: JobState, task: Task, *, resend: bool) -> float | None:
 
 
 def _recall_deadline(state: JobState, host: str) -> float | None:
-    holds = state.hosts[host].holds
-    return min((h.deadline for h in holds if h.cause == "recall" and h.deadline), default=None)
+    drains = state.hosts[host].drains
+    return min((h.deadline for h in drains if h.cause == "recall" and h.deadline), default=None)
 
 
 def _is_due(state: JobState, host: str, wait: float) -> bool:
     # A lost host's return wakes the job.
     if state.hosts[host].lost:
         return False
-    state.look_within(wait if wait > 0 else _RESEND)
+    state.check_within(wait if wait > 0 else _RESEND)
     return wait <= 0
 
 
@@ -104,7 +108,7 @@ def _ids(tasks: list[Task]) -> list[host_steps.AttemptId]:
     return [host_steps.AttemptId(index=task.index, generation=task.generation) for task in tasks]
 
 
-def as_message(job: str, leftover: Leftover) -> host_steps.Leftover:
+def as_message(job: str, leftover: PendingCleanup) -> host_steps.Leftover:
     return host_steps.Leftover(
         job=job,
         index=leftover.index,
@@ -113,7 +117,7 @@ def as_message(job: str, leftover: Leftover) -> host_steps.Leftover:
     )
 
 
-def _cleanup(state: JobState, host: str, leftovers: list[Leftover]) -> Cleanup:
+def _cleanup(state: JobState, host: str, leftovers: list[PendingCleanup]) -> Cleanup:
     for leftover in leftovers:
         leftover.sent_at = state.now
     return Cleanup(host=host, leftovers=[as_message(state.job.name, each) for each in leftovers])
@@ -128,7 +132,7 @@ def _fetches(state: JobState, fetching: set[str]) -> list[Fetch]:
         # One host resolves the tag, so that all get the same image.
         most = MOST_FETCHES_IN_FLIGHT if revision.image_digest else 1
         if op.retry_at > state.now:
-            state.look_within(op.retry_at - state.now)
+            state.check_within(op.retry_at - state.now)
         elif len(fetching) < most and host.ready and not host.silent and revision.spec.image:
             request = host_steps.FetchImage(
                 job=state.job.name, image=revision.spec.image, digest=revision.image_digest

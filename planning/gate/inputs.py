@@ -4,7 +4,7 @@ from hashlib import sha256
 from typing import Any
 
 from ...schemas.messages.agent_api import Peer, ReferencedJob
-from .records import Revision, Task
+from ..records import Revision, Task
 from .state import JobState
 
 # In place of a digest: the task counts as started with whatever its references next resolve to.

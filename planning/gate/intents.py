@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from .approval import limit_for
+from ..records import Operation, Task
 from .needs import Intent, Needs, deadline_on
-from .records import Operation, Task
 from .state import JobState
 
 
@@ -12,10 +11,6 @@ def propose(state: JobState) -> None:
     needs = Needs(state)
     for task in state.tasks.values():
         op = state.operations.get(task.index)
-        if op and op.state == "left" and task.host in needs.crowded:
-            # It counts as down, and a neighbour that has come up since needs that budget to go.
-            state.end(op, "cancelled")
-            op = None
         if op and op.state in ("stopping", "left"):
             continue
         if task.request and _has_lapsed(state, task, task.request):
@@ -47,7 +42,7 @@ def _has_lapsed(state: JobState, task: Task, request: dict[str, Any]) -> bool:
 def _same(state: JobState, op: Operation, intent: Intent) -> bool:
     revisions = state.revisions
     return (
-        (op.cause, op.hold, op.gated) == (intent.cause, intent.hold, intent.gated)
+        (op.cause, op.drain, op.gated) == (intent.cause, intent.drain, intent.gated)
         and (op.kind == "start") == (intent.kind == "start")
         and op.discard == intent.discard
         and revisions[op.revision].task_version == revisions[intent.revision].task_version
@@ -58,17 +53,17 @@ def _write(state: JobState, task: Task, intent: Intent) -> None:
     op = state.operations.get(task.index)
     if op is None:
         op = state.new_operation(task, intent.kind, intent.cause, intent.revision)
-        op.hold, op.gated, op.discard = intent.hold, intent.gated, intent.discard
+        op.drain, op.gated, op.discard = intent.drain, intent.gated, intent.discard
         op.start_first = intent.start_first
         state.operations[task.index] = op
     kind, only_host = intent.kind, intent.only_host
     if intent.kind == "stop":
-        op.start_first, op.spare = False, None
-    elif intent.start_first and not limit_for(state, op):
+        op.start_first, op.surge_index = False, None
+    elif intent.start_first and not state.max_unavailable:
         # The budget may have shrunk since it chose to go without a spare.
         op.start_first, op.fallback = True, False
-    if op.spare is not None:
-        kind = "move" if op.hold or op.cause == "rebalance" else "stop"
+    if op.surge_index is not None:
+        kind = "move" if op.drain or op.cause == "rebalance" else "stop"
     elif op.fallback and intent.otherwise:
         kind = intent.otherwise
         if kind == intent.kind:

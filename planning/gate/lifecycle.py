@@ -1,15 +1,15 @@
 """The changes that a slot goes through: beginning an attempt, and giving a placement back."""
 
 from ..accounts import exact_placement
+from ..records import Attempt, Operation, PendingCleanup, Task
 from .inputs import UNSTAMPED
-from .records import Attempt, Leftover, Operation, Task
 from .state import JobState
 
 
 def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
     assert op.to_host is not None
     placement = state.placements[task.index, op.to_host]
-    placement.charged = True
+    placement.charged = not state.revisions[op.revision].spec.placement.whole_fleet
     task.host = op.to_host
     take_revision(state, task, op.revision)
     task.generation, task.inputs = state.next_generation(), UNSTAMPED
@@ -41,8 +41,8 @@ def leave_behind(state: JobState, task: Task, *, delete_volume: bool) -> None:
         volume = placement.volume_id if delete_volume and placement.volume_id else None
         attempt = state.attempts.get(task.index)
         may_run = attempt is not None and attempt.state != "exited"
-        state.leftovers.append(
-            Leftover(task.index, state.next_generation(), host.name, volume, may_run)
+        state.cleanups.append(
+            PendingCleanup(task.index, state.next_generation(), host.name, volume, may_run)
         )
     task.attached = task.serving = False
     state.attempts.pop(task.index, None)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from ...schemas.taskcontrol import Action, Cause, Kind
 from ...schemas.units import share_of
+from ..records import DrainRequest, Host, Task, most_severe
 from . import batch
 from .inputs import Inputs
 from .progress import fence_reason
-from .records import Hold, Host, Task, most_severe
 from .rollout import canary_allowance, misplaced, suits
 from .state import JobState
 
@@ -21,7 +21,7 @@ class Intent:
     # What to do instead if there is no room for that.
     otherwise: Kind | None = None
     gated: bool = True
-    hold: int | None = None
+    drain: int | None = None
     leave: bool = False
     discard: bool = False
     start_first: bool = False
@@ -31,24 +31,40 @@ class Intent:
 
 def deadline_on(state: JobState, host: Host | None) -> float | None:
     # Nothing can be forced on a lost host: its tasks fail over instead.
-    if host is None or host.lost or not host.holds:
+    if host is None or host.lost or not host.drains:
         return None
-    return min((hold.deadline for hold in state.drains_of(host) if hold.deadline), default=None)
+    return min((drain.deadline for drain in state.drains_of(host) if drain.deadline), default=None)
+
+
+def overfull_hosts(state: JobState) -> set[str | None]:
+    """Hosts with a drain request that have more of the job's tasks than its budget."""
+    asked = (task for task in state.regular() if task.host and state.hosts[task.host].drains)
+    tasks = Counter(task.host for task in asked if state.is_member(task))
+    return {host for host, count in tasks.items() if count > max(state.max_unavailable, 1)}
+
+
+def action_for(state: JobState, task: Task, drain: DrainRequest, *, overfull: bool) -> Action:
+    """What a service's task does about a drain: its controller's choice, or else the default."""
+    if drain.evicts:
+        return "move"
+    chosen = task.choices.get(str(drain.id)) or drain.action
+    if chosen and (chosen != "move" or state.may_move(task)):
+        return chosen
+    if not state.holds_volume(task) or (overfull and state.may_move(task)):
+        return "move"
+    return "leave" if drain.impact == "network" else "stop_in_place"
+
+
+def stuck_volume(state: JobState, task: Task) -> str:
+    command = f"tw job replace {state.job.name} --task {task.index} --discard-volume"
+    return f"its volume is not movable. To give up its data, run `{command}`"
 
 
 class Needs:
     def __init__(self, state: JobState) -> None:
         self.state = state
         self.misplaced = misplaced(state)
-        held = [task for task in state.regular() if task.host and state.hosts[task.host].holds]
-        self.per_held_host = Counter(task.host for task in held if state.is_member(task))
-        # More than the budget could never all stand still at once, as a hold needs.
-        limit = max(state.max_unavailable, 1)
-        self.overfull = {host for host, tasks in self.per_held_host.items() if tasks > limit}
-        # Whatever stood still there would stay down for good, using up the budget of the rest.
-        self.crowded = {
-            task.host for task in held if task.host in self.overfull and state.is_up(task)
-        }
+        self.overfull = overfull_hosts(state)
         self.inputs = Inputs(state)
         self.gang_is_broken = batch.gang_is_broken(state)
         spec = state.spec
@@ -74,13 +90,16 @@ class Needs:
         if task.outcome:
             stop = Intent("stop", "failure", task.revision, gated=False)
             return stop if state.is_live(task) else None
+        if state.spec.type == "batch" and state.rollout_failed and not state.is_live(task):
+            blocked = f"its rollout failed; `tw job restart {state.job.name}` runs it all the same"
+            return Intent("start", "rollout", task.revision, gated=False, blocked=blocked)
         if host is None:
             return self._first_start(task)
-        hold = most_severe(state.drains_of(host)) if host.holds else None
-        if host.lost and (host.fenced or not hold or state.is_live(task)):
+        drain = most_severe(state.drains_of(host)) if host.drains else None
+        if host.lost and (host.fenced or not drain or state.is_live(task)):
             return self._after_loss(task, host)
-        if hold:
-            urgent = self._for_hold(task, host, hold)
+        if drain:
+            urgent = self._for_drain(task, host, drain)
             if not (urgent and urgent.blocked and task.serving) or deadline_on(state, host):
                 return urgent
             other = self._while_running(task)
@@ -94,7 +113,7 @@ class Needs:
         if task.home is None or host is None:
             return False
         spec = self.state.spec_of(task)
-        theirs = spec.placement.whole_fleet or host.user == self.state.pools[spec.entitlement]
+        theirs = spec.placement.whole_fleet or host.pool == self.state.pools[spec.entitlement]
         return host.lost or not theirs
 
     def _comeback(self, task: Task) -> int:
@@ -105,12 +124,12 @@ class Needs:
         stuck = op.state == "pending" and bool(op.no_room or op.fetch_error)
         return state.job.revision if stuck or state.is_current(op.revision) else task.revision
 
-    def _revision_to_leave_with(self, task: Task, hold: Hold) -> int:
+    def _revision_to_leave_with(self, task: Task, drain: DrainRequest) -> int:
         """Its own, unless that finds no room: the rollout that would cure that waits behind it."""
         state, op = self.state, self.state.operations.get(task.index)
-        if not op or op.hold != hold.id or not self.rolls_freely or task.role != "regular":
+        if not op or op.drain != drain.id or not self.rolls_freely or task.role != "regular":
             return task.revision
-        seeker = op if op.spare is None else state.operations.get(op.spare, op)
+        seeker = op if op.surge_index is None else state.operations.get(op.surge_index, op)
         updates = seeker.no_room or state.is_current(op.revision)
         return state.job.revision if updates else task.revision
 
@@ -154,68 +173,45 @@ class Needs:
         if state.is_live(task) and state.spec_of(task).waits_for_fence and not host.fenced:
             blocked = fence_reason(host.name)
         elif not discard and not state.may_move(task):
-            blocked = f"waits for {host.name} to return: {self._stuck_volume(task)}"
+            blocked = f"waits for {host.name} to return: {stuck_volume(state, task)}"
         if state.spec.type == "batch":
             return Intent("stop", "failure", task.revision, blocked=blocked)
         return Intent("move", "failure", self._comeback(task), discard=discard, blocked=blocked)
 
-    def _stuck_volume(self, task: Task) -> str:
-        command = f"tw job replace {self.state.job.name} --task {task.index} --discard-volume"
-        return f"its volume is not movable. To give up its data, run `{command}`"
-
-    def _for_hold(self, task: Task, host: Host, hold: Hold) -> Intent | None:
+    def _for_drain(self, task: Task, host: Host, drain: DrainRequest) -> Intent | None:
         state = self.state
         live, kind = state.is_live(task), state.spec.type
-        stop = Intent("stop", hold.cause, task.revision, hold=hold.id)
+        stop = Intent("stop", drain.cause, task.revision, drain=drain.id)
         discard = bool(task.request and task.request.get("discard"))
-        stuck = hold.evicts and not discard and not state.may_move(task)
+        stuck = drain.evicts and not discard and not state.may_move(task)
         if kind == "system":
-            if hold.impact == "network":
+            if drain.impact == "network":
                 return replace(stop, leave=True, gated=False) if live else None
             blocked = f"stops last, once {host.name} is empty" if host.others_remain else ""
             return replace(stop, gated=False, blocked=blocked) if live else None
         if stuck:
-            blocked = f"{hold.owner} would destroy it, and {self._stuck_volume(task)}"
+            blocked = f"{drain.owner} would destroy it, and {stuck_volume(state, task)}"
             return replace(stop, kind="move", blocked=blocked)
         if kind == "batch":
-            return stop if live or hold.evicts else None
-        action = "move" if discard else self._action(task, hold)
-        crowded = host.name in self.crowded
-        if action != "move" and live:
-            blocked = self._too_many_to_stay(task, host) if crowded and task.serving else ""
-            return replace(stop, leave=action == "leave", blocked=blocked)
-        if action != "move":
-            stalled = crowded and state.is_member(task) and not deadline_on(state, host)
-            return self._start_in_place(task, host) if stalled else None
+            return stop if live or drain.evicts else None
+        action = action_for(state, task, drain, overfull=host.name in self.overfull)
+        # The drain's owner decides this for the whole host. See `planning/drains.py`.
+        may_stay = any(each.stops_allowed for each in state.drains_of(host))
+        if action != "move" and not discard:
+            blocked = (
+                f"waits until all of {host.name} can be emptied"
+                if task.serving and not may_stay
+                else ""
+            )
+            return replace(stop, leave=action == "leave", blocked=blocked) if live else None
         return replace(
             stop,
             kind="move",
-            revision=self._revision_to_leave_with(task, hold) if live else self._comeback(task),
-            otherwise="stop" if live and not hold.destroys_state and not crowded else None,
+            revision=self._revision_to_leave_with(task, drain) if live else self._comeback(task),
+            otherwise="stop" if live and may_stay and not drain.destroys_state else None,
             discard=discard,
             start_first=self.moves_start_first and live,
         )
-
-    def _too_many_to_stay(self, task: Task, host: Host) -> str:
-        state = self.state
-        needs = f"{host.name} needs {self.per_held_host[host.name]} tasks down at once"
-        limit = f"max_unavailable is {state.max_unavailable}. It goes on once that is raised"
-        if state.may_move(task):
-            return f"{needs} if this one stays as chosen, and {limit}, or others have moved"
-        return f"{needs}, as their volumes are not movable, and {limit}"
-
-    def _action(self, task: Task, hold: Hold) -> Action:
-        state = self.state
-        if hold.evicts:
-            return "move"
-        chosen = task.choices.get(str(hold.id)) or hold.action
-        if chosen and (chosen != "move" or state.may_move(task)):
-            return chosen
-        if not state.holds_volume(task):
-            return "move"
-        if task.host in self.overfull and state.may_move(task):
-            return "move"
-        return "leave" if hold.impact == "network" else "stop_in_place"
 
     def _while_running(self, task: Task) -> Intent | None:
         state = self.state
@@ -225,11 +221,15 @@ class Needs:
             return self._for_running_batch(task)
         if task.request and task.request["cause"] == "restart":
             return self._requested(task)
+        renewed = state.renewed(task.revision)
+        if renewed != task.revision and (state.is_current(renewed) or not self.rolls_freely):
+            # A secret has changed, and no rollout is about to bring the task its new value.
+            return Intent("restart", "restart", renewed, start_first=self.surges)
         roams = state.spec.type == "service" and not state.holds_volume(task)
         if task.index in self.misplaced:
             blocked = ""
             if not state.may_move(task):
-                blocked = f"the new revision rules {task.host} out, and {self._stuck_volume(task)}"
+                blocked = f"the new revision rules {task.host} out, and {stuck_volume(state, task)}"
             start_first = self.moves_start_first
             return Intent(
                 "move", "rollout", state.job.revision, start_first=start_first, blocked=blocked
@@ -264,9 +264,18 @@ class Needs:
             )
         if state.spec.type == "batch":
             return Intent("stop", "restart", revision)
+        no_budget = self.surges and not state.max_unavailable
         if request.get("kind") == "restart":
-            return Intent("restart", "restart", revision)
+            return Intent("restart", "restart", revision, start_first=no_budget)
         if task.index in self.misplaced:
             revision = state.job.revision
         discard = bool(request.get("discard"))
-        return Intent("move", "restart", revision, "move", discard=discard, only_host=task.home)
+        return Intent(
+            "move",
+            "restart",
+            revision,
+            "move",
+            discard=discard,
+            only_host=task.home,
+            start_first=no_budget,
+        )

@@ -7,10 +7,10 @@ from typing import Any
 
 from ...schemas import taskcontrol as tc
 from ...schemas.messages.job_control import Answer
+from ..records import DrainRequest, Operation
 from . import approval
 from .inputs import place_of
 from .readiness import needs_fetch
-from .records import Hold, Operation
 from .state import JobState
 
 # Time on top of a call's own timeout, after which its answer is about a world that has moved on.
@@ -44,11 +44,11 @@ def apply_choices(state: JobState, answer: Answer) -> None:
     for task in state.regular():
         host, op = state.host_of(task), state.operations.get(task.index)
         choices = {}
-        for hold in host.holds if host else ():
-            for_task = actions.get(state.operation_id(op)) if op and op.hold == hold.id else None
-            choice = for_task or actions.get(hold.owner) or task.choices.get(str(hold.id))
+        for drain in host.drains if host else ():
+            for_task = actions.get(state.operation_id(op)) if op and op.drain == drain.id else None
+            choice = for_task or actions.get(drain.owner) or task.choices.get(str(drain.id))
             if choice:
-                choices[str(hold.id)] = choice
+                choices[str(drain.id)] = choice
         task.choices = choices
 
 
@@ -111,8 +111,8 @@ def _acknowledged(state: JobState, response: tc.Response) -> tuple[list[Operatio
 
 
 def _notice_choice(state: JobState, op: Operation, actions: dict[str, tc.Action]) -> str | None:
-    hold = state.hosts[op.from_host].drain if op.from_host else None
-    return actions.get(hold.owner) if hold and hold.id == op.hold else None
+    drain = state.hosts[op.from_host].active_drain if op.from_host else None
+    return actions.get(drain.owner) if drain and drain.id == op.drain else None
 
 
 def _pause(state: JobState) -> float:
@@ -141,7 +141,7 @@ def next_request(state: JobState, *, calling: bool) -> tc.Request | None:
         return None
     wait = offer.get("next_at", 0) - state.now
     if wait > 0 and (job.controller_fault or not changed):
-        state.look_within(wait)
+        state.check_within(wait)
         return None
     job.sequence += 1
     job.offer = {
@@ -173,7 +173,7 @@ def _awaits_images(state: JobState) -> bool:
         if op.gated and not op.fetch_error and needs_fetch(state, op):
             remaining = op.created_at + _FETCH_PATIENCE - state.now
             if remaining > 0:
-                state.look_within(remaining)
+                state.check_within(remaining)
                 return True
     return False
 
@@ -184,8 +184,8 @@ def _time(seconds: float | None) -> datetime | None:
 
 def _described(state: JobState, op: Operation) -> dict[str, Any]:
     to: dict[str, Any] | None = None
-    if op.kind == "move" and op.spare in state.tasks:
-        to = place_of(state, state.tasks[op.spare])
+    if op.kind == "move" and op.surge_index in state.tasks:
+        to = place_of(state, state.tasks[op.surge_index])
     elif op.kind in ("start", "move") and op.to_host in state.hosts:
         placement = state.placements.get((op.index, op.to_host))
         address, ports = state.hosts[op.to_host].address, placement.ports if placement else {}
@@ -222,16 +222,16 @@ def _members(state: JobState) -> list[tc.Task]:
 
 def _notices(state: JobState) -> list[tc.Notice]:
     """One for each owner of holds on the job's hosts, named after that owner."""
-    affected: dict[str, list[tuple[int, Hold]]] = {}
+    affected: dict[str, list[tuple[int, DrainRequest]]] = {}
     for task in state.regular():
-        for hold in state.hosts[task.host].holds if task.host else ():
-            affected.setdefault(hold.owner, []).append((task.index, hold))
+        for drain in state.hosts[task.host].drains if task.host else ():
+            affected.setdefault(drain.owner, []).append((task.index, drain))
     return [
         tc.Notice(
             id=owner,
             tasks=sorted(index for index, _ in found),
-            start=datetime.fromtimestamp(min(hold.starts_at for _, hold in found), UTC),
-            end=_time(max((hold.ends_at for _, hold in found if hold.ends_at), default=None)),
+            start=datetime.fromtimestamp(min(drain.starts_at for _, drain in found), UTC),
+            end=_time(max((drain.ends_at for _, drain in found if drain.ends_at), default=None)),
             impact=found[0][1].impact,
         )
         for owner, found in sorted(affected.items())

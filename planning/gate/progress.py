@@ -1,8 +1,8 @@
 """Moves approved operations along, from what the hosts have reported."""
 
+from ..records import Attempt, Operation, Task, most_severe
 from . import batch
 from .lifecycle import begin_attempt, leave_behind, remove_slot, vacate
-from .records import Attempt, Operation, Task, most_severe
 from .state import JobState
 
 _PORT_RETRY = 3.0
@@ -49,7 +49,7 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
         since = attempt.started_at if unproven else attempt.changed_at
     due = max(since, not_from_before) + state.spec.update.progress_deadline
     if host.seen_at < due:
-        state.look_within(max(due - state.now, 1))
+        state.check_within(max(due - state.now, 1))
     return host.seen_at >= due
 
 
@@ -101,8 +101,8 @@ def _avoid_ports(state: JobState, task: Task, attempt: Attempt) -> None:
 
 def _advance_left(state: JobState, task: Task, op: Operation) -> None:
     host = state.host_of(task)
-    hold = most_severe(state.drains_of(host))
-    if not host or not hold or hold.id != op.hold or host.fenced or task.role != "regular":
+    drain = most_severe(state.drains_of(host))
+    if not host or not drain or drain.id != op.drain or host.fenced or task.role != "regular":
         state.end(op, "done")
 
 
@@ -140,7 +140,7 @@ def fence_reason(host: str) -> str:
 def _arrive(state: JobState, task: Task, op: Operation) -> None:
     assert op.to_host is not None
     destination = state.hosts[op.to_host]
-    if destination.lost or destination.drain or not (op.discard or state.may_move(task)):
+    if destination.lost or destination.active_drain or not (op.discard or state.may_move(task)):
         # The source is still whole, so nothing is lost by trying again.
         state.end(op, "failed")
         return
@@ -168,7 +168,7 @@ def _advance_start(state: JobState, task: Task, op: Operation) -> None:
             state.end(op, "done")
             return
         op.reason = "healthy; waits for min_healthy to pass"
-        state.look_within(remaining)
+        state.check_within(remaining)
     elif host.silent:
         op.reason = f"waits for {host.name}, which is not answering"
     else:

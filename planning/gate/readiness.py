@@ -1,12 +1,12 @@
 """Which pending operations could run now, and for each of the others, why not."""
 
 from ...schemas.messages.job_control import Fetched
+from ..records import Operation
 from .inputs import Inputs
-from .records import Operation
 from .rollout import canary_allowance, fail
 from .room import all_or_nothing, giving_way, is_paused, needs_destination
-from .spares import goes_alone
 from .state import JobState
+from .surge import goes_alone
 
 _FETCH_RETRY = 3.0
 
@@ -37,17 +37,17 @@ def _why_held(state: JobState, op: Operation, held_by_canary: bool) -> str:
         return op.blocked
     if is_paused(state, op):
         return f"the job is paused; run `tw job resume {job}`"
-    if held_by_canary and op.cause == "rollout" and op.kind != "start" and op.spare is None:
+    if held_by_canary and op.cause == "rollout" and op.kind != "start" and op.surge_index is None:
         return f"waits for the canary to be promoted with `tw job promote {job}`"
     if host and host.silent and not host.lost and (state.is_live(task) or op.kind != "move"):
-        state.look_within(1)
+        state.check_within(1)
         return f"waits for {host.name}, which is not answering"
     if task.not_before > state.now and op.kind == "start":
-        state.look_within(task.not_before - state.now)
+        state.check_within(task.not_before - state.now)
         return "waits a moment before its next try"
-    if op.spare is not None:
-        up = state.is_up(state.tasks[op.spare])
-        return "" if up else f"waits for its replacement, task {op.spare}, to be healthy"
+    if op.surge_index is not None:
+        up = state.is_up(state.tasks[op.surge_index])
+        return "" if up else f"waits for its replacement, task {op.surge_index}, to be healthy"
     if not goes_alone(state, op):
         return "waits for its turn to have a replacement started first"
     return ""
@@ -60,7 +60,7 @@ def _why_unprepared(state: JobState, op: Operation, inputs: Inputs) -> str:
         return f"cannot be placed: {op.no_room}" if op.no_room else "waits for a host"
     host = state.hosts[op.to_host]
     if host.silent:
-        state.look_within(1)
+        state.check_within(1)
         return f"waits for {host.name}, which is not answering"
     if not host.ready and not state.spec.placement.whole_fleet:
         return f"waits for {host.name} to be set up with its profile"
@@ -86,12 +86,15 @@ def record_fetches(state: JobState, fetches: list[Fetched]) -> None:
         for revision in alike.values():
             if not error and revision.image_digest is None:
                 revision.image_digest = result.digest
+        since = state.now
         for op in state.pending():
             if op.to_host == fetched.host and op.revision in alike:
                 op.fetched = not error and result.digest == asked.image_digest
                 op.fetch_error, op.retry_at = error, state.now + _FETCH_RETRY if error else 0
+                op.failing_since = (op.failing_since or state.now) if error else None
+                since = min(since, op.failing_since or since)
         if error and state.rollout and state.is_current(asked.number):
-            # A registry that is down, or a full disk, gets until the deadline to recover.
-            late = state.now - state.rollout.started_at > state.spec.update.progress_deadline
+            # A registry that is down, or a full disk, has until the deadline to recover.
+            late = state.now - since > state.spec.update.progress_deadline
             if result.permanent or (late and fetched.answered):
                 fail(state, f"{fetched.host} cannot fetch {asked.spec.image}: {error}")

@@ -1,48 +1,44 @@
 """What a rollout asks for, how far it may go, and when it has succeeded or failed."""
 
 from collections import Counter
+from collections.abc import Collection
 
-from ...schemas.job import JobSpec
 from ...schemas.units import format_duration, share_of
+from ..records import Host, Task
 from .progress import overdue
-from .records import Host, Task
 from .state import JobState
 
 # Starts in a row that found a fixed port in use.
 _MOST_PORT_CONFLICTS = 10
 
 
-def canary_allowance(state: JobState) -> int | None:
+def canary_allowance(state: JobState, ignoring: Collection[int] = ()) -> int | None:
     """How many more tasks may take the new revision before it is promoted. None: all."""
     rollout = state.rollout
-    cap = share_of(state.spec.update.canary, state.job.count)
-    if not cap or not rollout or not state.rolling_out or rollout.promoted or rollout.is_revert:
+    if not rollout or not state.rolling_out or rollout.promoted:
         return None
+    cap = max(1, share_of(state.spec.update.canary, state.job.count))
     members = [task for task in state.tasks.values() if task.role in ("regular", "spare")]
-    outdated = sum(not state.is_current(task.revision) and task.has_run for task in members)
-    if not outdated:
-        return None
-    updated = sum(
-        state.is_current(task.revision) and (task.serving or task.has_run or task.role == "spare")
-        for task in members
-    )
+    updated = sum(state.is_current(task.revision) for task in members if task.index not in ignoring)
     moving = sum(
-        op.state == "stopping" and op.cause == "rollout" and op.kind == "move"
+        op.state == "stopping"
+        and op.cause == "rollout"
+        and op.kind == "move"
+        and not state.is_current(state.tasks[op.index].revision)
         for op in state.operations.values()
     )
     return max(0, cap - updated - moving)
 
 
 def revision_for_new_slots(state: JobState) -> int:
-    """A revision that is on trial, or has failed, is not given more tasks."""
+    """A revision that is at its canary, is paused or has failed is not given more tasks."""
     job, rollout = state.job, state.rollout
-    failed = rollout is not None and rollout.state in ("failed", "reverting")
-    on_trial = state.rolling_out and (job.paused or canary_allowance(state) is not None)
-    if job.stable_revision is None or state.is_current(job.stable_revision):
+    if rollout is None or rollout.fallback_revision is None or state.spec.type == "batch":
         return job.revision
-    same_team = state.revisions[job.stable_revision].spec.entitlement == job.entitlement
-    held = (failed or on_trial) and same_team and state.spec.type != "batch"
-    return job.stable_revision if held else job.revision
+    fallback = state.renewed(rollout.fallback_revision)
+    on_trial = state.rolling_out and (job.paused or not rollout.promoted)
+    same_team = state.revisions[fallback].spec.entitlement == job.entitlement
+    return fallback if (state.rollout_failed or on_trial) and same_team else job.revision
 
 
 def suits(state: JobState, host: Host) -> bool:
@@ -50,7 +46,7 @@ def suits(state: JobState, host: Host) -> bool:
     spec = state.spec
     models = spec.resources.gpu_models if spec.resources.gpu else ()
     return (
-        host.user == state.pools[spec.entitlement]
+        host.pool == state.pools[spec.entitlement]
         and spec.driver in host.drivers
         and host.matches(spec.placement.require)
         and (not models or host.gpu_model in models)
@@ -84,20 +80,22 @@ def misplaced(state: JobState) -> set[int]:
     return found
 
 
-def reverts_on_failure(spec: JobSpec, revision: int, stable: int | None, is_revert: bool) -> bool:
-    return spec.update.auto_revert and not is_revert and stable not in (None, revision)
-
-
 def fail(state: JobState, reason: str) -> None:
+    if state.rolling_out:
+        end_in_failure(state, reason)
+        state.note("rollout.failed", f"revision {state.job.revision} failed: {reason}")
+
+
+def end_in_failure(state: JobState, reason: str) -> None:
     rollout, job = state.rollout, state.job
-    if rollout is None or not state.rolling_out:
-        return
-    if reverts_on_failure(state.spec, job.revision, job.stable_revision, rollout.is_revert):
+    assert rollout is not None
+    # Reverting a batch job would run its earlier revision again, which nobody has asked for.
+    reverts = state.spec.update.auto_revert and state.spec.type != "batch"
+    if reverts and not rollout.is_revert and job.stable_revision not in (None, job.revision):
         rollout.state = "reverting"
     else:
         rollout.state, rollout.ended_at = "failed", state.now
     rollout.reason = reason
-    state.note("rollout.failed", f"revision {state.job.revision} failed: {reason}")
 
 
 def judge_failure(state: JobState) -> None:
@@ -131,11 +129,13 @@ def judge_success(state: JobState) -> None:
         if op.cause in ("rollout", "scale") or op.kind == "start"
     ]
     outdated = any(not state.is_current(task.revision) for task in state.regular())
-    if not (unsettled or unfinished or outdated):
+    if rollout.promoted and not (unsettled or unfinished or outdated):
         _succeed(state)
         return
-    under_way = any(op.state != "pending" or op.spare is not None for op in unfinished)
-    held = canary_allowance(state) == 0 and not unsettled and not under_way
+    under_way = any(op.state != "pending" or op.surge_index is not None for op in unfinished)
+    complete = canary_allowance(state) == 0 or not (outdated or unfinished)
+    starting = any(op.kind == "start" and state.is_current(op.revision) for op in unfinished)
+    held = complete and not (unsettled or under_way or starting)
     if held and rollout.state != "canary":
         state.note("rollout.canary", f"revision {job.revision}'s canary is healthy")
     rollout.state = "canary" if held else "running"

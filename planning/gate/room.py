@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from ...schemas.job import JobSpec
 from ..accounts import EntitlementAccount
 from ..allocator.model import Demand, Shape
-from .approval import costs_budget, limit_for
-from .records import Operation, Placement, Revision
+from ..records import Operation, Placement, Revision
+from .approval import costs_budget
 from .rollout import canary_allowance
-from .spares import goes_alone
 from .state import ROLLING, JobState
+from .surge import goes_alone
 
 # Destinations that one job may hold for moves that are not approved yet.
 MOVE_WINDOW = 200
@@ -38,7 +38,7 @@ def giving_way(state: JobState) -> set[int]:
         if op.kind == "move"
         and op.deadline is None
         and costs_budget(state, op)
-        and len(down) >= limit_for(state, op)
+        and len(down) >= state.max_unavailable
     }
 
 
@@ -53,7 +53,7 @@ def review_destinations(state: JobState) -> None:
             op.to_host, op.fetched, op.no_room = None, False, ""
         elif op.to_host and op.to_host != task.host:
             host = state.hosts[op.to_host]
-            taken = not task.home and host.user != state.pools[revision.spec.entitlement]
+            taken = not task.home and host.pool != state.pools[revision.spec.entitlement]
             if host.closed or taken:
                 op.to_host, op.fetched, op.ready_since = None, False, None
         elif op.only_host and op.only_host == task.host:
@@ -84,7 +84,7 @@ def wanting_room(state: JobState) -> list[Operation]:
     ):
         not_before = state.tasks[op.index].not_before
         if not_before > state.now:
-            state.look_within(not_before - state.now)
+            state.check_within(not_before - state.now)
         elif op.retry_at <= state.now and (op.kind != "move" or window > 0):
             window -= op.kind == "move"
             due.append(op)
@@ -108,7 +108,7 @@ def demand_for(
             op is not None
             and host == task.host
             and op.to_host != host
-            and (op.kind == "move" or op.start_first or op.spare is not None)
+            and (op.kind == "move" or op.start_first or op.surge_index is not None)
         )
         if placement.shape or task.role == "regular":
             (leaving if outgoing else staying)[host] += 1

@@ -2,7 +2,8 @@
 
 from ...schemas.messages.job_control import Offer, RoundInput, RoundResult
 from ...schemas.names import controller_queue
-from . import approval, commands, negotiation, readiness, rollout, room, spares
+from . import approval, commands, negotiation, readiness, rollout, room, surge
+from .changes import JobChanges
 from .inputs import stamp_inputs, update_places
 from .intents import propose
 from .lifecycle import tidy_placements, vacate
@@ -11,12 +12,14 @@ from .slots import resize
 from .state import JobState, name_tasks
 
 _SLOWEST_POLL = 60.0
+_POLL_WHILE_HELD = 300.0
 
 
-def run_round(state: JobState, given: RoundInput) -> RoundResult:
-    """Changes `state` in place. The store commits it before anything in the result is acted on."""
-    answer = given.news.answer
-    readiness.record_fetches(state, given.news.fetched)
+def run_round(before: JobState, given: RoundInput) -> tuple[JobChanges, RoundResult]:
+    """The changes must be committed before any command in the result is sent."""
+    state = before.draft()
+    answer = given.results.answer
+    readiness.record_fetches(state, given.results.fetched)
     commands.record_deliveries(state, given)
     settle(state)
     rollout.judge_failure(state)
@@ -43,8 +46,8 @@ def run_round(state: JobState, given: RoundInput) -> RoundResult:
         state.ended, state.job.offer, state.job.controller_fault = [], None, ""
     commands.add_commands(state, given, result)
     _conclude(state)
-    result.again = state.again
-    return result
+    result.again, result.details = state.again, _details(state)
+    return JobChanges(before, state), result
 
 
 def prepare(state: JobState) -> None:
@@ -52,10 +55,10 @@ def prepare(state: JobState) -> None:
     resize(state)
     stamp_inputs(state)
     propose(state)
-    if spares.drop_unwanted(state):
+    if surge.drop_unwanted(state):
         resize(state)
         propose(state)
-    if spares.add_spares(state):
+    if surge.add_spares(state):
         propose(state)
     room.review_destinations(state)
     readiness.review(state)
@@ -87,13 +90,13 @@ def _offer(state: JobState, *, calling: bool) -> Offer | None:
 
 
 def _conclude(state: JobState) -> None:
-    _clear_holds(state)
+    _report_cleared_drains(state)
     tidy_placements(state)
     update_places(state)
     job = state.job
     if job.goal == "delete":
         unfinished = any(task.role != "retired" for task in state.tasks.values())
-        sweeping = any(not state.hosts[each.host].silent for each in state.leftovers)
+        sweeping = any(not state.hosts[each.host].silent for each in state.cleanups)
         if not job.gone and not unfinished and not sweeping:
             job.gone = True
             state.note("job.deleted", "the job is deleted")
@@ -103,33 +106,54 @@ def _conclude(state: JobState) -> None:
     elif state.approved or job.waiting_since is None:
         job.waiting_since = state.now
     job.waiting = waiting
-    if state.operations or state.rolling_out:
-        # Wake-ups bring nearly all news. This is the net under them, and it slackens with time.
+    if _waits_for_a_person(state):
+        state.check_within(_POLL_WHILE_HELD)
+    elif state.operations or state.rolling_out:
+        # Poll in case a signal is lost, backing off from 2 s to 60 s.
         waited = state.now - (job.waiting_since or state.now)
-        state.look_within(min(max(waited / 5, 2), _SLOWEST_POLL))
+        state.check_within(min(max(waited / 5, 2), _SLOWEST_POLL))
 
 
-def _clear_holds(state: JobState) -> None:
+def _details(state: JobState) -> str:
+    job, rollout = state.job, state.rollout
+    progress = f"{rollout.updated} of {job.count} updated" if rollout and state.rolling_out else ""
+    return "; ".join(filter(None, (progress, job.waiting))) or "nothing is pending"
+
+
+def _waits_for_a_person(state: JobState) -> bool:
+    """Only `promote` or `resume` can let anything go on, and both signal the job."""
+    at_canary = state.rollout is not None and state.rollout.state == "canary"
+    return (
+        (at_canary or (state.job.paused and state.rolling_out))
+        and all(
+            op.state == "pending" and (room.is_paused(state, op) or op.cause == "rollout")
+            for op in state.operations.values()
+        )
+        and not any(op.kind == "start" for op in state.operations.values())
+    )
+
+
+def _report_cleared_drains(state: JobState) -> None:
     """Tells the holds' owners, through the placements, which slots are out of their way."""
     for task in state.tasks.values():
         host, placement = state.host_of(task), state.placement_of(task)
-        if not host or not placement or not (host.holds or placement.cleared_for):
+        if not host or not placement or not (host.drains or placement.cleared_for):
             continue
-        op, hold = state.operations.get(task.index), host.drain
+        op, drain = state.operations.get(task.index), host.active_drain
         in_the_way = state.drains_of(host) if state.is_live(task) else []
         if op is not None and op.state == "left":
             # Leaving it running was agreed for one hold. Another must wait for its own turn.
-            in_the_way = [h for h in in_the_way if h.id != op.hold and h.impact != "network"]
-        placement.cleared_for = [h.id for h in host.holds if h.drains and h not in in_the_way]
+            in_the_way = [h for h in in_the_way if h.id != op.drain and h.impact != "network"]
+        placement.cleared_for = [h.id for h in host.drains if h.is_active and h not in in_the_way]
         # A task that a deadline stopped has no claim on a host that it will not come back to.
-        evicted = hold is not None and hold.evicts
+        evicted = drain is not None and drain.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home
         if evicted and idle and state.may_move(task) and (op is None or op.to_host is None):
             if op:
                 state.end(op, "cancelled")
             vacate(state, task, keep_volume=False)
             task.replacement = task.joining = state.spec.type == "service"
-            state.look_within(0)
+            state.check_within(0)
 
 
 def _waiting(state: JobState) -> str:
@@ -149,18 +173,18 @@ def _waiting(state: JobState) -> str:
             first = min(group, key=lambda op: op.index)
             alike = sorted(op.index for op in group if op.reason == first.reason)
             return f"{name_tasks(alike, most=3)}: {first.reason}"
-    if state.rolling_out:
-        return _behind(state)
-    return ""
+    if state.rollout and state.rollout.state == "canary":
+        return f"waits for the canary to be promoted with `tw job promote {job.name}`"
+    return _behind(state)
 
 
 def _behind(state: JobState) -> str:
     behind = [task for task in state.regular() if not state.is_up(task) and not task.outcome]
-    if not behind:
-        return ""
     held = [
-        f": {hold.owner} keeps task {task.index} down on {task.host}"
+        f": {drain.owner} keeps task {task.index} down on {task.host}"
         for task in behind
-        for hold in state.drains_of(state.host_of(task))
+        for drain in state.drains_of(state.host_of(task))
     ]
+    if not behind or not (held or state.rolling_out):
+        return ""
     return f"waits for {name_tasks(task.index for task in behind)} to be up{''.join(held[:1])}"

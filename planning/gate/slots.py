@@ -4,36 +4,48 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import count, islice
 
+from ..records import Host, Task
 from . import batch
 from .lifecycle import remove_slot, take_revision, vacate
-from .records import Host, Task
-from .rollout import revision_for_new_slots
+from .rollout import canary_allowance, revision_for_new_slots
 from .state import JobState
 
 
 def resize(state: JobState) -> None:
     for task in state.tasks.values():
-        if task.revision != state.job.revision and state.is_current(task.revision):
-            task.revision = state.job.revision
+        for newer in (state.job.revision, state.renewed(task.revision)):
+            if state.revisions[newer].task_version == state.revisions[task.revision].task_version:
+                task.revision = max(task.revision, newer)
+    if state.spec.type == "batch" and state.job.goal == "run":
+        batch.reopen_finished(state)
     if state.spec.type == "system":
         _follow_hosts(state)
     else:
         _match_count(state)
-    if state.spec.type == "batch":
-        batch.reopen_finished(state)
-    revision = revision_for_new_slots(state)
+    _choose_revisions(state)
     for task in list(state.tasks.values()):
-        if task.role == "regular":
-            queued = state.spec.type == "batch" or not task.has_run
-            if queued and not task.outcome and not task.serving and not state.is_live(task):
-                take_revision(state, task, revision)
-        elif task.role != "spare":
+        if task.role not in ("regular", "spare"):
             _clear_away(state, task)
+        elif task.outcome and task.request and not state.is_live(task):
+            # `tw job replace --discard-volume` frees the volume and does not run the task again.
+            vacate(state, task, keep_volume=False)
+            task.request = None
 
 
-def desired_size(state: JobState) -> int:
-    awaits_first_run = state.spec.schedule is not None and not state.job.restart_before
-    return 0 if state.job.goal != "run" or awaits_first_run else state.job.count
+def _choose_revisions(state: JobState) -> None:
+    """Gives each task that has yet to start the revision that it may run."""
+    queued = [
+        task
+        for task in state.regular()
+        if (state.spec.type == "batch" or not task.has_run)
+        and not (task.outcome or task.serving or state.is_live(task))
+    ]
+    # When a stopped job starts, its first tasks are the canary, so that none has to restart.
+    room = 0 if state.job.paused else canary_allowance(state, {task.index for task in queued})
+    canaries = [task.index for task in queued if not task.joining][: room or 0]
+    revision = revision_for_new_slots(state)
+    for task in queued:
+        take_revision(state, task, state.job.revision if task.index in canaries else revision)
 
 
 def free_indexes(state: JobState) -> Iterator[int]:
@@ -41,19 +53,28 @@ def free_indexes(state: JobState) -> Iterator[int]:
 
 
 def _match_count(state: JobState) -> None:
-    regular = list(state.regular())
-    missing = desired_size(state) - len(regular)
-    if missing < 0:
-        for task in _first_to_go(state, regular)[:-missing]:
-            task.role = "leaving"
-        return
+    job, regular = state.job, list(state.regular())
+    surplus = len(regular) - (job.count if job.goal == "run" else 0)
+    if surplus > 0:
+        for task in _first_to_go(state, regular)[:surplus]:
+            # A finished task keeps its slot. Otherwise it would run again when the job grows.
+            if not task.outcome or job.goal == "delete":
+                task.role = "leaving"
+    elif surplus < 0 and not state.spec.schedule:
+        add_slots(state)
+
+
+def add_slots(state: JobState) -> None:
+    """Brings the job up to its count. A cron job gets new slots only when a run begins."""
+    regular = sum(1 for _ in state.regular())
+    missing = max(0, state.job.count - regular) if state.job.goal == "run" else 0
     taken = {i for i, task in state.tasks.items() if task.role not in ("leaving", "retired")}
-    taken |= {op.index for op in state.operations.values() if op.spare is not None}
+    taken |= {op.index for op in state.operations.values() if op.surge_index is not None}
     # Slots that still run, or have a volume, come back before new ones are made.
     kept = sorted(state.tasks.keys() - taken)
     for index in (kept + list(islice(free_indexes(state), missing)))[:missing]:
         task = state.tasks.setdefault(index, Task(index, state.job.revision))
-        _enlist(state, task, joining=bool(regular) and state.spec.type == "service")
+        _enlist(state, task, joining=regular > 0 and state.spec.type == "service")
 
 
 def _enlist(state: JobState, task: Task, *, joining: bool) -> None:
@@ -66,8 +87,14 @@ def _enlist(state: JobState, task: Task, *, joining: bool) -> None:
 def _first_to_go(state: JobState, tasks: list[Task]) -> list[Task]:
     if state.spec.volumes or state.spec.type == "batch":
         return sorted(tasks, key=lambda task: -task.index)
-    if not state.spec.autoscale:
+    spec = state.spec
+    if not spec.autoscale and (
+        state.target.references.lists_tasks or spec.waits_for_fence or spec.controller
+    ):
+        # These jobs know their tasks by index, so they must be left with the lowest.
         return sorted(tasks, key=lambda task: (task.host is not None, -task.index))
+    if not state.spec.autoscale:
+        return sorted(tasks, key=lambda t: (t.host is not None, state.is_healthy(t), -t.index))
     # Emptying the hosts that are nearest to empty gives whole hosts back.
     sharing = Counter(task.host for task in tasks)
 
@@ -96,9 +123,9 @@ def _follow_hosts(state: JobState) -> None:
 
 def _runs_system_job(state: JobState, host: Host) -> bool:
     spec = state.spec
-    if host.agentless or (host.lost and (host.fenced or not host.drain)):
+    if host.agentless or (host.lost and (host.fenced or not host.active_drain)):
         return False
-    belongs = spec.placement.whole_fleet or host.user == state.pools[spec.entitlement]
+    belongs = spec.placement.whole_fleet or host.pool == state.pools[spec.entitlement]
     return belongs and spec.driver in host.drivers and host.matches(spec.placement.require)
 
 
@@ -107,8 +134,8 @@ def _clear_away(state: JobState, task: Task) -> None:
     op = state.operations.get(task.index)
     if task.role == "retired":
         host = state.host_of(task)
-        hold = host.drain if host else None
-        doomed = bool(hold and hold.evicts and state.may_move(task))
+        drain = host.active_drain if host else None
+        doomed = bool(drain and drain.evicts and state.may_move(task))
         if doomed or state.job.delete_volumes or (task.request and task.request.get("discard")):
             vacate(state, task, keep_volume=False)
             del state.tasks[task.index]

@@ -1,20 +1,23 @@
 """One job at one moment, and the questions that every step asks of it."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from copy import copy
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from ...schemas.job import JobSpec
 from ...schemas.messages.agent_api import ReferencedJob
 from ...schemas.taskcontrol import Cause, Kind, Outcome
 from ...schemas.units import share_of
-from .records import (
+from ..records import (
     Attempt,
-    Hold,
+    DrainRequest,
+    Event,
     Host,
     Job,
-    Leftover,
     Operation,
+    PendingCleanup,
     Placement,
     Revision,
     Rollout,
@@ -25,11 +28,7 @@ from .records import (
 ROLLING: tuple[Cause, ...] = ("rollout", "restart")
 
 
-@dataclass(frozen=True)
-class Event:
-    kind: str
-    message: str
-    data: dict[str, Any] = field(default_factory=dict)
+Record = TypeVar("Record")
 
 
 @dataclass
@@ -46,7 +45,7 @@ class JobState:
     # Ended operations that the controller has yet to hear of.
     ended: list[Operation] = field(default_factory=list)
     placements: dict[tuple[int, str], Placement] = field(default_factory=dict)
-    leftovers: list[Leftover] = field(default_factory=list)
+    cleanups: list[PendingCleanup] = field(default_factory=list)
     hosts: dict[str, Host] = field(default_factory=dict)
     # Entitlement to the pool whose hosts it runs on.
     pools: dict[str, str] = field(default_factory=dict)
@@ -57,6 +56,28 @@ class JobState:
     begun: list[Attempt] = field(default_factory=list)
     approved: list[Operation] = field(default_factory=list)
     again: float | None = None
+    # The rollout that a command has replaced with a new one.
+    replaced_rollout: Rollout | None = None
+
+    def draft(self) -> "JobState":
+        """A copy for a planner to change. No planner changes hosts, so those are shared."""
+        return replace(
+            self,
+            job=copy(self.job),
+            revisions={number: copy(each) for number, each in self.revisions.items()},
+            rollout=copy(self.rollout),
+            tasks=dict(zip(self.tasks, _copies(self.tasks.values()), strict=True)),
+            attempts=dict(self.attempts),
+            operations=dict(zip(self.operations, _copies(self.operations.values()), strict=True)),
+            ended=_copies(self.ended),
+            placements=dict(zip(self.placements, _copies(self.placements.values()), strict=True)),
+            cleanups=_copies(self.cleanups),
+            events=[],
+            begun=[],
+            approved=[],
+            again=None,
+            replaced_rollout=None,
+        )
 
     @property
     def target(self) -> Revision:
@@ -69,6 +90,10 @@ class JobState:
     @property
     def rolling_out(self) -> bool:
         return self.rollout is not None and self.rollout.state in ("running", "canary")
+
+    @property
+    def rollout_failed(self) -> bool:
+        return self.rollout is not None and self.rollout.state in ("failed", "reverting")
 
     @property
     def max_unavailable(self) -> int:
@@ -86,19 +111,25 @@ class JobState:
     def host_of(self, task: Task) -> Host | None:
         return self.hosts[task.host] if task.host else None
 
-    def drains_of(self, host: Host | None) -> list[Hold]:
+    def drains_of(self, host: Host | None) -> list[DrainRequest]:
         """The holds that want this job's tasks off the host."""
-        if host is None or not host.holds:
+        if host is None or not host.drains:
             return []
         # A change of profile or of user does not take the machine away from its system tasks.
         is_system = self.spec.type == "system"
-        return [h for h in host.holds if h.drains and (h.cause == "maintenance" or not is_system)]
+        return [
+            h for h in host.drains if h.is_active and (h.cause == "maintenance" or not is_system)
+        ]
 
     def placement_of(self, task: Task) -> Placement | None:
         return self.placements.get((task.index, task.host)) if task.host else None
 
     def is_current(self, revision: int) -> bool:
-        return self.revisions[revision].task_version == self.target.task_version
+        return self.revisions[self.renewed(revision)].task_version == self.target.task_version
+
+    def renewed(self, revision: int) -> int:
+        """The revision that has this one's spec and the newest secrets."""
+        return self.revisions[revision].renewed_by or revision
 
     def is_live(self, task: Task) -> bool:
         """A process of it may exist."""
@@ -164,12 +195,22 @@ class JobState:
         if self.spec.controller and was_seen:
             self.ended.append(op)
 
-    def look_within(self, seconds: float) -> None:
+    def check_within(self, seconds: float) -> None:
         seconds = max(seconds, 0.01)
         self.again = seconds if self.again is None else min(self.again, seconds)
 
-    def note(self, kind: str, message: str, **data: Any) -> None:
-        self.events.append(Event(kind, message, data))
+    def note(self, kind: str, message: str, /, author: str = "opentwine", **data: Any) -> None:
+        job = self.job
+        self.events.append(Event(kind, message, author, job.entitlement, job.name, data=data))
+
+
+def _copies(records: Collection[Record]) -> list[Record]:
+    """Several times as fast as `copy`, which matters for a job of 15,000 tasks."""
+    if not records:
+        return []
+    kind = type(next(iter(records)))
+    values = attrgetter(*(each.name for each in fields(kind)))  # type: ignore[arg-type]
+    return [kind(*values(record)) for record in records]
 
 
 def generation_after(last: int, now: float) -> int:

@@ -1,6 +1,6 @@
 """What `JobControl` and its activities say to each other."""
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from ..base import Message
 from ..taskcontrol import Request, Response
@@ -56,7 +56,7 @@ class Answer(Message):
     fault: str = ""
 
 
-class News(Message):
+class Results(Message):
     """What has come back since the last round."""
 
     answer: Answer | None = None
@@ -70,7 +70,10 @@ class JobControlInput(Message):
     job: str
     shard: str = ""
     shard_epoch: int = 0
-    news: News = Field(default_factory=News)
+    # Release 0.1.0 called this `news`.
+    results: Results = Field(
+        default_factory=Results, validation_alias=AliasChoices("results", "news")
+    )
 
 
 class RoundInput(JobControlInput):
@@ -102,3 +105,5 @@ class RoundResult(Message):
     # Seconds until the next round, if nothing happens sooner. None: the job is idle.
     again: float | None = None
     history_limit: int | None = None
+    # How the job stands, for Temporal's UI.
+    details: str = ""

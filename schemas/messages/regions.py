@@ -8,11 +8,7 @@ from pydantic import Field, SecretStr
 from ..base import Message, Spec
 from ..units import Name, Text
 
-WORKFLOW = "GlobalRollout"
-WAKE_KIND = "global-rollout"
-ADVANCE = "AdvanceGlobalRollout"
-
-LegState = Literal[
+StageState = Literal[
     "pending", "rolling", "baking", "done", "failed", "skipped", "reverting", "reverted"
 ]
 
@@ -31,13 +27,13 @@ class RegionView(Message):
     created_at: datetime | None = None
 
 
-class Leg(Message):
+class Stage(Message):
     """One region's part of a global rollout."""
 
     region: str
     count: int
     bake: float
-    state: LegState = "pending"
+    state: StageState = "pending"
     # What it waits for, or how it ended.
     reason: str = ""
     # These are the region's own numbers.
@@ -51,11 +47,11 @@ class Leg(Message):
     crashes: int = 0
 
 
-class Journey(Message):
+class GlobalProgress(Message):
     state: Literal["running", "reverting", "succeeded", "failed", "superseded"] = "running"
     # Why it failed.
     reason: str = ""
-    regions: list[Leg]
+    regions: list[Stage]
     auto_revert: bool = False
     # The same spec has been through all its regions before.
     proven: bool = False
@@ -65,7 +61,7 @@ class Journey(Message):
         return self.state in ("running", "reverting")
 
 
-class GlobalStatus(Journey):
+class GlobalStatus(GlobalProgress):
     id: int
     job: str
     entitlement: str
@@ -80,7 +76,7 @@ class RollGlobally(Spec):
     spec: dict[str, Any] = Field(description="A job document with `regions`.")
 
 
-class Order(Spec):
+class RegionRequest(Spec):
     """What a global rollout asks of one region. Without `spec` and `revert_to` it only looks."""
 
     job: Name
@@ -97,7 +93,7 @@ class Order(Spec):
     rollout: int | None = Field(default=None, ge=1, lt=2**63)
 
 
-class Sighting(Message):
+class RegionStatus(Message):
     """A region's answer."""
 
     revision: int

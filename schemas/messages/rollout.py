@@ -6,11 +6,9 @@ from pydantic import Field
 
 from ..base import Message, Spec
 from ..units import Name
-from .looks import Looked
 
 WORKFLOW = "JobRollout"
 SUBMIT_ROLLOUT = "SubmitRollout"
-CHECK_ROLLOUT = "CheckRollout"
 STEER_ROLLOUT = "SteerRollout"
 # Notified with the workflow's id once it has recorded its input.
 SUBMITTED_CHANNEL = "opentwine_submitted"
@@ -47,6 +45,10 @@ class Submission(Message):
     changed: bool
     note: str = ""
     workflow_id: str = ""
+    # It waits for `tw job promote` after its first tasks.
+    has_canary: bool = False
+    # The rollout belongs to the workflow of an earlier request for the same spec.
+    watches: bool = False
 
 
 class Progress(Message):
@@ -59,15 +61,6 @@ class Progress(Message):
     count: int = 0
     # Why it failed, or what it waits for.
     reason: str = ""
-
-
-class Checked(Looked):
-    progress: Progress
-
-
-class CheckRollout(Message):
-    rollout: int
-    workflow_id: str
 
 
 class SteerRollout(Message):

@@ -2,13 +2,12 @@
 
 from ..base import Message
 
-AUTOSCALE, REBALANCE, CRON_RUN, HOST_SWAP = "Autoscale", "Rebalance", "CronRun", "HostSwap"
+AUTOSCALE, REBALANCE, CRON_RUN = "Autoscale", "Rebalance", "CronRun"
 
 SCALE_JOBS = "scale_jobs"
 FIND_TROUBLE = "find_trouble"
 RELIEVE_TROUBLE = "relieve_trouble"
 START_CRON_RUN = "start_cron_run"
-ADVANCE_SWAP = "advance_swap"
 
 
 class ScaledPage(Message):
@@ -21,9 +20,3 @@ class Trouble(Message):
     hosts: list[str]
     # How long to wait before asking whether they still need it.
     confirm_after: float
-
-
-class SwapProgress(Message):
-    # When to look again. None: the swap is over.
-    again: float | None = None
-    history_limit: int | None = None

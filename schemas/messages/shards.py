@@ -5,10 +5,6 @@ from datetime import datetime
 from ..base import Message, Spec
 from ..units import Name
 
-WORKFLOW = "ShardMigration"
-WAKE_KIND = "shard-migration"
-HAND_OVER_JOBS = "HandOverJobs"
-
 
 class ShardView(Message):
     name: str

@@ -52,11 +52,11 @@ class Shard(SQLModel, table=True):
     task_failures: int = c.number()
 
 
-class Wake(SQLModel, table=True):
-    """Work that a workflow has yet to look at. `store/wakes.py` tells how it is delivered."""
+class OutboxEntry(SQLModel, table=True):
+    """A workflow that has work to do. `store/db/outbox.py` tells how it is signalled."""
 
-    __tablename__ = "wakes"
-    __table_args__ = (Index("wakes_by_due", "due"),)
+    __tablename__ = "outbox"
+    __table_args__ = (Index("outbox_by_due", "due"),)
 
     kind: str = c.key()
     key: str = c.key()

@@ -47,7 +47,7 @@ class Host(SQLModel, table=True):
     state_since: float = c.time_of_insert()
     # An operator has vouched that nothing runs there. Ends when the agent checks in.
     fenced: bool = c.flag()
-    # Why nothing new may land here; empty when open. See `store.fleet.hosts.refresh_closed`.
+    # Why nothing new may land here; empty when open. See `planning.hosts.why_closed`.
     closed: str = c.words()
 
     # An entitlement that does not `share`. None: the free pool.
@@ -117,31 +117,37 @@ class Listening(SQLModel, table=True):
     released_at: float = c.real()
 
 
-class Hold(SQLModel, table=True):
-    """A host's planned or imposed unavailability. Each has an owner; a host may have several."""
+class DrainRequest(SQLModel, table=True):
+    """A request to keep a host free of tasks. `planning/records.py` explains the fields."""
 
-    __tablename__ = "holds"
+    __tablename__ = "drain_requests"
     __table_args__ = (
         Index(
-            "holds_open", "host", "owner", unique=True, postgresql_where=text("phase != 'ended'")
+            "drain_requests_open",
+            "host",
+            "owner",
+            unique=True,
+            postgresql_where=text("phase != 'ended'"),
         ),
-        Index("holds_by_owner", "owner", "phase"),
+        Index("drain_requests_by_owner", "owner", "phase"),
     )
 
     id: int = c.serial_key()
     host: str = c.required()
-    # Such as `maintenance/kernel-patch`.
     owner: str = c.required()
     cause: str = c.required()
     impact: str = c.words("runtime_state")
-    # notice (announced), closed (takes no new task), draining, handed_over or ended.
     phase: str = c.words("notice")
-    # What tasks do unless their controller chooses. None: as the impact and their volumes suggest.
     action: str | None = c.optional()
     starts_at: float = c.time_of_insert()
     ends_at: float | None = c.optional(Double)
     deadline: float | None = c.optional(Double)
     note: str = c.words()
+    workflow: str = c.words()
+    stops_allowed: bool = c.flag(True)
+    began_at: float = c.real()
+    retries: int = c.number()
+    retry_at: float = c.real()
 
 
 class Entitlement(SQLModel, table=True):

@@ -1,4 +1,4 @@
-"""Jobs and their tasks. `planning/gate/state.py` explains the fields that the gate works on."""
+"""Jobs and their tasks. `planning/records.py` explains the fields that the gate works on."""
 
 from typing import Any
 
@@ -57,6 +57,7 @@ class Revision(SQLModel, table=True):
     task_version: int = c.number()
     image_digest: str | None = c.optional()
     secret_versions: dict[str, int] = c.mapping()
+    renewed_by: int | None = c.optional(BigInteger)
     author: str = c.words()
     note: str = c.words()
     created_at: float = c.time_of_insert()
@@ -77,7 +78,7 @@ class Rollout(SQLModel, table=True):
     state: str = c.words("running")
     promoted: bool = c.flag()
     is_revert: bool = c.flag()
-    # The automatic revert that followed this rollout's failure.
+    fallback_revision: int | None = c.optional(BigInteger)
     reverted_by: int | None = c.optional(BigInteger)
     reason: str = c.words()
     updated: int = c.number()
@@ -166,17 +167,18 @@ class Operation(SQLModel, table=True):
     from_host: str | None = c.optional()
     to_host: str | None = c.optional()
     only_host: str | None = c.optional()
-    hold: int | None = c.optional(BigInteger)
+    drain: int | None = c.optional(BigInteger)
     deadline: float | None = c.optional(Double)
     gated: bool = c.flag(True)
     leave: bool = c.flag()
     discard: bool = c.flag()
     start_first: bool = c.flag()
-    spare: int | None = c.optional(Integer)
+    surge_index: int | None = c.optional(Integer)
     no_room: str = c.words()
     fallback: bool = c.flag()
     fetched: bool = c.flag()
     fetch_error: str = c.words()
+    failing_since: float | None = c.optional(Double)
     retry_at: float = c.real()
     blocked: str = c.words()
     reason: str = c.words()
@@ -189,7 +191,7 @@ class Operation(SQLModel, table=True):
 
 
 class Placement(SQLModel, table=True):
-    """What a slot has taken on a host. Written only through `store/gate/ledger.py`."""
+    """What a slot has taken on a host."""
 
     __tablename__ = "placements"
     __table_args__ = (
@@ -220,11 +222,11 @@ class Placement(SQLModel, table=True):
     cleared_for: list[int] = c.array(BigInteger)
 
 
-class Leftover(SQLModel, table=True):
+class PendingCleanup(SQLModel, table=True):
     """What a slot has left on a host, until the host confirms that it is gone."""
 
-    __tablename__ = "leftovers"
-    __table_args__ = (Index("leftovers_by_host", "host"),)
+    __tablename__ = "cleanups"
+    __table_args__ = (Index("cleanups_by_host", "host"),)
 
     job: str = c.key()
     index: int = c.key(Integer)

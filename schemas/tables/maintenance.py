@@ -1,4 +1,4 @@
-"""Maintenances. `planning/maintenance.py` explains the states."""
+"""Maintenances. `planning/maintenance/model.py` explains the fields."""
 
 from typing import Any
 
@@ -15,26 +15,18 @@ class Maintenance(SQLModel, table=True):
     )
 
     name: str = c.key()
-    # As it was applied. `tw maintenance extend` changes only the columns below.
     spec: dict[str, Any] = c.mapping()
-    # Made by `tw host drain`: all hosts at once, until they are undrained.
     drain: bool = c.flag()
     author: str = c.words()
     created_at: float = c.real()
     starts_at: float = c.real()
     deadline: float | None = c.optional(Double)
     duration: float | None = c.optional(Double)
-    # scheduled, queued, running, paused, halted, cancelling, done or cancelled.
     state: str = c.words("scheduled")
-    # What it waits for, and whether only a person can end that wait.
     reason: str = c.words()
     needs_person: bool = c.flag()
-    # The fault domain whose turn it is.
     domain: str | None = c.optional()
-    # Hosts flagged since it began or was last resumed.
     failures: int = c.number()
-    # Hosts were holding each other up, so only one drains until it is handed over.
-    single_file: bool = c.flag()
     progress_at: float = c.real()
     began_at: float | None = c.optional(Double)
     ended_at: float | None = c.optional(Double)
@@ -53,10 +45,8 @@ class MaintenanceHost(SQLModel, table=True):
     state: str = c.words("waiting")
     since: float = c.real()
     reason: str = c.words()
-    # How many slots were still in the way when it was last looked at.
     remaining: int = c.number()
-    # Which try of the action this is, and whether the work on the host is over.
     tries: int = c.number()
     worked: bool = c.flag()
-    # The tasks, as `JOB/INDEX`, that were healthy here when its drain began.
     awaited: list[str] = c.array()
+    blocked: bool = c.flag()

@@ -31,6 +31,17 @@ class HostSetup(SQLModel, table=True):
     private: bool = c.flag()
 
 
+class ProfileSwitch(SQLModel, table=True):
+    """A host that a `HostProfileSwitch` is working on."""
+
+    __tablename__ = "profile_switches"
+    __table_args__ = (Index("profile_switches_by_batch", "batch"),)
+
+    host: str = c.key()
+    batch: str = c.required()
+    pool: str = c.required()
+
+
 class ProfileFailure(SQLModel, table=True):
     """A profile, as it is now, did not hold on a host. It is not tried there again."""
 
@@ -41,8 +52,8 @@ class ProfileFailure(SQLModel, table=True):
     host: str = c.key()
     version: int = c.number()
     detail: str = c.words()
-    # The hold that sets the host aside, if one does. Ending it forgives the failure.
-    hold: int | None = c.optional(BigInteger)
+    # The drain request that quarantines the host, if one does. Ending it resets the failure.
+    quarantine: int | None = c.optional(BigInteger)
     # This failure was one too many.
     halts: bool = c.flag()
     at: float = c.time_of_insert()
@@ -54,7 +65,8 @@ class Loan(SQLModel, table=True):
         Index("loans_open", "host", unique=True, postgresql_where=text("ended_at IS NULL")),
         Index("loans_by_lender", "lender", "id"),
         Index("loans_by_borrower", "borrower", "id"),
-        Index("loans_by_hold", "hold", postgresql_where=text("hold IS NOT NULL")),
+        Index("loans_by_drain", "drain", postgresql_where=text("drain IS NOT NULL")),
+        Index("loans_by_handoff", "handoff"),
     )
 
     id: int = c.serial_key()
@@ -67,12 +79,14 @@ class Loan(SQLModel, table=True):
     recalled_at: float | None = c.optional(Double)
     deadline: float | None = c.optional(Double)
     reason: str = c.words()
-    # The recall's hold, until the host is back.
-    hold: int | None = c.optional(BigInteger)
+    # The recall's drain request, until the host is back.
+    drain: int | None = c.optional(BigInteger)
     # How long it is then kept from borrowers. None: the setting `owners_turn`.
     keep_for: float | None = c.optional(Double)
     # The room that waiting jobs count on: job to [cpu, memory, disk].
     promised: dict[str, Any] = c.mapping()
+    # The key of the `ElasticHandoff` that follows it.
+    handoff: str = c.words()
 
 
 class HostTime(SQLModel, table=True):

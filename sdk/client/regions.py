@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...schemas.messages.regions import GlobalStatus, Order, RegionView, Sighting
+from ...schemas.messages.regions import GlobalStatus, RegionRequest, RegionStatus, RegionView
 from ...schemas.views.common import Deleted
 from .documents import AnyDocument, as_json
 from .transport import Resource, segment
@@ -30,6 +30,6 @@ class Regions(Resource):
     def cancel(self, job: str) -> GlobalStatus:
         return self._api.post(GlobalStatus, f"/global-rollouts/{segment(job)}/cancel")
 
-    def order(self, region: str, order: Order) -> Sighting:
+    def order(self, region: str, order: RegionRequest) -> RegionStatus:
         """What one region's `GlobalRollout` sends to another."""
-        return self._api.post(Sighting, f"/regions/{segment(region)}/orders", order.document())
+        return self._api.post(RegionStatus, f"/regions/{segment(region)}/orders", order.document())

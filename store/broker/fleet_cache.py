@@ -9,12 +9,12 @@ from typing import Any
 from ...planning.allocator import Fleet, Host
 from ...planning.gate.room import shape_of
 from ...schemas.job import JobSpec
-from ..db.database import Transaction
-from . import hosts
+from ..db import Transaction
+from . import host_state
 
 _CHUNK = 20_000
 _SELECT = f"""SELECT name, cpu, memory, disk, datacenter, power_domain, rack, labels, type,
-    gpu_model, gpus_used, cpu_used, memory_used, disk_used, {hosts.USER},
+    gpu_model, gpus_used, cpu_used, memory_used, disk_used, {host_state.POOL},
     CASE WHEN offered AND lent_to IS NULL THEN owner END, profile, drivers, closed, state, changed
     FROM hosts h"""
 
@@ -79,7 +79,7 @@ def read_hosts(tx: Transaction, condition: str, **parameters: Any) -> list[Host]
 
 
 def _host(row: tuple[Any, ...]) -> Host:
-    fields: tuple[Any, ...] = (*row[:7], hosts.matchable_labels(row[7], row[8]), *row[9:-2])
+    fields: tuple[Any, ...] = (*row[:7], host_state.matchable_labels(row[7], row[8]), *row[9:-2])
     return Host(*fields)
 
 

@@ -1,19 +1,71 @@
 """Judges hosts by their heartbeats: healthy, then suspect, then lost."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from ...planning import failover
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict
+from ...schemas.messages.agent_api import Heartbeat
+from ...schemas.names import ENDPOINTS_CHANNEL
 from ...schemas.settings import Settings
-from ..db.database import Transaction
-from ..recovery import holding
-from ..shard import discovery
-from . import hosts
+from ...schemas.tables import fleet
+from ..db import Transaction
+from ..directory import recovery
+from . import host_state, hosts, profiles
 
 # A host that has been handed over is expected to go quiet.
-_NOT_HANDED_OVER = "NOT EXISTS (SELECT FROM holds WHERE host = h.name AND phase = 'handed_over')"
+_NOT_HANDED_OVER = (
+    "NOT EXISTS (SELECT FROM drain_requests WHERE host = h.name AND phase = 'handed_over')"
+)
 _EVENTS_PER_CHANGE = 100
+_QUIET_FIELDS = {"host", "agent_id", "boot_id", "profile_fault", "usage"}
+
+
+def record_beats(tx: Transaction, beats: Sequence[Heartbeat]) -> set[str]:
+    """Returns the hosts whose state or boot id has changed. They must send a full report."""
+    tx.skip_flush_to_disk()
+    believed = tx.values(
+        """UPDATE beats b SET seen_at = %(now)s, usage = coalesce(r.usage, b.usage)
+        FROM json_to_recordset(%(beats)s::json)
+            r(host text, agent_id text, boot_id text, profile_fault text, usage jsonb), hosts h
+        WHERE b.host = ANY(%(names)s) AND h.name = ANY(%(names)s) AND b.host = r.host
+            AND h.name = r.host AND h.state = 'healthy' AND h.agent_id = r.agent_id
+            AND (b.boot_id, b.profile_fault) = (r.boot_id, coalesce(r.profile_fault, ''))
+        RETURNING b.host""",
+        now=tx.now,
+        names=[beat.host for beat in beats],
+        beats=json.dumps([beat.model_dump(include=_QUIET_FIELDS) for beat in beats]),
+    )
+    return {beat.host for beat in beats}.difference(believed)
+
+
+def enrolled(tx: Transaction, names: Collection[str]) -> dict[str, Any]:
+    query = "SELECT name, agent_id, state, datacenter FROM hosts WHERE name = ANY(%(names)s)"
+    return {row.name: row for row in tx.rows(query, names=list(names))}
+
+
+def check_in(tx: Transaction, beats: Sequence[Heartbeat], known: Mapping[str, Any]) -> None:
+    """For full heartbeats, of the hosts that `enrolled` has returned."""
+    profiles.note_faults(
+        tx, {beat.host: beat.profile_fault for beat in beats if beat.profile_fault}
+    )
+    rows = [
+        {"host": beat.host, "datacenter": known[beat.host].datacenter, "seen_at": tx.now}
+        | {"boot_id": beat.boot_id, "profile_fault": beat.profile_fault or ""}
+        for beat in sorted(beats, key=lambda beat: beat.host)
+    ]
+    tx.upsert(fleet.Beat, rows)
+    datacenters = [
+        {"datacenter": each} for each in sorted({known[b.host].datacenter for b in beats})
+    ]
+    tx.insert(fleet.HealthCheck, datacenters, "ON CONFLICT DO NOTHING")
+    back = [
+        beat.host for beat in beats if known[beat.host].state in ("expected", "suspect", "lost")
+    ]
+    profiles.signal_rollouts(tx, back)
+    set_state(tx, back, "healthy", "checked in")
 
 
 def set_state(
@@ -21,7 +73,7 @@ def set_state(
 ) -> None:
     if not names:
         return
-    hosts.lock_hosts(tx, names)
+    host_state.lock(tx, names)
     changed = tx.values(
         "UPDATE hosts SET state = %(state)s, state_since = %(now)s, "
         "fenced = fenced AND %(state)s != 'healthy' "
@@ -30,13 +82,13 @@ def set_state(
         now=tx.now,
         names=list(names),
     )
-    hosts.refresh_closed(tx, changed)
-    hosts.wake_jobs_on(tx, changed)
-    hosts.wake_system_jobs(tx)
-    hosts.wake_holders(tx, changed)
-    discovery.announce(
-        tx, tx.values("SELECT DISTINCT job FROM placements WHERE host = ANY(%(n)s)", n=changed)
-    )
+    host_state.refresh_closed(tx, changed)
+    host_state.signal_jobs(tx, changed)
+    host_state.signal_system_jobs(tx)
+    host_state.signal_drain_owners(tx, changed)
+    host_state.signal_handoffs(tx, changed)
+    jobs = tx.values("SELECT DISTINCT job FROM placements WHERE host = ANY(%(n)s)", n=changed)
+    tx.notify(ENDPOINTS_CHANNEL, jobs)
     for name in changed[:_EVENTS_PER_CHANGE]:
         tx.record(f"host.{state}", f"{name} is {state}: {why}", author=author, host=name)
     if rest := len(changed[_EVENTS_PER_CHANGE:]):
@@ -84,11 +136,11 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
     suspects = tx.values("SELECT name FROM hosts WHERE state = 'suspect'")
     if not suspects and not tx.value("SELECT brake FROM listening"):
         return
-    if holding.is_paused(tx):
+    if recovery.is_paused(tx):
         return
     listening = tx.row("SELECT * FROM listening FOR UPDATE")
     # Locked before they are read, so that one which is checking in right now is not missed.
-    hosts.lock_hosts(tx, suspects)
+    host_state.lock(tx, suspects)
     silent = [
         failover.Silent(
             name, listening.until - max(seen, listening.since), seen < listening.released_at
@@ -112,11 +164,10 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
         allowance=settings.hosts_lost_per_minute - this_minute,
         lost_after=settings.lost_after,
         brake_share=settings.brake_share,
+        was_braking=bool(listening.brake),
     )
-    if listening.brake and not verdict.brake and not all(each.released for each in silent):
-        # Hosts are coming back. The stragglers get their full time again.
+    if verdict.restart_clocks:
         tx.execute("UPDATE listening SET since = until")
-        verdict = failover.Verdict(lost=[])
     set_state(tx, verdict.lost, "lost", "it has been silent for too long")
     if verdict.brake != listening.brake:
         tx.execute("UPDATE listening SET brake = %(brake)s", brake=verdict.brake)
@@ -157,6 +208,6 @@ def fence(tx: Transaction, caller: Caller, name: str) -> None:
         )
     tx.execute("UPDATE hosts SET fenced = true WHERE name = %(name)s", name=name)
     set_state(tx, [name], "lost", "it was fenced")
-    hosts.wake_jobs_on(tx, [name])
-    hosts.wake_holders(tx, [name])
+    host_state.signal_jobs(tx, [name])
+    host_state.signal_drain_owners(tx, [name])
     tx.record("host.fenced", f"fenced {name}", author=caller.name, host=name)

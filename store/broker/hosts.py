@@ -1,4 +1,4 @@
-"""The inventory: importing hosts, enrolling their agents, and closing them to new tasks."""
+"""The inventory: importing hosts and enrolling their agents."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,11 +8,8 @@ from ...schemas.inventory import HostFacts
 from ...schemas.messages.agent_api import Enrolment
 from ...schemas.tables.fleet import Host
 from ...schemas.units import format_bytes
-from ..db.database import Transaction
-from ..pooling.ownership import forget_setup
-
-# SQL for the pool whose tasks may run on the host `h`.
-USER = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
+from ..db import Transaction
+from . import host_state, profiles
 
 _IMPORT_BATCH = 10_000
 _PLAIN_FACTS = (
@@ -37,29 +34,6 @@ _BLANK: dict[str, Any] = dict.fromkeys(_PLAIN_FACTS, "") | {
     "peak_watts": None,
     "labels": {},
 }
-_WHY_CLOSED = """CASE
-    WHEN state = 'expected' THEN 'without an agent'
-    WHEN state != 'healthy' THEN state
-    WHEN EXISTS (SELECT FROM leftovers WHERE host = name AND may_run) THEN 'stopping old tasks'
-    WHEN EXISTS (SELECT FROM strays WHERE host = name) THEN 'running strays'
-    ELSE coalesce((
-        SELECT CASE cause WHEN 'maintenance' THEN 'in maintenance' WHEN 'recall' THEN 'recalled'
-            WHEN 'profile' THEN CASE phase WHEN 'closed' THEN 'set aside'
-                ELSE 'being given a profile' END ELSE 'being emptied' END
-        FROM holds WHERE host = name AND phase != 'ended' AND phase != 'notice' ORDER BY id LIMIT 1
-    ), '') END"""
-
-
-def matchable_labels(labels: dict[str, str], hardware_type: str) -> dict[str, str]:
-    return labels | {"type": hardware_type} if hardware_type else labels
-
-
-def lock_hosts(tx: Transaction, names: Collection[str]) -> list[str]:
-    """Returns those that exist."""
-    return tx.values(
-        "SELECT name FROM hosts WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE",
-        names=list(names),
-    )
 
 
 def require_host(tx: Transaction, name: str, *, lock: bool = False) -> Host:
@@ -67,48 +41,6 @@ def require_host(tx: Transaction, name: str, *, lock: bool = False) -> Host:
     if host is None:
         raise NotFound(f"there is no host {name}")
     return host
-
-
-def refresh_closed(tx: Transaction, names: Collection[str]) -> None:
-    """To be called after any change to these hosts' state, holds or leftovers."""
-    if names:
-        lock_hosts(tx, names)
-        tx.execute(
-            f"UPDATE hosts SET closed = {_WHY_CLOSED} "
-            f"WHERE name = ANY(%(names)s) AND closed != {_WHY_CLOSED}",
-            names=list(names),
-        )
-
-
-def wake_jobs_on(tx: Transaction, names: Collection[str]) -> None:
-    """Wakes every job that has something on these hosts."""
-    jobs = tx.values(
-        "SELECT job FROM placements WHERE host = ANY(%(names)s) "
-        "UNION SELECT job FROM leftovers WHERE host = ANY(%(names)s)",
-        names=list(names),
-    )
-    tx.wake("job", jobs)
-
-
-def wake_holders(tx: Transaction, names: Collection[str]) -> bool:
-    """Wakes the owners of holds that drain these hosts. True if there are any.
-
-    An owner is written `KIND/KEY`, after the wake that its workflow answers to.
-    """
-    owners = tx.values(
-        "SELECT DISTINCT owner FROM holds WHERE host = ANY(%(names)s) AND phase != 'ended' "
-        "AND phase IN ('draining', 'handed_over')",
-        names=list(names),
-    )
-    for owner in owners:
-        kind, _, key = owner.partition("/")
-        tx.wake(kind, key)
-    return bool(owners)
-
-
-def wake_system_jobs(tx: Transaction) -> None:
-    """Their slots follow the hosts: they look again when one comes, goes or changes hands."""
-    tx.wake("job", tx.values("SELECT name FROM jobs WHERE type = 'system' AND NOT gone"))
 
 
 def import_hosts(tx: Transaction, hosts: Sequence[HostFacts], author: str) -> int:
@@ -119,14 +51,14 @@ def import_hosts(tx: Transaction, hosts: Sequence[HostFacts], author: str) -> in
         added += _import_batch(tx, ordered[start : start + _IMPORT_BATCH])
     known = len(hosts) - added
     tx.record("hosts.imported", f"imported {added} new and {known} known hosts", author=author)
-    wake_system_jobs(tx)
+    host_state.signal_system_jobs(tx)
     return added
 
 
 def _import_batch(tx: Transaction, hosts: Sequence[HostFacts]) -> int:
-    known = set(lock_hosts(tx, [facts.name for facts in hosts]))
+    known = set(host_state.lock(tx, [facts.name for facts in hosts]))
     new = [facts for facts in hosts if facts.name not in known]
-    tx.insert("hosts", [_new_row(facts) for facts in new])
+    tx.insert(Host, [_new_row(facts) for facts in new])
     for facts in hosts:
         if facts.name in known:
             host = require_host(tx, facts.name)
@@ -180,12 +112,12 @@ def _revise(tx: Transaction, host: Host, said: dict[str, Any]) -> None:
     said["labels"] = host.labels | said["labels"]
     for field, value in said.items():
         setattr(host, field, value)
-    tx.save(host)
+    tx.update(Host, [host])
 
 
 def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
     facts = enrolment.facts
-    tx.insert("hosts", [_new_row(facts)], "ON CONFLICT DO NOTHING")
+    tx.insert(Host, [_new_row(facts)], "ON CONFLICT DO NOTHING")
     host = require_host(tx, facts.name, lock=True)
     if host.agent_id not in (None, enrolment.agent_id) and not may_change_agent(tx, host):
         raise Conflict(
@@ -193,7 +125,8 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
             f"it is lost and run `tw host fence {host.name}`"
         )
     if host.agent_id not in (None, enrolment.agent_id):
-        forget_setup(tx, host.name)
+        profiles.forget_setup(tx, host.name)
+        host = require_host(tx, facts.name)
     if host.agent_id != enrolment.agent_id:
         tx.record("host.enrolled", f"{host.name} enrolled", author=host.name, host=host.name)
         # Whatever an earlier agent had set up is not there any more.
@@ -216,8 +149,18 @@ def may_change_agent(tx: Transaction, host: Host) -> bool:
     if host.fenced or host.state == "retired":
         return True
     reinstalled = tx.value(
-        "SELECT true FROM holds WHERE host = %(host)s AND phase = 'handed_over' "
+        "SELECT true FROM drain_requests WHERE host = %(host)s AND phase = 'handed_over' "
         "AND impact IN ('full_state', 'host_loss')",
         host=host.name,
     )
     return bool(reinstalled)
+
+
+def reserved_shares(tx: Transaction, names: Collection[str]) -> dict[str, float]:
+    """For each of these hosts that has tasks, the reserved shares of its CPU and memory, added."""
+    rows = tx.tuples(
+        "SELECT name, cpu_used::float / greatest(cpu, 1) + memory_used::float / greatest(memory, 1)"
+        " FROM hosts WHERE name = ANY(%(names)s) AND tenants > 0",
+        names=list(names),
+    )
+    return dict(rows)

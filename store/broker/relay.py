@@ -9,7 +9,8 @@ import anyio
 
 from ...schemas.errors import Unavailable
 from ...schemas.messages.relay import Answer, Ask, Question
-from ..db.database import Database, Transaction
+from ...schemas.tables import control
+from ..db import Database, Transaction
 from ..db.notifications import Notifications
 
 QUESTION_CHANNEL = "opentwine_question"
@@ -48,7 +49,8 @@ async def ask(
 
 def _post(tx: Transaction, host: str, question: Question) -> None:
     tx.insert(
-        "relay_questions", [{"id": question.id, "host": host, "body": question.model_dump_json()}]
+        control.RelayQuestion,
+        [{"id": question.id, "host": host, "body": question.model_dump_json()}],
     )
     tx.notify(QUESTION_CHANNEL, [host])
 
@@ -94,7 +96,7 @@ def deliver(tx: Transaction, answer: Answer) -> bool | None:
         return False
     if unread >= _MOST_UNREAD:
         return None
-    tx.insert("relay_answers", [{"question": answer.id, "body": answer.model_dump_json()}])
+    tx.insert(control.RelayAnswer, [{"question": answer.id, "body": answer.model_dump_json()}])
     tx.notify(ANSWER_CHANNEL, [answer.id])
     return True
 

@@ -1,20 +1,22 @@
-"""How a commit reaches its workflow, whatever fails in between.
+"""The outbox: how a commit reaches its workflow, whatever fails in between.
 
-`Transaction.wake` writes a row in the same transaction as the change. A scheduler claims rows that
-are due and signals each one's workflow, starting it if need be. A claim only postpones the row, so
-a lost signal, a terminated workflow and a wiped Temporal all end in another signal. The workflow's
-activity brackets its work with `begin_look` and `end_look`; only that removes the row.
+`Transaction.signal` writes an entry in the same transaction as the change. A scheduler claims the
+entries that are due and signals each one's workflow, starting it if necessary. A claim only
+postpones the entry, so a lost signal, a terminated workflow and a wiped Temporal all lead to
+another signal. Each step of the workflow calls `begin_step` and `end_step`, and only the last step
+removes the entry.
 """
 
 from dataclasses import dataclass
 
-from ..recovery import holding
-from .database import Transaction
+from ...schemas import names
+from .transaction import Transaction
 
-# How long a signal, or a workflow's own timer, gets before the wake is delivered again.
-PATIENCE = 8.0
+# How long a workflow has to answer a signal, or its own timer, before it is signalled again.
+REDELIVERY = 8.0
 CLAIM_LIMIT = 100
 _STARVED_PER_SWEEP = 20
+_AFTER_THE_RUN = 0.2
 
 
 @dataclass(frozen=True)
@@ -25,40 +27,41 @@ class Due:
     shard: str | None
     shard_epoch: int | None
     workflow_id: str | None
-    # A rollout that is over: its workflow is told so, but not started for that.
+    # The rollout is over. Its workflow is signalled if it runs, but is not started.
     over: bool
-    # It was signalled before, and no workflow has looked since.
+    # It was signalled before, and no step has run since.
     unanswered: bool
 
 
 def claim_due(tx: Transaction, shard: str) -> list[Due]:
-    """This shard's jobs, and wakes of any other kind."""
+    """The entries for this shard's jobs, and those of every other kind."""
     tx.skip_flush_to_disk()
-    rows = tx.tuples(
+    return tx.select(
+        Due,
         """WITH claimed AS (
             SELECT w.kind, w.key, e.shard, e.shard_epoch, r.workflow_id,
                 w.kind = 'rollout' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS over,
-                w.signalled
-            FROM wakes w
+                w.signalled AS unanswered
+            FROM outbox w
             LEFT JOIN jobs j ON w.kind = 'job' AND j.name = w.key
             LEFT JOIN entitlements e ON e.name = j.entitlement
             LEFT JOIN rollouts r ON r.id = CASE WHEN w.kind = 'rollout' THEN w.key::bigint END
             WHERE w.due <= %(now)s AND (w.kind != 'job' OR e.shard = %(shard)s)
             ORDER BY w.due LIMIT %(limit)s FOR UPDATE OF w SKIP LOCKED)
-        UPDATE wakes w SET due = %(now)s + %(patience)s, signalled = true FROM claimed c
+        UPDATE outbox w SET due = %(now)s + %(redelivery)s, signalled = true FROM claimed c
         WHERE w.kind = c.kind AND w.key = c.key RETURNING c.*""",
         now=tx.now,
         shard=shard,
         limit=CLAIM_LIMIT,
-        patience=PATIENCE,
+        redelivery=REDELIVERY,
     )
-    return [Due(*row) for row in rows]
 
 
 def release_claim(tx: Transaction, kind: str, key: str, after: float) -> None:
-    """For a signal that could not be sent."""
+    """Has the signal sent again in `after` seconds."""
     tx.execute(
-        "UPDATE wakes SET signalled = false, due = %(due)s WHERE kind = %(kind)s AND key = %(key)s",
+        "UPDATE outbox SET signalled = false, due = %(due)s "
+        "WHERE (kind, key) = (%(kind)s, %(key)s)",
         kind=kind,
         key=key,
         due=tx.now + after,
@@ -66,52 +69,50 @@ def release_claim(tx: Transaction, kind: str, key: str, after: float) -> None:
 
 
 def drop(tx: Transaction, kind: str, key: str) -> None:
-    tx.execute("DELETE FROM wakes WHERE kind = %(kind)s AND key = %(key)s", kind=kind, key=key)
+    tx.execute("DELETE FROM outbox WHERE (kind, key) = (%(kind)s, %(key)s)", kind=kind, key=key)
 
 
-def begin_look(tx: Transaction, kind: str, key: str) -> int:
-    """Commit this before reading anything: from then on, each change causes a new signal."""
-    if kind not in ("job", "rollout"):
-        holding.require_known_fleet(tx)
+def begin_step(tx: Transaction, kind: str, key: str) -> int:
+    """Commit this before the step reads anything. Each later change then causes a new signal."""
     tx.skip_flush_to_disk()
     stamp: int = tx.value(
-        """INSERT INTO wakes (kind, key, due) VALUES (%(kind)s, %(key)s, %(due)s)
+        """INSERT INTO outbox (kind, key, due) VALUES (%(kind)s, %(key)s, %(due)s)
         ON CONFLICT (kind, key) DO UPDATE SET signalled = false, due = EXCLUDED.due
         RETURNING stamp""",
         kind=kind,
         key=key,
-        due=tx.now + PATIENCE,
+        due=tx.now + REDELIVERY,
     )
     return stamp
 
 
-def end_look(
+def end_step(
     tx: Transaction, kind: str, key: str, stamp: int, again: float | None, starved: bool = False
 ) -> None:
-    """The last thing in a look's transaction. `again`: when the workflow's own timer will fire."""
+    """The last statement of a step. `again` is when the next one runs, or None if none does."""
     tx.flush()
-    unchanged = "kind = %(kind)s AND key = %(key)s AND stamp = %(stamp)s"
-    if again is None:
-        tx.execute(f"DELETE FROM wakes WHERE {unchanged}", kind=kind, key=key, stamp=stamp)
-    else:
+    entry = {"kind": kind, "key": key, "stamp": stamp}
+    unchanged = "(kind, key, stamp) = (%(kind)s, %(key)s, %(stamp)s)"
+    if again is not None:
         tx.execute(
-            f"UPDATE wakes SET due = %(due)s, signalled = false, starved = %(starved)s "
+            f"UPDATE outbox SET due = %(due)s, signalled = false, starved = %(starved)s "
             f"WHERE {unchanged}",
-            kind=kind,
-            key=key,
-            stamp=stamp,
-            due=tx.now + again + PATIENCE,
+            due=tx.now + again + REDELIVERY,
             starved=starved,
+            **entry,
         )
+    elif not tx.execute(f"DELETE FROM outbox WHERE {unchanged}", **entry) and kind != names.JOB:
+        # Something changed during the last step, and its signal may reach the run that is ending.
+        release_claim(tx, kind, key, _AFTER_THE_RUN)
 
 
-def wake_starved(tx: Transaction) -> bool:
-    """After capacity has changed: wakes some jobs that wait for room. True if more remain."""
-    woken = tx.execute(
-        """UPDATE wakes SET due = %(now)s, starved = false WHERE (kind, key) IN (
-            SELECT kind, key FROM wakes WHERE starved AND NOT signalled
+def signal_starved(tx: Transaction) -> bool:
+    """Signals some of the jobs that wait for room. Returns whether more remain."""
+    signalled = tx.execute(
+        """UPDATE outbox SET due = %(now)s, starved = false WHERE (kind, key) IN (
+            SELECT kind, key FROM outbox WHERE starved AND NOT signalled
             ORDER BY due LIMIT %(limit)s FOR UPDATE SKIP LOCKED)""",
         now=tx.now,
         limit=_STARVED_PER_SWEEP,
     )
-    return woken == _STARVED_PER_SWEEP
+    return signalled == _STARVED_PER_SWEEP

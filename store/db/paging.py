@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from psycopg.rows import dict_row
 from pydantic import BaseModel
 
-from .database import Transaction
+from .transaction import Transaction
 
 Item = TypeVar("Item")
 Model = TypeVar("Model", bound=BaseModel)
@@ -49,12 +48,6 @@ def take_snapshot(tx: Transaction) -> None:
     tx.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
 
-def select(tx: Transaction, model: type[Model], sql: str, /, **parameters: Any) -> list[Model]:
-    """One model for each row, whose columns have its fields' names."""
-    cursor = tx.driver.cursor(row_factory=dict_row)
-    return [model.model_validate(row) for row in cursor.execute(sql.encode(), parameters)]
-
-
 def select_page(
     tx: Transaction,
     model: type[Model],
@@ -65,8 +58,7 @@ def select_page(
     cursor: Callable[[Model], object],
 ) -> Page[Model]:
     """`query` ends with its FROM clause. A limit of None gives all rows."""
-    items = select(
-        tx,
+    items = tx.select(
         model,
         f"{query} WHERE {where} ORDER BY {order} LIMIT %(limit)s",
         limit=None if limit is None else limit + 1,

@@ -1,7 +1,7 @@
 """Deletes old records, a little at a time."""
 
 from ...schemas.settings import Settings
-from .database import Transaction
+from .transaction import Transaction
 
 BATCH = 5000
 _LOCK = 7_700_006
@@ -15,7 +15,7 @@ _EXPIRED = {
         AND NOT EXISTS (SELECT FROM tasks
             WHERE (job, index, generation) = (r.job, r.index, r.generation))""",
     "submissions": "created_at < %(history)s",
-    "holds": "phase = 'ended' AND greatest(starts_at, ends_at) < %(history)s",
+    "drain_requests": "phase = 'ended' AND greatest(starts_at, ends_at) < %(history)s",
     "global_rollouts": """ended_at < %(history)s
         AND EXISTS (SELECT FROM global_rollouts WHERE job = r.job AND id > r.id)""",
     "schedulers": "seen_at < %(yesterday)s",
@@ -48,7 +48,7 @@ def _prune_loans(tx: Transaction, settings: Settings) -> int:
     return int(
         tx.value(
             """WITH gone AS (DELETE FROM loans WHERE id IN (SELECT id FROM loans
-                WHERE ended_at < %(before)s AND hold IS NULL LIMIT %(batch)s)
+                WHERE ended_at < %(before)s AND drain IS NULL LIMIT %(batch)s)
                 RETURNING lender, borrower, ended_at - started_at AS seconds),
             totals AS (SELECT party, sum(lent) AS lent, sum(borrowed) AS borrowed FROM gone,
                 LATERAL (VALUES (lender, seconds, 0), (borrower, 0, seconds))

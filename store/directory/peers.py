@@ -10,9 +10,7 @@ from ...schemas.errors import BadInput, Conflict, NotFound, Unavailable
 from ...schemas.messages.regions import AddPeer, RegionView
 from ...schemas.settings import Settings
 from ...schemas.tables.regions import Peer
-from ..db.database import Transaction
-from ..db.paging import select
-from ..shard import secrets
+from ..db import Transaction, encryption
 from . import tokens
 
 
@@ -39,9 +37,9 @@ def add(
             ssl.create_default_context(cadata=wish.authority)
         except (ssl.SSLError, TypeError, ValueError):
             raise BadInput("the authority is not a certificate in PEM form") from None
-    sealed = secrets.seal(settings.secret_key, _label(name, url), token)
+    sealed = encryption.seal(settings.secret_key, _label(name, url), token)
     row = {"name": name, "url": url, "sealed_token": sealed, "authority": wish.authority}
-    tx.upsert("peers", ["name"], [row | {"author": caller.name, "created_at": tx.now}])
+    tx.upsert(Peer, [row | {"author": caller.name, "created_at": tx.now}])
     tx.record("region.added", f"added the region {name} at {url}", author=caller.name)
     return next(each for each in list_regions(tx, caller, settings.region) if each.name == name)
 
@@ -82,7 +80,7 @@ def remove(tx: Transaction, caller: Caller, name: str) -> None:
 def list_regions(tx: Transaction, caller: Caller, local: str) -> list[RegionView]:
     caller.require_reader()
     query = "SELECT name, false AS local, url, author, created_at FROM peers ORDER BY name"
-    return [RegionView(name=local, local=True), *select(tx, RegionView, query)]
+    return [RegionView(name=local, local=True), *tx.select(RegionView, query)]
 
 
 def access_to(tx: Transaction, settings: Settings, name: str) -> Access:
@@ -90,7 +88,7 @@ def access_to(tx: Transaction, settings: Settings, name: str) -> Access:
     if peer is None:
         raise Unavailable(f"it is not known here: `tw region add {name}`")
     label = _label(name, peer.url)
-    token = settings.secret_key and secrets.unseal(settings.secret_key, label, peer.sealed_token)
+    token = settings.secret_key and encryption.unseal(settings.secret_key, label, peer.sealed_token)
     if not token:
         raise Unavailable("the scheduler's TW_SECRET_KEY is not the one that it was added with")
     return Access(peer.url, peer.authority, token)

@@ -7,21 +7,19 @@ raises the epoch, so that nothing decided on the old shard is committed after th
 from dataclasses import dataclass
 
 from ... import __version__
+from ...schemas import names
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict, NotFound
-from ...schemas.messages.shards import WAKE_KIND
+from ...schemas.tables import control
 from ...schemas.tables.fleet import Entitlement
-from ...schemas.tables.shards import ShardMove
-from ..db import outbox
-from ..db.database import Transaction
+from ...schemas.tables.shards import Scheduler, ShardMove
+from ..db import Transaction, outbox
 
 # A shard that has not been heard from for this long gets no new entitlement.
 ALIVE = 15.0
 # A new entitlement counts with the hosts that it may grow to, or many would pile onto one shard.
 LOAD = """coalesce(sum(1 + greatest(e.hosts_used, (e.spec -> 'quota' ->> 'hosts')::numeric))
     FILTER (WHERE e.name IS NOT NULL), 0)"""
-# Advisory locks: unlike shared row locks they write nothing, and cannot starve a move.
-_LEASES, _ASSIGNMENT = 7_700_002, 7_700_003
 
 
 @dataclass(frozen=True)
@@ -35,19 +33,19 @@ def check_in(
 ) -> None:
     """`task_failures`: workflow tasks that have failed in this process since its last check-in."""
     tx.insert(
-        "shards",
+        control.Shard,
         [{"name": shard, "seen_at": tx.now, "task_failures": task_failures}],
         "ON CONFLICT (name) DO UPDATE SET seen_at = EXCLUDED.seen_at, "
         "task_failures = shards.task_failures + EXCLUDED.task_failures",
     )
     if process:
         row = {**vars(process), "shard": shard, "version": __version__, "seen_at": tx.now}
-        tx.upsert("schedulers", ["id"], [row])
+        tx.upsert(Scheduler, [row])
     for name, pool in tx.tuples(
         "SELECT name, pool FROM entitlements WHERE shard IS NULL ORDER BY name != pool, name "
         "FOR NO KEY UPDATE SKIP LOCKED"
     ):
-        tx.update("entitlements", ["name"], [{"name": name, "shard": _home(tx, name, pool)}])
+        tx.update(Entitlement, [{"name": name, "shard": _home(tx, name, pool)}])
 
 
 def assign(tx: Transaction, entitlement: Entitlement) -> None:
@@ -67,7 +65,7 @@ def _home(tx: Transaction, name: str, pool: str) -> str | None:
 
 def least_loaded(tx: Transaction) -> str | None:
     # One at a time, so that each choice sees the one before.
-    tx.execute("SELECT pg_advisory_xact_lock(%(lock)s)", lock=_ASSIGNMENT)
+    tx.lock("assignment to shards")
     shard: str | None = tx.value(
         f"""SELECT s.name FROM shards s LEFT JOIN entitlements e ON e.shard = s.name
         WHERE s.seen_at > %(since)s GROUP BY s.name ORDER BY {LOAD}, s.name LIMIT 1""",
@@ -82,25 +80,21 @@ def live_shards(tx: Transaction) -> list[str]:
     )
 
 
-def hold_lease(tx: Transaction, job: str) -> None:
-    """Take it after the job's lock and before an entitlement's, then read the shard."""
-    tx.execute(
-        "SELECT pg_advisory_xact_lock_shared(%(leases)s, hashtext(entitlement)) "
-        "FROM jobs WHERE name = %(job)s",
-        leases=_LEASES,
-        job=job,
-    )
+def lease(tx: Transaction, entitlement: str) -> tuple[str | None, int]:
+    """Its shard and epoch, which hold until the commit. Take it after the job's lock."""
+    tx.lock(f"shard of {entitlement}", shared=True)
+    query = "SELECT shard, shard_epoch FROM entitlements WHERE name = %(name)s"
+    shard, epoch = tx.tuples(query, name=entitlement)[0]
+    return shard, epoch
 
 
 def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
     """From this commit on only `target` serves it. `ShardMigration` brings the workflows over."""
     caller.require_admin("move an entitlement to another shard")
-    tx.execute(
-        "SELECT pg_advisory_xact_lock(%(leases)s, hashtext(name)) FROM "
-        "(SELECT name FROM entitlements WHERE pool = %(name)s ORDER BY name) members",
-        leases=_LEASES,
-        name=name,
-    )
+    for member in tx.values(
+        "SELECT name FROM entitlements WHERE pool = %(name)s ORDER BY 1", name=name
+    ):
+        tx.lock(f"shard of {member}")
     tx.execute(
         "SELECT FROM entitlements WHERE pool = %(name)s ORDER BY name FOR NO KEY UPDATE", name=name
     )
@@ -109,7 +103,7 @@ def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
         # Asked again, it is the same move. One that never moved has an empty one to report.
         row = {"entitlement": name, "source": target, "target": target, "author": caller.name}
         times = {"started_at": tx.now, "ended_at": tx.now}
-        tx.insert("shard_moves", [row | times], "ON CONFLICT DO NOTHING")
+        tx.insert(ShardMove, [row | times], "ON CONFLICT DO NOTHING")
         return
     tx.execute(
         "UPDATE entitlements SET shard = %(target)s, shard_epoch = shard_epoch + 1 "
@@ -117,7 +111,7 @@ def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
         target=target,
         name=name,
     )
-    busy = _busy_jobs(tx, name)
+    busy = busy_jobs(tx, name)
     record = ShardMove(
         entitlement=name,
         epoch=entitlement.shard_epoch + 1,
@@ -127,11 +121,11 @@ def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
         jobs_left=len(busy),
         started_at=tx.now,
     )
-    tx.upsert("shard_moves", ["entitlement"], [record.model_dump()])
+    tx.upsert(ShardMove, [record.model_dump()])
     message = f"moved entitlement {name} from {record.source or 'no shard'} to {target}"
     tx.record("entitlement.moved", message, author=caller.name, entitlement=name)
-    tx.wake("job", busy)
-    tx.wake(WAKE_KIND, name)
+    tx.signal("job", busy)
+    tx.signal(names.SHARD_MIGRATION, name)
 
 
 def _require_movable(tx: Transaction, name: str, target: str) -> Entitlement:
@@ -151,11 +145,11 @@ def _require_movable(tx: Transaction, name: str, target: str) -> Entitlement:
     return entitlement
 
 
-def _busy_jobs(tx: Transaction, pool: str, also: frozenset[str] = frozenset()) -> list[str]:
+def busy_jobs(tx: Transaction, pool: str, also: frozenset[str] = frozenset()) -> list[str]:
     return tx.values(
         """SELECT j.name FROM jobs j JOIN entitlements e ON e.name = j.entitlement
         WHERE e.pool = %(pool)s AND (j.name = ANY(%(also)s::text[])
-            OR EXISTS (SELECT FROM wakes WHERE kind = 'job' AND key = j.name))""",
+            OR EXISTS (SELECT FROM outbox WHERE kind = 'job' AND key = j.name))""",
         pool=pool,
         also=list(also),
     )
@@ -166,27 +160,33 @@ def open_move(tx: Transaction, name: str) -> ShardMove | None:
     return found if found and found.ended_at is None else None
 
 
-def jobs_to_hand_over(
-    tx: Transaction, moving: ShardMove, running: frozenset[str]
-) -> tuple[list[str], list[str], float]:
-    """The pool's jobs that may have a workflow, the live shards, and the move's age."""
-    return _busy_jobs(tx, moving.entitlement, running), live_shards(tx), tx.now - moving.started_at
-
-
-def note_hand_over(tx: Transaction, moving: ShardMove, left: int, ended: list[str]) -> bool:
-    """`ended`: jobs whose workflow was terminated. True if the move is over."""
-    noted = tx.execute(
-        "UPDATE shard_moves SET jobs_left = %(left)s, ended_at = %(ended_at)s "
-        "WHERE entitlement = %(name)s AND epoch = %(epoch)s",
+def note_jobs_left(tx: Transaction, moving: ShardMove, left: int) -> float:
+    """Returns the move's age."""
+    tx.execute(
+        "UPDATE shard_moves SET jobs_left = %(left)s "
+        "WHERE (entitlement, epoch) = (%(name)s, %(epoch)s)",
         left=left,
-        ended_at=None if left else tx.now,
         name=moving.entitlement,
         epoch=moving.epoch,
     )
-    for job in sorted(ended):
-        outbox.release_claim(tx, "job", job, 0)
-    tx.wake("job", ended)
-    return bool(noted) and not left
+    return tx.now - moving.started_at
+
+
+def restart_jobs(tx: Transaction, jobs: list[str]) -> None:
+    """For jobs whose workflow has been terminated, perhaps with a signal that it had not read."""
+    for job in sorted(jobs):
+        outbox.release_claim(tx, names.JOB, job, 0)
+    tx.signal(names.JOB, jobs)
+
+
+def end_move(tx: Transaction, entitlement: str, epoch: int | None) -> None:
+    tx.execute(
+        "UPDATE shard_moves SET jobs_left = 0, ended_at = %(now)s "
+        "WHERE entitlement = %(name)s AND epoch = %(epoch)s AND ended_at IS NULL",
+        now=tx.now,
+        name=entitlement,
+        epoch=epoch,
+    )
 
 
 def fleet_changed_at(tx: Transaction) -> int:

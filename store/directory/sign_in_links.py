@@ -7,7 +7,7 @@ from ...schemas.access import Caller
 from ...schemas.errors import Unauthenticated
 from ...schemas.tables.sign_in import UnusedLink
 from ...schemas.views.sign_in import SignInLink
-from ..db.database import Transaction
+from ..db import Transaction
 from . import tokens
 
 LIFETIME = 600.0
@@ -21,11 +21,10 @@ def make(tx: Transaction, caller: Caller, page: str) -> SignInLink:
     caller.require_reader()
     tx.execute("DELETE FROM sign_in_links WHERE expires_at < %(now)s", now=tx.now)
     code, expires_at = secrets.token_hex(16), tx.now + LIFETIME
-    tx.save(
-        UnusedLink(
-            code_hash=_hash(code), token_id=caller.token_id, page=page, expires_at=expires_at
-        )
+    link = UnusedLink(
+        code_hash=_hash(code), token_id=caller.token_id, page=page, expires_at=expires_at
     )
+    tx.insert(UnusedLink, [link])
     tx.record(
         "token.link", "made a sign-in link", author=caller.name, entitlement=caller.entitlement
     )

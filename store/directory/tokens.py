@@ -9,7 +9,7 @@ from typing import cast
 from ...schemas.access import SYSTEM, Caller, Role
 from ...schemas.errors import BadInput, NotFound, Unauthenticated
 from ...schemas.tables.control import Token
-from ..db.database import Transaction
+from ..db import Transaction
 
 REVOKED_CHANNEL = "opentwine_revoked"
 _JOIN_LIFETIME, _LONGEST_JOIN = 3600.0, 86_400.0
@@ -47,7 +47,7 @@ def create_token(
         host=host,
         expires_at=tx.now + lifetime if lifetime else None,
     )
-    tx.save(token)
+    tx.insert(Token, [token])
     tx.record(
         "token.created",
         f"made the {role} token {token.name}",
@@ -64,7 +64,7 @@ def revoke_token(tx: Transaction, token_id: str, author: str) -> None:
         raise NotFound(f"there is no token with the id {token_id}")
     if token.revoked_at is None:
         token.revoked_at = tx.now
-        tx.save(token)
+        tx.update(Token, [token])
         tx.notify(REVOKED_CHANNEL, [token_id])
         tx.record("token.revoked", f"revoked the token {token.name}", author=author)
 

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from hashlib import sha256
 
 from ...schemas.messages.agent_api import Endpoints, Peer
-from ..db.database import Transaction
+from ...schemas.names import ENDPOINTS_CHANNEL
+from ..db import Transaction
 
-ENDPOINTS_CHANNEL = "opentwine_endpoints"
 # The attempt `a` of the task `t`. As a plain join it would turn quadratic for a job that is newer
 # than the planner's statistics.
 CURRENT_ATTEMPT = """LATERAL (SELECT * FROM attempts WHERE (job, index, generation) =

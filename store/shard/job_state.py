@@ -1,271 +1,325 @@
-"""Loads a job for the gate, and commits what the gate has made of it."""
+"""Loads jobs for the planners, and commits the changes that they return."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from copy import copy
-from dataclasses import replace
 from functools import lru_cache
+from operator import attrgetter
+from typing import Any
 
-from ...planning.gate import records as r
+from ...planning import hosts as host_rules
+from ...planning import records as r
+from ...planning.gate.changes import JobChanges
 from ...planning.gate.inputs import as_referenced
 from ...planning.gate.state import JobState
+from ...schemas import names
 from ...schemas.job import JobSpec
-from ..broker import hosts
-from ..db.database import Transaction
-from ..gate.ledger import Ledger
-from ..gate.tracking import Tracked, as_row, column_list
+from ...schemas.tables import jobs as tables
+from ..broker import host_state
+from ..broker.reservations import StoredReservations
+from ..db import Transaction, as_row, columns, outbox
 from . import discovery
 from .discovery import CURRENT_ATTEMPT
 
 JOB_CHANNEL = "opentwine_job"
 
+Slot = tuple[str, int]
+
+# A rollout's progress reaches its workflow at most this often. A change of its state does at once.
+_PROGRESS_INTERVAL = 2.0
+# The tables that have a job's past, besides those that the planners change.
+_PAST = (
+    "revisions",
+    "rollouts",
+    "attempts",
+    "whole_requests",
+    "pushed_values",
+    "demand_slots",
+    "autoscalers",
+    "scaling_points",
+    "cron_firings",
+)
+
+
+def load(
+    tx: Transaction,
+    name: str,
+    silent_after: float = float("inf"),
+    *,
+    revisions: Collection[int] = (),
+) -> JobState | None:
+    """Locks the job until the transaction ends. `revisions` are loaded besides those in use."""
+    return next(iter(_load(tx, [name], silent_after, None, revisions, lock=True)), None)
+
+
+def read(
+    tx: Transaction, jobs: Collection[str], silent_after: float = float("inf")
+) -> list[JobState]:
+    return _load(tx, jobs, silent_after, None)
+
+
+def read_slots(
+    tx: Transaction, slots: Collection[Slot], silent_after: float = float("inf")
+) -> list[JobState]:
+    """The jobs of these slots, each with no other slot."""
+    return _load(tx, {job for job, _ in slots}, silent_after, slots)
+
+
+def read_on(
+    tx: Transaction,
+    hosts: Collection[str],
+    silent_after: float = float("inf"),
+    *,
+    volumes_only: bool = False,
+) -> list[JobState]:
+    """The jobs that have anything on these hosts, each with only the slots that do."""
+    query = "SELECT job, index FROM {} WHERE host = ANY(%(hosts)s)"
+    rest = " AND volume_id != 0" if volumes_only else " UNION " + query.format("cleanups")
+    slots = tx.tuples(query.format("placements") + rest, hosts=list(hosts))
+    return read_slots(tx, [(job, index) for job, index in slots], silent_after)
+
+
+def read_volumes(tx: Transaction, name: str) -> list[JobState]:
+    """The job, if there is one, with just enough slots to show whether it has volumes."""
+    query = "SELECT index FROM placements WHERE job = %(job)s AND volume_id != 0 LIMIT 1"
+    return _load(tx, [name], float("inf"), [(name, index) for index in tx.values(query, job=name)])
+
+
+def _load(
+    tx: Transaction,
+    jobs: Collection[str],
+    silent_after: float,
+    slots: Collection[Slot] | None,
+    revisions: Collection[int] = (),
+    *,
+    lock: bool = False,
+) -> list[JobState]:
+    if not jobs:
+        return []
+    query = f"SELECT {columns(r.Job)} FROM jobs WHERE name = ANY(%(jobs)s) ORDER BY name"
+    rows = tx.tuples(query + " FOR NO KEY UPDATE" * lock, jobs=list(jobs))
+    states = {row[0]: JobState(tx.now, r.Job(*row), {}) for row in rows}
+    applied = {name: state for name, state in states.items() if state.job.revision}
+    if applied:
+        _load_slots(tx, applied, slots)
+        _load_revisions(tx, applied, revisions)
+        load_surroundings(tx, applied.values(), silent_after, whole=slots is None)
+    return list(states.values())
+
+
+def _load_slots(
+    tx: Transaction, states: dict[str, JobState], slots: Collection[Slot] | None
+) -> None:
+    where = "t.job = ANY(%(jobs)s)"
+    parameters: dict[str, Any] = {"jobs": list(states)}
+    if slots is not None:
+        where += " AND (t.job, t.index) IN (SELECT * FROM unnest(%(of)s::text[], %(at)s::int[]))"
+        parameters |= {"of": [job for job, _ in slots], "at": [index for _, index in slots]}
+
+    def select(record: type, source: str, alias: str = "t.") -> Iterator[tuple[JobState, Any]]:
+        query = f"SELECT t.job, {columns(record, alias)} FROM {source.format(where)}"
+        return ((states[row[0]], record(*row[1:])) for row in tx.tuples(query, **parameters))
+
+    for state, task in select(r.Task, "tasks t WHERE {} ORDER BY t.job, t.index"):
+        state.tasks[task.index] = task
+    for state, op in select(r.Operation, "operations t WHERE {} ORDER BY t.job, t.number"):
+        if op.outcome:
+            state.ended.append(op)
+        else:
+            state.operations[op.index] = op
+    for state, placement in select(r.Placement, "placements t WHERE {}"):
+        state.placements[placement.index, placement.host] = placement
+    for state, cleanup in select(r.PendingCleanup, "cleanups t WHERE {}"):
+        state.cleanups.append(cleanup)
+    attached = f"tasks t, {CURRENT_ATTEMPT} WHERE t.attached AND {{}}"
+    for state, attempt in select(r.Attempt, attached, "a."):
+        state.attempts[attempt.index] = attempt
+    query = f"SELECT job, {columns(r.Rollout)} FROM rollouts WHERE id = ANY(%(ids)s::bigint[])"
+    for job, *rollout in tx.tuples(query, ids=[s.job.rollout_id for s in states.values()]):
+        states[job].rollout = r.Rollout(*rollout)
+
+
+def _load_revisions(tx: Transaction, states: dict[str, JobState], also: Collection[int]) -> None:
+    wanted: list[Slot] = []
+    for name, state in states.items():
+        job, rollout = state.job, state.rollout
+        numbers = {job.revision, job.stable_revision, rollout and rollout.fallback_revision, *also}
+        numbers |= {task.revision for task in state.tasks.values()}
+        numbers |= {op.revision for op in state.operations.values()}
+        wanted += [(name, number) for number in numbers if number]
+    while wanted:
+        found = read_revisions(tx, wanted)
+        for name, revision in found:
+            states[name].revisions[revision.number] = revision
+        renewed = {(job, each.renewed_by) for job, each in found if each.renewed_by}
+        wanted = [(job, number) for job, number in renewed if number not in states[job].revisions]
+
+
+def read_revisions(tx: Transaction, wanted: Collection[Slot]) -> list[tuple[str, r.Revision]]:
+    """By job and number."""
+    found = []
+    for row in tx.rows(
+        "SELECT job, number, spec::text, task_version, image_digest, secret_versions, renewed_by, "
+        "author, note FROM unnest(%(jobs)s::text[], %(numbers)s::bigint[]) wanted(job, number) "
+        "JOIN revisions USING (job, number) WHERE job = ANY(%(jobs)s)",
+        jobs=[job for job, _ in wanted],
+        numbers=[number for _, number in wanted],
+    ):
+        revision = copy(_parsed(row.spec))
+        vars(revision).update(row._asdict(), spec=revision.spec)
+        found.append((vars(revision).pop("job"), revision))
+    return found
+
 
 @lru_cache(maxsize=512)
-def _revision(number: int, spec: str, task_version: int) -> r.Revision:
-    revision = r.Revision(number, JobSpec.model_validate(json.loads(spec)), task_version)
+def _parsed(spec: str) -> r.Revision:
+    revision = r.Revision(0, JobSpec.model_validate(json.loads(spec)), 0)
     revision.references, revision.shape  # noqa: B018 (computed once, for every copy)
     return revision
 
 
-def load_revisions(tx: Transaction, job: str, numbers: Collection[int]) -> dict[int, r.Revision]:
-    revisions = {}
-    for number, spec, task_version, digest in tx.tuples(
-        "SELECT number, spec::text, task_version, image_digest FROM revisions "
-        "WHERE job = %(job)s AND number = ANY(%(numbers)s)",
-        job=job,
-        numbers=list(numbers),
-    ):
-        revisions[number] = copy(_revision(number, spec, task_version))
-        revisions[number].image_digest = digest
-    return revisions
+def load_surroundings(
+    tx: Transaction, states: Collection[JobState], silent_after: float, *, whole: bool = True
+) -> None:
+    """Loads the pools, the hosts and the other jobs that the states name."""
+    revisions = [each for state in states for each in state.revisions.values()]
+    query = "SELECT name, pool FROM entitlements WHERE name = ANY(%(names)s)"
+    pools = dict(tx.tuples(query, names=list({each.spec.entitlement for each in revisions})))
+    wanted = [_hosts_of(tx, state, pools, whole=whole) for state in states]
+    hosts = host_state.load(tx, set[str]().union(*wanted), silent_after)
+    peers = discovery.peers_of(
+        tx, {job for each in revisions for job in each.references.jobs if whole}
+    )
+    referenced = {job: found for job in peers if (found := as_referenced(peers[job]))}
+    for state, own in zip(states, wanted, strict=True):
+        state.pools, state.referenced = pools, referenced
+        state.hosts = {name: hosts[name] for name in sorted(own)}
+        if whole and state.spec.type == "system":
+            _note_who_remains(tx, state)
 
 
-def load_hosts(
-    tx: Transaction,
-    names: Collection[str],
-    silent_after: float,
-    also: str = "false",
-    **more: object,
-) -> dict[str, r.Host]:
-    found = {}
-    for row in tx.rows(
-        "SELECT h.name, h.address, h.datacenter, h.power_domain, h.rack, h.type, h.labels, "
-        "h.drivers, h.gpu_model, h.kind, h.state, h.fenced, h.ready, h.tenants, h.closed, "
-        f"{hosts.USER} AS pool, "
-        "coalesce((SELECT seen_at FROM beats WHERE host = h.name), 0) AS seen_at "
-        f"FROM hosts h WHERE h.name = ANY(%(names)s) OR {also}",
-        names=list(names),
-        **more,
-    ):
-        agentless = row.kind == "inventory"
-        overdue = not agentless and tx.now - row.seen_at > silent_after
-        found[row.name] = r.Host(
-            row.name,
-            row.address,
-            row.datacenter,
-            row.power_domain,
-            row.rack,
-            hosts.matchable_labels(row.labels, row.type),
-            row.drivers,
-            row.gpu_model,
-            agentless=agentless,
-            user=row.pool,
-            ready=row.ready,
-            tenants=row.tenants,
-            closed=row.closed,
-            lost=row.state in ("lost", "retired"),
-            fenced=row.fenced or row.state == "retired",
-            silent=overdue or row.state != "healthy",
-            seen_at=row.seen_at,
-        )
-    for host, *hold in tx.tuples(
-        f"SELECT host, {column_list(r.Hold)} FROM holds "
-        "WHERE host = ANY(%(names)s) AND phase != 'ended' ORDER BY id",
-        names=list(found),
-    ):
-        found[host].holds.append(r.Hold(*hold))
+def _hosts_of(tx: Transaction, state: JobState, pools: dict[str, str], *, whole: bool) -> set[str]:
+    found = {host for _, host in state.placements} | {each.host for each in state.cleanups}
+    if state.spec.type == "system":
+        found |= {task.home for task in state.tasks.values() if task.home}
+        pool = None if state.spec.placement.whole_fleet else pools.get(state.spec.entitlement, "")
+        found.update(host_state.of_pool(tx, pool) if whole else ())
     return found
 
 
-class StoredJob:
-    """A job's state, with its row locked until the transaction ends unless `lock` is off."""
+def _note_who_remains(tx: Transaction, state: JobState) -> None:
+    placed: dict[str, list[r.Placement]] = {n: [] for n, h in state.hosts.items() if h.active_drain}
+    query = f"SELECT {columns(r.Placement)} FROM placements WHERE host = ANY(%(hosts)s)"
+    for placement in tx.select(r.Placement, query, hosts=list(placed)):
+        placed[placement.host].append(placement)
+    for name, placements in placed.items():
+        host = state.hosts[name]
+        host.others_remain = host_rules.others_remain(placements, host.active_drain)
 
-    def __init__(
-        self,
-        tx: Transaction,
-        name: str,
-        silent_after: float,
-        *,
-        lock: bool = True,
-        also_revisions: Collection[int] = (),
-    ) -> None:
-        self._tx, self._silent_after = tx, silent_after
-        rollout_id, *columns = tx.tuples(
-            f"SELECT rollout_id, {column_list(r.Job)} FROM jobs WHERE name = %(name)s"
-            + (" FOR NO KEY UPDATE" if lock else ""),
-            name=name,
-        )[0]
-        self._tasks = Tracked(r.Task, "tasks", ["index"], name)
-        self._operations = Tracked(r.Operation, "operations", ["number"], name)
-        self._placements = Tracked(r.Placement, "placements", ["index", "host"], name)
-        self._leftovers = Tracked(r.Leftover, "leftovers", ["index", "generation", "host"], name)
-        self.state = state = JobState(tx.now, r.Job(*columns), {})
-        self._load_rows(rollout_id)
-        self._load_surroundings(also_revisions)
-        self._job = replace(state.job)
-        self._rollout = replace(state.rollout) if state.rollout else None
-        self._digests = {number: each.image_digest for number, each in state.revisions.items()}
 
-    def _load_rows(self, rollout_id: int | None) -> None:
-        tx, state = self._tx, self.state
-        state.tasks = {t.index: t for t in sorted(self._tasks.load(tx), key=lambda t: t.index)}
-        for op in sorted(self._operations.load(tx), key=lambda op: op.number):
-            if op.outcome:
-                state.ended.append(op)
-            else:
-                state.operations[op.index] = op
-        state.placements = {(p.index, p.host): p for p in self._placements.load(tx)}
-        state.leftovers = self._leftovers.load(tx)
-        for row in tx.tuples(
-            f"SELECT {column_list(r.Attempt, 'a.')} FROM tasks t, {CURRENT_ATTEMPT} "
-            "WHERE t.job = %(job)s AND t.attached",
-            job=state.job.name,
-        ):
-            state.attempts[row[0]] = r.Attempt(*row)
-        for row in tx.tuples(
-            f"SELECT {column_list(r.Rollout)} FROM rollouts WHERE id = %(id)s", id=rollout_id
-        ):
-            state.rollout = r.Rollout(*row)
+def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None = None) -> None:
+    """With `booked`, the changes to placements have been booked there already."""
+    before, after, name = changes.before, changes.after, changes.after.job.name
+    if before.job.revision and after.job.created_at != before.job.created_at:
+        for table in _PAST:
+            tx.execute(f"DELETE FROM {table} WHERE job = %(job)s", job=name)
+        before = JobState(before.now, before.job, {})
+    if after.job != before.job:
+        tx.write(tables.Job, [(before.job, after.job)])
+    _save_revisions(tx, before, after)
+    _save_rollouts(tx, before, after)
+    tx.write(tables.Task, changes.tasks, job=name)
+    tx.write(tables.Operation, changes.operations, job=name)
+    tx.insert(tables.Attempt, [as_row(each) | {"job": name} for each in after.begun])
+    _save_placements(tx, changes, booked)
+    _save_cleanups(tx, changes)
+    tx.record_all(after.events)
+    if changes.alters("serving", "generation"):
+        discovery.announce(tx, [name])
+    if changes.alters("place"):
+        query = "SELECT name FROM jobs WHERE refers_to @> ARRAY[%(name)s] AND name != %(name)s"
+        tx.signal(names.JOB, tx.values(query, name=name))
+    if (
+        changes.tasks
+        or changes.operations
+        or (after.job, after.rollout) != (before.job, before.rollout)
+    ):
+        tx.notify(JOB_CHANNEL, [name])
 
-    def _load_surroundings(self, also_revisions: Collection[int]) -> None:
-        tx, state, job = self._tx, self.state, self.state.job
-        numbers = {task.revision for task in state.tasks.values()}
-        numbers |= {op.revision for op in state.operations.values()}
-        numbers |= {job.revision, job.stable_revision or job.revision, *also_revisions}
-        state.revisions = load_revisions(tx, job.name, numbers)
-        if state.revisions:
-            self.load_for_revisions()
 
-    def load_for_revisions(self) -> None:
-        """Loads the pools, hosts and other jobs that the state's revisions and rows name."""
-        tx, state = self._tx, self.state
-        state.pools = dict(
-            tx.tuples(
-                "SELECT name, pool FROM entitlements WHERE name = ANY(%(names)s)",
-                names=list({each.spec.entitlement for each in state.revisions.values()}),
+def _save_revisions(tx: Transaction, before: JobState, after: JobState) -> None:
+    name = after.job.name
+    for number, revision in after.revisions.items():
+        old = before.revisions.get(number)
+        if old is None:
+            tx.insert(
+                tables.Revision,
+                [as_row(revision) | {"job": name, "spec": revision.spec.document()}],
             )
-        )
-        names = {host for _, host in state.placements} | {each.host for each in state.leftovers}
-        if state.spec.type == "system":
-            self._load_system_hosts(names | {t.home for t in state.tasks.values() if t.home})
-        else:
-            state.hosts = load_hosts(tx, names, self._silent_after)
-        others = {job for each in state.revisions.values() for job in each.references.jobs}
-        for other, peers in discovery.peers_of(tx, others - {state.job.name}).items():
-            if referenced := as_referenced(peers):
-                state.referenced[other] = referenced
-
-    def _load_system_hosts(self, names: set[str]) -> None:
-        tx, state = self._tx, self.state
-        theirs = "(h.owner = %(pool)s OR h.lent_to = %(pool)s)"
-        also = "h.kind != 'inventory'" if state.spec.placement.whole_fleet else theirs
-        pool = state.pools.get(state.spec.entitlement)
-        state.hosts = load_hosts(tx, names, self._silent_after, also, pool=pool)
-        drains = {name: hold for name, host in state.hosts.items() if (hold := host.drain)}
-        for name in tx.values(
-            "SELECT DISTINCT host FROM placements WHERE host = ANY(%(names)s) "
-            "AND tenant AND (shape != '' AND cleared_for = '{}' "
-            "OR volume_id != 0 AND host = ANY(%(wiped)s))",
-            names=list(drains),
-            wiped=[name for name, hold in drains.items() if hold.destroys_state],
-        ):
-            state.hosts[name].others_remain = True
-
-    def save(self, ledger: Ledger | None = None) -> None:
-        """With a `ledger`, the placements' changes have been booked in it already."""
-        tx, state, job = self._tx, self.state, self.state.job
-        tasks = self._tasks.changes(state.tasks.values())
-        self._tasks.write(tx, tasks)
-        operations = self._operations.changes([*state.operations.values(), *state.ended])
-        self._operations.write(tx, operations)
-        tx.insert("attempts", [{"job": job.name, **as_row(each)} for each in state.begun])
-        self._save_placements(ledger)
-        self._save_leftovers()
-        if job != self._job:
-            tx.update("jobs", ["name"], [as_row(job)])
-        self._save_rollout()
-        for event in state.events:
-            tx.record(
-                event.kind,
-                event.message,
-                entitlement=job.entitlement,
-                job=job.name,
-                data=event.data,
+            continue
+        if revision.renewed_by != old.renewed_by:
+            tx.update(
+                tables.Revision,
+                [{"job": name, "number": number, "renewed_by": revision.renewed_by}],
             )
-        self._announce(tasks)
-        if tasks or operations or job != self._job or state.rollout != self._rollout:
-            tx.notify(JOB_CHANNEL, [job.name])
-
-    def _save_placements(self, ledger: Ledger | None) -> None:
-        tx, state = self._tx, self.state
-        changes = self._placements.changes(state.placements.values())
-        if ledger is None:
-            ledger = Ledger(tx)
-            ledger.book_all(changes)
-        self._placements.write(tx, changes)
-        ledger.commit()
-        touched = {each.host for pair in changes for each in pair if each}
-        if touched and hosts.wake_holders(tx, touched) and state.spec.type != "system":
-            hosts.wake_system_jobs(tx)
-
-    def _save_leftovers(self) -> None:
-        tx = self._tx
-        changes = self._leftovers.changes(self.state.leftovers)
-        self._leftovers.write(tx, changes)
-        closing = {
-            each.host for pair in changes if None in pair for each in pair if each and each.may_run
-        }
-        hosts.refresh_closed(tx, closing)
-        cleaned = [before for before, after in changes if before and not after and before.may_run]
-        for leftover in cleaned:
+        if revision.image_digest != old.image_digest:
             tx.execute(
-                "UPDATE attempts SET state = 'exited', healthy = false WHERE job = %(job)s AND "
-                "index = %(index)s AND generation <= %(generation)s AND host = %(host)s",
-                job=self.state.job.name,
-                **as_row(leftover),
+                "UPDATE revisions SET image_digest = %(digest)s WHERE job = %(job)s "
+                "AND task_version = %(version)s AND image_digest IS NULL",
+                digest=revision.image_digest,
+                job=name,
+                version=revision.task_version,
             )
 
-    def _save_rollout(self) -> None:
-        tx, state = self._tx, self.state
-        for number, revision in state.revisions.items():
-            if revision.image_digest != self._digests[number]:
-                tx.execute(
-                    "UPDATE revisions SET image_digest = %(digest)s WHERE job = %(job)s "
-                    "AND task_version = %(version)s AND image_digest IS NULL",
-                    digest=revision.image_digest,
-                    job=state.job.name,
-                    version=revision.task_version,
-                )
-        if state.rollout and self._rollout and state.rollout != self._rollout:
-            tx.update("rollouts", ["id"], [as_row(state.rollout)])
-            if state.rollout.state != self._rollout.state:
-                tx.wake("rollout", str(state.rollout.id))
 
-    def _announce(self, tasks: list[tuple[r.Task | None, r.Task | None]]) -> None:
-        tx, name = self._tx, self.state.job.name
+def _save_rollouts(tx: Transaction, before: JobState, after: JobState) -> None:
+    old, new = before.rollout, after.rollout
+    if new and (old is None or old.id != new.id):
+        tx.insert(tables.Rollout, [as_row(new) | {"job": after.job.name}])
+        tx.signal(names.ROLLOUT, str(new.id), after=outbox.REDELIVERY)
+        new = after.replaced_rollout
+    if old is None or new is None:
+        return
+    if new != old:
+        tx.write(tables.Rollout, [(old, new)])
+    progress = attrgetter("waiting", "count")
+    if (new.state, new.promoted) != (old.state, old.promoted) or (
+        new.is_open and after.job.paused != before.job.paused
+    ):
+        tx.signal(names.ROLLOUT, str(new.id))
+    elif new.is_open and (new != old or progress(after.job) != progress(before.job)):
+        tx.signal(names.ROLLOUT, str(new.id), after=_PROGRESS_INTERVAL)
 
-        def differ(*fields: str) -> bool:
-            return any(
-                (getattr(before, field, None) or None) != (getattr(after, field, None) or None)
-                for before, after in tasks
-                for field in fields
-            )
 
-        if differ("serving", "generation"):
-            discovery.announce(tx, [name])
-        if differ("place"):
-            referrers = tx.values(
-                "SELECT name FROM jobs WHERE refers_to @> ARRAY[%(name)s] AND name != %(name)s",
-                name=name,
-            )
-            tx.wake("job", referrers)
+def _save_placements(
+    tx: Transaction, changes: JobChanges, booked: StoredReservations | None
+) -> None:
+    after = changes.after
+    if booked is None:
+        booked = StoredReservations(tx)
+        booked.give_back(changes.placements)
+    tx.write(tables.Placement, changes.placements, job=after.job.name)
+    booked.commit()
+    touched = {each.host for pair in changes.placements + changes.cleanups for each in pair if each}
+    touched |= {op.from_host for _, op in changes.operations if op and op.drain and op.from_host}
+    concerned = [
+        name
+        for name in touched
+        if name not in after.hosts or after.hosts[name].drains or not after.hosts[name].ready
+    ]
+    if concerned and host_state.signal_drain_owners(tx, concerned) and after.spec.type != "system":
+        host_state.signal_system_jobs(tx)
+
+
+def _save_cleanups(tx: Transaction, changes: JobChanges) -> None:
+    name = changes.after.job.name
+    tx.write(tables.PendingCleanup, changes.cleanups, job=name)
+    added_or_done = [each for pair in changes.cleanups if None in pair for each in pair if each]
+    host_state.refresh_closed(tx, {each.host for each in added_or_done if each.may_run})
+    for done in (old for old, new in changes.cleanups if old and not new and old.may_run):
+        tx.execute(
+            "UPDATE attempts SET state = 'exited', healthy = false WHERE job = %(job)s AND "
+            "index = %(index)s AND generation <= %(generation)s AND host = %(host)s",
+            job=name,
+            **as_row(done),
+        )

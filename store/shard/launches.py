@@ -8,9 +8,9 @@ from ...planning.gate.inputs import as_referenced
 from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Launch, LaunchRequest
 from ...schemas.task import TaskSpec
-from ..db.database import Transaction
+from ..db import Transaction
 from .discovery import CURRENT_ATTEMPT, peers_of
-from .job_state import load_revisions
+from .job_state import read_revisions
 from .secrets import read_secret
 
 
@@ -21,8 +21,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
     asked = {(attempt.index, attempt.generation) for attempt in request.attempts}
     rows = tx.rows(
         f"""SELECT a.index, a.generation, a.revision, a.ports, a.gpus, t.replacement, t.joining,
-            (SELECT volume_id FROM placements WHERE (job, index, host) = (t.job, t.index, t.host)),
-            (SELECT secret_versions FROM revisions WHERE (job, number) = (a.job, a.revision))
+            (SELECT volume_id FROM placements WHERE (job, index, host) = (t.job, t.index, t.host))
         FROM tasks t, {CURRENT_ATTEMPT} WHERE t.job = %(job)s AND t.index = ANY(%(indexes)s)
             AND t.host = %(host)s AND t.serving AND t.attached""",
         indexes=[index for index, _ in asked],
@@ -31,7 +30,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
     )
     rows = [row for row in rows if (row.index, row.generation) in asked]
     launches = []
-    for number, revision in load_revisions(tx, request.job, {row.revision for row in rows}).items():
+    for _, revision in read_revisions(tx, {(request.job, row.revision) for row in rows}):
         wanted, spec = revision.references, revision.spec
         peers = peers_of(tx, wanted.jobs | ({request.job} if wanted.lists_tasks else set()))
         jobs = {name: job for name in wanted.jobs if (job := as_referenced(peers[name]))}
@@ -40,10 +39,10 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
             continue
         for name in wanted.jobs - wanted.listed_jobs:
             jobs[name].tasks = []
-        own = [row._asdict() for row in rows if row.revision == number]
+        own = [row._asdict() for row in rows if row.revision == revision.number]
         secrets = {
             name: read_secret(tx, key, spec.entitlement, name, version)
-            for name, version in own[0]["secret_versions"].items()
+            for name, version in revision.secret_versions.items()
         }
         job_fields = {k: v for k, v in spec.document().items() if k not in TaskSpec.model_fields}
         job_fields["on_host_lost"] = spec.on_host_lost  # As written: the task part spells it out.
@@ -68,11 +67,9 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
 def discoverable_from(tx: Transaction, host: str, jobs: Collection[str]) -> set[str]:
     """Those of these jobs that some task on the host has asked to discover."""
     allowed: set[str] = set()
-    for job, numbers in tx.tuples(
-        "SELECT job, array_agg(DISTINCT revision) FROM attempts "
-        "WHERE host = %(host)s AND state != 'exited' GROUP BY job",
-        host=host,
-    ):
-        for revision in load_revisions(tx, job, numbers).values():
-            allowed |= {*revision.spec.discover, *revision.references.jobs}
+    query = (
+        "SELECT DISTINCT job, revision FROM attempts WHERE host = %(host)s AND state != 'exited'"
+    )
+    for _, revision in read_revisions(tx, [(job, n) for job, n in tx.tuples(query, host=host)]):
+        allowed |= {*revision.spec.discover, *revision.references.jobs}
     return allowed.intersection(jobs)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict, NotFound
-from ..db.database import Transaction
+from ..db import Transaction
 from ..db.paging import Where
 from ..shard.jobs import require_job
 

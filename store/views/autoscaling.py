@@ -12,10 +12,9 @@ from ...schemas.job import Autoscale
 from ...schemas.tables.elastic import Autoscaler
 from ...schemas.tables.jobs import Job
 from ...schemas.views.metrics import AutoscaleStatus, ChartPoint, ScalingChart
-from ..db.database import Transaction
-from ..db.paging import select
-from ..elastic import metrics
-from ..elastic.autoscaling import power_domains
+from ..db import Transaction
+from ..shard import metrics
+from ..shard.autoscaling import power_domains
 from ..shard.jobs import require_job, spec_of
 
 _POINTS = 300
@@ -54,8 +53,7 @@ def scaling_chart(tx: Transaction, caller: Caller, name: str, span: float = 8640
     if (autoscale := spec.autoscale) is None:
         raise NotFound(f"job {name} has no `autoscale`")
     span = min(max(span, 1.0), HISTORY_SPAN)
-    past = select(
-        tx,
+    past = tx.select(
         ChartPoint,
         """WITH decided AS (SELECT at, demand, forecast, count FROM scaling_points
             WHERE job = %(job)s AND at > %(since)s)

@@ -12,8 +12,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.capacity import Capacity, HostType, WhatIf
 from ..broker.fleet_cache import read_hosts
-from ..db.database import Transaction
-from ..elastic import workload
+from ..db import Transaction
+from ..shard import workload
 
 COST_LABEL = "cost"
 _ENOUGH_DISK = 2**55

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...schemas.access import Caller
 from ...schemas.messages.agent_api import Peer
-from ..db.database import Transaction
+from ..db import Transaction
 from ..db.paging import Where
 from ..shard.discovery import endpoints_of
 

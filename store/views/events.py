@@ -3,7 +3,7 @@
 from ...schemas.access import Caller
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.events import EventView
-from ..db.database import Transaction
+from ..db import Transaction
 from ..db.paging import Page, Where, select_page
 
 # A team sees its own events, and those of the fleet.

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from ...schemas.access import Caller
 from ...schemas.views.fleet import Census, Colouring, FleetMap, Place, Unit
-from ..db.database import Transaction
-from ..db.paging import Where, select
-from ..elastic.power import READING_LIFE
+from ..broker.power import READING_LIFE
+from ..db import Transaction
+from ..db.paging import Where
 
 MOST_TILES = 1200
 _MOST_CATEGORIES = 12
@@ -66,8 +66,7 @@ _MAP = """WITH parts AS (
 
 def census(tx: Transaction, caller: Caller) -> list[Census]:
     caller.require_reader()
-    return select(
-        tx,
+    return tx.select(
         Census,
         """SELECT state, count(*) AS hosts, count(lent_to) AS lent,
             count(*) FILTER (WHERE owner IS NULL AND lent_to IS NULL) AS free,
@@ -97,8 +96,7 @@ def fleet_map(tx: Transaction, caller: Caller, place: Place, colouring: Colourin
             where=where,
             cut="ORDER BY h.name LIMIT %(tiles)s" if "host" in keys else "",
         )
-        (drawn,) = select(
-            tx,
+        (drawn,) = tx.select(
             FleetMap,
             query,
             tiles=MOST_TILES + 1,

@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.hosts import Failover, HostHold, HostStatus, HostTask, HostView
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
 from . import switches
 from .strays import list_strays
 from .tasks import TASK_JOINS
@@ -14,8 +14,9 @@ from .tasks import TASK_JOINS
 _STATE = """CASE WHEN closed = '' OR state IN ('lost', 'retired') THEN state ELSE coalesce((
     SELECT CASE WHEN phase = 'draining' THEN 'draining' WHEN m.drain THEN 'drained'
         ELSE 'maintenance' END
-    FROM holds LEFT JOIN maintenances m ON m.name = split_part(holds.owner, '/', 2)
-    WHERE holds.host = hosts.name AND cause = 'maintenance' AND phase != 'ended'
+    FROM drain_requests
+    LEFT JOIN maintenances m ON m.name = split_part(drain_requests.owner, '/', 2)
+    WHERE drain_requests.host = hosts.name AND cause = 'maintenance' AND phase != 'ended'
         AND (phase = 'handed_over' OR (phase = 'draining' AND hosts.state != 'suspect'))
     ORDER BY phase = 'draining', m.drain LIMIT 1), state) END"""
 _SHOWN_FOR_HOLDS = ("draining", "drained", "maintenance")
@@ -64,7 +65,10 @@ def list_hosts(
     for column, value in equal.items():
         where.given(f"{column} = {{}}", value)
     # Implied by the above, but these can use an index.
-    where.when(state in _SHOWN_FOR_HOLDS, "name IN (SELECT host FROM holds WHERE phase != 'ended')")
+    where.when(
+        state in _SHOWN_FOR_HOLDS,
+        "name IN (SELECT host FROM drain_requests WHERE phase != 'ended')",
+    )
     where.when(state not in (None, "healthy", *_SHOWN_FOR_HOLDS), "state != 'healthy'")
     where.when(free, "owner IS NULL AND lent_to IS NULL")
     query = f"SELECT {_COLUMNS} FROM hosts"
@@ -75,7 +79,7 @@ def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
     caller.require_reader()
     beats = "(SELECT host, seen_at, usage, profile_fault FROM beats) beat"
     query = f"SELECT {_COLUMNS}, {_DETAILS} FROM hosts LEFT JOIN {beats} ON host = name"
-    found = select(tx, HostStatus, f"{query} WHERE name = %(name)s", name=name)
+    found = tx.select(HostStatus, f"{query} WHERE name = %(name)s", name=name)
     if not found:
         raise NotFound(f"there is no host {name}")
     host = found[0]
@@ -84,19 +88,18 @@ def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
         bool(private and host.profile),
         switches.of_host(tx, name),
     )
-    holds = "SELECT * FROM holds WHERE host = %(name)s AND phase != 'ended' ORDER BY id"
-    host.holds = select(tx, HostHold, holds, name=name)
+    holds = "SELECT * FROM drain_requests WHERE host = %(name)s AND phase != 'ended' ORDER BY id"
+    host.holds = tx.select(HostHold, holds, name=name)
     where = Where().given("p.host = {}", name).given("p.entitlement = {}", caller.entitlement)
     tasks = f"{_TASKS} WHERE {where} ORDER BY p.job, p.index"
-    host.tasks = select(tx, HostTask, tasks, **where.parameters)
+    host.tasks = tx.select(HostTask, tasks, **where.parameters)
     host.strays = list_strays(tx, caller, host=name, limit=None).items
     return host
 
 
 def failover_status(tx: Transaction, caller: Caller) -> Failover:
     caller.require_reader()
-    return select(
-        tx,
+    return tx.select(
         Failover,
         """SELECT (SELECT brake FROM listening), count(*) FILTER (WHERE state = 'lost') AS lost,
         count(*) FILTER (WHERE state = 'suspect') AS suspect FROM hosts WHERE state != 'healthy'""",

@@ -1,7 +1,7 @@
 """Since when a job's name has belonged to its present owner."""
 
 from ...schemas.access import Caller
-from ..db.database import Transaction
+from ..db import Transaction
 
 
 def owned_since(tx: Transaction, caller: Caller, name: str) -> float | None:

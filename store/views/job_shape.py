@@ -4,8 +4,7 @@ from ...schemas.access import Caller
 from ...schemas.errors import Conflict
 from ...schemas.views.jobs import OperationView
 from ...schemas.views.work import GridCell, OperationGroup, SpreadRow
-from ..db.database import Transaction
-from ..db.paging import select
+from ..db import Transaction
 from ..shard.jobs import require_job
 from .tasks import IS_LISTED, TASK_JOINS, operations_of
 
@@ -46,12 +45,12 @@ def task_grid(tx: Transaction, caller: Caller, name: str) -> list[GridCell]:
         f"SELECT count(*), max(index) FROM tasks t WHERE {_LISTED}", job=name, goal=job.goal
     )[0]
     width = 1 if count <= MOST_CELLS else top // MOST_CELLS + 1
-    return select(tx, GridCell, _GRID, job=name, goal=job.goal, width=width)
+    return tx.select(GridCell, _GRID, job=name, goal=job.goal, width=width)
 
 
 def spread(tx: Transaction, caller: Caller, name: str) -> list[SpreadRow]:
     require_job(tx, caller, name)
-    return select(tx, SpreadRow, _SPREAD, job=name)
+    return tx.select(SpreadRow, _SPREAD, job=name)
 
 
 def operation_groups(
@@ -60,7 +59,7 @@ def operation_groups(
     """Those in progress, then those that have waited longest."""
     job = require_job(tx, caller, name)
     reason = job.gate_reason or job.controller_fault
-    return select(tx, OperationGroup, _OPERATIONS, job=name, gate_reason=reason, limit=limit)
+    return tx.select(OperationGroup, _OPERATIONS, job=name, gate_reason=reason, limit=limit)
 
 
 def awaiting_approval(

@@ -5,8 +5,8 @@ from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import JobStatus, JobSummary
 from ...schemas.views.work import JobTotals
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
 from ..shard.jobs import require_job
 from .autoscaling import autoscale_status
 from .rollouts import ROLLOUT_COLUMNS
@@ -105,7 +105,7 @@ def job_status(
 
 
 def _summary(tx: Transaction, name: str) -> JobSummary:
-    return select(tx, JobSummary, f"{_SUMMARIES} WHERE j.name = %(name)s", name=name)[0]
+    return tx.select(JobSummary, f"{_SUMMARIES} WHERE j.name = %(name)s", name=name)[0]
 
 
 def task_control_request(tx: Transaction, caller: Caller, name: str, sequence: int) -> str:
@@ -129,4 +129,16 @@ def job_totals(tx: Transaction, caller: Caller) -> list[JobTotals]:
         sum(count * (state NOT IN ('stopped', 'succeeded', 'scheduled'))::int) AS tasks,
         sum(healthy + coalesce((task_states ->> 'placed')::int, 0)) AS healthy
         FROM ({_SUMMARIES} WHERE {where} OFFSET 0) each GROUP BY state ORDER BY 2 DESC, 1"""
-    return select(tx, JobTotals, query, **where.parameters)
+    return tx.select(JobTotals, query, **where.parameters)
+
+
+_RESTARTS_AND_UNWELL = f"""SELECT coalesce(sum(a.restarts), 0), count(*) FILTER (
+        WHERE NOT s.healthy AND s.state IN ('running', 'restarting', 'failed') AND NOT EXISTS (
+            SELECT FROM operations WHERE job = t.job AND index = t.index AND outcome IS NULL))
+    FROM tasks t {TASK_JOINS} WHERE t.job = %(job)s AND t.role = 'regular'"""
+
+
+def restarts_and_unwell(tx: Transaction, job: str) -> tuple[int, int]:
+    """How often its tasks have crashed, and how many are down with no operation under way."""
+    restarts, unwell = tx.tuples(_RESTARTS_AND_UNWELL, job=job)[0]
+    return restarts, unwell

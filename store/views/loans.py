@@ -4,12 +4,12 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.pools import HostHours, LoanView
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
-from ..recovery import holding
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
+from ..directory import recovery
 
 _LOANS = """SELECT id, host, lender, borrower, started_at, ended_at, recalled_at, deadline, reason,
-    CASE WHEN hold IS NOT NULL THEN 'recalled' WHEN ended_at IS NULL THEN 'lent' ELSE 'ended' END
+    CASE WHEN drain IS NOT NULL THEN 'recalled' WHEN ended_at IS NULL THEN 'lent' ELSE 'ended' END
         AS state FROM loans"""
 _ON_LOAN = "coalesce(sum(coalesce(ended_at, %(now)s) - started_at), 0)"
 
@@ -29,15 +29,14 @@ def list_loans(
     where = Where(party=entitlement).when(True, "%(party)s IN (lender, borrower)")
     where.given("id < {}", after)
     page = select_page(tx, LoanView, _LOANS, where, "id DESC", limit, lambda loan: str(loan.id))
-    if held := holding.why_fleet_is_held(tx):
+    if held := recovery.why_fleet_is_held(tx):
         for loan in page.items:
             loan.reason += f"; {held}" if loan.state == "recalled" else ""
     return page
 
 
 def host_hours(tx: Transaction, entitlement: str) -> HostHours:
-    return select(
-        tx,
+    return tx.select(
         HostHours,
         f"""SELECT coalesce(sum(seconds + hosts * (%(now)s - as_of)), 0) / 3600 AS held,
         (coalesce(sum(lent), 0) + (SELECT {_ON_LOAN} FROM loans WHERE lender = %(name)s))

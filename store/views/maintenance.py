@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from ...planning.maintenance import OVER, Turn
+from ...planning.maintenance.model import OVER
 from ...schemas.access import Caller
 from ...schemas.settings import Settings
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.maintenance import HostTurn, MaintenanceStatus, MaintenanceView
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
-from ..maintenance import record, sight
-from ..recovery import holding
+from ..broker import maintenances
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
+from ..directory import recovery
 
 _COLUMNS = """name, state, reason, needs_person, drain, domain, author, starts_at, deadline,
     duration, ended_at, spec ->> 'impact' AS impact, spec ->> 'run' AS run,
@@ -39,7 +39,7 @@ def list_maintenances(
 
 def _amend_reasons(tx: Transaction, caller: Caller, views: Sequence[MaintenanceView]) -> None:
     # While it is held nothing looks at it, so what it last waited for is out of date.
-    held = holding.why_fleet_is_held(tx)
+    held = recovery.why_fleet_is_held(tx)
     for each in views:
         if caller.entitlement:
             each.reason = ""
@@ -51,11 +51,10 @@ def maintenance_status(
     tx: Transaction, caller: Caller, name: str, settings: Settings
 ) -> MaintenanceStatus:
     caller.require_reader()
-    rules = record.rules_of(tx, record.require(tx, name), settings)
+    maintenances.require(tx, name)
     query = f"SELECT {_COLUMNS}, spec, '[]'::json AS hosts FROM maintenances WHERE name = %(name)s"
-    (status,) = select(tx, MaintenanceStatus, query, name=name)
-    status.hosts = select(
-        tx,
+    (status,) = tx.select(MaintenanceStatus, query, name=name)
+    status.hosts = tx.select(
         HostTurn,
         "SELECT host, domain, state, since, reason FROM maintenance_hosts WHERE maintenance = "
         "%(name)s ORDER BY state = ANY(%(over)s), state = 'waiting', domain, host LIMIT %(most)s",
@@ -66,8 +65,7 @@ def maintenance_status(
     _amend_reasons(tx, caller, [status])
     if caller.entitlement:
         status.hosts = [turn.model_copy(update={"reason": ""}) for turn in status.hosts]
-    elif waiting := [turn for turn in status.hosts if turn.state == "waiting"]:
-        sights, _ = sight.survey(tx, [Turn(turn.host) for turn in waiting], rules)
-        for turn in waiting:
-            turn.reason = sights[turn.host].blocker or "waits for its turn"
+    else:
+        for host in status.hosts:
+            host.reason = host.reason or "waits for its turn" * (host.state == "waiting")
     return status

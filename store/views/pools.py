@@ -4,9 +4,9 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.pools import EntitlementStatus, EntitlementView, ProfileStatus, ProfileView
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
-from ..pooling import profile_failures
+from ..broker import profiles
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
 from . import loans, switches
 
 _LATEST_LOANS = 20
@@ -41,7 +41,7 @@ def list_entitlements(
 
 def entitlement_status(tx: Transaction, caller: Caller, name: str) -> EntitlementStatus:
     caller.require_reader(name)
-    for entitlement in select(tx, EntitlementStatus, _ENTITLEMENT_STATUS, name=name):
+    for entitlement in tx.select(EntitlementStatus, _ENTITLEMENT_STATUS, name=name):
         entitlement.switching = switches.of_pool(tx, entitlement.pool)
         entitlement.host_hours = loans.host_hours(tx, name)
         entitlement.loans = loans.list_loans(tx, caller, name, limit=_LATEST_LOANS).items
@@ -60,8 +60,8 @@ def list_profiles(
 
 def profile_status(tx: Transaction, caller: Caller, name: str) -> ProfileStatus:
     caller.require_reader()
-    for profile in select(tx, ProfileStatus, _PROFILE_STATUS, name=name, team=caller.entitlement):
-        failures = profile_failures.failures_of(tx, name)
-        profile.failures, profile.halted = failures.hosts, failures.halted
+    for profile in tx.select(ProfileStatus, _PROFILE_STATUS, name=name, team=caller.entitlement):
+        failures = profiles.failures_of(tx, name)
+        profile.failures, profile.halted = dict(failures.hosts), failures.halted
         return profile
     raise NotFound(f"there is no profile {name}")

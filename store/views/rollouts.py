@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import HistoryEntry, RevisionView, RolloutView
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
 from ..shard.jobs import require_job, require_revision
 
 # The fields of a RolloutView, for the rollout `r`. A revert follows its failure at once.
@@ -39,7 +39,7 @@ def list_rollouts(
 
 def get_rollout(tx: Transaction, caller: Caller, rollout_id: int) -> RolloutView:
     caller.require_reader()
-    for rollout in select(tx, RolloutView, f"{_ROLLOUTS} WHERE r.id = %(id)s", id=rollout_id):
+    for rollout in tx.select(RolloutView, f"{_ROLLOUTS} WHERE r.id = %(id)s", id=rollout_id):
         require_job(tx, caller, rollout.job, even_if_gone=True)
         return rollout
     raise NotFound(f"there is no rollout {rollout_id}")

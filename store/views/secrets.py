@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.secrets import SecretView
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
 
 _LATEST = """SELECT DISTINCT ON (entitlement, name)
     entitlement, name, version, author, created_at AS updated_at FROM secrets"""
@@ -32,6 +32,6 @@ def get_secret(tx: Transaction, caller: Caller, entitlement: str, name: str) -> 
     caller.require_reader(entitlement)
     where = Where().given("entitlement = {}", entitlement).given("name = {}", name)
     query = f"{_LATEST} WHERE {where} ORDER BY {_ORDER}"
-    for secret in select(tx, SecretView, query, **where.parameters):
+    for secret in tx.select(SecretView, query, **where.parameters):
         return secret
     raise NotFound(f"entitlement {entitlement} has no secret {name}")

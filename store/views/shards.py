@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.messages.shards import MoveView, ShardView
 from ...schemas.views.common import DEFAULT_PAGE
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
 from ..directory.shards import ALIVE, LOAD
 
 _SHARDS = f"""SELECT s.name, s.seen_at, s.seen_at > %(since)s AS alive, served.*, running.*,
@@ -34,6 +34,6 @@ def list_shards(
 
 def latest_move(tx: Transaction, caller: Caller, entitlement: str) -> MoveView:
     caller.require_reader(entitlement)
-    for move in select(tx, MoveView, _MOVE, name=entitlement):
+    for move in tx.select(MoveView, _MOVE, name=entitlement):
         return move
     raise NotFound(f"entitlement {entitlement} has never been moved")

@@ -3,9 +3,9 @@
 from ...schemas.access import Caller
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.recovery import StrayView
-from ..db.database import Transaction
+from ..db import Transaction
 from ..db.paging import Page, Where, select_page
-from ..recovery.adoption import OBSTACLE
+from ..shard.strays import OBSTACLE
 
 _ORDER = "format('%%s/%%10s/%%19s/%%s', job, index, generation, host) COLLATE \"C\""
 

@@ -1,26 +1,24 @@
 """How far a profile switch has come, in a sentence."""
 
-from ..db.database import Transaction
-from ..pooling import profile_failures, switches
-from ..recovery import holding
+from ...planning.profiles import QUARANTINE
+from ..broker import profiles
+from ..db import Transaction
+from ..directory import recovery
 
 
 def of_pool(tx: Transaction, pool: str) -> str:
     """Empty if all of its hosts have its profile."""
-    target = switches.target_of(tx, pool)
-    failures = profile_failures.failures_of(tx, target.profile)
+    target = profiles.of_pool(tx, pool)
+    failures = profiles.failures_of(tx, target.profile)
     if failures.halted:
         return failures.halted
-    behind = tx.values(
-        f"SELECT name FROM hosts h WHERE {switches.KEPT_BY} AND (NOT ready OR {switches.MISMATCH}) "
-        "ORDER BY closed = '', ready, name",
-        **target.parameters,
-    )
+    behind = profiles.behind(tx, pool)
     if not behind:
         return ""
     how_many = "1 host has" if len(behind) == 1 else f"{len(behind):,} hosts have"
-    doing = holding.why_fleet_is_held(tx) or of_host(tx, behind[0]) or "waits for its turn"
-    return f"{how_many} yet to be given {target.title}; {behind[0]}: {doing}"
+    first = next(iter(profiles.in_switch(tx, pool=pool)), behind[0])
+    doing = recovery.why_fleet_is_held(tx) or of_host(tx, first) or "waits for its turn"
+    return f"{how_many} yet to be given {target.title}; {first}: {doing}"
 
 
 def of_host(tx: Transaction, name: str) -> str:
@@ -29,14 +27,15 @@ def of_host(tx: Transaction, name: str) -> str:
     what = f"profile {setup.profile}" if setup and setup.profile else "its own settings"
     if setup and setup.state == "asked":
         return f"being given {what}" + (f": {setup.detail}" if setup.detail else "")
-    note: str | None = tx.value(
-        "SELECT note FROM holds WHERE host = %(name)s AND cause = 'profile' AND phase != 'ended' "
-        "ORDER BY owner != %(aside)s LIMIT 1",
+    request = tx.row(
+        "SELECT phase, note FROM drain_requests WHERE host = %(name)s AND cause = 'profile' "
+        "AND phase != 'ended' ORDER BY owner != %(quarantine)s LIMIT 1",
         name=name,
-        aside=profile_failures.ASIDE,
+        quarantine=QUARANTINE,
     )
-    if note:
-        return note
-    if setup and name in profile_failures.failures_of(tx, setup.profile).hosts:
+    if request:
+        doing = {"draining": "being emptied for its profile", "notice": "cannot be emptied yet"}
+        return ": ".join(filter(None, (doing.get(request.phase), request.note)))
+    if setup and name in profiles.failures_of(tx, setup.profile).hosts:
         return f"{what} failed: {setup.detail}"
     return ""

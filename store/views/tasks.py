@@ -5,7 +5,7 @@ from ...schemas.errors import NotFound
 from ...schemas.tables.jobs import Job
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import AttemptView, OperationView, TaskView
-from ..db.database import Transaction
+from ..db import Transaction
 from ..db.paging import Page, Where, select_page
 from ..shard.jobs import require_job
 

@@ -4,8 +4,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.tokens import TokenView
-from ..db.database import Transaction
-from ..db.paging import Page, Where, select, select_page
+from ..db import Transaction
+from ..db.paging import Page, Where, select_page
 
 _TOKENS = "SELECT id, name, role, entitlement, host, created_at, expires_at, revoked_at FROM tokens"
 
@@ -30,6 +30,6 @@ def list_tokens(
 def get_token(tx: Transaction, caller: Caller, token_id: str) -> TokenView:
     if token_id != caller.token_id:
         caller.require_admin("look at other tokens")
-    for token in select(tx, TokenView, f"{_TOKENS} WHERE id = %(id)s", id=token_id):
+    for token in tx.select(TokenView, f"{_TOKENS} WHERE id = %(id)s", id=token_id):
         return token
     raise NotFound(f"there is no token with the id {token_id}")

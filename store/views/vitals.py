@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...schemas.access import Caller
-from ..db.database import Transaction
+from ..db import Transaction
 from ..directory.shards import ALIVE
 
 # Past this, the number of hosts is PostgreSQL's own estimate.
@@ -70,7 +70,7 @@ def _work(tx: Transaction) -> Iterator[Figure]:
     yield query(
         "wake_delay_seconds",
         "How long the most overdue change has waited for a scheduler to take it up.",
-        "SELECT greatest(%(now)s - min(due), 0) FROM wakes",
+        "SELECT greatest(%(now)s - min(due), 0) FROM outbox",
     )
 
 

@@ -1,10 +1,9 @@
 """What waits and what is under way, across the region. Nothing here counts tasks."""
 
-from ...planning.maintenance import OVER
+from ...planning.maintenance.model import OVER
 from ...schemas.access import Caller
 from ...schemas.views.work import Work
-from ..db.database import Transaction
-from ..db.paging import select
+from ..db import Transaction
 from ..directory.shards import ALIVE
 
 _OWN = "j.entitlement = coalesce(%(team)s, j.entitlement) AND NOT j.gone"
@@ -31,15 +30,15 @@ _UNDER_WAY = f"""SELECT 'job' AS kind, j.name, r.started_at AS since, r.updated 
     UNION ALL SELECT 'loan', borrower, min(started_at), 0, 0,
         count(*) || CASE count(*) WHEN 1 THEN ' host' ELSE ' hosts' END || ' of ' ||
             coalesce(lender, 'the free pool'),
-        CASE WHEN hold IS NULL THEN 'lent' ELSE 'recalled' END
+        CASE WHEN drain IS NULL THEN 'lent' ELSE 'recalled' END
     FROM loans WHERE ended_at IS NULL AND coalesce(%(team)s, borrower) IN (lender, borrower)
-    GROUP BY lender, borrower, hold IS NULL"""
+    GROUP BY lender, borrower, drain IS NULL"""
 
 
 def _oldest(tx: Transaction, caller: Caller, query: str, limit: int) -> list[Work]:
     caller.require_reader()
     oldest = f"SELECT *, count(*) OVER () AS of FROM ({query}) work ORDER BY since LIMIT %(limit)s"
-    return select(tx, Work, oldest, team=caller.entitlement, limit=limit)
+    return tx.select(Work, oldest, team=caller.entitlement, limit=limit)
 
 
 def longest_waits(tx: Transaction, caller: Caller, limit: int) -> list[Work]:

@@ -5,6 +5,7 @@ import pytest
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import NotFound
 from opentwine.store.views import events, jobs
+from support.tables import table_named
 
 RUNS = {"host": "up", "generation": 1, "attached": True, "serving": True}
 ENDED = {"generation": 1}
@@ -12,7 +13,7 @@ ENDED = {"generation": 1}
 
 @pytest.fixture(scope="module")
 def database(new_database):
-    from opentwine.store.db.database import Database
+    from opentwine.store.db import Database
 
     with new_database() as url:
         opened = Database(url)
@@ -22,23 +23,29 @@ def database(new_database):
 
 @pytest.fixture
 def tx(database):
-    with database.transaction() as transaction, transaction.undone():
+    with database.transaction() as transaction, transaction.dry_run():
         for name, kind, state in [
             ("up", "real", "healthy"),
             ("gone", "real", "lost"),
             ("paper", "inventory", "healthy"),
         ]:
-            transaction.insert("hosts", [{"name": name, "kind": kind, "state": state}])
+            transaction.insert(table_named("hosts"), [{"name": name, "kind": kind, "state": state}])
         yield transaction
 
 
 def add_job(tx, task=None, attempt=None, **job):
-    tx.insert("jobs", [{"name": "j", "entitlement": "default", "revision": 1, "count": 1, **job}])
+    tx.insert(
+        table_named("jobs"),
+        [{"name": "j", "entitlement": "default", "revision": 1, "count": 1, **job}],
+    )
     slot = {"job": "j", "index": 0}
     if task is not None:
-        tx.insert("tasks", [slot | task])
+        tx.insert(table_named("tasks"), [slot | task])
     if attempt is not None:
-        tx.insert("attempts", [slot | {"generation": 1, "host": task.get("host", "up"), **attempt}])
+        tx.insert(
+            table_named("attempts"),
+            [slot | {"generation": 1, "host": task.get("host", "up"), **attempt}],
+        )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +101,7 @@ def test_a_deleted_job_is_listed_on_request_while_it_keeps_a_volume(tx, kept, li
 def test_a_pending_task_shows_its_reservation_and_why_it_waits(tx, own, shown):
     add_job(tx, {}, gate_reason="the leader is busy")
     start = {"job": "j", "number": 4, "index": 0, "kind": "start", "cause": "scale"}
-    tx.insert("operations", [start | {"to_host": "up", "reason": own}])
+    tx.insert(table_named("operations"), [start | {"to_host": "up", "reason": own}])
     status = jobs.job_status(tx, SYSTEM, "j")
     assert [(op.id, op.reason) for op in status.operations] == [("j.4", shown)]
     assert (status.tasks[0].host, status.tasks[0].reason, status.settled) == ("up", shown, False)
@@ -102,7 +109,7 @@ def test_a_pending_task_shows_its_reservation_and_why_it_waits(tx, own, shown):
 
 def test_a_cut_request_is_served_whole_by_its_sequence(tx):
     add_job(tx)
-    tx.insert("whole_requests", [{"job": "j", "sequence": 9, "body": "{}"}])
+    tx.insert(table_named("whole_requests"), [{"job": "j", "sequence": 9, "body": "{}"}])
     controller = Caller("1", "c", "controller", "default")
     assert jobs.task_control_request(tx, controller, "j", 9) == "{}"
     with pytest.raises(NotFound):
@@ -121,5 +128,5 @@ def test_a_cut_request_is_served_whole_by_its_sequence(tx):
 )
 def test_events_are_searched_by_plain_text_and_by_the_start_of_their_kind(tx, filters, found):
     rows = [("job.scaled", "100% done"), ("jobless", "all done")]
-    tx.insert("events", [{"kind": kind, "message": message} for kind, message in rows])
+    tx.insert(table_named("events"), [{"kind": kind, "message": message} for kind, message in rows])
     assert [event.message for event in events.list_events(tx, SYSTEM, **filters).items] == found

@@ -94,7 +94,9 @@ async def test_a_wave_outlives_the_control_plane_and_acts_once_on_each_empty_hos
     assert [(task.job, task.state) for task in client.hosts.status(away).tasks] == [
         ("db", "stopped")
     ]
-    workflow = (await stack.temporal_client(direct=True)).get_workflow_handle("maintenance/patch")
+    workflow = (await stack.temporal_client(direct=True)).get_workflow_handle(
+        f"maintain-host/patch/{away}"
+    )
 
     async def has_continued_as_new():
         started = (await workflow.fetch_history()).events[0]

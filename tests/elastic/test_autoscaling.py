@@ -5,14 +5,16 @@ from datetime import UTC, datetime
 
 import pytest
 
+from opentwine.activities import autoscaling, job_commands
+from opentwine.planning import jobs as job_rules
 from opentwine.planning.autoscale import Reading
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import BadInput, Conflict, NotFound
 from opentwine.schemas.job import PrometheusMetric
 from opentwine.schemas.views.metrics import Push, Sample
-from opentwine.store import job_commands
-from opentwine.store.db.database import Database
-from opentwine.store.elastic import autoscaling, metrics, peaks
+from opentwine.store.db import Database
+from opentwine.store.shard import autoscaling as scaled_jobs
+from opentwine.store.shard import metrics
 from opentwine.store.views.autoscaling import scaling_chart
 
 DAY = 86400
@@ -131,7 +133,7 @@ def test_applying_the_job_file_again_keeps_the_autoscaled_count(region):
 def test_a_count_set_by_hand_gets_a_full_wait(region):
     region.apply("web", autoscale=PUSHED)
     decide(region, 100)
-    region.run(job_commands.scale, SYSTEM, "web", 6)
+    region.run(job_commands.run, SYSTEM, "web", job_rules.scale, 6)
     region.settle()
     assert decide(region, 100)[0] == 6
 
@@ -173,12 +175,12 @@ def test_lent_hosts_are_recalled_before_a_forecast_peak_and_no_more_than_it_need
     region.run(lambda tx: tx.execute("UPDATE hosts SET offered = true WHERE tenants = 0"))
     region.apply("fit", entitlement="research", type="batch", count=3, resources={"cpu": 10})
     assert len(region.sql("SELECT * FROM hosts WHERE lent_to = 'research'")) == 3
-    assert region.run(peaks.pools_expecting) == []
+    assert region.run(scaled_jobs.pools_expecting_peaks) == []
     region.wait(2900)
     assert decide(region, 50)[0] == 1
-    assert region.run(peaks.pools_expecting) == ["shop"]
-    assert len(region.run(peaks.prepare, "shop", "autoscaler")) == 2
-    assert region.run(peaks.prepare, "shop", "autoscaler") == []
+    assert region.run(scaled_jobs.pools_expecting_peaks) == ["shop"]
+    assert len(region.run(autoscaling.recall_for_peak, "shop")) == 2
+    assert region.run(autoscaling.recall_for_peak, "shop") == []
 
 
 def test_pushes_that_nothing_would_read_are_refused(region):
@@ -198,7 +200,7 @@ def test_pushes_that_nothing_would_read_are_refused(region):
 def test_a_new_job_of_a_deleted_ones_name_inherits_no_demand(region):
     region.submit("web", count=0, autoscale=PUSHED | {"min": 0})
     region.run(metrics.push, SYSTEM, "web", "load", Push(value=900))
-    region.run(job_commands.delete, SYSTEM, "web")
+    region.run(job_commands.run, SYSTEM, "web", job_rules.delete)
     region.settle()
     region.apply("web", autoscale=PUSHED)
     assert decide(region)[0] == 1
@@ -211,7 +213,7 @@ def test_old_decisions_are_thinned_and_then_forgotten(region):
         decide(region, 100)
     for seconds, points, slots in [(0, 3, 1), (7200, 1, 1), (40 * DAY, 0, 0)]:
         region.wait(seconds)
-        region.run(autoscaling.forget_old)
+        region.run(scaled_jobs.forget_old)
         assert len(region.sql("SELECT * FROM scaling_points")) == points
         assert len(region.sql("SELECT * FROM demand_slots")) == slots
 

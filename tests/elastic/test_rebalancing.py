@@ -2,13 +2,14 @@
 
 import pytest
 
+from opentwine.activities import job_commands, rebalancing
+from opentwine.planning import jobs as job_rules
+from opentwine.planning import swaps
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import NotFound
 from opentwine.schemas.views.capacity import HostType
 from opentwine.schemas.views.rebalancing import SetPowerLimit
-from opentwine.store import job_commands
-from opentwine.store.elastic import power, rebalancing
-from opentwine.store.pooling import swaps
+from opentwine.store.broker import power
 from opentwine.store.views import capacity
 
 PACKED = {"spread": []}
@@ -81,7 +82,7 @@ def test_some_tasks_are_left_alone(region, kind):
     )
     heat_one_host(region, type="batch" if kind == "batch" else "service", **fields)
     if kind == "paused":
-        region.run(job_commands.pause, SYSTEM, "web")
+        region.run(job_commands.run, SYSTEM, "web", job_rules.pause)
     if kind == "rolling out":
         region.submit("web", count=4, placement=PACKED, env={"V": "2"})
     done = rebalance(region)
@@ -150,7 +151,10 @@ def swapping(region):
 
 
 def look_at_swap(region):
-    return swaps.look(region.database, region.settings, "a+b")
+    """Lets `HostSwap` go as far as it can. None once it has ended."""
+    region.procedures.signal("swap", "a+b")
+    region.procedures.advance()
+    return region.procedures.running or None
 
 
 def test_a_swap_trades_owners_and_tasks_once_both_hosts_are_drained(region, swapping):
@@ -173,7 +177,7 @@ def test_a_swap_that_a_controller_refuses_is_called_off(region, swapping):
     swapping(controller={"name": "silent"})
     region.settle()
     assert look_at_swap(region) is not None
-    region.wait(swaps.PATIENCE + 1)
+    region.wait(swaps.TIMEOUT + 1)
     assert look_at_swap(region) is None
     region.settle()
     assert (region.places("busy"), region.places("quiet")) == (["a"], ["b"])

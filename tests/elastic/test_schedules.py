@@ -6,9 +6,10 @@ import pytest
 from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.client import Client
 
+from opentwine.activities import job_commands
+from opentwine.activities.scheduled import fire_schedule
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
-from opentwine.store import job_commands
-from opentwine.store.elastic import schedules
 from opentwine.workers import schedules as reconciler
 from support.waiting import eventually
 
@@ -53,8 +54,8 @@ async def test_schedules_come_and_go_with_their_jobs(region, client, keeper, mon
     keeper._list_at = 0
     await becomes("cron/nightly", "autoscale", "rebalance")
 
-    region.run(job_commands.stop, SYSTEM, "nightly")
-    region.run(job_commands.delete, SYSTEM, "web")
+    region.run(job_commands.run, SYSTEM, "nightly", job_rules.stop)
+    region.run(job_commands.run, SYSTEM, "web", job_rules.delete)
     await becomes("autoscale", "rebalance")
     region.submit("api")
     region.settings.rebalance_interval = 0.0
@@ -82,7 +83,7 @@ async def test_temporal_reads_each_schedule_as_cron_does(region, client, keeper)
         region.submit("nightly", type="batch", schedule=line)
         await keeper.reconcile()
         await eventually(times, holds=expected.__eq__, timeout=30)
-    region.run(job_commands.delete, SYSTEM, "nightly")
+    region.run(job_commands.run, SYSTEM, "nightly", job_rules.delete)
     await keeper.reconcile()
     await eventually(lambda: listed(client), holds=set().__eq__)
 
@@ -91,16 +92,16 @@ def test_a_firing_begins_one_run_unless_the_last_is_still_going(region):
     region.add_host("a")
     region.apply("nightly", count=2, **NIGHTLY)
     assert region.status("nightly").tasks == []
-    assert region.run(schedules.fire, "nightly", "first")
-    assert not region.run(schedules.fire, "nightly", "before the gate has looked")
+    assert region.run(fire_schedule, "nightly", "first")
+    assert not region.run(fire_schedule, "nightly", "before the gate has looked")
     region.settle()
     assert region.places("nightly") == ["a", "a"]
-    assert not region.run(schedules.fire, "nightly", "while it runs")
+    assert not region.run(fire_schedule, "nightly", "while it runs")
     region.finish("nightly", exit_code=1)
-    assert region.run(schedules.fire, "nightly", "second")
+    assert region.run(fire_schedule, "nightly", "second")
     region.settle()
     region.finish("nightly")
-    assert not region.run(schedules.fire, "nightly", "second")
+    assert not region.run(fire_schedule, "nightly", "second")
     assert len(region.events("job.run_skipped")) == 2
     assert len(region.sql("SELECT * FROM attempts")) == 4
 
@@ -108,11 +109,11 @@ def test_a_firing_begins_one_run_unless_the_last_is_still_going(region):
 def test_a_cron_job_that_is_started_again_waits_for_its_schedule(region):
     region.add_host("a")
     region.apply("nightly", **NIGHTLY)
-    region.run(schedules.fire, "nightly", "first")
+    region.run(fire_schedule, "nightly", "first")
     region.settle()
-    region.run(job_commands.stop, SYSTEM, "nightly")
+    region.run(job_commands.run, SYSTEM, "nightly", job_rules.stop)
     region.settle()
-    assert not region.run(schedules.fire, "nightly", "while stopped")
-    region.run(job_commands.start, SYSTEM, "nightly")
+    assert not region.run(fire_schedule, "nightly", "while stopped")
+    region.run(job_commands.run, SYSTEM, "nightly", job_rules.start)
     region.settle()
     assert (region.status("nightly").state, region.places("nightly")) == ("scheduled", [])

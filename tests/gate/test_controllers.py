@@ -36,7 +36,7 @@ def offer(world, job):
 
 
 def reply(world, job, request, ack, **fields):
-    job.news.answer = Answer(sequence=request.sequence, response=Response(ack=ack, **fields))
+    job.results.answer = Answer(sequence=request.sequence, response=Response(ack=ack, **fields))
     world.round(job)
     return job.state.down()
 

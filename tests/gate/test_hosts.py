@@ -2,6 +2,7 @@
 
 import pytest
 
+from opentwine.planning import drains
 from opentwine.schemas.taskcontrol import Response
 from support.world import World, approve_all
 
@@ -109,9 +110,9 @@ def test_a_fence_does_not_give_up_a_volume_that_is_not_movable():
 
 def test_a_stateless_task_has_its_replacement_up_before_it_leaves_a_draining_host():
     world, _, hosts = deploy()
-    hold = world.hold(hosts[0])
+    drain = world.drain(hosts[0])
     counts = []
-    world.run(lambda: counts.append(len(world.healthy())) or world.is_clear(hosts[0], hold))
+    world.run(lambda: counts.append(len(world.healthy())) or world.is_clear(hosts[0], drain))
     assert min(counts) == 3
 
 
@@ -129,41 +130,41 @@ def test_a_stateless_task_has_its_replacement_up_before_it_leaves_a_draining_hos
 )
 def test_what_a_task_does_follows_the_impact_its_volume_and_the_room(fields, hosts, impact, then):
     world, job, [host, *_] = deploy(hosts, **fields)
-    hold = world.hold(host, impact=impact)
+    drain = world.drain(host, impact=impact)
     world.idle_for(15)
     running = dict(world.healthy())
-    assert world.is_clear(host, hold) == (then != "blocks")
+    assert world.is_clear(host, drain) == (then != "blocks")
     assert (running.get(0) == host, 0 in running) == {
         "stopped": (False, False),
         "moved": (False, True),
     }.get(then, (True, True))
     assert job.state.down() == ([0] if then in ("stopped", "left") else [])
-    world.end_hold(host, hold)
+    world.end_drain(host, drain)
     world.run()
     assert len(world.healthy()) == 3
 
 
 def test_two_drains_and_a_rollout_share_one_budget():
     world, job, hosts = deploy(count=5, **PINNED)
-    holds = {host: world.hold(host) for host in hosts[:2]}
+    drains = {host: world.drain(host) for host in hosts[:2]}
     world.apply(count=5, env={"V": "2"}, update={"max_unavailable": 1}, **PINNED)
     for _ in range(80):
         world.step()
         assert len(world.healthy()) >= 4
-        for host, hold in holds.items():
-            if world.is_clear(host, hold):
-                world.end_hold(host, hold)
+        for host, drain in drains.items():
+            if world.is_clear(host, drain):
+                world.end_drain(host, drain)
     assert job.state.rollout.state == "succeeded"
 
 
 def test_a_deadline_overrules_the_controller_and_is_reported_as_forced():
     world, job, hosts = deploy(controller={"name": "c"}, **PINNED)
     job.controller = lambda request: Response(ack=[])
-    hold = world.hold(hosts[0], deadline=world.now + 10)
+    drain = world.drain(hosts[0], deadline=world.now + 10)
     world.idle_for(9)
     assert len(world.healthy()) == 3
     world.idle_for(4)
-    assert world.is_clear(hosts[0], hold)
+    assert world.is_clear(hosts[0], drain)
     assert "forced" in [op.outcome for request in job.requests for op in request.completed]
 
 
@@ -173,10 +174,10 @@ def test_a_controller_chooses_what_its_task_does(action, running):
     job.controller = lambda request: approve_all(request).model_copy(
         update={"actions": {op.id: action for op in request.pending}}
     )
-    hold = world.hold(hosts[0])
+    drain = world.drain(hosts[0])
     world.idle_for(6)
     assert job.requests[-1].notices[0].tasks == [0]
-    assert world.is_clear(hosts[0], hold)
+    assert world.is_clear(hosts[0], drain)
     assert (len(world.healthy()), len(world.starts)) == (running, 3)
 
 
@@ -186,11 +187,11 @@ def test_a_system_task_stops_last():
     world.run()
     assert sorted(host for _, host in world.healthy("monitor")) == sorted(hosts)
     job.controller = lambda request: Response(ack=[])
-    hold = world.hold(hosts[0])
+    drain = world.drain(hosts[0])
     world.idle_for(10)
     assert hosts[0] in [host for _, host in world.healthy("monitor")]
     job.controller = approve_all
-    world.run(lambda: world.is_clear(hosts[0], hold))
+    world.run(lambda: world.is_clear(hosts[0], drain))
     assert hosts[0] not in [host for _, host in world.healthy("monitor")]
 
 
@@ -206,7 +207,7 @@ def test_an_evicted_gang_queues_again_as_a_whole_without_using_a_retry():
     world = World()
     job = world.apply(type="batch", gang=True, count=3, env={"ACT": "long"})
     world.idle_for(4)
-    world.hold(job.state.tasks[0].host, "recall", deadline=world.now + 60)
+    world.drain(job.state.tasks[0].host, "recall", deadline=world.now + 60)
     world.idle_for(10)
     assert (len(world.starts), len(world.healthy())) == (6, 3)
     assert [task.failures for task in job.state.tasks.values()] == [0, 0, 0]
@@ -215,7 +216,7 @@ def test_an_evicted_gang_queues_again_as_a_whole_without_using_a_retry():
 def test_a_member_that_moves_starts_once_and_its_peers_restart_to_learn_of_it():
     files = {"peers": {"text": "{{ tasks }}", "template": True}}
     world, _, hosts = deploy(files=files, **MOVABLE)
-    world.hold(hosts[0], impact="host_loss")
+    world.drain(hosts[0], impact="host_loss")
     world.run()
     assert [index for _, index, _ in world.starts[3:]] == [0, 1, 2]
 
@@ -223,10 +224,10 @@ def test_a_member_that_moves_starts_once_and_its_peers_restart_to_learn_of_it():
 def test_a_drains_deadline_does_not_keep_a_lost_hosts_task_from_failing_over():
     world, _, hosts = deploy()
     world.cut_off(hosts[0], power_off=True, lost=True)
-    hold = world.hold(hosts[0], deadline=world.now)
+    drain = world.drain(hosts[0], deadline=world.now)
     world.run()
     assert len(world.healthy()) == 3
-    assert world.is_clear(hosts[0], hold)
+    assert world.is_clear(hosts[0], drain)
 
 
 def test_a_member_that_is_missing_after_a_stop_and_start_counts_as_down():
@@ -236,7 +237,7 @@ def test_a_member_that_is_missing_after_a_stop_and_start_counts_as_down():
     world.fence(hosts[2])
     job.state.job.goal = "run"
     world.idle_for(6)
-    world.hold(hosts[0])
+    world.drain(hosts[0])
     world.idle_for(10)
     assert (job.state.down(), len(world.healthy())) == ([2], 2)
 
@@ -274,15 +275,15 @@ def test_a_new_revision_repairs_a_lost_task_that_no_longer_fits_with_its_old_one
 
 def test_leaving_a_task_running_for_one_maintenance_is_no_consent_to_the_next():
     world, job, hosts = deploy(controller={"name": "c"})
-    first = world.hold(hosts[0])
+    first = world.drain(hosts[0])
     job.controller = lambda request: approve_all(request).model_copy(
         update={"actions": {first.owner: "leave"}}
     )
     world.run(lambda: world.is_clear(hosts[0], first))
-    second = world.hold(hosts[0])
+    second = world.drain(hosts[0])
     world.idle_for(10)
     assert not world.is_clear(hosts[0], second)
-    world.end_hold(hosts[0], first)
+    world.end_drain(hosts[0], first)
     world.run(lambda: world.is_clear(hosts[0], second))
     assert hosts[0] not in dict(world.healthy()).values()
 
@@ -291,28 +292,29 @@ def test_movable_tasks_that_outnumber_the_budget_on_a_host_move_until_the_rest_c
     world, job, _ = deploy(hosts=2, count=4, placement={"max_per_host": 4}, **MOVABLE)
     hosts = [task.host for task in job.state.tasks.values()]
     crowded = max(hosts, key=hosts.count)
-    hold = world.hold(crowded)
+    drain = world.drain(crowded)
     world.run()
-    assert world.is_clear(crowded, hold)
+    assert world.is_clear(crowded, drain)
     assert [task.host for task in job.state.tasks.values()].count(crowded) == 1
     assert len(job.state.down()) == 1
 
 
 def test_no_task_stops_for_a_drain_that_the_budget_could_never_let_finish():
     world, job, _ = deploy(hosts=1, count=2, placement={}, **PINNED)
-    hold = world.hold("host-0")
+    drain = world.drain_by_rule("host-0")
     world.idle_for(10)
     assert len(world.healthy()) == 2
-    assert "needs 2 tasks down at once" in job.state.job.waiting
+    assert "2 task(s) of job job would be down at once" in world.hosts["host-0"].drains[0].note
+    assert not world.hosts["host-0"].closed and not job.state.operations
     world.apply(count=2, update={"min_healthy": "0s", "max_unavailable": 2}, **PINNED)
-    world.run(lambda: world.is_clear("host-0", hold))
+    world.run(lambda: world.is_clear("host-0", drain))
     assert world.healthy() == []
 
 
 def test_a_task_that_falls_sick_is_not_stopped_for_a_drain_that_cannot_finish():
     world, job, _ = deploy(hosts=1, count=2, placement={}, **PINNED)
     machine = world.machines["host-0"]
-    world.hold("host-0")
+    world.drain_by_rule("host-0")
     next(machine.running())[1].healthy = False
     world.report(machine)
     world.round(job)
@@ -325,13 +327,13 @@ def test_a_task_that_stopped_in_place_returns_once_the_drain_can_no_longer_finis
     fields = {"count": 2, "placement": {}, "controller": {"name": "c"}, **PINNED}
     world, job, _ = deploy(hosts=1, update={"min_healthy": "0s", "max_unavailable": 2}, **fields)
     job.controller = lambda request: Response(ack=[op.id for op in request.pending if op.task == 0])
-    hold = world.hold("host-0")
+    drain = world.drain_by_rule("host-0")
     world.run(lambda: job.state.placements[0, "host-0"].cleared_for)
     world.apply(update={"min_healthy": "0s", "max_unavailable": 1}, **fields)
     world.run(lambda: len(world.healthy()) == 2)
     world.idle_for(10)
     assert len(world.starts) == 3 and len(world.healthy()) == 2
-    assert hold.id not in job.state.placements[0, "host-0"].cleared_for
+    assert drain.id not in job.state.placements[0, "host-0"].cleared_for
 
 
 def test_a_slot_that_has_never_run_does_not_keep_its_neighbour_from_stopping_in_place():
@@ -341,10 +343,10 @@ def test_a_slot_that_has_never_run_does_not_keep_its_neighbour_from_stopping_in_
     world.apply(count=2, update={"min_healthy": "0s", "max_unavailable": 1}, **fields)
     world.run(lambda: (1, "host-0") in job.state.placements)
     job.state.tasks[1].host = "host-0"
-    hold = world.hold("host-0")
+    drain = world.drain("host-0")
     job.controller = approve_all
-    world.run(lambda: world.is_clear("host-0", hold))
-    world.end_hold("host-0", hold)
+    world.run(lambda: world.is_clear("host-0", drain))
+    world.end_drain("host-0", drain)
     world.run(lambda: len(world.healthy()) == 2)
 
 
@@ -356,42 +358,46 @@ def test_a_task_that_is_to_stay_lets_those_go_first_that_need_the_budget(action)
         ack=[op.id for op in request.pending],
         actions={op.id: action for op in request.pending if op.task == 0},
     )
-    hold = world.hold("host-0")
-    world.run(lambda: world.is_clear("host-0", hold))
+    drain = world.drain_by_rule("host-0")
+    world.run(lambda: world.is_clear("host-0", drain))
     assert [task.host for task in job.state.regular()] == ["host-0", "host-1"]
 
 
 def test_a_task_left_running_gives_the_budget_back_to_a_neighbour_that_has_recovered():
     world, job, _ = deploy(hosts=1, count=2, placement={}, controller={"name": "c"})
     machine = world.machines["host-0"]
-    hold = world.hold("host-0", impact="network")
-    job.state.tasks[0].choices = {str(hold.id): "leave"}
+    drain = world.drain_by_rule("host-0", impact="network")
+    job.state.tasks[0].choices = {str(drain.id): "leave"}
     for _, process in machine.running():
         process.healthy = False
     world.report(machine)
+    world.review_drain("host-0", drain.owner)
     world.round(job)
     job.controller = lambda request: Response(ack=[op.id for op in request.pending if op.task == 0])
     world.answer(job)
     world.round(job)
     assert job.state.operations[0].state == "left"
-    job.controller = approve_all
+    job.controller = lambda request: Response(
+        ack=[op.id for op in request.pending],
+        actions={op.id: "leave" for op in request.pending if op.task == 0},
+    )
     world.add_host()
-    world.run(lambda: world.is_clear("host-0", hold))
+    world.run(lambda: world.is_clear("host-0", drain))
     assert [task.host for task in job.state.regular()] == ["host-0", "host-1"]
 
 
 def test_tasks_with_nowhere_to_go_keep_running_if_they_cannot_all_stop_in_place():
     world, job, _ = deploy(hosts=1, count=2, placement={})
-    hold = world.hold("host-0")
+    drain = world.drain_by_rule("host-0")
     world.idle_for(10)
     assert len(world.healthy()) == 2 and "cannot be placed" in job.state.job.waiting
     world.add_host()
-    world.run(lambda: world.is_clear("host-0", hold) and len(world.healthy()) == 2)
+    world.run(lambda: world.is_clear("host-0", drain) and len(world.healthy()) == 2)
 
 
 def test_a_stop_that_was_lost_is_sent_again_by_the_deadline_of_its_recall():
     world, job, [host] = deploy(hosts=1, count=1)
-    world.hold(host, "recall", impact="full_state", deadline=world.now + 3)
+    world.drain(host, "recall", impact="full_state", deadline=world.now + 3)
     world.round(job, lose_result=True)
     assert not job.state.tasks[0].serving
     world.idle_for(4)
@@ -404,14 +410,14 @@ def test_a_drain_without_a_budget_goes_on_once_there_is_room_for_a_replacement(e
     world, job, [host] = deploy(hosts=2, update=earlier, **fields)
     [other] = world.hosts.keys() - {host}
     job.controller = lambda request: Response(ack=[])
-    closure, hold = world.hold(other), world.hold(host)
+    closure, drain = world.drain(other), world.drain(host)
     world.idle_for(5)
     world.apply(update={"max_unavailable": 0, "max_surge": 1}, **fields)
     job.controller = approve_all
     world.idle_for(5)
     assert "cannot be placed" in job.state.job.waiting
-    world.end_hold(other, closure)
-    world.run(lambda: world.is_clear(host, hold))
+    world.end_drain(other, closure)
+    world.run(lambda: world.is_clear(host, drain))
     assert [where for _, where in world.healthy()] == [other]
 
 
@@ -419,10 +425,10 @@ def test_a_recall_does_not_hide_a_maintenance_from_a_system_task():
     world, _, [host] = deploy(hosts=1, count=1)
     world.apply("monitor", type="system", placement={"whole_fleet": True})
     world.run()
-    recall = world.hold(host, "recall", impact="full_state", deadline=world.now + 5)
+    recall = world.drain(host, "recall", impact="full_state", deadline=world.now + 5)
     world.run(lambda: world.is_clear(host, recall))
     assert world.healthy("monitor") == [(0, host)]
-    maintenance = world.hold(host)
+    maintenance = world.drain(host)
     world.run(lambda: world.is_clear(host, maintenance))
     assert world.healthy("monitor") == []
 
@@ -434,20 +440,20 @@ def test_a_recalls_deadline_does_not_force_a_system_jobs_rollout():
     world.run()
     job.controller = lambda request: Response(ack=[])
     world.apply(env={"RELEASE": "2"}, **fields)
-    world.hold("host-0", "recall", impact="full_state", deadline=world.now + 2)
+    world.drain("host-0", "recall", impact="full_state", deadline=world.now + 2)
     world.idle_for(10)
     assert len(world.starts) == len(world.healthy()) == 1
 
 
 def test_the_budget_stays_tied_to_the_desired_size_as_members_are_removed_in_turn():
     world, job, hosts = deploy(hosts=5, count=5, **MOVABLE)
-    evicted = world.hold(hosts[0], impact="full_state", deadline=world.now + 2)
+    evicted = world.drain(hosts[0], impact="full_state", deadline=world.now + 2)
     world.run(lambda: not world.placements_on(hosts[0]))
     assert len(world.healthy()) == 4
-    second = world.hold(hosts[1])
+    second = world.drain(hosts[1])
     world.idle_for(20)
     assert len(world.healthy()) == 4 and job.state.down() == [0]
-    world.end_hold(hosts[0], evicted)
+    world.end_drain(hosts[0], evicted)
     world.run(lambda: world.is_clear(hosts[1], second))
     assert len(world.healthy()) == 4
 
@@ -456,7 +462,7 @@ def test_a_move_that_waits_for_the_budget_leaves_the_last_room_to_the_repair():
     world, job, hosts = deploy(hosts=3, count=2, controller={"name": "c"})
     [spare] = world.hosts.keys() - set(hosts)
     job.controller = lambda request: Response(ack=[])
-    world.hold(hosts[0], impact="full_state")
+    world.drain(hosts[0], impact="full_state")
     world.idle_for(3)
     assert job.state.operations[0].to_host == spare
     world.fence(hosts[1])
@@ -471,9 +477,52 @@ def test_a_drained_task_whose_revision_finds_no_room_moves_with_the_one_being_ro
     job = world.apply(entitlement="full", count=1)
     world.run()
     [(_, host)] = world.healthy()
-    hold = world.hold(host, impact="full_state")
+    drain = world.drain(host, impact="full_state")
     world.idle_for(5)
     assert "quota" in job.state.job.waiting
     world.apply(entitlement="default", count=1)
     world.run()
-    assert world.is_clear(host, hold) and job.state.rollout.state == "succeeded"
+    assert world.is_clear(host, drain) and job.state.rollout.state == "succeeded"
+
+
+def test_a_drain_that_one_job_blocks_stops_no_task_of_another():
+    world, _, _ = deploy(hosts=1, count=2, placement={}, **PINNED)
+    world.apply("other", update={"min_healthy": "0s"}, **PINNED)
+    world.run()
+    world.drain_by_rule("host-0")
+    world.idle_for(20)
+    assert len(world.starts) == 3 and len(world.healthy() + world.healthy("other")) == 3
+
+
+def test_a_deadline_overrides_the_rule_for_drains():
+    world, _, _ = deploy(hosts=1, count=2, placement={}, **PINNED)
+    drain = world.drain_by_rule("host-0", deadline=world.now + 10)
+    world.idle_for(9)
+    assert len(world.healthy()) == 2
+    world.run(lambda: world.is_clear("host-0", drain))
+    assert world.healthy() == []
+
+
+def test_a_task_stops_in_place_only_once_another_job_can_leave_too():
+    world, _, _ = deploy(hosts=1, count=2, placement={})
+    world.apply("db", update={"min_healthy": "0s"}, **PINNED)
+    world.run()
+    drain = world.drain_by_rule("host-0")
+    world.idle_for(10)
+    assert len(world.healthy("db")) == 1
+    world.add_host()
+    world.run(lambda: world.is_clear("host-0", drain))
+    assert world.healthy("db") == []
+    assert drain.owner in world.jobs["db"].state.job.waiting
+
+
+def test_a_drain_that_a_controller_holds_lets_other_jobs_tasks_start_again_in_the_end():
+    world, job, _ = deploy(hosts=1, count=1, controller={"name": "c"}, **PINNED)
+    job.controller = lambda request: Response(ack=[])
+    world.apply("db", update={"min_healthy": "0s"}, **PINNED)
+    world.run()
+    world.drain_by_rule("host-0")
+    world.run(lambda: not world.healthy("db"))
+    world.now += drains.TIMEOUT
+    world.run(lambda: world.healthy("db"))
+    assert "not empty after 15m" in world.hosts["host-0"].drains[0].note

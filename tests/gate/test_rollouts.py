@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from opentwine.planning import jobs
 from opentwine.schemas.taskcontrol import Response
 from support.world import World
 
@@ -134,7 +135,7 @@ def test_a_revert_skips_the_canary_hold_and_still_asks_the_controller(world):
     job.state.rollout.promoted = True
     world.run()
     job.requests.clear()
-    world.submit(job.state.revisions[1].spec, is_revert=True)
+    world.command("job", jobs.revert, 1)
     world.run()
     assert versions(world) == {"1": 4}
     assert {op.task for request in job.requests for op in request.pending} == {0, 1, 2, 3}
@@ -173,7 +174,7 @@ def test_surge_without_quota_for_it_updates_in_place(world):
     world.entitle("default", quota={"cpu": 4})
     release(world, "1", resources={"cpu": 1})
     world.run()
-    job = release(world, "2", resources={"cpu": 1}, update={"max_surge": 1, "max_unavailable": 0})
+    job = release(world, "2", resources={"cpu": 1}, update={"max_surge": 1, "max_unavailable": 1})
     assert fewest_healthy(world) == 3
     assert sorted(job.state.tasks) == [0, 1, 2, 3]
     assert versions(world) == {"2": 4}
@@ -215,9 +216,9 @@ def test_changing_the_entitlement_is_a_rolling_move(world):
     world.run()
     release(world, "1", count=3, entitlement="other")
     assert fewest_healthy(world) == 3
-    assert {world.hosts[host].user for _, host in world.healthy()} == {"other"}
+    assert {world.hosts[host].pool for _, host in world.healthy()} == {"other"}
     world.step()
-    assert Counter(host.user for host in world.hosts.values()) == {"other": 3, None: 3}
+    assert Counter(host.pool for host in world.hosts.values()) == {"other": 3, None: 3}
 
 
 def test_what_fits_starts_and_the_rest_says_by_how_much_the_quota_is_short(world):

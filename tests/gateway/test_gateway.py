@@ -15,9 +15,10 @@ from temporalio.exceptions import ActivityError, ApplicationError, WorkflowAlrea
 from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from opentwine.activities import job_commands
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.names import CALLER_HEADER
-from opentwine.store import job_commands
 from opentwine.web.gateway.server import MAX_HOST_CALLS, MAX_REQUEST_BYTES
 from opentwine.web.gateway.upstream import Upstream
 from opentwine.workers.dev.tools import TEMPORAL, find_tool
@@ -203,7 +204,7 @@ async def test_a_name_that_changes_hands_shows_neither_team_the_others_runs(
     long_poll = asyncio.create_task(reds_handle.result())
     await sent.wait()
 
-    region.run(job_commands.delete, SYSTEM, "api")
+    region.run(job_commands.run, SYSTEM, "api", job_rules.delete)
     region.settle()
     region.submit("api", entitlement="blue")
     too_old = ["PERMISSION_DENIED: this run began before the present job api was created"] * 3

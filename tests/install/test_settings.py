@@ -9,7 +9,7 @@ import pytest
 
 from opentwine.schemas.errors import BadInput
 from opentwine.schemas.settings import Settings
-from opentwine.store.db.database import Database
+from opentwine.store.db import Database
 from opentwine.workers import server
 from opentwine.workers.dev.environments import control_plane_environment
 from opentwine.workers.settings import read_settings

@@ -1,27 +1,29 @@
 """Maintenances against PostgreSQL and the real gate, on hosts that need no agent."""
 
+import itertools
 import threading
 
 import pytest
 
+from opentwine.activities import entitlements, job_commands, job_control, retirement
+from opentwine.activities import maintenance_commands as commands
+from opentwine.activities import maintenance_plan as forecast
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import BadInput, Conflict
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.job import JobSpec
 from opentwine.schemas.maintenance import MaintenanceSpec
+from opentwine.schemas.messages.host_steps import ActionOutcome
 from opentwine.schemas.messages.job_control import RoundInput
-from opentwine.schemas.messages.maintenance_steps import ActionReport, Advance
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
 from opentwine.schemas.views.maintenance import DrainHosts, Extend
-from opentwine.store import job_commands, rollouts
 from opentwine.store.broker import health, hosts
 from opentwine.store.broker.fleet_cache import FleetCache
-from opentwine.store.gate import rounds
-from opentwine.store.maintenance import commands, drains, forecast, progress, retirement
-from opentwine.store.pooling import pools
 from opentwine.store.views import hosts as host_views
 from opentwine.store.views import maintenance as views
+from support.procedures import Procedures
 from support.waiting import wait_until
 
 VOLUME = {"volumes": {"data": {"path": "/data"}}}
@@ -35,6 +37,9 @@ class Region:
     def __init__(self, database):
         self.database, self.run, self.fleet = database, database.run, FleetCache()
         self.settings = Settings(database_url="")
+        # The action that each host was last asked to run, and how those actions have ended.
+        self.actions, self.outcomes, self._ticks = {}, {}, itertools.count(step=10_000)
+        self.procedures = Procedures(lambda: next(self._ticks), self._run_step, self._on_host)
         self.add_hosts("a1", "a2", "b1", "b2", "c1", "c2")
         self.sql("UPDATE hosts SET actions = '{fix}'")
 
@@ -55,26 +60,37 @@ class Region:
         if on:
             self.sql(f"UPDATE hosts SET closed = 'test' WHERE {others}")
         spec = JobSpec(name=name, command=["x"], **{"count": len(on or "1")} | fields)
-        self.run(rollouts.submit, rollouts.Origin(SYSTEM), spec)
+        self.run(job_commands.apply, job_commands.Origin(SYSTEM), spec)
         self.settle()
         self.sql("UPDATE hosts SET closed = '' WHERE closed = 'test'")
 
     def round(self, job):
         given = RoundInput(job=job)
-        while rounds.round_for(self.database, self.settings, given).allocate:
-            rounds.allocate_for(self.database, self.settings, self.fleet, given)
+        while job_control.round_for(self.database, self.settings, given).allocate:
+            job_control.allocate_for(self.database, self.settings, self.fleet, given)
 
-    def look(self, name, reports=()):
-        return progress.look(self.database, self.settings, Advance(name=name, reports=reports))
+    def _run_step(self, step, call):
+        return step.run(self.database, self.settings, call)
+
+    async def _on_host(self, host, action):
+        self.actions[host] = action.id
+        state = self.outcomes.get((host, action.id), "running")
+        return ActionOutcome(state=state, detail="disk\nfull")
+
+    def look(self):
+        """Each procedure goes as far as it can. Every timer counts as run out."""
+        for kind, key in self.query("SELECT kind, key FROM outbox WHERE kind LIKE 'maint%%'"):
+            self.procedures.signal(kind, key)
+        self.procedures.advance("maintenance")
+        self.procedures.advance("maintain-host")
 
     def settle(self):
         """Runs the gate and every maintenance until nothing changes."""
         before, still = None, 0
-        while still < 2:
+        while still < 3:
             for (job,) in self.query("SELECT name FROM jobs ORDER BY 1"):
                 self.round(job)
-            for (name,) in self.query("SELECT name FROM maintenances ORDER BY 1"):
-                self.look(name)
+            self.look()
             after = self.query("SELECT max(id) FROM events")
             before, still = after, still + 1 if after == before else 0
 
@@ -93,14 +109,13 @@ class Region:
         return self.run(forecast.plan_maintenance, SYSTEM, spec)
 
     def drain(self, *names, **fields):
-        return self.command(drains.drain, DrainHosts(hosts=names, **fields))
+        return self.command(commands.drain, DrainHosts(hosts=names, **fields))
 
     def done(self, name, *names):
         self.command(commands.hand_back, name, names)
 
     def finish_actions(self, name, state):
-        outcome = {"state": state, "detail": "disk\nfull"}
-        self.look(name, [ActionReport(**dict(a), outcome=outcome) for a in self.look(name).actions])
+        self.outcomes |= dict.fromkeys(self.actions.items(), state)
         self.settle()
 
     def status(self, name, caller=SYSTEM):
@@ -134,7 +149,7 @@ def test_notice_comes_at_once_and_hosts_go_by_domain_as_a_person_hands_them_back
         region.done("m", "a1", "b1", "c1")
     region.done("m", "a2")
     region.run(commands.hand_back, SYSTEM, "m", [], region.settings)
-    region.look("m")
+    region.look()
     assert region.turns("m") == {"a1": "restarting", "a2": "done", "b1": "waiting"}
     region.settle()
     assert region.serving("db") == ["a1"]
@@ -151,7 +166,7 @@ def test_ending_one_of_two_holds_on_a_host_leaves_the_other(region):
     assert region.serving("db") == []
 
     region.apply("again", "a1")
-    region.command(drains.undrain, ["a1"])
+    region.command(commands.undrain, ["a1"])
     assert (region.host("a1").state, region.serving("db")) == ("maintenance", [])
     region.command(commands.cancel, "again")
     assert (region.host("a1").state, region.serving("db")) == ("healthy", ["a1"])
@@ -169,12 +184,12 @@ def test_a_task_that_lands_on_a_host_as_it_is_judged_empty_is_seen(region):
     region.sql(
         "UPDATE maintenances SET starts_at = 1; UPDATE hosts SET closed = 'x' WHERE name > 'a1'"
     )
-    region.run(rollouts.submit, rollouts.Origin(SYSTEM), JobSpec(name="late", command=["x"]))
+    region.run(job_commands.apply, job_commands.Origin(SYSTEM), JobSpec(name="late", command=["x"]))
     given = RoundInput(job="late")
-    rounds.round_for(region.database, region.settings, given)
-    looking = threading.Thread(target=region.look, args=["m"])
+    job_control.round_for(region.database, region.settings, given)
+    looking = threading.Thread(target=region.look)
     with region.database.transaction() as tx:
-        assert rounds._allocate(tx, region.settings, region.fleet, given) == 1
+        assert job_control._allocate(tx, region.settings, region.fleet, given) == 1
         looking.start()
         wait_until(lambda: region.query("SELECT FROM pg_locks WHERE NOT granted"))
     looking.join()
@@ -228,7 +243,7 @@ def test_an_unchanged_file_does_nothing_and_a_running_one_changes_only_its_pace(
 def test_a_mistake_is_refused_with_its_cause(region, fields, says):
     with pytest.raises(BadInput, match=says):
         region.apply("m", **fields)
-    assert region.query("SELECT FROM holds") == []
+    assert region.query("SELECT FROM drain_requests") == []
 
 
 def test_a_deadline_overrules_a_controller_within_max_parallel_and_not_while_paused(region):
@@ -260,7 +275,7 @@ def test_a_volume_blocks_its_hosts_retirement_past_the_deadline_and_no_other_hos
     with pytest.raises(Conflict, match="not movable"):
         region.run(retirement.retire_host, SYSTEM, "a1")
 
-    region.run(job_commands.replace, SYSTEM, "db", 0, True)
+    region.run(job_commands.run, SYSTEM, "db", job_rules.replace, 0, True)
     region.settle()
     assert (region.status("m").state, region.host("a1").state) == ("done", "retired")
     used = {*region.serving("db"), *region.serving("web")}
@@ -302,7 +317,7 @@ def test_retiring_a_fenced_host_frees_its_entitlement_and_a_busy_one_is_refused(
 
 
 def test_an_entitlement_that_keeps_its_idle_hosts_does_not_keep_a_retired_one(region):
-    region.run(pools.apply_entitlement, SYSTEM, EntitlementSpec(name="default", lend={}))
+    region.run(entitlements.apply_entitlement, SYSTEM, EntitlementSpec(name="default", lend={}))
     region.job("web", on=["a1"])
     region.drain("a1", impact="host_loss")
     assert (region.host("a1").state, region.host("a1").entitlement) == ("retired", None)
@@ -311,7 +326,7 @@ def test_an_entitlement_that_keeps_its_idle_hosts_does_not_keep_a_retired_one(re
 
 def test_failed_actions_halt_the_wave_until_it_is_resumed_with_a_new_try(region):
     region.apply("m", "a1 a2 b1", run="fix", max_parallel=3)
-    first = {action.request.id for action in region.look("m").actions}
+    first = dict(region.actions)
     with pytest.raises(Conflict, match="runs fix"):
         region.done("m", "a1")
     region.finish_actions("m", "failed")
@@ -321,8 +336,7 @@ def test_failed_actions_halt_the_wave_until_it_is_resumed_with_a_new_try(region)
     region.done("m", "a1")
     assert region.turns("m") == {"a1": "done", "a2": "failed", "b1": "waiting"}
     region.command(commands.resume, "m")
-    (retry,) = region.look("m").actions
-    assert retry.host == "a2" and retry.request.id not in first
+    assert [host for host, id in region.actions.items() if id != first[host]] == ["a2"]
     for _ in range(2):
         region.finish_actions("m", "succeeded")
     assert region.status("m").counts == {"done": 3}
@@ -339,10 +353,15 @@ def test_hosts_that_hold_each_others_budgets_take_turns(region):
         for table in ("tasks", "placements"):
             region.sql(f"UPDATE {table} SET index = 11 - index WHERE job = 'y'")
     region.apply("m", "a1 a2", max_parallel=2, duration="0s")
-    wait_until(lambda: region.settle() or len(region.serving("x") + region.serving("y")) == 2)
-    assert region.status("m").counts == {"draining": 2}
-    region.sql("UPDATE maintenances SET progress_at = 0")
-    wait_until(lambda: region.settle() or region.status("m").state == "done")
+
+    def is_done():
+        region.settle()
+        both_stop = "SELECT FROM drain_requests WHERE stops_allowed AND phase = 'draining'"
+        assert len(region.query(both_stop)) <= 1
+        return region.status("m").state == "done"
+
+    assert region.status("m").counts.get("draining")
+    wait_until(is_done)
     assert region.serving("x") == region.serving("y") == ["a1", "a2"]
 
 
@@ -362,7 +381,7 @@ def test_the_plan_tells_what_moves_what_cannot_and_what_a_deadline_could_break(r
     assert len(db.cannot_move) == 1 and "nowhere to start again" in db.at_risk
     assert web.no_room and not plan.fits
     assert region.query("SELECT * FROM hosts ORDER BY name") == before
-    assert region.query("SELECT FROM holds UNION ALL SELECT FROM maintenances") == []
+    assert region.query("SELECT FROM drain_requests UNION ALL SELECT FROM maintenances") == []
 
 
 def test_the_plan_does_not_promise_the_same_room_to_two_jobs(region):

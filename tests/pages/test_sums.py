@@ -5,10 +5,11 @@ import pytest
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import Unauthenticated
 from opentwine.schemas.views.fleet import Place
+from opentwine.store.broker.reservations import count_hosts
 from opentwine.store.directory import sign_in_links, tokens
-from opentwine.store.pooling import host_counts
-from opentwine.store.views import fleet, job_shape, jobs, work
+from opentwine.store.views import fleet, host_counts, job_shape, jobs, work
 from opentwine.web.pages.fleet_map import paint
+from support.tables import table_named
 
 
 def add_hosts(tx, count, *, per_rack=20):
@@ -27,7 +28,7 @@ def add_hosts(tx, count, *, per_rack=20):
 def add_job(tx, name, count, *, entitlement="default", waiting_since=None):
     """The first third of its tasks have revision 2. Only task 5 is unhealthy."""
     job = {"name": name, "entitlement": entitlement, "revision": 2, "count": count}
-    tx.insert("jobs", [job | {"waiting_since": waiting_since}])
+    tx.insert(table_named("jobs"), [job | {"waiting_since": waiting_since}])
     tx.execute(
         """WITH made AS (
             INSERT INTO tasks (job, index, revision, host, generation, attached, serving)
@@ -65,8 +66,13 @@ def test_load_and_power_come_from_readings_and_silence_is_not_zero(database):
     with database.transaction() as tx:
         add_hosts(tx, 8)
         tx.execute("UPDATE hosts SET idle_watts = 100, peak_watts = 200, datacenter = 'dc'")
-        tx.insert("beats", [{"host": h, "usage": {"cpu_milli": 4000}} for h in ("h0", "h1", "h7")])
-        tx.insert("power_readings", [{"host": "h1", "watts": 190, "measured_at": tx.now}])
+        tx.insert(
+            table_named("beats"),
+            [{"host": h, "usage": {"cpu_milli": 4000}} for h in ("h0", "h1", "h7")],
+        )
+        tx.insert(
+            table_named("power_readings"), [{"host": "h1", "watts": 190, "measured_at": tx.now}]
+        )
 
     def codes(colouring):
         painted = paint(database.run(fleet.fleet_map, SYSTEM, Place(), colouring), colouring)
@@ -110,11 +116,13 @@ def test_an_entitlements_history_has_what_it_held_and_lent_at_each_time(database
         for ago, hosts in ((50 * 86400, 9), (40 * 86400, 2), (1790, 5)):
             at = tx.now - ago
             row = {"entitlement": "shop", "minute": int(at // 60), "hosts": hosts, "at": at}
-            tx.insert("host_counts", [row])
+            tx.insert(table_named("host_counts"), [row])
         loan = {"host": "h", "lender": "shop", "borrower": "research"}
-        tx.insert("loans", [loan | {"started_at": tx.now - 1190, "ended_at": tx.now - 590}])
-        tx.insert("host_time", [{"entitlement": "shop", "hosts": 3}])
-        host_counts.note(tx, ["shop"])
+        tx.insert(
+            table_named("loans"), [loan | {"started_at": tx.now - 1190, "ended_at": tx.now - 590}]
+        )
+        tx.insert(table_named("host_time"), [{"entitlement": "shop", "hosts": 5}])
+        count_hosts(tx, {"shop": -2})
         history = host_counts.history(tx, SYSTEM, "shop", 3600)
         assert tx.values("SELECT hosts FROM host_counts ORDER BY minute") == [2, 5, 3]
     every_quarter = [(each.held, each.lent) for each in history[::30]]

@@ -5,15 +5,15 @@ from random import Random
 
 import pytest
 
+from opentwine.activities import job_commands, job_control, lending
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.messages.job_control import RoundInput
-from opentwine.store import job_commands
+from opentwine.schemas.messages.steps import StepCall
 from opentwine.store.broker import hosts
 from opentwine.store.broker.fleet_cache import FleetCache
-from opentwine.store.gate import rounds
-from opentwine.store.pooling import handoffs, loans
 from support.pool_region import check_books
 
 WHOLE_HOST = {"resources": {"cpu": 10}}
@@ -66,11 +66,11 @@ def test_a_host_goes_back_once_it_is_empty_but_not_while_it_holds_a_volume(regio
     region.apply("db", entitlement="shop", volumes={"data": {"path": "/data"}})
     with_data = region.places("db")
     for job in ("web", "db"):
-        region.run(job_commands.delete, SYSTEM, job)
+        region.run(job_commands.run, SYSTEM, job, job_rules.delete)
     region.settle()
     assert region.where("owner = 'shop'") == with_data
 
-    region.run(job_commands.delete, SYSTEM, "db", True)
+    region.run(job_commands.run, SYSTEM, "db", job_rules.delete, True)
     region.settle()
     assert region.where("owner = 'shop'") == []
     assert region.deleted_volumes == with_data
@@ -108,7 +108,7 @@ def test_a_system_task_waits_for_the_profile_and_keeps_no_host_from_going_back(r
     region.until(lambda: len(region.starts) == 2)
     assert {knob for *_, knob in region.starts} == {1111}
 
-    region.run(job_commands.delete, SYSTEM, "web")
+    region.run(job_commands.run, SYSTEM, "web", job_rules.delete)
     region.until(lambda: region.host("host-1").profile is None)
     assert (region.places("monitor"), region.host("host-1").entitlement) == ([], None)
 
@@ -132,7 +132,9 @@ def test_concurrent_allocators_never_over_commit_pass_a_quota_or_share_a_host(re
             team = random.choice("abcde")
             name = f"{team}-{worker}"
             if name in jobs:
-                region.run(job_commands.scale, SYSTEM, name, random.choice([0, 0, 2, 7]))
+                region.run(
+                    job_commands.run, SYSTEM, name, job_rules.scale, random.choice([0, 0, 2, 7])
+                )
             else:
                 jobs[name] = {
                     "count": random.randint(1, 6),
@@ -140,12 +142,18 @@ def test_concurrent_allocators_never_over_commit_pass_a_quota_or_share_a_host(re
                 }
                 region.submit(name, entitlement=team, **jobs[name])
             for job in (name, random.choice(list(jobs))):
-                if rounds.round_for(database, settings, RoundInput(job=job)).allocate:
-                    rounds.allocate_for(database, settings, cache, RoundInput(job=job))
-                    rounds.round_for(database, settings, RoundInput(job=job))
+                if job_control.round_for(database, settings, RoundInput(job=job)).allocate:
+                    job_control.allocate_for(database, settings, cache, RoundInput(job=job))
+                    job_control.round_for(database, settings, RoundInput(job=job))
             if random.random() < 0.2:
-                region.run(loans.recall_for, "a", 2, "a peak", keep_for=0)
-            handoffs.review_for(database, settings, random.choice(["a", "b", "e"]))
+                region.run(lending.recall_for, "a", 2, "a peak")
+            pool = random.choice(["a", "b", "e"])
+            region.run_step(lending.offer_idle_hosts, StepCall(kind=None, key=pool))
+            for (key,) in region.sql("SELECT DISTINCT handoff FROM loans WHERE drain IS NOT NULL"):
+                call = StepCall(kind=None, key=key)
+                region.run_step(lending.evict_borrower, call)
+                call.arguments = [region.run_step(lending.borrower_has_left, call).value or []]
+                region.run_step(lending.return_to_owner, call)
             check_books(database)
             region.wait(0.3)
 

@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from opentwine.activities import entitlements, job_commands, lending
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import BadInput
-from opentwine.store import job_commands
-from opentwine.store.pooling import loans, pools
 
 WHOLE_HOST = {"resources": {"cpu": 10}}
 BATCH = {"entitlement": "research", "type": "batch", "stop": {"timeout": "5s"}, **WHOLE_HOST}
@@ -30,7 +30,7 @@ def lend(region, hosts, *, web=None, **terms):
 
 
 def scale(region, count):
-    region.run(job_commands.scale, SYSTEM, "web", count)
+    region.run(job_commands.run, SYSTEM, "web", job_rules.scale, count)
 
 
 def lent(region):
@@ -60,7 +60,7 @@ def test_kept_hosts_and_hosts_with_a_volume_are_never_lent(region):
     lend(region, 3, keep_hosts=1)
     region.apply("db", entitlement="shop", volumes={"data": {"path": "/data"}})
     with_data = region.places("db")
-    region.run(job_commands.stop, SYSTEM, "db")
+    region.run(job_commands.run, SYSTEM, "db", job_rules.stop)
     region.apply("train", count=3, **BATCH)
     assert len(lent(region)) == 1 and lent(region) != with_data
     assert "it runs only on lent hosts" in region.status("train").waiting
@@ -150,7 +150,7 @@ def test_a_host_that_is_recalled_for_nothing_goes_back_to_the_free_pool(region):
     region.controller = lambda request: []
     region.apply("train", **BATCH, **STUBBORN)
     region.apply("web")
-    region.run(job_commands.delete, SYSTEM, "web")
+    region.run(job_commands.run, SYSTEM, "web", job_rules.delete)
     region.controller = lambda request: [op.id for op in request.pending]
     region.until(lambda: not lent(region))
     region.until(lambda: lent(region), 90)
@@ -161,7 +161,7 @@ def test_a_host_that_is_recalled_for_nothing_goes_back_to_the_free_pool(region):
 def test_what_an_operator_recalls_is_not_lent_again_for_a_while(region, named):
     lend(region, 1)
     region.apply("train", **BATCH)
-    assert region.run(loans.recall_all, SYSTEM, named, keep_for=20) == ["host-1"]
+    assert region.run(lending.recall_all, SYSTEM, named, keep_for=20) == ["host-1"]
     region.until(lambda: region.host("host-1").profile == "fast")
     assert (lent(region), region.knob("host-1")) == ([], 1111)
     assert region.until(lambda: lent(region)) > 15
@@ -171,7 +171,7 @@ def test_a_second_recall_only_brings_the_deadline_forward(region):
     lend(region, 1, recall_deadline="1h")
     region.apply("train", **BATCH, **STUBBORN)
     for within in (None, 10, 600):
-        region.run(loans.recall_all, SYSTEM, "shop", within=within)
+        region.run(lending.recall_all, SYSTEM, "shop", within=within)
     assert region.until(lambda: not lent(region)) <= 10
 
 
@@ -179,9 +179,9 @@ def test_a_stop_that_began_before_the_recall_is_cut_short_at_the_deadline(region
     lend(region, 1, recall_deadline="10s")
     region.apply("train", **BATCH | {"stop": {"timeout": "1h"}})
     region.lingering.add("train")
-    region.run(job_commands.stop, SYSTEM, "train")
+    region.run(job_commands.run, SYSTEM, "train", job_rules.stop)
     region.settle()
-    region.run(loans.recall_all, SYSTEM, "shop")
+    region.run(lending.recall_all, SYSTEM, "shop")
     region.until(lambda: not lent(region), 15)
     (loan,) = region.entitlement("shop").loans
     assert loan.ended_at >= loan.deadline
@@ -190,15 +190,15 @@ def test_a_stop_that_began_before_the_recall_is_cut_short_at_the_deadline(region
 def test_a_borrowers_task_that_is_still_proving_its_health_does_not_delay_a_recall(region):
     lend(region, 1, recall_deadline="10s")
     region.apply("cache", entitlement="research", update={"min_healthy": "5m"})
-    assert region.run(loans.recall_all, SYSTEM, "shop") == ["host-1"]
+    assert region.run(lending.recall_all, SYSTEM, "shop") == ["host-1"]
     region.until(lambda: not lent(region), 15)
 
 
 def test_a_forecast_counts_the_idle_hosts_and_those_on_their_way_back(region):
     lend(region, 4)
     region.apply("train", count=3, **BATCH, **STUBBORN)
-    assert len(region.run(loans.recall_for, "shop", 2, "a peak is near")) == 1
-    assert region.run(loans.recall_for, "shop", 2, "a peak is near") == []
+    assert len(region.run(lending.recall_for, "shop", 2, "a peak is near")) == 1
+    assert region.run(lending.recall_for, "shop", 2, "a peak is near") == []
     region.pass_time(45)
     assert len(lent(region)) == 2
     assert len(region.where("lent_to IS NULL AND NOT offered AND ready AND profile = 'fast'")) == 2
@@ -247,13 +247,13 @@ def test_an_entitlement_that_shrinks_stops_lending_or_goes_gives_its_spare_hosts
     region.entitle("shop", profile="fast")
     region.until(lambda: region.entitlement("shop").hosts_used == 0)
 
-    region.run(job_commands.delete, SYSTEM, "train")
+    region.run(job_commands.run, SYSTEM, "train", job_rules.delete)
     region.entitle("shop", lend={})
     region.apply("web", entitlement="shop")
-    region.run(job_commands.delete, SYSTEM, "web")
+    region.run(job_commands.run, SYSTEM, "web", job_rules.delete)
     region.settle()
     assert region.entitlement("shop").hosts_offered == 1
-    region.run(pools.delete_entitlement, SYSTEM, "shop")
+    region.run(entitlements.delete_entitlement, SYSTEM, "shop")
     assert region.where("owner IS NOT NULL") == []
     region.entitle("shop")
     assert region.entitlement("shop").loans == []

@@ -5,29 +5,87 @@ from random import Random
 
 import pytest
 
-from opentwine.planning import lending, profiles
+from opentwine.planning import drains, lending, profiles, records
 from opentwine.planning.allocator import Demand, Host, Shape
 from opentwine.planning.lending import Idle
-from opentwine.planning.profiles import Candidate
+from opentwine.planning.ownership import Ownership, PoolProfile
+from opentwine.planning.profiles import Candidate, Failures, Setup
+from opentwine.planning.records import DrainRequest, PendingCleanup
 from opentwine.schemas.pool import EntitlementSpec, Lend
+from support.world import World
 
 NOON = 12 * 3600.0
 
 
-def steps_for(*hosts, batch=1, halted=False):
-    steps = profiles.next_steps(hosts, batch=batch, halted=halted, keep=60, now=1000)
-    return {step: names for step, names in vars(steps).items() if names and step != "again"}
+OWNER, TARGET = "profile/pool", PoolProfile("p", 1)
+
+
+def candidate(
+    name, *, ready=True, tenants=0, matches=False, drain=None, unused_since=None, **facts
+):
+    """A host of the pool, and the jobs on it."""
+    host = records.Host(name, tenants=tenants, lost=facts.get("lost", False))
+    host.drains += [replace(drain, owner=OWNER)] if drain else []
+    host.drains += (
+        [DrainRequest(9, "maintenance", phase=facts["other"])] if "other" in facts else []
+    )
+    ownership = Ownership(
+        name, owner="pool", offered=unused_since is not None, ready=ready, idle_since=unused_since
+    )
+    ownership.profile, ownership.profile_version = ("p", 1) if matches else (None, 0)
+    ownership.last_user = "another" if facts.get("needs_clearing") else "pool"
+    failures = Failures(
+        {name: "no"} if facts.get("failed") else {}, "halted" * facts.get("halted", 0)
+    )
+    setup = Setup(name, state="asked" if facts.get("asked") else "void")
+    world = World(hosts=1)
+    job = world.apply().state
+    world.run()
+    cleared = [drain.id] if facts.get("emptied") else []
+    placement = replace(job.placements[0, "host-0"], host=name, cleared_for=cleared)
+    job.placements = {(0, name): placement} if tenants and ready else {}
+    job.cleanups = [PendingCleanup(0, 1, name)] if facts.get("tearing_down") else []
+    return Candidate(host, ownership, setup, TARGET, failures), [job]
+
+
+def steps_for(*hosts, batch=1):
+    """What `ProfileRollout` does with each host, and then its `HostProfileSwitch`."""
+    jobs = {each.name: found for each, found in hosts}
+    choice = profiles.choose(
+        "pool", [each for each, _ in hosts], jobs, room=batch, keep=60, now=1000
+    )
+    steps = {"make_ready": choice.make_ready, "switch": [], "drain": []}
+    steps["end_drain"] = [name for name, request in choice.requests.items() if request is None]
+    steps["close"] = [name for name, r in choice.requests.items() if r and r.phase == "closed"]
+    for each, found in hosts:
+        if any(each.name in batch for batch in choice.batches):
+            if not profiles.is_empty(each, found):
+                steps["drain"] += [] if each.host.active_drain else [each.name]
+            elif not profiles.why_not_yet(each, found):
+                steps["switch"].append(each.name)
+    return {step: names for step, names in steps.items() if names}
+
+
+DRAINING = DrainRequest(1, "profile", stops_allowed=False, began_at=990)
 
 
 def test_a_stalled_drain_gives_way_only_where_it_does_harm_and_then_rests():
-    stalled = Candidate("a", tenants=1, hold="draining")
-    waiting = Candidate("b", tenants=1)
-    assert steps_for(stalled) == {}
-    assert steps_for(replace(stalled, keeps_down=True)) == {"pass_over": ["a"]}
-    assert steps_for(stalled, waiting) == {"pass_over": ["a"], "drain": ["b"]}
-    assert steps_for(replace(stalled, passed_over=1), waiting) == {}
-    assert steps_for(replace(waiting, passed_over=1)) == {}
-    assert steps_for(replace(waiting, passed_over=1, passed_over_at=-3000)) == {"drain": ["b"]}
+    def review(request, **options):
+        return drains.review("a", request, [], 1000, **options)
+
+    stalled = replace(DRAINING, began_at=0)
+    assert review(stalled).is_active
+    assert not review(replace(stalled, stops_allowed=True)).is_active
+    assert not review(stalled, others_wait=True).is_active
+    assert review(replace(stalled, retries=1), others_wait=True).is_active
+    resting = review(stalled, others_wait=True)
+    assert steps_for(candidate("a", tenants=1, drain=resting)) == {}
+    assert steps_for(candidate("a", tenants=1, drain=resting), candidate("b", tenants=1)) == {
+        "drain": ["b"]
+    }
+    assert steps_for(candidate("a", tenants=1, drain=replace(resting, retry_at=999))) == {
+        "drain": ["a"]
+    }
 
 
 @pytest.mark.parametrize(
@@ -37,35 +95,33 @@ def test_a_stalled_drain_gives_way_only_where_it_does_harm_and_then_rests():
         ({"ready": False, "matches": True}, ["make_ready"]),
         ({"ready": False, "matches": True, "needs_clearing": True}, ["switch"]),
         ({"ready": False, "tearing_down": True}, []),
-        ({"ready": False, "handed_over": True}, []),
-        ({"ready": False, "tenants": 1, "failed": True}, ["turn_away"]),
+        ({"ready": False, "other": "handed_over"}, []),
+        ({"ready": False, "tenants": 1, "failed": True}, ["close"]),
         ({"tenants": 1}, ["drain"]),
-        ({"tenants": 1, "held_by_others": True}, []),
-        ({"tenants": 1, "hold": "draining"}, []),
-        ({"tenants": 1, "hold": "draining", "emptied": True}, ["switch"]),
-        ({"tenants": 1, "hold": "draining", "lost": True}, ["end_hold"]),
+        ({"tenants": 1, "other": "draining"}, []),
+        ({"tenants": 1, "drain": DRAINING}, []),
+        ({"tenants": 1, "drain": DRAINING, "emptied": True}, ["switch"]),
+        ({"tenants": 1, "drain": DRAINING, "lost": True}, ["end_drain"]),
         ({"unused_since": 990}, []),
         ({"unused_since": 900}, ["switch"]),
     ],
-    ids=str,
 )
 def test_the_next_step_for_one_host(host, expected):
-    assert list(steps_for(Candidate("a", **host))) == expected
+    assert list(steps_for(candidate("a", **host))) == expected
 
 
 def test_a_halt_lets_switches_in_flight_finish_and_begins_no_other():
     assert steps_for(
-        Candidate("asked", ready=False, asked=True, tenants=1, hold="draining"),
-        Candidate("draining", tenants=1, hold="draining"),
-        Candidate("next", tenants=1),
+        candidate("asked", ready=False, asked=True, tenants=1, drain=DRAINING, halted=True),
+        candidate("draining", tenants=1, drain=DRAINING, halted=True),
+        candidate("next", tenants=1, halted=True),
         batch=5,
-        halted=True,
-    ) == {"switch": ["asked"], "end_hold": ["draining"]}
+    ) == {"switch": ["asked"], "end_drain": ["draining"]}
 
 
 def test_an_edit_takes_a_batch_of_hosts_the_emptiest_first():
-    hosts = [Candidate(f"h{n}", tenants=n) for n in (5, 0, 3, 1)]
-    under_way = Candidate("busy", tenants=1, hold="draining", held_since=990)
+    hosts = [candidate(f"h{n}", tenants=n) for n in (5, 0, 3, 1)]
+    under_way = candidate("busy", tenants=1, drain=DRAINING)
     assert steps_for(*hosts, under_way, batch=3) == {"switch": ["h0"], "drain": ["h1"]}
 
 

@@ -2,17 +2,16 @@
 
 import pytest
 
-from opentwine.planning import profiles
+from opentwine.activities import entitlements, heartbeats, job_commands
+from opentwine.activities.maintenance_commands import undrain
+from opentwine.planning import drains
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.messages.agent_api import PROTOCOL, Enrolment, Heartbeat
 from opentwine.schemas.pool import ProfileSpec
-from opentwine.store import job_commands
 from opentwine.store.broker import health, hosts
-from opentwine.store.fleet import heartbeats
-from opentwine.store.maintenance.drains import undrain
-from opentwine.store.pooling import pools
 from opentwine.store.views.pools import profile_status
 
 UNKNOWN = {"net.core.no_such_knob": "1"}
@@ -49,7 +48,7 @@ def test_a_host_that_matches_already_is_not_switched(region):
     region.add_hosts(1)
     region.entitle("other")
     region.apply("web")
-    region.run(job_commands.delete, SYSTEM, "web")
+    region.run(job_commands.run, SYSTEM, "web", job_rules.delete)
     region.settle()
     region.apply("db", entitlement="other")
     assert region.places("db") == ["host-1"]
@@ -60,21 +59,21 @@ def test_a_released_host_is_preferred_while_it_keeps_its_profile_and_then_restor
     fast_entitlement(region, 5)
     region.apply("db", entitlement="shop")
     (host,) = region.places("db")
-    region.run(job_commands.scale, SYSTEM, "db", 0)
+    region.run(job_commands.run, SYSTEM, "db", job_rules.scale, 0)
     region.pass_time(10)
     assert (region.host(host).entitlement, region.host(host).profile) == (None, "fast")
 
-    region.run(job_commands.scale, SYSTEM, "db", 1)
+    region.run(job_commands.run, SYSTEM, "db", job_rules.scale, 1)
     region.until(running(region, "db", 1))
     assert (region.places("db"), len(region.applied)) == ([host], 1)
 
-    region.run(job_commands.scale, SYSTEM, "db", 0)
+    region.run(job_commands.run, SYSTEM, "db", job_rules.scale, 0)
     assert 28 < region.until(lambda: region.host(host).profile is None) < 35
     assert region.knob(host) is None
     # A finished job's logs stay until somebody else gets the host.
     assert region.applied[-1] == (host, None, False)
     region.settle()
-    assert region.sql("SELECT * FROM wakes") == []
+    assert region.sql("SELECT * FROM outbox") == []
 
 
 def test_an_edit_switches_one_host_at_a_time_and_only_as_the_controller_allows(region):
@@ -147,7 +146,7 @@ def test_a_profile_that_fails_everywhere_leaves_the_free_pool_usable(region, fle
     usable = fleet - fleet // 3
     region.apply("web", count=usable, **APART)
     assert [knob for *_, knob in region.starts] == [None] * usable
-    region.run(job_commands.delete, SYSTEM, "web")
+    region.run(job_commands.run, SYSTEM, "web", job_rules.delete)
     region.define("fast", 1111)
     region.until(running(region, "db", tasks))
     assert region.where("closed != ''") == []
@@ -165,7 +164,7 @@ def test_a_bad_edit_halts_and_its_tasks_run_on_with_the_earlier_values(region):
     assert len(region.run(profile_status, SYSTEM, "fast").failures) == 3
 
     region.faulty.clear()
-    assert len(region.run(pools.retry_profile, SYSTEM, "fast")) == 3
+    assert len(region.run(entitlements.retry_profile, SYSTEM, "fast")) == 3
     region.until(lambda: not region.entitlement("shop").switching and running(region, "db", 5)())
     assert [region.knob(host) for host in region.hosts] == [2222] * 5
 
@@ -179,7 +178,7 @@ def test_a_host_that_changes_hands_during_a_switch_ends_with_its_new_users_profi
     region.entitle("other", profile=next_profile)
     region.slow.add("host-1")
     region.apply("db", entitlement="shop")
-    region.run(job_commands.delete, SYSTEM, "db")
+    region.run(job_commands.run, SYSTEM, "db", job_rules.delete)
     region.settle()
     region.apply("web", entitlement="other")
     assert (region.host("host-1").entitlement, region.starts) == ("other", [])
@@ -194,11 +193,11 @@ def test_a_new_profile_with_a_deleted_ones_name_is_applied(region):
     fast_entitlement(region, 1)
     region.apply("db", entitlement="shop")
     with pytest.raises(Conflict, match="shop uses the profile"):
-        region.run(pools.delete_profile, SYSTEM, "fast")
-    region.run(job_commands.delete, SYSTEM, "db")
+        region.run(entitlements.delete_profile, SYSTEM, "fast")
+    region.run(job_commands.run, SYSTEM, "db", job_rules.delete)
     region.settle()
     region.entitle("shop")
-    region.run(pools.delete_profile, SYSTEM, "fast")
+    region.run(entitlements.delete_profile, SYSTEM, "fast")
     region.define("fast", 2222)
     region.entitle("shop", profile="fast")
     region.apply("db", entitlement="shop")
@@ -264,7 +263,7 @@ def test_a_host_whose_agent_takes_no_calls_is_given_up(region):
 
 def test_a_reboot_for_kernel_arguments_is_not_taken_for_a_failure(region):
     region.add_hosts(2)
-    region.run(pools.apply_profile, SYSTEM, ProfileSpec(name="fast", kernel_args=["nosmt"]))
+    region.run(entitlements.apply_profile, SYSTEM, ProfileSpec(name="fast", kernel_args=["nosmt"]))
     region.entitle("shop", profile="fast")
     region.slow.update(region.hosts)
     region.apply("db", entitlement="shop")
@@ -277,8 +276,7 @@ def test_a_reboot_for_kernel_arguments_is_not_taken_for_a_failure(region):
 
 
 def test_a_drain_that_keeps_a_task_down_is_given_up_and_tried_again_later(region, monkeypatch):
-    monkeypatch.setattr(profiles, "DRAIN_PATIENCE", 40)
-    monkeypatch.setattr(profiles, "DRAIN_REST", 120)
+    monkeypatch.setattr(drains, "TIMEOUT", 40)
     fast_entitlement(region, 1)
     region.apply("db", entitlement="shop", count=1, **PINNED)
     region.apply("slow", entitlement="shop", count=1, controller={"name": "slow"}, **PINNED)
@@ -291,5 +289,5 @@ def test_a_drain_that_keeps_a_task_down_is_given_up_and_tried_again_later(region
     region.controller = lambda request: [op.id for op in request.pending]
     region.pass_time(30)
     assert region.knob("host-1") == 1111
-    region.pass_time(90)
+    region.pass_time(150)
     region.until(lambda: region.knob("host-1") == 2222)

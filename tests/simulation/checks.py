@@ -9,7 +9,7 @@ def check_round(region, job, given, before):
     """Judges what a round let through by what really ran on the hosts."""
     state, name = job.state, job.state.job.name
     assert state.job.waiting or not state.pending(), "something waits and does not say why"
-    answer = given.news.answer.response if given.news.answer else None
+    answer = given.results.answer.response if given.results.answer else None
     consented = {*answer.ack, *(answer.actions or ())} if answer else set()
     for op in state.approved:
         if state.spec.controller and op.gated and not op.forced:

@@ -8,7 +8,7 @@ LOST_AFTER, BRAKE_SHARE, LOST_PER_MINUTE = 3, 0.4, 4
 class Health:
     def __init__(self, region):
         self.region = region
-        self._released_at, self._losses = 0, []
+        self._released_at, self._losses, self._braking = 0, [], False
 
     def _silent(self):
         return [name for name, host in self.region.hosts.items() if host.silent]
@@ -33,7 +33,7 @@ class Health:
         self._released_at = self.region.now
 
     def _is_handed_over(self, name):
-        return any(hold.phase == "handed_over" for hold in self.region.hosts[name].holds)
+        return any(drain.phase == "handed_over" for drain in self.region.hosts[name].drains)
 
     def heal(self):
         for name in self.region.hosts:
@@ -54,7 +54,9 @@ class Health:
             allowance=LOST_PER_MINUTE - sum(at > now - 60 for at in self._losses),
             lost_after=LOST_AFTER,
             brake_share=BRAKE_SHARE,
+            was_braking=self._braking,
         )
+        self._braking = bool(verdict.brake)
         unreleased = {each.host for each in silent if not each.released}
         for name in verdict.lost:
             assert now - region.hosts[name].seen_at > LOST_AFTER, f"{name} is lost too soon"

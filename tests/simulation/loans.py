@@ -1,11 +1,12 @@
-"""Offers and recalls, as the lending planner decides them."""
+"""Offers and recalls, in the order of `OfferHosts` and `ElasticHandoff`."""
 
 from collections import Counter
 from dataclasses import replace
 
 from opentwine.planning import lending
 
-RECALL_SECONDS, OWNERS_TURN = 8, 4
+OWNERS_TURN = 4
+RECALL = lending.Recall("a test asks for it", within=8)
 # A task is told to stop, exits, and is seen to have exited.
 _STEPS_TO_STOP = 3
 
@@ -13,20 +14,31 @@ _STEPS_TO_STOP = 3
 class Loans:
     def __init__(self, region):
         self.region = region
-        self.recalls = {}
         self._steps_overdue = Counter()
-        region.on_shortage = self.recall_for
+        region.on_recall = self._recall_for_a_task
 
-    def recall(self, name):
-        region = self.region
-        if region.ownership[name].lent_to and name not in self.recalls:
-            region.ownership[name].offered = False
-            deadline = region.now + RECALL_SECONDS
-            self.recalls[name] = region.hold(name, "recall", impact="full_state", deadline=deadline)
+    def _request(self, name):
+        return next(
+            (d for d in self.region.hosts[name].drains if d.workflow and d.cause == "recall"), None
+        )
+
+    def _recall(self, placer, loan, how):
+        region, name = self.region, loan.host
+        if not loan.ended_at and region.ownership[name].lent_to:
+            loan = region.loans[name] = lending.recall(placer, loan, replace(how, within=8), "key")
+            request = lending.recall_request(
+                loan, region.ownership[name].owner, self._request(name)
+            )
+            region.put_drain(name, request.owner, request)
+
+    def _recall_for_a_task(self, placer, loans, how):
+        for loan in loans:
+            self.region.seen["recall for a waiting task"] += not loan.recalled_at
+            self._recall(placer, loan, how)
 
     def recall_all(self, _):
-        for name in self.region.hosts:
-            self.recall(name)
+        for loan in list(self.region.loans.values()):
+            self._recall(self.region.placer(), loan, RECALL)
 
     def change_terms(self, _):
         region = self.region
@@ -34,68 +46,63 @@ class Loans:
         region.entitle(**region.entitlements["small"].document() | {"lend": lend})
         return lend
 
-    def recall_for(self, books, demand, allocation):
-        if demand.opportunistic or demand.only is not None:
-            return
-        lent = {"coming": [], "own": [], "free": []}
-        for name, host in self.region.ownership.items():
-            empty = replace(books.fleet_host(name), cpu_used=0, memory_used=0, closed="")
-            if host.owner == demand.pool and name in self.recalls:
-                lent["coming"].append(empty)
-            elif (
-                host.lent_to and host.owner in (None, demand.pool) and not books.hosts[name].closed
-            ):
-                lent["own" if host.owner else "free"].append(empty)
-        claims = {c.host for c in allocation.choices if not self.region.ownership[c.host].owner}
-        rest = replace(
-            demand,
-            count=demand.count - len(allocation.choices),
-            claimable=demand.claimable and max(0, demand.claimable - len(claims)),
-        )
-        for name in sorted(lending.choose_recalls(rest, **lent)):
-            if self.region.ownership[name].owner is None:
-                books.owners.claim(self.region.ownership[name], demand.pool)
-            self.region.seen["recall for a waiting task"] += name not in self.recalls
-            self.recall(name)
-
     def step(self):
         region = self.region
-        for name, hold in list(self.recalls.items()):
-            littered = region.leftovers_on(name) and not region.hosts[name].silent
-            if not region.ownership[name].lent_to and not littered:
-                region.end_hold(name, hold)
-                region.ownership[name].kept_until = region.now + OWNERS_TURN
-                region.seen["recall completed"] += 1
-                del self.recalls[name]
+        for name, host in region.ownership.items():
+            loan = region.loans.get(name)
+            if host.lent_to and loan is None:
+                region.loans[name] = lending.Loan(0, name, host.lent_to)
+                region.seen["host lent"] += 1
+            elif loan and not host.lent_to and not loan.recalled_at:
+                del region.loans[name]
+            elif loan:
+                self._follow(replace(loan, ended_at=None if host.lent_to else region.now))
         for pool in ("default", "small"):
             self._offer(pool)
 
+    def _follow(self, loan):
+        region, name = self.region, loan.host
+        request, owner = self._request(name), region.entitlements.get(region.ownership[name].owner)
+        region.loans[name] = loan
+        if not loan.recalled_at:
+            if how := lending.recall_for_window(owner, region.now):
+                self._recall(region.placer(), loan, how)
+        elif request.phase == "closed":
+            region.put_drain(name, request.owner, replace(request, phase="draining"))
+        elif lending.has_left(loan, region.hosts[name], cleaning_up=bool(region.cleanups_on(name))):
+            lending.keep_for_owner(region.placer(), region.loans.pop(name), OWNERS_TURN)
+            region.put_drain(name, request.owner, None)
+            region.seen["recall completed"] += 1
+
     def _offer(self, pool):
-        region, lend = self.region, self.region.entitlements[pool].lend
-        idle = []
-        for name, host in region.ownership.items():
-            view = region.hosts[name]
-            if host.owner == pool and host.lent_to and not lending.is_lending(lend, region.now):
-                self.recall(name)
-            elif host.owner == pool and not view.tenants and name not in self.recalls:
-                useless = view.lost or name in region.profile_failures
-                idle.append(lending.Idle(name, host.offered, host.kept_until, useless))
-        offers = lending.plan_offers(idle, lend, starved=False, now=region.now)
-        for name in offers.give_up:
-            region.books().owners.disown(region.ownership[name])
-        for name in (*offers.withdraw, *offers.offer):
-            region.books().owners.set_offered(region.ownership[name], name in offers.offer)
-        region.seen["host offered"] += len(offers.offer)
+        region = self.region
+        failed = region.failures_of(region.profile_of(pool).profile).hosts
+        idle = [
+            lending.Idle(
+                name, host.offered, host.kept_until, region.hosts[name].lost or name in failed
+            )
+            for name, host in region.ownership.items()
+            if host.owner == pool and not region.hosts[name].tenants and name not in region.loans
+        ]
+        if idle:
+            offers = lending.plan_offers(
+                idle, region.entitlements[pool].lend, starved=False, now=region.now
+            )
+            lending.apply_offers(region.placer(), offers)
+            region.seen["host offered"] += len(offers.offer)
 
     def check(self):
         region = self.region
-        for name, hold in self.recalls.items():
-            machine = region.machines[name]
-            late = machine.reachable and region.now > hold.deadline
-            self._steps_overdue[hold.id] = self._steps_overdue[hold.id] + 1 if late else 0
-            if self._steps_overdue[hold.id] > _STEPS_TO_STOP:
-                stayed = [slot for slot, p in machine.running() if p.spec.entitlement == "spot"]
-                assert not stayed, f"{stayed} outstayed the recall of {name}"
+        for name in region.loans:
+            if request := self._request(name):
+                machine = region.machines[name]
+                late = machine.reachable and request.is_active and region.now > request.deadline
+                self._steps_overdue[request.id] = self._steps_overdue[request.id] + 1 if late else 0
+                if self._steps_overdue[request.id] > _STEPS_TO_STOP:
+                    stayed = [slot for slot, p in machine.running() if p.spec.entitlement == "spot"]
+                    assert not stayed, f"{stayed} outstayed the recall of {name}"
 
     def unfinished(self):
-        return [f"{name} never comes back from its loan" for name in self.recalls]
+        return [
+            f"{n} never comes back" for n, loan in self.region.loans.items() if loan.recalled_at
+        ]

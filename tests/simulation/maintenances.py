@@ -1,191 +1,143 @@
-"""Maintenances, as their planner leads them. What they threaten a host with is really done."""
+"""Maintenances, in the order of their workflows. What they threaten a host with is really done."""
 
-from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
-from opentwine.planning import maintenance as planner
-from opentwine.planning.maintenance import OVER, UNDER_WAY, Rules, Sight, Turn
+from opentwine.planning.maintenance import commands, hosts, wave
+from opentwine.planning.maintenance.model import BEGUN, UNDER_WAY, MaintenanceState, fault_domain
+from opentwine.schemas.errors import Conflict
+from opentwine.schemas.maintenance import MaintenanceSpec
+from opentwine.schemas.messages.host_steps import ActionOutcome
 
-_PATIENCE, _WORK_SECONDS = 12, 3
-_DRAINS = ("draining", "handed_over")
+_TIMEOUT, _WORK_SECONDS = 12, 3
 
 
 class Maintenances:
     """One at a time, as those that share hosts queue."""
 
     def __init__(self, region):
-        self.region = region
-        self.turns, self.rules = [], None
+        self.region, self.state = region, None
         self._went_missing = set()
-        self._progress_at, self._single_file, self._domain = 0, False, None
+
+    def _do(self, transition, *arguments, **keywords):
+        region, owner = self.region, f"maintenance/{self.state.maintenance.name}"
+        self.state = state = transition(
+            replace(self.state, now=region.now, events=[]), *arguments, **keywords
+        )
+        for name in state.hosts:
+            if request := region.put_drain(name, owner, state.requests.get(name)):
+                state.requests[name] = request
 
     def begin(self, _):
         region, pick = self.region, self.region.random.choice
-        if self.turns:
+        if self.state:
             return None
-        self.rules = Rules(
-            f"work-{region.now:.0f}",
-            region.now,
-            _PATIENCE,
+        names = sorted(region.random.sample(sorted(region.hosts), pick([1, 3, 7])))
+        spec = MaintenanceSpec(
+            name=f"work-{region.now:.0f}",
+            hosts=names,
             impact=pick(["network", "runtime_state", "runtime_state", "full_state"]),
             max_parallel=pick([1, 2, 3]),
             run="work",
-            duration=_WORK_SECONDS,
-            deadline=pick([None, None, region.now + 20]),
+            duration=f"{_WORK_SECONDS}s",
+            deadline=pick([None, None, "20s"]),
         )
-        for name in sorted(region.random.sample(sorted(region.hosts), pick([1, 3, 7]))):
-            host = region.hosts[name]
-            domain = planner.fault_domain(host.datacenter, host.power_domain, host.rack)
-            self.turns.append(Turn(name, domain, since=region.now))
-        self._sync_holds()
-        return self.rules
+        self.state = MaintenanceState(
+            region.now, _TIMEOUT, commands.create(spec, "test", region.now)
+        )
+        places = {name: region.hosts[name] for name in names}
+        self._do(
+            wave.enlist,
+            {n: fault_domain(h.datacenter, h.power_domain, h.rack) for n, h in places.items()},
+        )
+        self._do(wave.begin, [])
+        return spec
 
     def steer(self, _):
-        if self.turns and not self.rules.cancelling:
-            held, cancelling = self.region.random.choice(
-                [(True, False), *[(False, False)] * 2, (False, True)]
-            )
-            self.rules = replace(self.rules, held=held)
-            if cancelling:
-                self.cancel()
-        return self.rules
+        command = self.region.random.choice(
+            [commands.pause, *[commands.resume] * 2, commands.cancel]
+        )
+        if self.state:
+            with suppress(Conflict):
+                self._do(command)
+        return command.__name__
 
     def cancel(self):
-        self.rules = replace(self.rules, held=False, cancelling=True)
-        for turn in self.turns:
-            if turn.state == "waiting":
-                turn.become("cancelled", self.region.now)
+        self._do(commands.cancel)
 
     def heal(self):
-        self.rules = self.rules and replace(self.rules, held=False)
+        if self.state and self.state.maintenance.is_held:
+            self._do(commands.resume)
 
     def step(self):
-        if not self.turns:
+        if not self.state:
             return
-        region, before = self.region, [(turn.state, turn.remaining) for turn in self.turns]
-        self.rules = replace(self.rules, now=region.now)
-        rules = replace(self.rules, max_parallel=1) if self._single_file else self.rules
-        sights = {turn.host: self._sight(turn) for turn in self.turns}
-        for turn in self.turns:
-            self._advance(turn, sights[turn.host], rules)
-        for turn in planner.gridlocked(self.turns, sights, rules, self._progress_at):
-            turn.become("waiting", region.now)
-            self._single_file, rules = True, replace(rules, max_parallel=1)
-            region.seen["gridlock broken"] += 1
-        self._sync_holds()
-        if not rules.held:
-            self._choose(sights, rules)
-        self._sync_holds()
-        if before != [(turn.state, turn.remaining) for turn in self.turns]:
-            self._progress_at = region.now
-        if all(turn.state in OVER for turn in self.turns):
-            self.turns, self._single_file = [], False
+        for host in self.state.in_phase(*BEGUN):
+            self._maintain(self.region.hosts[host.host])
+        outlooks = self._outlooks()
+        chosen = [host.host for host in wave.next_hosts(self.state, outlooks)]
+        self._do(wave.note_outlooks, outlooks)
+        self._do(wave.admit, {name: self.region.states_on(name) for name in chosen})
+        self._went_missing -= set(chosen)
+        self._do(wave.summarize, may_admit=False)
+        assert self.state.maintenance.reason, "a maintenance waits and does not say why"
+        if wave.is_complete(self.state):
+            self.state = None
 
-    def _advance(self, turn, sight, rules):
-        region, was = self.region, turn.state
-        if was == "away" and region.now >= turn.since + _WORK_SECONDS:
-            turn.worked = True
-            region.reconnect(turn.host)
-        planner.advance(turn, sight, rules)
-        if turn.state == "missing":
-            self._went_missing.add(turn.host)
-        if was == "draining" and turn.state == "away":
-            self._do_the_work(turn.host)
-        region.seen["host maintained"] += was != "done" == turn.state
+    def _outlooks(self):
+        region, state = self.region, replace(self.state, now=self.region.now)
+        return {
+            n: wave.outlook_of(state, region.hosts[n], region.states_on(n)) for n in state.hosts
+        }
+
+    def _maintain(self, host):
+        region, before = self.region, self.state.hosts[host.name]
+        if before.state == "draining":
+            self._do(hosts.hand_over, host, region.states_on(host.name))
+        elif before.state == "away":
+            if region.now >= before.since + _WORK_SECONDS:
+                region.reconnect(host.name)
+            if action := hosts.action_to_run(self.state, host):
+                self._do(hosts.record_action, host, action, ActionOutcome(state="succeeded"))
+            self._do(hosts.end_work, host)
+        elif before.state == "returning":
+            self._do(hosts.reopen, host)
+        elif before.state == "restarting":
+            self._do(hosts.confirm_tasks, host, {n: job.state for n, job in region.jobs.items()})
+        else:
+            self._do(hosts.take_back, host)
+        change = (before.state, self.state.hosts[host.name].state)
+        if change == ("draining", "away"):
+            self._do_the_work(host.name)
+        self._went_missing |= {host.name} if "missing" in change else set()
+        region.seen["host maintained"] += change[1] == "done"
+        region.seen["drain given up"] += change == ("draining", "waiting")
 
     def _do_the_work(self, name):
-        region, impact = self.region, self.rules.impact
+        region, impact = self.region, self.state.maintenance.impact
         hit = region.unexcused_on(name)
         assert not hit, f"{name} was handed over with {hit} still running"
         if impact == "full_state":
             assert not region.machines[name].volumes, f"{name} was wiped with a volume on it"
         region.cut_off(name, power_off=impact != "network")
-        self._single_file = False
-
-    def _choose(self, sights, rules):
-        region = self.region
-        waiting = [turn for turn in self.turns if turn.state == "waiting"]
-        begun = [turn for turn in self.turns if turn.state not in ("waiting", *OVER)]
-        budgets = {name: job.state.max_unavailable for name, job in region.jobs.items()}
-        for turn in planner.choose(waiting, begun, sights, budgets, rules, self._domain):
-            turn.become("draining", region.now)
-            self._went_missing.discard(turn.host)
-            self._domain = turn.domain
-            turn.awaited = [
-                f"{name}/{task.index}"
-                for name, job in region.jobs.items()
-                for task in job.state.tasks.values()
-                if task.host == turn.host
-                and job.state.spec.type != "batch"
-                and job.state.is_healthy(task)
-            ]
-
-    @property
-    def _owner(self):
-        return f"maintenance/{self.rules.name}"
-
-    def _sync_holds(self):
-        region, rules = self.region, self.rules
-        for turn in self.turns:
-            phase, hold = (
-                planner.hold_phase(turn.state, rules),
-                region.hold_of(turn.host, self._owner),
-            )
-            if hold:
-                region.end_hold(turn.host, hold)
-            if phase == "ended":
-                continue
-            if not hold or (hold.phase in _DRAINS and phase not in _DRAINS):
-                hold = region.hold(turn.host, impact=rules.impact)
-                region.end_hold(turn.host, hold)
-            deadline = None if rules.held else rules.deadline
-            hold = replace(hold, owner=self._owner, phase=phase, deadline=deadline)
-            region.hosts[turn.host].holds.append(hold)
-
-    def _sight(self, turn):
-        region, rules, host = self.region, self.rules, self.region.hosts[turn.host]
-        state = "lost" if host.lost else "suspect" if host.silent else "healthy"
-        sight = Sight(state, host.seen_at, host.fenced, seen_at=host.seen_at, stays=Counter())
-        hold = region.hold_of(turn.host, self._owner)
-        for job, placement in region.placements_on(turn.host):
-            task = job.state.tasks[placement.index]
-            has_volume = placement.volume_id and task.host == turn.host
-            if has_volume and not rules.destroys_state and task.role == "regular":
-                sight.stays[job.state.job.name] += 1
-            elif has_volume and rules.destroys_state and not job.state.may_move(task):
-                sight.blocker = "a volume cannot move"
-            cleared = not placement.shape or (hold and hold.id in placement.cleared_for)
-            if not cleared or (placement.volume_id and rules.destroys_state):
-                op = job.state.operations.get(placement.index)
-                sight.remaining += 1
-                sight.emptying |= op is not None and op.state == "stopping"
-        for each in region.leftovers_on(turn.host):
-            unconfirmed = each.may_run and not host.fenced
-            sight.remaining += unconfirmed or (rules.destroys_state and not host.silent)
-        if region.crowded(turn.host) and not rules.destroys_state and not rules.overdue:
-            sight.blocker = "more tasks would be down than their budget allows"
-        sight.blocker = planner.unreachable(turn.host, sight, rules) or sight.blocker
-        sight.down = [task for task in turn.awaited if self._is_down(*task.split("/"))]
-        return sight
-
-    def _is_down(self, job, index):
-        state = self.region.jobs[job].state
-        task = state.tasks.get(int(index))
-        if not task or task.role != "regular" or state.is_healthy(task):
-            return False
-        holds = state.host_of(task).holds if task.host else ()
-        return not any(hold.drains and hold.owner != self._owner for hold in holds)
 
     def check(self):
-        busy = [t for t in self.turns if t.state in UNDER_WAY and t.host not in self._went_missing]
-        assert not busy or len(busy) <= self.rules.max_parallel, "max_parallel is passed"
-        assert len({turn.domain for turn in busy}) <= 1, "two fault domains are worked on at once"
+        if self.state:
+            busy = [h for h in self.state.in_phase(*UNDER_WAY) if h.host not in self._went_missing]
+            assert len(busy) <= self.state.maintenance.spec["max_parallel"], (
+                "max_parallel is passed"
+            )
+            assert len({host.domain for host in busy}) <= 1, (
+                "two fault domains are worked on at once"
+            )
 
     def unfinished(self):
-        """A host that is known to get stuck may wait for a person, and hold up those behind it."""
-        if any(turn.state == "draining" and self._is_hopeless(turn) for turn in self.turns):
+        """Only a host that needs a person is excused, and those that are queued behind it."""
+        if not self.state:
             return []
-        return [f"{t.host} stays {t.state}: {t.reason}" for t in self.turns if t.state not in OVER]
-
-    def _is_hopeless(self, turn):
-        return bool(self._sight(turn).blocker)
+        blocked = [host for host in self.state.in_phase("draining") if host.blocked]
+        return [
+            f"{host.host} stays {host.state}: {host.reason}"
+            for host in self.state.in_phase("waiting", *BEGUN)
+            if not host.blocked and not (host.state == "waiting" and blocked)
+        ]

@@ -3,8 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from opentwine.store.pooling.ownership import Owners, Ownership
-from support.world import Books, World
+from opentwine.planning import drains, profiles
+from opentwine.planning.ownership import PoolProfile
+from opentwine.planning.placement import LentHost
+from support.world import MemoryPlacer, World
 
 PROFILE = "tuned"
 
@@ -15,33 +17,34 @@ class Region(World):
         self.entitle("small", quota={"hosts": 3}, profile=PROFILE, lend={"recall_deadline": "8s"})
         self.entitle("guest", share="default", quota={"cpu": 12})
         self.entitle("spot", quota={"hosts": 5}, opportunistic=True)
-        self.ownership = {
-            name: Ownership(name, "real", None, None, False, None, 0, True, None, None, 0)
-            for name in self.hosts
-        }
         self.profile_version = 1
-        self.profile_failures = set()
+        self.profile_failures, self.halted = {}, False
+        # Each host's open loan.
+        self.loans = {}
         # What has happened, so that a test can tell a run that proved nothing.
         self.seen = Counter()
-        self.on_shortage = lambda books, demand, allocation: None
+        self.on_recall = lambda placer, loans, how: None
         self.on_launch = lambda machine, process: None
 
-    def books(self):
-        return PooledBooks(self)
+    def placer(self):
+        return PooledPlacer(self)
 
     def pool_of(self, spec):
         return self.entitlements[spec.entitlement].share or spec.entitlement
 
     def profile_of(self, pool):
-        has_one = pool in self.entitlements and self.entitlements[pool].profile
-        return (PROFILE, self.profile_version) if has_one else (None, 0)
+        spec = self.entitlements.get(pool)
+        if spec and spec.profile:
+            return PoolProfile(PROFILE, self.profile_version)
+        return PoolProfile(borrows=bool(spec and spec.opportunistic))
 
-    def hold_of(self, host, owner):
-        return next((hold for hold in self.hosts[host].holds if hold.owner == owner), None)
+    def failures_of(self, profile):
+        hosts = self.profile_failures if profile else {}
+        return profiles.Failures(hosts, profiles.why_halted(profile, hosts, self.halted))
 
-    def leftovers_on(self, host):
+    def cleanups_on(self, host):
         jobs = self.jobs.values()
-        return [each for job in jobs for each in job.state.leftovers if each.host == host]
+        return [each for job in jobs for each in job.state.cleanups if each.host == host]
 
     def unexcused_on(self, host):
         """The slots that run there, but for those which the gate has agreed to leave running."""
@@ -53,74 +56,45 @@ class Region(World):
         }
         return [slot for slot, _ in self.machines[host].running() if slot not in left]
 
-    def crowded(self, host):
-        """More of a job's tasks must stay there, or chose to, than it may have down at once."""
-
-        def stays(state, task):
-            return not state.may_move(task) or bool({*task.choices.values()} - {"move"})
-
-        return any(
-            sum(task.host == host and stays(job.state, task) for task in job.state.regular())
-            > job.state.max_unavailable
-            for job in self.jobs.values()
+    def cannot_be_emptied(self, host, request):
+        """What the rule for drains would say once every rest is over."""
+        return drains.why_not_begin(
+            host, replace(request, retry_at=0), self.states_on(host), self.now
         )
-
-    def _refresh(self, name, host):
-        had_tenants, ownership = host.tenants, self.ownership[name]
-        super()._refresh(name, host)
-        if had_tenants and not host.tenants:
-            self.books().owners.release(ownership)
-        host.user, host.ready = ownership.user, ownership.ready
 
     def _launch(self, machine, slot, process):
         self.on_launch(machine, process)
         super()._launch(machine, slot, process)
 
 
-class PooledBooks(Books):
-    def __init__(self, region):
-        super().__init__(region)
-        self.owners = Owners(_Transaction(region), self.entitlement)
-        owned = region.ownership.values()
-        for name, account in self.entitlements.items():
-            account.hosts_used = sum(name in (each.owner, each.lent_to) for each in owned)
-        for name, host in self.hosts.items():
-            host.ownership = region.ownership[name]
+class PooledPlacer(MemoryPlacer):
+    def profile_of(self, pool):
+        return self.world.profile_of(pool)
 
-    def fleet_host(self, name):
-        host = self.world.ownership[name]
-        lender = host.owner if host.offered and not host.lent_to else None
-        return replace(
-            super().fleet_host(name), user=host.user, lender=lender, profile=host.profile
-        )
+    def failures_of(self, profile):
+        return self.world.failures_of(profile)
 
-    def propose(self, demand, *, is_new_work):
-        region, refused = self.world, dict(demand.refused)
-        if demand.opportunistic:
-            refused["recalled a moment ago"] = [
-                name for name, host in region.ownership.items() if host.kept_until > region.now
-            ]
-        if demand.profile and demand.only is None:
-            refused["its profile failed"] = sorted(region.profile_failures)
-        demand = replace(demand, refused=refused)
-        allocation = super().propose(demand, is_new_work=is_new_work)
-        if len(allocation.choices) < demand.count:
-            region.on_shortage(self, demand, allocation)
-        return allocation
+    def not_set_up(self, pool):
+        target, hosts = self.profile_of(pool), self.hosts.items()
+        idle = [n for n, host in hosts if not (host.account.tenants and host.ownership.ready)]
+        return [name for name in idle if not self.hosts[name].ownership.has(target)]
 
+    def lent_hosts(self, demand):
+        return [
+            LentHost(loan, owner)
+            for name, loan in self.world.loans.items()
+            if self.hosts[name].closed in ("", "recalled")
+            if (owner := self.hosts[name].ownership.owner) == demand.pool
+            or (owner is None and not loan.recalled_at and demand.claimable != 0)
+        ]
 
-class _Transaction:
-    """As much of one as `Owners` needs. Every planner looks at every step, so none needs waking."""
+    def spare_hosts(self, pool):
+        return [
+            name
+            for name, host in self.hosts.items()
+            if host.ownership.owner == pool and host.closed != "recalled"
+            if host.ownership.lent_to or not host.account.tenants
+        ]
 
-    def __init__(self, region):
-        self._region, self.now = region, region.now
-
-    def wake(self, kind, key):
-        pass
-
-    def record(self, kind, message, **about):
-        self._region.seen[kind] += 1
-
-    def tuples(self, query, name):
-        """The pool's profile, and whether it borrows."""
-        return [(*self._region.profile_of(name), self._region.entitlements[name].opportunistic)]
+    def recall(self, wanted, how):
+        self.world.on_recall(self, wanted, how)

@@ -25,13 +25,14 @@ class Simulation:
         users, health, random = self.users, self.health, self.region.random
         changes = [
             *[users.release] * 5,
-            *[users.scale, users.end_hold, health.bring_back, self.maintenances.begin] * 2,
+            *[users.scale, users.end_drain, health.bring_back, self.maintenances.begin] * 2,
             *[health.lose_hosts, self.rebalance] * 2,
-            *(users.steer, users.request, users.stop_or_start, users.hold, users.take_port),
+            *(users.steer, users.request, users.stop_or_start, users.drain, users.take_port),
             *(users.unsettle_controller, users.crash_task, users.crash_scheduler),
             *(health.fence, health.release_brake, self.maintenances.steer),
             *(self.loans.recall_all, self.loans.change_terms),
             *(self.switches.change_profile, self.switches.spoil_host, users.wait_for_weeks),
+            *(users.revert, users.set_secret),
         ]
         for name in users.names:
             users.release(name, calm=True)
@@ -53,6 +54,7 @@ class Simulation:
             planner.step()
         idle = self.region.step()
         checks.check_hosts(self.region, self.users.may_lose_data)
+        self.users.rules.check()
         for planner in self.planners:
             planner.check()
         return idle and not self.unfinished()
@@ -80,10 +82,10 @@ class Simulation:
             self.users.release(name, calm=True, last=True)
         self._settle()
         assert not self.maintenances.unfinished(), self.maintenances.unfinished()
-        if self.maintenances.turns:
+        if self.maintenances.state:
             self.maintenances.cancel()
             self._settle()
-        assert not self.maintenances.turns, "a maintenance cannot be cancelled"
+        assert not self.maintenances.state, "a maintenance cannot be cancelled"
         assert not self.unfinished(), self.unfinished()
         for name, job in region.jobs.items():
             state = job.state

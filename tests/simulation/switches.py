@@ -1,11 +1,8 @@
-"""Profile switches, as their planner decides them, on hosts that know what they really have."""
-
-from dataclasses import replace
+"""Profile switches, in the order of their workflows, on hosts that know what they really have."""
 
 from opentwine.planning import profiles
-from opentwine.schemas.messages.pool_steps import FREE_POOL
-from opentwine.store.pooling.ownership import UNVERIFIED
-from simulation.region import PROFILE
+from opentwine.schemas.messages.host_steps import ProfileOutcome
+from opentwine.schemas.names import FREE_POOL
 
 _KEEP_PROFILE_FOR = 3
 
@@ -17,13 +14,14 @@ class Switches:
         self.applied = dict.fromkeys(region.hosts)
         self.used_by = dict.fromkeys(region.hosts)
         self.faulty = set()
-        self._asked = {}
-        self._passed_over = {name: [] for name in region.hosts}
+        self._setups = {name: profiles.Setup(name) for name in region.hosts}
+        # The pool that chose each host that is in a switch, and the requests on their way.
+        self._chosen_by, self._asked = {}, {}
         region.on_launch = self.check_launch
 
     def change_profile(self, _):
         self.region.profile_version += 1
-        self.region.profile_failures.clear()
+        self._reset_failures()
 
     def spoil_host(self, _):
         self.faulty ^= {self.region.random.choice(sorted(self.region.hosts))}
@@ -31,101 +29,101 @@ class Switches:
 
     def heal(self):
         self.faulty.clear()
-        self.region.profile_failures.clear()
+        self._reset_failures()
+
+    def _reset_failures(self):
+        self.region.profile_failures, self.region.halted = {}, False
+
+    def _candidate(self, name):
+        region = self.region
+        target = region.profile_of(region.ownership[name].profile_pool)
+        host = (region.hosts[name], region.ownership[name], self._setups[name])
+        return profiles.Candidate(*host, target, region.failures_of(target.profile))
 
     def step(self):
         for name in [name for name in self._asked if self.region.machines[name].reachable]:
-            self._apply(name, *self._asked.pop(name))
+            self._apply(name, self._asked.pop(name))
         for pool in ("default", "small", "spot", FREE_POOL):
-            self._review(pool)
+            self._choose(pool)
+        for name in list(self._chosen_by):
+            if name not in self._asked:
+                self._switch(name)
 
-    def _apply(self, name, profile, version, clear, left):
-        region, host = self.region, self.region.ownership[name]
+    def _is_behind(self, name):
+        each = self._candidate(name)
+        return not (each.ownership.ready and each.ownership.has(each.target))
+
+    def _choose(self, pool):
+        region, owner = self.region, profiles.owner_of(pool)
+        free = [name for name in region.hosts if name not in self._chosen_by]
+        own = [n for n in free if region.ownership[n].profile_pool == pool and self._is_behind(n)]
+        names = [name for name in free if name in own or region.hosts[name].drain_of(owner)]
+        switching = [self._candidate(n) for n, by in self._chosen_by.items() if by == pool]
+        choice = profiles.choose(
+            pool,
+            map(self._candidate, names),
+            {name: region.states_on(name) for name in names},
+            room=1 - sum(map(profiles.takes_room, switching)),
+            keep=_KEEP_PROFILE_FOR,
+            now=region.now,
+        )
+        for name in choice.make_ready:
+            region.ownership[name] = profiles.made_ready(
+                region.profile_of(pool), region.ownership[name]
+            )
+        for name, request in choice.requests.items():
+            region.put_drain(name, owner, request)
+        self._chosen_by |= {name: pool for batch in choice.batches for name in batch}
+
+    def _switch(self, name):
+        region, each, jobs = self.region, self._candidate(name), self.region.states_on(name)
+        if not profiles.stays_in_switch(each, self._chosen_by[name]):
+            self._leave(name)
+        elif not profiles.is_empty(each, jobs):
+            request = profiles.drain(each, "switch", jobs, region.now, others_wait=True)
+            region.seen["host drained for a profile"] += request.began_at == region.now
+            if not region.put_drain(name, request.owner, request).is_active:
+                region.seen["drain given up"] += 1
+                self._leave(name)
+        elif not profiles.why_not_yet(each, jobs):
+            self._setups[name], region.ownership[name] = profiles.request(
+                each, region.now, kernel_args=False
+            )
+            # A request may arrive late. What was agreed when it was sent holds for it.
+            self._asked[name] = dict(region.machines[name].running()).keys() - region.unexcused_on(
+                name
+            )
+
+    def _leave(self, name):
+        owner = profiles.owner_of(self._chosen_by.pop(name))
+        if (request := self.region.hosts[name].drain_of(owner)) and request.is_active:
+            self.region.put_drain(name, owner, None)
+
+    def _apply(self, name, left):
+        region, setup = self.region, self._setups[name]
         disturbed = [slot for slot in region.unexcused_on(name) if slot not in left]
         disturbed = [slot for slot in disturbed if slot[0] != "monitor"]
         assert not disturbed, f"{name} was switched under {disturbed}"
-        if profile and name in self.faulty:
-            region.profile_failures.add(name)
+        fails = setup.profile and name in self.faulty
+        self._setups[name] = profiles.after_reply(
+            setup, ProfileOutcome(state="failed" if fails else "verified")
+        )
+        if fails:
+            region.ownership[name] = profiles.after_failure(self._candidate(name))
+            region.profile_failures[name] = "it is faulty"
+            region.halted |= profiles.halts(len(region.profile_failures), 0)
             region.seen["switch failed"] += 1
-            # It has gone back to what it had, on which the tasks that were stopped start again.
-            host.ready |= host.last_user == host.user and self.applied[name] == profile
             return
-        self.applied[name] = host.profile = profile
-        host.profile_version = version
-        if clear:
-            self.used_by[name] = host.last_user = None
-        region.seen["host cleared" if clear else "host switched"] += 1
-
-    def _review(self, pool):
-        region, owner = self.region, f"profile/{pool}"
-        target = region.profile_of(pool)
-        candidates = [
-            self._candidate(name, pool)
-            for name, host in region.ownership.items()
-            if region.hold_of(name, owner) or (host.keeper == pool and self._is_unsettled(host))
-        ]
-        halted = bool(target[0]) and profiles.halts(len(region.profile_failures), 0)
-        steps = profiles.next_steps(
-            candidates, batch=1, halted=halted, keep=_KEEP_PROFILE_FOR, now=region.now
-        )
-        for name in steps.make_ready:
-            host = region.ownership[name]
-            host.ready, host.last_user = True, host.user
-        for name in steps.pass_over:
-            self._passed_over[name].append(region.now)
-            region.seen["drain given up"] += 1
-        for name in (*steps.end_hold, *steps.pass_over):
-            region.end_hold(name, region.hold_of(name, owner))
-        for names, phase in ((steps.turn_away, "closed"), (steps.drain, "draining")):
-            for name in names:
-                hold = region.hold(name, "profile", phase=phase)
-                region.hosts[name].holds[-1] = replace(hold, owner=owner, starts_at=region.now)
-        for name in steps.switch:
-            host = region.ownership[name]
-            # A request may arrive late. What was agreed when it was sent holds for it.
-            left = dict(region.machines[name].running()).keys() - region.unexcused_on(name)
-            self._asked[name] = (*target, _needs_clearing(host), left)
-            host.profile_version, host.ready = UNVERIFIED, host.user is None
-        region.seen["host drained for a profile"] += len(steps.drain)
-
-    def _is_unsettled(self, host):
-        wanted = self.region.profile_of(host.keeper)
-        return not host.ready or (host.profile, host.profile_version) != wanted
-
-    def _candidate(self, name, pool):
-        region = self.region
-        host, view = region.ownership[name], region.hosts[name]
-        own = region.hold_of(name, f"profile/{pool}")
-        others = [hold.phase for hold in view.holds if hold is not own and hold.phase != "notice"]
-        tenants = [p for _, p in region.placements_on(name) if p.tenant and p.shape]
-        return profiles.Candidate(
-            name,
-            matches=(host.profile, host.profile_version) == region.profile_of(pool),
-            needs_clearing=_needs_clearing(host),
-            ready=host.ready,
-            tenants=view.tenants,
-            unused_since=None if host.user else host.idle_since,
-            healthy=not view.silent,
-            lost=view.lost,
-            held_by_others=bool(others),
-            handed_over="handed_over" in others,
-            tearing_down=bool(region.leftovers_on(name)),
-            failed=region.profile_of(pool)[0] == PROFILE and name in region.profile_failures,
-            asked=name in self._asked,
-            hold=own.phase if own else "",
-            emptied=bool(own and own.drains) and all(own.id in p.cleared_for for p in tenants),
-            held_since=own.starts_at if own else 0,
-            keeps_down=bool(own) and any(own.id in p.cleared_for for p in tenants),
-            passed_over=len(self._passed_over[name]),
-            passed_over_at=max(self._passed_over[name], default=0),
-            gone=host.keeper != pool,
-        )
+        self.applied[name] = setup.profile
+        self.used_by[name] = None if setup.clear else self.used_by[name]
+        region.ownership[name] = profiles.after_success(self._candidate(name))
+        region.seen["host cleared" if setup.clear else "host switched"] += 1
 
     def check_launch(self, machine, process):
         if process.spec.type == "system":
             return
         name, pool = machine.view.name, self.region.pool_of(process.spec)
-        wanted = self.region.profile_of(pool)[0]
+        wanted = self.region.profile_of(pool).profile
         assert self.applied[name] == wanted, (
             f"a task of {pool} started on {name} without its profile"
         )
@@ -135,16 +133,15 @@ class Switches:
 
     def check(self):
         for name, host in self.region.ownership.items():
-            if host.ready and host.user:
+            if host.ready and host.pool:
                 assert name not in self._asked, f"{name} takes tasks while it is being switched"
 
     def unfinished(self):
-        return [
-            f"{name} never gets the profile of {host.keeper}"
-            for name, host in self.region.ownership.items()
-            if self._is_unsettled(host) and not self.region.crowded(name)
-        ]
-
-
-def _needs_clearing(host):
-    return host.user is not None and host.last_user not in (None, host.user)
+        """A host is excused only if the rule for drains refuses it, and says so."""
+        found = []
+        for name in filter(self._is_behind, self.region.hosts):
+            pool = self.region.ownership[name].profile_pool
+            request = self.region.hosts[name].drain_of(profiles.owner_of(pool))
+            if not (request and request.note and self.region.cannot_be_emptied(name, request)):
+                found.append(f"{name} never gets the profile of {pool}")
+        return found

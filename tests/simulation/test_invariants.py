@@ -1,13 +1,13 @@
 """The invariants under random changes and faults, and proof that their checks can fail."""
 
 from collections import Counter
-from dataclasses import replace
 from typing import get_args
 
 import pytest
 
-from opentwine.planning import failover, maintenance, profiles
+from opentwine.planning import drains, failover, profiles
 from opentwine.planning.gate import approval, negotiation
+from opentwine.planning.maintenance import wave
 from opentwine.schemas.taskcontrol import Cause
 from simulation.run import run_seed
 
@@ -18,7 +18,7 @@ MUST_HAPPEN = {
     *("healthy task stopped", "stop forced for maintenance", "stop forced for recall"),
     *("host lost", "step under the brake", "host maintained"),
     *("host switched", "host cleared", "host drained for a profile", "switch failed"),
-    *("host offered", "loan.began", "recall completed", "recall for a waiting task"),
+    *("host offered", "host lent", "recall completed", "recall for a waiting task"),
 }
 
 
@@ -33,16 +33,8 @@ def test_a_seed_gives_the_same_run_each_time():
     assert (first.starts, first.now, first.seen) == (second.starts, second.now, second.seen)
 
 
-def switching_at_once(steps, host, carry_on=profiles._carry_on):
-    carry_on(steps, replace(host, emptied=True))
-
-
 def without_a_brake(silent, judge=failover.judge, **limits):
     return judge(silent, **limits | {"brake_share": 1})
-
-
-def handing_over_at_once(turn, host, rules):
-    turn.become("away", rules.now)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +42,8 @@ def handing_over_at_once(turn, host, rules):
     [
         (
             approval,
-            "limit_for",
-            lambda state, _: state.max_unavailable + 1,
+            "costs_budget",
+            lambda state, op: False,
             "budget of . is broken",
         ),
         (
@@ -61,9 +53,14 @@ def handing_over_at_once(turn, host, rules):
             "without its controller",
         ),
         (approval, "enforce_deadlines", lambda state: None, "outstayed the recall"),
-        (maintenance, "_draining", handing_over_at_once, "was handed over with|was wiped with"),
-        (maintenance, "pinned_domain", lambda turns, hosts: None, "two fault domains"),
-        (profiles, "_carry_on", switching_at_once, "was switched under"),
+        (
+            drains,
+            "obstacles",
+            lambda *_, **__: [],
+            "was handed over with|was wiped with|was switched under",
+        ),
+        (wave, "pinned_domain", lambda turns, hosts: None, "two fault domains"),
+        (profiles, "is_empty", lambda each, jobs: True, "was switched under"),
         (failover, "judge", without_a_brake, "through the brake"),
     ],
 )

@@ -1,8 +1,14 @@
 """What service teams, their controllers and plain bad luck do to three jobs."""
 
+from contextlib import suppress
 from dataclasses import replace
 
+from opentwine.formats.documents import parse_job
+from opentwine.planning import jobs
+from opentwine.planning.rebalance import Move
+from opentwine.schemas.errors import Refusal
 from opentwine.schemas.taskcontrol import Response
+from simulation.command_rules import CommandRules
 from support.world import approve_all
 
 PEERS = {"peers": {"text": "{{ tasks }}", "template": True}}
@@ -22,6 +28,7 @@ KINDS = {
     "crunch": {"type": "batch", "retries": 2},
     "monitor": {"type": "system", "placement": {"whole_fleet": True}},
 }
+SECRET = {"secrets": {"key": {"env": "KEY"}}}
 SURGING = ("web", "edge", "cache")
 IMPACTS = ("network", "runtime_state", "runtime_state", "full_state", "host_loss")
 ENTITLEMENTS = ("default", "small", "small", "guest", "spot", "spot")
@@ -35,7 +42,9 @@ class Users:
         self.names = self.random.sample(sorted(KINDS), 3)
         self.fields = {name: {} for name in self.names}
         self.may_lose_data = {"quorum"}
-        self.holds = []
+        self.drains = []
+        self.rules = CommandRules(region)
+        region.secrets["key"] = [1]
 
     def some_host(self):
         return self.random.choice(sorted(self.region.hosts))
@@ -64,71 +73,80 @@ class Users:
             earlier = [fields["entitlement"]] * 4 if "entitlement" in fields else []
             fields["entitlement"] = "default" if last else pick([*earlier, *ENTITLEMENTS])
         self.fields[name] = fields
-        self.region.apply(name, **KINDS[name], **fields)
+        if name not in self.region.jobs:
+            self.region.apply(name, **KINDS[name], **fields, **SECRET)
+        else:
+            self.command(
+                name,
+                jobs.apply,
+                parse_job({"name": name, "command": ["run"]} | KINDS[name] | fields | SECRET),
+            )
         return fields
 
+    def command(self, name, command, *arguments):
+        """Every command goes through here, so that the rules on commands are checked."""
+        with suppress(Refusal), self.rules.watch(name, command):
+            self.region.command(name, command, *arguments)
+            self.region.seen[f"command {command.__name__}"] += 1
+        return command.__name__, *arguments
+
     def scale(self, name):
-        job = self.region.jobs[name].state.job
-        job.count = self.random.randint(0, 5)
-        return job.count
+        return self.command(name, jobs.scale, self.random.randint(0, 5))
 
     def stop_or_start(self, name):
-        state = self.region.jobs[name].state
-        state.job.goal = "stop" if state.job.goal == "run" else "run"
-        if state.rolling_out:
-            state.rollout.state = "superseded"
-        return state.job.goal
+        is_running = self.region.jobs[name].state.job.goal == "run"
+        return self.command(name, jobs.stop if is_running else jobs.start)
 
     def steer(self, name):
-        state, how = (
-            self.region.jobs[name].state,
-            self.random.choice(["pause", "promote", "restart"]),
+        pause = jobs.resume if self.region.jobs[name].state.job.paused else jobs.pause
+        return self.command(
+            name, self.random.choice([pause, jobs.promote, jobs.restart, jobs.abort])
         )
-        if how == "pause":
-            state.job.paused = not state.job.paused
-        elif how == "promote":
-            state.rollout.promoted = True
-        else:
-            state.job.restart_before = state.next_generation()
-        return how
+
+    def revert(self, name):
+        state = self.region.jobs[name].state
+        return self.command(name, jobs.revert, self.random.choice(sorted(state.revisions)))
+
+    def set_secret(self, _):
+        versions = self.region.secrets["key"]
+        versions.append(len(versions) + 1)
+        return [self.command(name, jobs.renew_secrets, ["key"]) for name in self.names]
 
     def request(self, name):
         state = self.region.jobs[name].state
-        tasks = [task for task in state.regular() if task.host and not task.outcome]
+        tasks = [task for task in state.regular() if task.host]
         if not tasks:
             return None
-        wishes = [{"cause": "restart", "kind": "restart"}]
-        wishes.append({"cause": "restart", "kind": "move", "discard": True})
-        if state.spec.type == "service" and not state.spec.volumes:
-            expires = self.region.now + 20
-            wishes.append({"cause": "rebalance", "to": self.some_host(), "expires": expires})
-        task = self.random.choice(tasks)
-        task.request = self.random.choice(wishes)
-        if task.request.get("discard"):
-            self.may_lose_data.add((name, task.index))
-        return task.index, task.request
+        task, how = self.random.choice(tasks), self.random.choice(["restart", "replace", "move"])
+        if how == "restart":
+            return self.command(name, jobs.restart, task.index)
+        if how == "move" and not state.spec.volumes:
+            move = Move(name, task.index, task.host, self.some_host(), "cpu", "a test asks for it")
+            return self.command(name, jobs.rebalance, [move], 1)
+        self.may_lose_data.add((name, task.index))
+        return self.command(name, jobs.replace, task.index, True)
 
-    def hold(self, _):
+    def drain(self, _):
         """One that no planner leads, so that holds meet in any order and any phase."""
         host, pick = self.some_host(), self.random.choice
         cause = pick(["maintenance", "maintenance", "profile", "recall"])
         impact = pick(IMPACTS) if cause == "maintenance" else "runtime_state"
         deadline = self.region.now + 8 if cause == "recall" or pick([0, 0, 1]) else None
         phase = pick(["draining"] * 3 + ["notice"])
-        hold = self.region.hold(host, cause, impact=impact, deadline=deadline, phase=phase)
-        self.holds.append((host, hold))
-        return host, hold
+        drain = self.region.drain(host, cause, impact=impact, deadline=deadline, phase=phase)
+        self.drains.append((host, drain))
+        return host, drain
 
-    def end_hold(self, _):
-        if not self.holds:
+    def end_drain(self, _):
+        if not self.drains:
             return None
-        host, hold = self.holds.pop(self.random.randrange(len(self.holds)))
-        self.region.end_hold(host, hold)
-        if hold.phase == "notice":
-            hold = replace(hold, phase="draining")
-            self.region.hosts[host].holds.append(hold)
-            self.holds.append((host, hold))
-        return host, hold.id
+        host, drain = self.drains.pop(self.random.randrange(len(self.drains)))
+        self.region.end_drain(host, drain)
+        if drain.phase == "notice":
+            drain = replace(drain, phase="draining")
+            self.region.hosts[host].drains.append(drain)
+            self.drains.append((host, drain))
+        return host, drain.id
 
     def take_port(self, _):
         machine = self.region.machines[self.some_host()]
@@ -168,12 +186,13 @@ class Users:
         self.region.now += 21 * 86_400
 
     def heal(self):
-        for host, hold in self.holds:
-            self.region.end_hold(host, hold)
+        for host, drain in self.drains:
+            self.region.end_drain(host, drain)
         for machine in self.region.machines.values():
             machine.busy_ports = set()
-        for job in self.region.jobs.values():
-            job.controller, job.state.job.paused = approve_all, False
-            job.state.rollout.promoted = True
+        for name, job in self.region.jobs.items():
+            job.controller = approve_all
+            self.command(name, jobs.resume)
+            self.command(name, jobs.promote)
             for task in job.state.tasks.values():
                 task.choices = {}

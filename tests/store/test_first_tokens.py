@@ -6,7 +6,9 @@ import pytest
 
 from opentwine.schemas.errors import BadInput, Conflict, Unauthenticated
 from opentwine.schemas.messages.agent_api import Join
-from opentwine.store.directory import first_tokens, tokens
+from opentwine.store.broker import first_tokens
+from opentwine.store.directory import tokens
+from support.tables import table_named
 
 
 def wish(host):
@@ -47,7 +49,7 @@ def test_only_a_name_that_no_agent_uses_can_be_joined(tx):
         {"name": "enrolled", "agent_id": "2"},
         {"name": "paper", "kind": "inventory"},
     ):
-        tx.insert("hosts", [host])
+        tx.insert(table_named("hosts"), [host])
     for free in ("imported", "fenced"):
         first_tokens.join(tx, invitation, wish(free))
     for taken in ("enrolled", "paper"):

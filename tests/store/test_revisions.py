@@ -2,14 +2,15 @@
 
 import pytest
 
+from opentwine.activities import job_commands, job_control
+from opentwine.activities.job_plan import plan_job
 from opentwine.formats.documents import parse_job
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.messages.rollout import Revert, RolloutInput
-from opentwine.store import job_commands, rollouts, submissions
-from opentwine.store.gate import rounds
-from opentwine.store.plan import plan_job
+from opentwine.store.shard import jobs
 from support.bare_region import BareRegion
 
 VOLUME = {"volumes": {"data": {"path": "/data"}}}
@@ -29,7 +30,9 @@ def document(**fields):
 
 
 def submit(region, **fields):
-    return region.run(rollouts.submit, rollouts.Origin(SYSTEM), parse_job(document(**fields)))
+    return region.run(
+        job_commands.apply, job_commands.Origin(SYSTEM), parse_job(document(**fields))
+    )
 
 
 def attempts(region):
@@ -50,7 +53,7 @@ def test_a_plan_says_that_a_full_quota_means_an_update_in_place_and_changes_noth
     region.apply("job", count=2)
     tables = ("jobs", "revisions", "tasks", "operations", "placements", "hosts", "events")
     before = [region.sql(f"SELECT * FROM {table}") for table in tables]
-    spec = parse_job(document(env={"V": "2"}, update={"max_surge": 1, "max_unavailable": 0}))
+    spec = parse_job(document(env={"V": "2"}, update={"max_surge": 1, "max_unavailable": 1}))
     plan = region.run(plan_job, SYSTEM, spec)
     assert (plan.restart, plan.start, plan.fits) == ([0, 1], [], True)
     assert "updated in place" in plan.notes[0]
@@ -59,19 +62,21 @@ def test_a_plan_says_that_a_full_quota_means_an_update_in_place_and_changes_noth
 
 
 def test_a_repeated_submission_does_not_undo_a_later_one(region):
-    first = rollouts.Origin(SYSTEM, "rollout/default/first")
+    first = job_commands.Origin(SYSTEM, "rollout/default/first")
     wish = RolloutInput(spec=document(env={"V": "1"}))
-    answer = region.run(submissions.carry_out, first, wish)
+    answer = region.run(job_commands.submit, first, wish)
     submit(region, env={"V": "2"})
-    assert region.run(submissions.carry_out, first, wish) == answer
+    assert region.run(job_commands.submit, first, wish) == answer
     assert region.status("job").revision == 2
 
 
 def test_a_revert_keeps_a_count_that_was_set_by_hand(region):
     region.apply("job", count=2, env={"V": "1"})
     region.apply("job", count=2, env={"V": "2"})
-    region.run(job_commands.scale, SYSTEM, "job", 4)
-    region.run(rollouts.revert, rollouts.Origin(SYSTEM), Revert(job="job"))
+    region.run(job_commands.run, SYSTEM, "job", job_rules.scale, 4)
+    region.run(
+        job_commands.submit, job_commands.Origin(SYSTEM), RolloutInput(revert=Revert(job="job"))
+    )
     region.settle()
     status = region.status("job")
     assert (status.revision, status.count, status.healthy) == (3, 4, 4)
@@ -96,10 +101,10 @@ def test_a_deleted_jobs_volumes_wait_for_a_job_of_its_name(region):
     region.apply("job", count=2, **VOLUME)
     volumes = "SELECT index, host, volume_id FROM placements ORDER BY index"
     before = region.sql(volumes)
-    region.run(job_commands.delete, SYSTEM, "job")
+    region.run(job_commands.run, SYSTEM, "job", job_rules.delete)
     region.settle()
     # As the hosts would, once they have cleared the attempts away.
-    assert region.sql("DELETE FROM leftovers RETURNING delete_volume") == [(None,), (None,)]
+    assert region.sql("DELETE FROM cleanups RETURNING delete_volume") == [(None,), (None,)]
     region.settle()
     assert region.sql("SELECT gone FROM jobs") == [(True,)]
     region.apply("job", count=2, **VOLUME)
@@ -111,24 +116,36 @@ def test_a_long_request_is_cut_and_can_be_had_whole(region):
     fields = {"count": 2100, "controller": {"name": "c"}}
     submit(region, **fields)
     given = RoundInput(job="job")
-    rounds.round_for(region.database, region.settings, given)
-    rounds.allocate_for(region.database, region.settings, rounds.FleetCache(), given)
-    rounds.round_for(region.database, region.settings, given)
+    job_control.round_for(region.database, region.settings, given)
+    job_control.allocate_for(region.database, region.settings, job_control.FleetCache(), given)
+    job_control.round_for(region.database, region.settings, given)
     submit(region, env={"V": "2"}, **fields)
-    request = rounds.round_for(region.database, region.settings, given).offer.request
+    request = job_control.round_for(region.database, region.settings, given).offer.request
     assert (len(request.pending), len(request.tasks)) == (2000, 2000)
     assert request.more == f"/api/v1/jobs/job/task-control?sequence={request.sequence}"
-    whole = region.run(rounds.whole_request, request)
+    whole = region.run(jobs.whole_request, request)
     assert (len(whole.pending), len(whole.tasks), whole.more) == (2100, 2100, None)
 
 
 def test_a_job_that_is_stopped_in_mid_rollout_takes_it_up_when_it_starts(region):
     region.apply("job", count=2, env={"V": "1"})
     region.apply("job", count=2, env={"V": "2"}, update={"canary": 1, "min_healthy": 0})
-    region.run(job_commands.stop, SYSTEM, "job")
-    region.run(job_commands.start, SYSTEM, "job")
+    region.run(job_commands.run, SYSTEM, "job", job_rules.stop)
+    region.run(job_commands.run, SYSTEM, "job", job_rules.start)
     region.settle()
     assert region.status("job").state == "canary"
-    region.run(job_commands.promote, SYSTEM, "job")
+    region.run(job_commands.run, SYSTEM, "job", job_rules.promote)
     region.settle()
     assert [task.revision for task in region.status("job").tasks] == [2, 2]
+
+
+def test_with_no_budget_and_no_room_to_surge_a_rollout_waits_and_says_why(region):
+    region.entitle("default", quota={"cpu": 1})
+    region.apply("job", count=1)
+    change = {"count": 1, "env": {"V": "2"}, "update": {"max_surge": 1, "max_unavailable": 0}}
+    plan = region.run(plan_job, SYSTEM, parse_job(document(**change)))
+    assert not plan.fits and "short by 1 core" in plan.reason
+    region.apply("job", **change)
+    status = region.status("job")
+    assert (status.healthy, status.rollout.state) == (1, "running")
+    assert "short by 1 core" in status.waiting

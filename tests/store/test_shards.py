@@ -4,16 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from opentwine.activities import entitlements, job_commands, job_control
 from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict, NotFound
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
-from opentwine.store import rollouts
 from opentwine.store.directory import shards
-from opentwine.store.gate import rounds
-from opentwine.store.pooling import pools
 from opentwine.store.views.shards import latest_move, list_shards
 from support.waiting import wait_until
 
@@ -30,7 +28,7 @@ def run(database):
 
 
 def entitle(run, name, **fields):
-    run(pools.apply_entitlement, SYSTEM, EntitlementSpec(name=name, **fields))
+    run(entitlements.apply_entitlement, SYSTEM, EntitlementSpec(name=name, **fields))
 
 
 def homes(run):
@@ -79,17 +77,17 @@ def test_a_move_needs_an_entitlement_and_a_live_shard(run):
 
 def test_a_move_waits_for_open_rounds_and_later_ones_on_the_old_shard_commit_nothing(database, run):
     spec = parse_job({"kind": "job", "name": "web", "command": ["true"]})
-    run(rollouts.submit, rollouts.Origin(SYSTEM), spec)
+    run(job_commands.apply, job_commands.Origin(SYSTEM), spec)
     on_old_shard = RoundInput(job="web", shard="a", shard_epoch=0)
     waiting = "SELECT true FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
     with ThreadPoolExecutor(1) as pool:
         with database.transaction() as tx:
-            assert rounds._moved_to(tx, on_old_shard) is None
+            assert shards.lease(tx, "default") == ("a", 0)
             moving = pool.submit(run, shards.move, SYSTEM, "default", "b")
             wait_until(lambda: tx.value(waiting), timeout=20)
             assert homes(run)["default"] == "a"
         moving.result()
     run(shards.move, SYSTEM, "default", "a")
-    result = rounds.round_for(database, Settings(database_url=""), on_old_shard)
+    result = job_control.round_for(database, Settings(database_url=""), on_old_shard)
     assert (result.moved_to.name, result.moved_to.epoch) == ("a", 2)
     assert run(lambda tx: tx.value("SELECT count(*) FROM tasks")) == 0

@@ -2,20 +2,19 @@
 
 import pytest
 
+from opentwine.activities import adoption, heartbeats, job_commands, job_control, retirement
+from opentwine.activities import maintenance_commands as commands
+from opentwine.activities.maintenance import give_notice
+from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import BadInput, Conflict, Unavailable
 from opentwine.schemas.messages.agent_api import Heartbeat
 from opentwine.schemas.messages.job_control import RoundInput
+from opentwine.schemas.messages.steps import StepCall
 from opentwine.schemas.views.maintenance import DrainHosts
 from opentwine.schemas.views.recovery import StrayChoice
-from opentwine.store import job_commands
 from opentwine.store.broker import health
-from opentwine.store.db import outbox
-from opentwine.store.fleet import heartbeats
-from opentwine.store.gate import rounds
-from opentwine.store.maintenance import drains, retirement
-from opentwine.store.recovery import adoption, pause, strays
-from opentwine.store.shard import discovery
+from opentwine.store.shard import discovery, restore, strays
 from opentwine.store.views.maintenance import maintenance_status
 from support.bare_region import BareRegion
 
@@ -52,7 +51,7 @@ def adopt(region, **choice):
 
 
 def one_round(region, job="job"):
-    return rounds.round_for(region.database, region.settings, RoundInput(job=job))
+    return job_control.round_for(region.database, region.settings, RoundInput(job=job))
 
 
 def slots(region):
@@ -79,7 +78,7 @@ def test_a_stray_holds_its_job_its_host_and_the_fleets_work_until_it_is_gone(reg
     assert "tw stray adopt job" in region.status("job").waiting
     assert region.sql("SELECT name FROM hosts WHERE closed != ''") == [("a",)]
     with pytest.raises(Unavailable, match="tw recovery status"):
-        region.run(outbox.begin_look, "maintenance", "patch")
+        region.run_step(give_notice, StepCall(kind="maintenance", key="patch"))
     report(region, "a")
     assert one_round(region).allocate
     assert not region.sql("SELECT name FROM hosts WHERE closed != ''")
@@ -106,13 +105,13 @@ def test_an_adoption_that_cannot_be_whole_changes_nothing(region):
     with pytest.raises(BadInput, match="no entitlement unknown"):
         adopt(region, job="other")
     assert not region.sql("SELECT name FROM jobs")
-    assert region.run(pause.status, SYSTEM).strays == 3
+    assert region.run(restore.status, SYSTEM).strays == 3
 
 
 @pytest.mark.parametrize("restored", [False, True])
 def test_a_hosts_word_alone_puts_no_stray_into_discovery(region, restored):
     if restored:
-        region.run(pause.begin, "restored", certain=True)
+        region.run(restore.begin, "restored", certain=True)
     report(region, "a", 0)
     assert len(region.run(discovery.endpoints_of, ["job"])[0].endpoints) == restored
 
@@ -122,36 +121,36 @@ def test_a_fence_clears_a_silent_hosts_strays(region):
     region.run(health.set_state, ["a"], "suspect", "silent")
     region.run(health.fence, SYSTEM, "a")
     region.run(strays.forget_fenced)
-    assert region.run(pause.status, SYSTEM).strays == 0
+    assert region.run(restore.status, SYSTEM).strays == 0
 
 
 def test_the_pause_waits_for_every_host_and_for_a_word_on_old_work(region):
     region.apply("job", count=2)
-    region.run(job_commands.stop, SYSTEM, "job")
-    region.run(pause.begin, "restored", certain=True)
+    region.run(job_commands.run, SYSTEM, "job", job_rules.stop)
+    region.run(restore.begin, "restored", certain=True)
 
     def concerns():
-        region.run(pause.review)
-        return region.run(pause.status, SYSTEM).concerns
+        region.run(restore.review)
+        return region.run(restore.status, SYSTEM).concerns
 
     assert concerns() == ["not heard from yet: a, b", "job job: its stop would go on"]
     region.beat()
     assert not one_round(region).stops
     assert concerns() == ["job job: its stop would go on"]
-    region.run(job_commands.start, SYSTEM, "job")
-    assert concerns() == [] and not region.run(pause.status, SYSTEM).paused
+    region.run(job_commands.run, SYSTEM, "job", job_rules.start)
+    assert concerns() == [] and not region.run(restore.status, SYSTEM).paused
 
 
 def test_a_workflow_of_a_job_that_the_database_lacks_ends(region):
     assert one_round(region, "forgotten").again is None
-    assert not region.sql("SELECT key FROM wakes WHERE key = 'forgotten'")
+    assert not region.sql("SELECT key FROM outbox WHERE key = 'forgotten'")
 
 
 def test_a_host_with_a_stray_is_neither_called_drained_nor_retired(region):
     report(region, "a", 0)
-    name = region.run(drains.drain, SYSTEM, DrainHosts(hosts=["a"]), region.settings)
+    name = region.run(commands.drain, SYSTEM, DrainHosts(hosts=["a"]), region.settings)
     status = region.run(maintenance_status, SYSTEM, name, region.settings)
-    assert [turn.state for turn in status.hosts] == ["draining"]
+    assert [turn.state for turn in status.hosts] == ["waiting"]
     assert "tw recovery status" in status.reason
     with pytest.raises(Conflict, match="tw recovery status"):
         region.run(retirement.retire_host, SYSTEM, "a")

@@ -5,6 +5,7 @@ It needs no Temporal and no processes, and its clock can be put forward.
 
 from functools import cached_property
 
+from opentwine.activities import entitlements, heartbeats, job_commands, job_control
 from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.inventory import HostFacts
@@ -12,14 +13,11 @@ from opentwine.schemas.messages.agent_api import PROTOCOL, Enrolment, Heartbeat
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
-from opentwine.store import rollouts
-from opentwine.store.broker import hosts
+from opentwine.store.broker import health, hosts
 from opentwine.store.broker.fleet_cache import FleetCache
-from opentwine.store.db.database import Transaction
-from opentwine.store.fleet import heartbeats
-from opentwine.store.gate import rounds
-from opentwine.store.pooling import pools
+from opentwine.store.db import Transaction
 from opentwine.store.views.jobs import job_status
+from support.procedures import Procedures
 
 GIB = 2**30
 
@@ -33,6 +31,7 @@ class BareRegion:
         self.cpu = {}
         self.sick = set()
         self._ahead, self._serial, self._fleet = 0.0, 0, FleetCache()
+        self.procedures = Procedures(lambda: self.now, self.run_step, self.on_host)
         real = Transaction.now.func
         now = cached_property(lambda tx: real(tx) + self._ahead)
         now.__set_name__(Transaction, "now")
@@ -41,6 +40,12 @@ class BareRegion:
     @property
     def now(self):
         return self.run(lambda tx: tx.now)
+
+    def run_step(self, step, call):
+        return step.run(self.database, self.settings, call)
+
+    async def on_host(self, host, request):
+        raise AssertionError(f"{host} is asked for {request}")
 
     def wait(self, seconds):
         self._ahead += seconds
@@ -65,12 +70,12 @@ class BareRegion:
         self.beat()
 
     def entitle(self, name, **fields):
-        self.run(pools.apply_entitlement, SYSTEM, EntitlementSpec(name=name, **fields))
+        self.run(entitlements.apply_entitlement, SYSTEM, EntitlementSpec(name=name, **fields))
 
     def submit(self, name, **fields):
         usual = {"command": ["run"], "resources": {"cpu": 1}, "update": {"min_healthy": 0}}
         spec = parse_job({"kind": "job", "name": name, **usual, **fields})
-        self.run(rollouts.submit, rollouts.Origin(SYSTEM), spec)
+        self.run(job_commands.apply, job_commands.Origin(SYSTEM), spec)
 
     def apply(self, name, **fields):
         self.submit(name, **fields)
@@ -96,9 +101,9 @@ class BareRegion:
             ):
                 given = RoundInput(job=job, shard=shard or "", shard_epoch=epoch)
                 for _ in range(3):
-                    if not rounds.round_for(self.database, self.settings, given).allocate:
+                    if not job_control.round_for(self.database, self.settings, given).allocate:
                         break
-                    rounds.allocate_for(self.database, self.settings, self._fleet, given)
+                    job_control.allocate_for(self.database, self.settings, self._fleet, given)
             self.beat()
             before, seen = (
                 seen,
@@ -147,4 +152,4 @@ class BareRegion:
             for host in self.hosts
         ]
         self.run(heartbeats.record_reports, beats)
-        self.run(heartbeats.record_beats, beats)
+        self.run(health.record_beats, beats)

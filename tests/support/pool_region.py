@@ -8,22 +8,21 @@ import itertools
 from collections import defaultdict
 from functools import cached_property
 
+from opentwine.activities import entitlements, job_control
 from opentwine.host.profiles.manager import ProfileManager
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.messages.host_steps import ProfileOutcome
-from opentwine.schemas.messages.job_control import Answer, News, RoundInput
-from opentwine.schemas.messages.pool_steps import SwitchInput, SwitchReport
+from opentwine.schemas.messages.job_control import Answer, Results, RoundInput
 from opentwine.schemas.pool import ProfileSpec
 from opentwine.schemas.taskcontrol import Response
 from opentwine.store.broker import health
-from opentwine.store.db import outbox
-from opentwine.store.db.database import Transaction
+from opentwine.store.db import Transaction, outbox
 from opentwine.store.directory import shards
-from opentwine.store.gate import rounds
-from opentwine.store.pooling import handoffs, pools, switches
 from opentwine.store.views import hosts as host_views
 from opentwine.store.views import pools as pool_views
+from opentwine.workflows.calls import NoReply
 from support.bare_region import BareRegion
+from support.procedures import Suspend
 
 KNOB = "net.core.somaxconn"
 
@@ -110,8 +109,8 @@ class PoolRegion(BareRegion):
         self.lose_workflows()
 
     def lose_workflows(self):
-        self._timers, self._news, self._calls = {}, defaultdict(News), defaultdict(list)
-        self._reports = defaultdict(list)
+        self._timers, self._results = {}, defaultdict(Results)
+        self.procedures.terminate_all()
 
     def add_hosts(self, count, **facts):
         for _ in range(count):
@@ -133,7 +132,7 @@ class PoolRegion(BareRegion):
 
     def define(self, name, value=None, **fields):
         spec = ProfileSpec(name=name, **{"sysctls": {KNOB: str(value)}} | fields)
-        return self.run(pools.apply_profile, SYSTEM, spec)
+        return self.run(entitlements.apply_profile, SYSTEM, spec)
 
     def knob(self, host):
         """None while it has the machine's own value."""
@@ -173,7 +172,11 @@ class PoolRegion(BareRegion):
                 assert not required, f"not within {seconds}s: {waits}"
                 return seconds
             if not busy:
-                due = [*self._timers.values(), *(at for (at,) in self.sql("SELECT due FROM wakes"))]
+                due = [
+                    *self._timers.values(),
+                    *self.procedures.timers,
+                    *(at for (at,) in self.sql("SELECT due FROM outbox")),
+                ]
                 self._ahead += min(max(min(due, default=1e18) - self.now, 0.5), left + 0.001)
         raise AssertionError("the region does not come to rest")
 
@@ -193,21 +196,25 @@ class PoolRegion(BareRegion):
         changed_at = self.run(shards.fleet_changed_at)
         if changed_at != self._fleet_seen:
             self._fleet_seen = changed_at
-            self.run(outbox.wake_starved)
-        self._answer_calls()
+            self.run(outbox.signal_starved)
         now = self.now
-        due = set(self.sql("SELECT kind, key FROM wakes WHERE due <= %(now)s", now=now))
+        due = set(self.sql("SELECT kind, key FROM outbox WHERE due <= %(now)s", now=now))
         due |= {wake for wake, at in self._timers.items() if at <= now}
         for kind, key in sorted(due):
             self._timers.pop((kind, key), None)
-            look = {"job": self._job, "profile": self._switch, "handoff": self._handoff}.get(kind)
-            if look is None:
+            if kind == "rollout":
                 self.run(outbox.drop, kind, key)
-            elif (again := look(key)) is not None:
+            elif kind != "job":
+                self.run(outbox.release_claim, kind, key, outbox.REDELIVERY)
+                self.procedures.signal(kind, key)
+            elif (again := self._job(key)) is not None:
                 self._timers[kind, key] = now + again
-        if due:
+        if busy := self.procedures.advance() or bool(due):
             check_books(self.database)
-        return bool(due)
+        return busy
+
+    def run_step(self, step, call):
+        return self._activity(step.run, call)
 
     def _activity(self, work, *arguments):
         for commits in itertools.count(1) if self.crashing else ():
@@ -218,54 +225,34 @@ class PoolRegion(BareRegion):
         return work(self.database, self.settings, *arguments)
 
     def _job(self, name):
-        given = RoundInput(job=name, news=self._news.pop(name, News()), resend=True)
-        result = self._activity(rounds.round_for, given)
+        given = RoundInput(job=name, results=self._results.pop(name, Results()), resend=True)
+        result = self._activity(job_control.round_for, given)
         if result.allocate:
-            self._activity(rounds.allocate_for, self._fleet, RoundInput(job=name))
+            self._activity(job_control.allocate_for, self._fleet, RoundInput(job=name))
         for start in result.starts:
             self.starts += [(name, start.host, self.knob(start.host))] * len(start.attempts)
         if any(stop.kill_after == 0 for stop in result.stops):
             self.lingering.discard(name)
-        news = self._news[name]
+        results = self._results[name]
         for cleanup in result.cleanups:
             self.deleted_volumes += [cleanup.host for it in cleanup.leftovers if it.delete_volume]
-            news.cleaned.append(cleanup)
+            results.cleaned.append(cleanup)
         if result.offer:
             request = result.offer.request
             self.requests.append(request)
             response = Response(ack=self.controller(request), retry_after=10)
-            news.answer = Answer(sequence=request.sequence, response=response)
-        return 0 if result.allocate or news != News() else result.again
+            results.answer = Answer(sequence=request.sequence, response=response)
+        return 0 if result.allocate or results != Results() else result.again
 
-    def _switch(self, pool):
-        busy = [order.host for order in self._calls[pool]]
-        given = SwitchInput(pool=pool, reports=self._reports.pop(pool, []), busy=busy)
-        result = self._activity(switches.review_for, given)
-        self._calls[pool] += result.orders
-        return result.again
-
-    def _answer_calls(self):
-        for pool, orders in self._calls.items():
-            for order in [each for each in orders if each.host not in self.slow]:
-                orders.remove(order)
-                report = SwitchReport(host=order.host, generation=order.request.generation)
-                if order.host in self.deaf:
-                    report.silence = "is not answering"
-                else:
-                    report.outcome = self._apply(order)
-                self._reports[pool].append(report)
-                self._timers["profile", pool] = 0
-
-    def _apply(self, order):
-        profile = order.request.profile
+    async def on_host(self, host, request):
+        await Suspend(lambda: host not in self.slow)
+        if host in self.deaf:
+            raise NoReply("is not answering")
         running = self.sql(
-            "SELECT job FROM attempts WHERE host = %(host)s AND state != 'exited'", host=order.host
+            "SELECT job FROM attempts WHERE host = %(host)s AND state != 'exited'", host=host
         )
-        assert not running, f"{order.host} is switched under {running}"
-        self.applied.append((order.host, profile and profile.name, order.request.clear))
-        if order.host in self.faulty and profile:
+        assert not running, f"{host} is switched under {running}"
+        self.applied.append((host, request.profile and request.profile.name, request.clear))
+        if host in self.faulty and request.profile:
             return ProfileOutcome(state="failed", detail="it has no such knob")
-        return asyncio.run(self.agents[order.host].apply(order.request))
-
-    def _handoff(self, pool):
-        return self._activity(handoffs.review_for, pool).again
+        return asyncio.run(self.agents[host].apply(request))

@@ -1,27 +1,31 @@
-"""A region in memory, around the product's own gate, allocator and ledger.
+"""A region in memory, around the product's own commands, gate, allocator and accounts.
 
 The hosts here keep their own truth about what runs, apart from the control plane's records, so a
 check can compare the two. Time moves only when a test moves it.
 """
 
-from copy import copy
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from opentwine.formats.documents import parse_job
-from opentwine.planning import allocator
-from opentwine.planning.accounts import DoesNotFit, EntitlementAccount, HostAccount, OverQuota
-from opentwine.planning.gate import records as r
+from opentwine.planning import allocator, drains, jobs
+from opentwine.planning import hosts as host_rules
+from opentwine.planning import records as r
+from opentwine.planning.accounts import EntitlementAccount, HostAccount
+from opentwine.planning.booking import BookedHost
 from opentwine.planning.gate.inputs import as_referenced
 from opentwine.planning.gate.round import run_round
 from opentwine.planning.gate.state import JobState
-from opentwine.planning.reservation import reserve_room
+from opentwine.planning.ownership import Ownership, PoolProfile
+from opentwine.planning.placement import Placer, reserve_room
+from opentwine.planning.profiles import Failures
+from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.messages import job_control as c
-from opentwine.schemas.messages.agent_api import Peer
+from opentwine.schemas.messages.agent_api import AttemptReport, Peer
 from opentwine.schemas.messages.host_steps import FetchedImage
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.taskcontrol import Response
-from opentwine.store.gate.ledger import Ledger, LockedHost
 
 GIB = 2**30
 DIGEST = "sha256:" + "0" * 64
@@ -38,6 +42,7 @@ class Process:
     exit_code: int | None = None
     restarts: int = 0
     age: int = 0
+    launched: bool = False
 
 
 @dataclass
@@ -71,7 +76,7 @@ class Job:
 
     def __init__(self, state):
         self.state = state
-        self.news = c.News()
+        self.results = c.Results()
         self.offer = None
         self.resend = False
         self.controller = approve_all
@@ -87,13 +92,14 @@ class World:
     def __init__(self, hosts=6, seed=0, **machine):
         self.now = 1_000_000.0
         self.random = Random(seed)
-        self.machines, self.hosts = {}, {}
+        self.machines, self.hosts, self.ownership = {}, {}, {}
+        self.secrets, self.rollouts_made = {}, 0
         for _ in range(hosts):
             self.add_host(**machine)
         self.entitlements = {}
         self.entitle("default")
         self.jobs = {}
-        self.holds_made = 0
+        self.drains_made, self._reviewed = 0, []
         self.deleted_volumes = []
         self.starts = []
         self.on_round = lambda job, given, before: None
@@ -102,47 +108,84 @@ class World:
         n = len(self.hosts)
         place = {"datacenter": f"dc-{n % 3}", "power_domain": "pd", "rack": f"rack-{n}"}
         view = r.Host(f"host-{n}", f"127.0.9.{n + 1}", **place, seen_at=self.now)
+        self.ownership[view.name] = Ownership(view.name)
         self.hosts[view.name], self.machines[view.name] = view, Machine(view, **machine)
 
     def entitle(self, name, **fields):
         self.entitlements[name] = EntitlementSpec.model_validate({"name": name, **fields})
 
-    def apply(self, name="job", *, is_revert=False, **fields):
-        return self.submit(parse_job({"name": name, "command": ["run"], **fields}), is_revert)
+    def apply(self, name="job", **fields):
+        if name not in self.jobs:
+            self.jobs[name] = Job(JobState(self.now, r.Job(name), {}, hosts=self.hosts))
+        self.command(name, jobs.apply, parse_job({"name": name, "command": ["run"], **fields}))
+        return self.jobs[name]
 
-    def submit(self, spec, is_revert=False):
-        if spec.name not in self.jobs:
-            state = JobState(self.now, r.Job(spec.name, revision=0), {}, hosts=self.hosts)
-            self.jobs[spec.name] = Job(state)
-        state = self.jobs[spec.name].state
-        job, number = state.job, state.job.revision + 1
-        in_use = {job.revision, *(task.revision for task in state.tasks.values())} - {0}
-        if is_revert:
-            in_use.add(job.stable_revision)
-        twins = [n for n in in_use if state.revisions[n].spec.task_part() == spec.task_part()]
-        twin = state.revisions[max(twins)] if twins else None
-        state.revisions[number] = r.Revision(
-            number, spec, twin.task_version if twin else number, twin and twin.image_digest
-        )
-        state.now = self.now
-        if spec.type == "batch" and not twin:
-            job.restart_before = state.next_generation()
-        job.revision, job.count, job.entitlement = number, spec.count, spec.entitlement
-        job.goal, job.gone = "run", False
-        state.rollout = r.Rollout(number, "running", self.now, is_revert=is_revert)
-        return self.jobs[spec.name]
+    def command(self, name, command, *arguments):
+        """Runs one of `planning.jobs`' commands, and returns its result."""
+        job = self.jobs[name]
+        self._load(job.state)
+        self.rollouts_made += 1
+        known = {
+            team: jobs.Entitlement(spec.share or team, spec.opportunistic, self.secrets)
+            for team, spec in self.entitlements.items()
+        }
+        decision = command(job.state, jobs.Context(SYSTEM, known, self.rollouts_made), *arguments)
+        self._commit(job, decision.changes)
+        return decision.result
 
-    def hold(self, host, cause="maintenance", **fields):
-        self.holds_made += 1
-        hold = r.Hold(self.holds_made, cause, owner=f"{cause}/{self.holds_made}", **fields)
-        self.hosts[host].holds.append(hold)
-        return hold
+    def _commit(self, job, changes, *, booked=False):
+        if changes.placements and not booked:
+            self.placer().give_back(changes.placements)
+        # Tests keep references to the state, so it stays the same object.
+        vars(job.state).update(vars(changes.after))
+        job.events += changes.after.events
 
-    def end_hold(self, host, hold):
-        self.hosts[host].holds = [each for each in self.hosts[host].holds if each.id != hold.id]
+    def drain(self, host, cause="maintenance", **fields):
+        """A request whose owner lets tasks stop in place at once. See also `drain_by_rule`."""
+        owner = f"{cause}/{self.drains_made + 1}"
+        return self.put_drain(host, owner, r.DrainRequest(0, cause, owner=owner, **fields))
 
-    def is_clear(self, host, hold):
-        return all(hold.id in p.cleared_for for _, p in self.placements_on(host) if p.shape)
+    def put_drain(self, host, owner, request):
+        view = self.hosts[host]
+        before = view.drain_of(owner)
+        if request and (before is None or drains.needs_new_id(before, request)):
+            self.drains_made += 1
+            request = replace(request, id=self.drains_made)
+        elif request:
+            request = replace(request, id=before.id)
+        others = [each for each in view.drains if each.owner != owner]
+        view.drains = sorted([*others, *filter(None, [request])], key=lambda each: each.id)
+        return request
+
+    def drain_by_rule(self, host, **fields):
+        """A drain whose owner applies the rule for drains at each step."""
+        request = self.drain(host, phase="notice", stops_allowed=False, **fields)
+        self._reviewed.append((host, request.owner))
+        return self.review_drain(host, request.owner)
+
+    def review_drain(self, host, owner):
+        """What a drain's owner does at each of its steps. Returns the request as it then is."""
+        request, states = self.hosts[host].drain_of(owner), self.states_on(host)
+        if request.is_active:
+            request = drains.review(host, request, states, self.now)
+        elif refusal := drains.why_not_begin(host, request, states, self.now):
+            request = replace(request, note=refusal)
+        else:
+            request = drains.begin(request, self.now)
+        return self.put_drain(host, owner, request)
+
+    def states_on(self, host):
+        states = [job.state for job in self.jobs.values()]
+        for state in states:
+            state.now = self.now
+        return drains.by_host(states).get(host, [])
+
+    def end_drain(self, host, drain):
+        self.hosts[host].drains = [each for each in self.hosts[host].drains if each.id != drain.id]
+
+    def is_clear(self, host, drain):
+        drain = self.hosts[host].drain_of(drain.owner) or drain
+        return all(drain.id in p.cleared_for for _, p in self.placements_on(host) if p.shape)
 
     def placements_on(self, host):
         return [
@@ -156,6 +199,7 @@ class World:
         machine = self.machines[host]
         machine.reachable, machine.view.silent = False, True
         machine.view.lost |= lost
+        self._name_state(machine.view)
         for _, process in list(machine.running()) if power_off else ():
             process.state, process.healthy, process.exit_code = "exited", False, None
 
@@ -166,11 +210,12 @@ class World:
     def reconnect(self, host):
         machine = self.machines[host]
         for name, job in self.jobs.items():
-            for leftover in job.state.leftovers:
+            for leftover in job.state.cleanups:
                 if leftover.host == host:
                     machine.stop_up_to((name, leftover.index), leftover.generation)
         machine.reachable = True
         machine.view.silent = machine.view.lost = machine.view.fenced = False
+        self._name_state(machine.view)
         self.report(machine)
 
     def run(self, until=None, steps=400):
@@ -190,6 +235,8 @@ class World:
         self.now += 1
         for machine in self.machines.values():
             self.live(machine)
+        for host, owner in self._reviewed:
+            self.review_drain(host, owner)
         idle = True
         for job in self.jobs.values():
             self.answer(job)
@@ -219,7 +266,7 @@ class World:
         if machine.busy_ports.intersection(process.ports.values()):
             process.state = "exited"
             return
-        process.state = "running"
+        process.state, process.launched = "running", True
         self.starts.append((*slot, machine.view.name))
         if process.volume_id:
             machine.volumes.add(process.volume_id)
@@ -227,29 +274,35 @@ class World:
     def report(self, machine):
         machine.view.seen_at = self.now
         for (name, index), processes in machine.slots.items():
-            attempt = self.jobs[name].state.attempts.get(index)
+            attempts = self.jobs[name].state.attempts
             for process in processes:
-                if attempt and attempt.generation == process.generation:
-                    self._copy_report(machine, process, attempt)
+                if index in attempts and attempts[index].generation == process.generation:
+                    report = self._report_of(machine, process, attempts[index].serial + 1)
+                    attempts[index] = host_rules.after_report(attempts[index], report, self.now)
 
-    def _copy_report(self, machine, process, attempt):
-        if not attempt.serial or attempt.healthy != process.healthy:
-            attempt.changed_at = self.now
-        if attempt.started_at is None and (process.state == "running" or process.age):
-            attempt.started_at = self.now
-        attempt.serial += 1
-        attempt.state, attempt.healthy = process.state, process.healthy
-        attempt.exit_code, attempt.restarts = process.exit_code, process.restarts
-        if process.state == "exited" and attempt.started_at is None:
-            busy = machine.busy_ports
-            attempt.ports_in_use = [name for name, port in process.ports.items() if port in busy]
+    def _report_of(self, machine, process, serial):
+        refused = process.state == "exited" and not process.launched
+        busy = [name for name, port in process.ports.items() if port in machine.busy_ports]
+        return AttemptReport.model_construct(
+            serial=serial,
+            state=process.state,
+            healthy=process.healthy,
+            restarts=process.restarts,
+            exit_code=process.exit_code,
+            ports_in_use=busy if refused else [],
+        )
+
+    def _name_state(self, host):
+        state = "lost" if host.lost else "suspect" if host.silent else "healthy"
+        if state != host.state:
+            host.state, host.state_since = state, self.now
 
     def answer(self, job):
         if job.offer:
             request, job.offer = job.offer.request, None
             job.requests.append(request)
             response = job.controller(request)
-            job.news.answer = c.Answer(
+            job.results.answer = c.Answer(
                 sequence=request.sequence, response=response, fault="" if response else "is silent"
             )
 
@@ -257,36 +310,35 @@ class World:
         """Runs rounds as JobControl would without waiting. True if the job is then idle."""
         state = job.state
         if state.rollout and state.rollout.state == "reverting":
-            self.submit(state.revisions[state.job.stable_revision].spec, is_revert=True)
+            self.command(state.job.name, jobs.revert_automatically, state.rollout.id)
         for _ in range(12):
             self._load(state)
-            news, job.news = job.news, c.News()
-            given = c.RoundInput(job=state.job.name, news=news, calling=job.offer is not None)
+            results, job.results = job.results, c.Results()
+            given = c.RoundInput(job=state.job.name, results=results, calling=job.offer is not None)
             given.resend, job.resend = job.resend, False
-            before = {index: copy(task) for index, task in state.tasks.items()}
-            result = run_round(state, given)
-            job.events += state.events
+            before = state.tasks
+            changes, result = run_round(state, given)
+            self._commit(job, changes)
             self.on_round(job, given, before)
             if lose_result:
                 return False
             job.offer = result.offer or job.offer
             self._carry_out(job, result)
             if not result.allocate:
-                return result.again is None and not job.offer and job.news == c.News()
+                return result.again is None and not job.offer and job.results == c.Results()
             self._load(state)
-            reserve_room(state, self.books())
+            self._commit(job, reserve_room(state, self.placer()), booked=True)
         raise AssertionError(f"{state.job.name} asks for the allocator without end")
 
-    def books(self):
-        return Books(self)
+    def placer(self):
+        return MemoryPlacer(self)
 
     def refresh(self):
         for name, host in self.hosts.items():
             self._refresh(name, host)
 
     def _load(self, state):
-        state.now, state.again = self.now, None
-        state.events, state.begun, state.approved = [], [], []
+        state.now = self.now
         state.pools = {name: spec.share or name for name, spec in self.entitlements.items()}
         self.refresh()
         for name in {job for each in state.revisions.values() for job in each.references.jobs}:
@@ -297,32 +349,29 @@ class World:
                 state.referenced[name] = as_referenced(peers)
 
     def _refresh(self, name, host):
-        tenants = [p for _, p in self.placements_on(name) if p.tenant]
-        host.tenants = len(tenants)
-        host.user = host.user if tenants else None
-        wiped = host.drain and host.drain.destroys_state
-        host.others_remain = any(
-            (p.shape and not p.cleared_for) or (p.volume_id and wiped) for p in tenants
-        )
+        placements, ownership = [p for _, p in self.placements_on(name)], self.ownership[name]
+        host.tenants = sum(placement.tenant for placement in placements)
+        host.pool, host.ready = ownership.pool, ownership.ready
+        host.others_remain = host_rules.others_remain(placements, host.active_drain)
+        self._name_state(host)
         unclean = any(
             each.may_run and each.host == name
             for job in self.jobs.values()
-            for each in job.state.leftovers
+            for each in job.state.cleanups
         )
-        held = any(hold.phase != "notice" for hold in host.holds)
-        host.closed = "unavailable" if host.silent or unclean or held else ""
+        host.closed = host_rules.why_closed(host.state, host.drains, old_tasks=unclean)
 
     def _carry_out(self, job, result):
         name, state = job.state.job.name, job.state
         for command in (*result.stops, *result.starts, *result.cleanups, *result.fetches):
             machine = self.machines[command.host]
             if isinstance(command, c.Fetch):
-                job.news.fetched.append(self._fetch(machine, command))
+                job.results.fetched.append(self._fetch(machine, command))
             elif not machine.reachable:
-                job.news.unreached.append(command.host)
+                job.results.unreached.append(command.host)
             elif isinstance(command, c.Cleanup):
                 gone = [each for each in command.leftovers if self._tear_down(machine, each)]
-                job.news.cleaned.append(c.Cleanup(host=command.host, leftovers=gone))
+                job.results.cleaned.append(c.Cleanup(host=command.host, leftovers=gone))
             else:
                 for attempt in command.attempts:
                     self._command(
@@ -371,40 +420,42 @@ class World:
         )
 
 
-class Books(Ledger):
-    """The product's ledger, on accounts that are summed afresh from every job's placements."""
+class MemoryPlacer(Placer):
+    """The product's accounts, summed afresh from every job's placements."""
 
     def __init__(self, world):
-        self.world, self.owners, self.hosts = world, self, {}
-        self._random = world.random
-        self.entitlements = {
-            name: EntitlementAccount(spec, spec.share or name)
-            for name, spec in world.entitlements.items()
-        }
+        super().__init__(world.now, world.random)
+        self.world, owned = world, world.ownership.values()
+        for name, spec in world.entitlements.items():
+            used = sum(name in (each.owner, each.lent_to) for each in owned)
+            self.entitlements[name] = EntitlementAccount(spec, spec.share or name, used)
         for name, machine in world.machines.items():
             account = HostAccount(name, machine.cpu, machine.memory, 1000 * GIB)
-            self.hosts[name] = LockedHost(account, machine.view, machine.view.closed)
-            for _, placement in world.placements_on(name):
-                self._book(None, placement)
-            if machine.view.user:
-                self.entitlements[machine.view.user].hosts_used += 1
+            self.hosts[name] = BookedHost(account, world.ownership[name], machine.view.closed)
+        for job in world.jobs.values():
+            for placement in job.state.placements.values():
+                self.book(None, placement)
 
-    def admit(self, host, pool):
-        if host.user not in (None, pool):
-            raise DoesNotFit(f"{host.name} belongs to another entitlement")
-        if host.user is None:
-            if self.entitlements[pool].claimable == 0:
-                raise OverQuota("no more hosts")
-            self.entitlements[pool].hosts_used += 1
-            host.user = pool
+    def lock_entitlements(self, names):
+        pass
 
-    def propose(self, demand, *, is_new_work):
+    def lock_hosts(self, names, *, ports=False, wait=True):
+        pass
+
+    def profile_of(self, pool):
+        return PoolProfile()
+
+    def fleet(self):
         fleet = allocator.Fleet()
         fleet.update(map(self.fleet_host, self.hosts))
-        return allocator.allocate(fleet, demand)
+        return nullcontext(fleet)
 
     def fleet_host(self, name):
-        account, view = self.hosts[name].account, self.world.hosts[name]
+        account, view, own = (
+            self.hosts[name].account,
+            self.world.hosts[name],
+            self.hosts[name].ownership,
+        )
         return allocator.Host(
             name,
             account.cpu,
@@ -417,19 +468,35 @@ class Books(Ledger):
             cpu_used=account.cpu_used,
             memory_used=account.memory_used,
             disk_used=account.disk_used,
-            user=view.user,
+            user=own.pool,
+            lender=own.owner if own.offered and not own.lent_to else None,
+            profile=own.profile,
             closed=view.closed,
         )
 
-    def open(self, hosts, *, ports, wait):
-        pass
-
-    def ruled_out(self, revision):
-        return {
+    def ruled_out(self, revision, *, borrows):
+        taken = {
             f"port {port} is taken": [n for n, h in self.hosts.items() if port in h.account.ports]
             for port in revision.spec.ports.values()
             if port != "auto"
         }
+        kept = [name for name, host in self.hosts.items() if host.ownership.kept_until > self.now]
+        return taken | ({"recalled a moment ago": kept} if borrows else {})
 
-    def avoided(self):
+    def avoided(self, pool):
         return [name for name, machine in self.world.machines.items() if machine.busy_ports]
+
+    def failures_of(self, profile):
+        return Failures()
+
+    def not_set_up(self, pool):
+        return []
+
+    def lent_hosts(self, demand):
+        return []
+
+    def spare_hosts(self, pool):
+        return []
+
+    def recall(self, wanted, how):
+        assert not wanted

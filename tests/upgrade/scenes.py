@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import closing
 
+from opentwine.activities import swaps
 from opentwine.planning.rebalance import Move, Swap
 from opentwine.sdk import Client
-from opentwine.store.db.database import Database
-from opentwine.store.pooling import swaps
+from opentwine.store.db import Database
 from support.waiting import wait_until
 
 QUIET = {"TW_SUSPECT_AFTER": "2m", "TW_LOST_AFTER": "5m"}

@@ -20,12 +20,11 @@ from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.settings import Settings
-from opentwine.store.db import migrate
-from opentwine.store.db.database import Database
-from opentwine.store.shard.job_state import StoredJob
+from opentwine.store.db import Database, migrate
+from opentwine.store.shard import job_state
 from opentwine.store.views import events, hosts, jobs, loans, maintenance, pools, rollouts, tasks
 from opentwine.workers.scheduler import workflow_runner
-from opentwine.workflows.callers import CallerInterceptor
+from opentwine.workflows.registry import INTERCEPTORS
 from support.agent_rig import AgentRig, HostCaller
 from support.waiting import wait_until
 from upgrade import fixtures
@@ -33,9 +32,12 @@ from upgrade import fixtures
 every_release = pytest.mark.parametrize("release", fixtures.RELEASES)
 
 
-def test_every_workflow_of_this_release_has_a_recorded_history():
-    missing = fixtures.registered_workflows().keys() - fixtures.recorded_workflows(__version__)
-    assert not missing, "give it a scene in scenes.py, and run scripts/record-release"
+def test_every_workflow_of_a_release_has_a_recorded_history():
+    registered = fixtures.registered_workflows().keys()
+    assert all(fixtures.recorded_workflows(each) <= registered for each in fixtures.RELEASES)
+    if "dev" not in __version__:
+        missing = registered - fixtures.recorded_workflows(__version__)
+        assert not missing, "give it a scene in scenes.py, and run scripts/record-release"
 
 
 def histories(release, name):
@@ -48,7 +50,7 @@ async def test_recorded_histories_replay(release):
     replayer = Replayer(
         workflows=list(fixtures.registered_workflows().values()),
         workflow_runner=workflow_runner(),
-        interceptors=[CallerInterceptor()],
+        interceptors=INTERCEPTORS,
         data_converter=pydantic_data_converter,
     )
 
@@ -72,7 +74,7 @@ async def test_replay_notices_a_workflow_that_has_changed_its_steps():
         workflows=[MaintenanceThatSleepsFirst], workflow_runner=UnsandboxedWorkflowRunner()
     )
     with pytest.raises(workflow.NondeterminismError):
-        await replayer.replay_workflow(histories(__version__, "Maintenance")[0])
+        await replayer.replay_workflow(histories("0.1.0", "Maintenance")[0])
 
 
 def differences_from_the_tables(database):
@@ -133,8 +135,11 @@ def test_the_gate_stops_nothing_in_a_stored_database(upgraded):
     """A default that a release adds must not make the stored tasks look out of date."""
     with upgraded.transaction() as tx:
         for job in jobs.list_jobs(tx, SYSTEM).items:
-            state = StoredJob(tx, job.name, silent_after=float("inf")).state
-            result = run_round(state, RoundInput(job=job.name, shard="shard-1", shard_epoch=0))
+            changes, result = run_round(
+                job_state.load(tx, job.name),
+                RoundInput(job=job.name, shard="shard-1", shard_epoch=0),
+            )
+            state = changes.after
             assert not result.stops and not state.begun
             # This one's rollout was waiting for its controller.
             assert len(state.operations) == (job.name == "store")

@@ -3,6 +3,7 @@
 from fastapi import APIRouter
 from starlette.concurrency import run_in_threadpool
 
+from ...activities import rebalancing
 from ...schemas.views.capacity import Capacity, HostType, WhatIf
 from ...schemas.views.rebalancing import (
     PowerLimitView,
@@ -12,7 +13,7 @@ from ...schemas.views.rebalancing import (
     RebalanceNow,
     SetPowerLimit,
 )
-from ...store.elastic import power, rebalancing
+from ...store.broker import power
 from ...store.views import capacity
 from .common import SessionDep
 

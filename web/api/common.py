@@ -9,7 +9,8 @@ from ...schemas.access import Caller
 from ...schemas.errors import BadInput
 from ...schemas.units import Name
 from ...schemas.views.common import MAX_PAGE, NEXT_HEADER
-from ...store.db.database import Arguments, Result, Transaction
+from ...store.db import Transaction
+from ...store.db.database import Arguments, Result
 from ...store.db.paging import Item, Page, take_snapshot
 from ..context import CallerDep, Services, ServicesDep
 

@@ -6,22 +6,19 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from ...activities import entitlements, global_commands, job_commands
+from ...activities import maintenance_commands as maintenance
+from ...activities.job_plan import plan_job
+from ...activities.maintenance_plan import plan_maintenance
 from ...formats.documents import Document, in_apply_order, parse_document
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict
 from ...schemas.job import JobSpec
-from ...schemas.messages.rollout import RolloutInput
 from ...schemas.plan import JobPlan, Plan
 from ...schemas.tables.jobs import Job
 from ...schemas.views.documents import Checked, DocumentSet
 from ...schemas.views.maintenance import MaintenancePlan
-from ...store import submissions
-from ...store.db.database import Transaction
-from ...store.maintenance import commands as maintenance
-from ...store.maintenance.forecast import plan_maintenance
-from ...store.plan import plan_job
-from ...store.pooling import pools
-from ...store.regions import journeys
+from ...store.db import Transaction
 from .common import SessionDep
 
 router = APIRouter(prefix="/documents", tags=["documents"])
@@ -36,15 +33,11 @@ class Kind:
     check: Callable[[Transaction, Caller, Any], object] | None = None
 
 
-def _check_job(tx: Transaction, caller: Caller, spec: JobSpec) -> None:
-    submissions.precheck(tx, caller, spec, RolloutInput())
-
-
 # In the order in which they are applied.
 KINDS: dict[str, Kind] = {
-    "profile": Kind(pools.apply_profile),
-    "entitlement": Kind(pools.apply_entitlement),
-    "job": Kind(plan_job, _check_job),
+    "profile": Kind(entitlements.apply_profile),
+    "entitlement": Kind(entitlements.apply_entitlement),
+    "job": Kind(plan_job, job_commands.check_apply),
     "maintenance": Kind(plan_maintenance, maintenance.check),
 }
 
@@ -67,21 +60,21 @@ async def check_documents(session: SessionDep, body: DocumentSet) -> Checked:
 def _kind_of(document: Document, region: str) -> Kind:
     if isinstance(document, JobSpec) and document.regions:
         return Kind(
-            lambda tx, caller, spec: journeys.plan(tx, caller, region, spec),
-            lambda tx, caller, spec: journeys.admit(tx, caller, region, spec),
+            lambda tx, caller, spec: global_commands.plan(tx, caller, region, spec),
+            lambda tx, caller, spec: global_commands.admit(tx, caller, region, spec),
         )
     return KINDS[document.kind]
 
 
 def _plan(tx: Transaction, caller: Caller, body: DocumentSet, region: str) -> list[Plan]:
-    with tx.undone():
+    with tx.dry_run():
         plans = [_kind_of(each, region).plan(tx, caller, each) for each in _parse(body)]
     _require_revisions(tx, caller, body)
     return plans
 
 
 def _check(tx: Transaction, caller: Caller, body: DocumentSet, region: str) -> None:
-    with tx.undone():
+    with tx.dry_run():
         for each in _parse(body):
             kind = _kind_of(each, region)
             (kind.check or kind.plan)(tx, caller, each)

@@ -5,15 +5,17 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body
 
+from ...activities import maintenance_commands as commands
+from ...activities import retirement
 from ...schemas.access import Caller
 from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.views import maintenance as m
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
 from ...schemas.views.hosts import HostStatus
-from ...store.db.database import Transaction
-from ...store.maintenance import commands, drains, retirement
+from ...store.db import Transaction
 from ...store.views import hosts
 from ...store.views import maintenance as views
+from ..undraining import undrain
 from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
 from .pools import parse_as
 
@@ -96,7 +98,7 @@ async def hand_back_hosts(
 @router.post("/drain")
 async def drain_hosts(session: SessionDep, body: m.DrainHosts) -> m.MaintenanceStatus:
     """Empties hosts, all at once, and keeps them empty until they are undrained."""
-    name = await session.change(drains.drain, body, session.services.settings)
+    name = await session.change(commands.drain, body, session.services.settings)
     return await maintenance_status(session, name)
 
 
@@ -107,7 +109,7 @@ async def undrain_hosts(session: SessionDep, body: m.SomeHosts) -> list[HostStat
     def statuses(tx: Transaction, caller: Caller) -> list[HostStatus]:
         return [hosts.host_status(tx, caller, name) for name in dict.fromkeys(body.hosts)]
 
-    await session.change(drains.undrain, body.hosts, session.services.settings)
+    await undrain(session.services, session.caller, body.hosts)
     return await session.read(statuses)
 
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 
 from ...planning.autoscale import HISTORY_SPAN
 from ...schemas.views.metrics import AddSource, Push, Pushed, ScalingChart, SourceView
-from ...store.elastic import metrics
+from ...store.shard import metrics
 from ...store.views import autoscaling
 from .common import NamePath, SessionDep
 

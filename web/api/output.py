@@ -12,7 +12,7 @@ from ...schemas.access import Caller
 from ...schemas.job import JobSpec
 from ...schemas.messages.relay import Exec, Stream
 from ...schemas.views.output import Output, RunCommand
-from ...store.db.database import Transaction
+from ...store.db import Transaction
 from ...store.shard.jobs import require_job, require_revision
 from ...store.views.attempts import Target, running_attempt
 from ..task_output import Logs, Outputs, relay_output

@@ -4,6 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Body
 
+from ...activities import entitlements, lending
 from ...formats.documents import Document, parse_document
 from ...schemas.errors import BadInput
 from ...schemas.plan import Plan
@@ -19,7 +20,6 @@ from ...schemas.views.pools import (
     Recalled,
     Retried,
 )
-from ...store.pooling import loans, pools
 from ...store.views import loans as loan_views
 from ...store.views import pools as views
 from .common import PAGED, AfterName, AfterNumber, Limit, NamePath, SessionDep
@@ -49,7 +49,7 @@ async def list_entitlements(
 @router.post("/entitlements")
 async def apply_entitlement(session: SessionDep, document: DocumentBody) -> Plan:
     """Creates or updates it, and returns what changed."""
-    return await session.change(pools.apply_entitlement, parse_as(EntitlementSpec, document))
+    return await session.change(entitlements.apply_entitlement, parse_as(EntitlementSpec, document))
 
 
 @router.get("/entitlements/{entitlement}")
@@ -75,7 +75,7 @@ async def recall_hosts(
     """Recalls what it has lent or, if it is opportunistic, what it has borrowed."""
     wish = wish or Recall()
     hosts = await session.change(
-        loans.recall_all, entitlement, within=wish.deadline, keep_for=wish.keep_for
+        lending.recall_all, entitlement, within=wish.deadline, keep_for=wish.keep_for
     )
     return Recalled(entitlement=entitlement, hosts=hosts)
 
@@ -83,7 +83,7 @@ async def recall_hosts(
 @router.delete("/entitlements/{entitlement}")
 async def delete_entitlement(session: SessionDep, entitlement: NamePath) -> Deleted:
     """Deletes an entitlement that has no jobs, deletes its secrets and revokes its tokens."""
-    await session.change(pools.delete_entitlement, entitlement)
+    await session.change(entitlements.delete_entitlement, entitlement)
     return Deleted(kind="entitlement", name=entitlement)
 
 
@@ -97,7 +97,7 @@ async def list_profiles(
 @router.post("/profiles")
 async def apply_profile(session: SessionDep, document: DocumentBody) -> Plan:
     """Creates or updates it, and returns what changed."""
-    return await session.change(pools.apply_profile, parse_as(ProfileSpec, document))
+    return await session.change(entitlements.apply_profile, parse_as(ProfileSpec, document))
 
 
 @router.get("/profiles/{profile}")
@@ -108,10 +108,10 @@ async def profile_status(session: SessionDep, profile: NamePath) -> ProfileStatu
 @router.post("/profiles/{profile}/retry")
 async def retry_profile(session: SessionDep, profile: NamePath) -> Retried:
     """Retries a halted profile, also on the hosts that were quarantined after it failed there."""
-    return Retried(profile=profile, hosts=await session.change(pools.retry_profile, profile))
+    return Retried(profile=profile, hosts=await session.change(entitlements.retry_profile, profile))
 
 
 @router.delete("/profiles/{profile}")
 async def delete_profile(session: SessionDep, profile: NamePath) -> Deleted:
-    await session.change(pools.delete_profile, profile)
+    await session.change(entitlements.delete_profile, profile)
     return Deleted(kind="profile", name=profile)

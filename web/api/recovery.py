@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter
 
+from ...activities import adoption
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.recovery import Decided, RecoveryStatus, StrayChoice, StrayView
-from ...store.recovery import adoption, pause, strays
+from ...store.shard import restore, strays
 from ...store.views.strays import list_strays as strays_page
 from .common import PAGED, AfterName, Limit, SessionDep
 
@@ -13,14 +14,14 @@ router = APIRouter(tags=["recovery"])
 
 @router.get("/recovery")
 async def recovery_status(session: SessionDep) -> RecoveryStatus:
-    return await session.read(pause.status)
+    return await session.read(restore.status)
 
 
 @router.post("/recovery/finish")
 async def finish_recovery(session: SessionDep) -> RecoveryStatus:
     """Ends the pause, so the region acts on the database again. Strays still need a decision."""
-    await session.change(pause.finish)
-    return await session.read(pause.status)
+    await session.change(restore.finish)
+    return await session.read(restore.status)
 
 
 @router.get("/strays", responses=PAGED)

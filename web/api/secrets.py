@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from ...activities import job_commands
 from ...schemas.units import Name
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
 from ...schemas.views.secrets import SecretSet, SecretView, SetSecret
@@ -36,7 +37,7 @@ async def set_secret(
 ) -> SecretSet:
     """A new value starts a rollout of each job that uses the secret."""
     owner, key = _owner(session, entitlement), session.services.settings.secret_key
-    rollouts = await session.change(secrets.set_secret, key, owner, secret, body.value)
+    rollouts = await session.change(job_commands.set_secrets, key, owner, {secret: body.value})
     return SecretSet(**dict(await session.read(views.get_secret, owner, secret)), rollouts=rollouts)
 
 

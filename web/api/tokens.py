@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from ...schemas.access import Caller, Role
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.tokens import CreateToken, NewToken, TokenView
-from ...store.db.database import Transaction
+from ...store.db import Transaction
 from ...store.directory import tokens
 from ...store.views import tokens as views
 from .common import PAGED, AfterName, Limit, SessionDep

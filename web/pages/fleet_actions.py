@@ -4,11 +4,12 @@ from typing import Annotated, Literal
 
 from fastapi import Form, Response
 
+from ...activities import maintenance_commands as commands
 from ...schemas.views.maintenance import DrainHosts
 from ...store.broker import health
-from ...store.maintenance import commands, drains
 from ...store.views import hosts, maintenance
 from ..api.common import NamePath
+from ..undraining import undrain
 from .visit import Visit, VisitDep, go_to, page_router
 
 router = page_router()
@@ -55,9 +56,9 @@ async def act_on_host(
     settings = visit.services.settings
     if verb == "drain":
         wish = DrainHosts(hosts=[name], deadline=deadline.strip() or None)
-        return go_to(f"/maintenance/{await visit.change(drains.drain, wish, settings)}")
+        return go_to(f"/maintenance/{await visit.change(commands.drain, wish, settings)}")
     if verb == "undrain":
-        await visit.change(drains.undrain, [name], settings)
+        await undrain(visit.services, visit.caller, [name])
     else:
         await visit.change(health.fence, name)
     return go_to(f"/hosts/{name}")

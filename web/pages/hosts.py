@@ -7,7 +7,7 @@ from fastapi import Response
 
 from ...schemas.views.fleet import Colouring, Place
 from ...schemas.views.hosts import HostState
-from ...store.elastic import power
+from ...store.broker import power
 from ...store.views import events, fleet, hosts, work
 from ..api.common import NamePath
 from .fleet_map import paint

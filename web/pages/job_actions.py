@@ -1,15 +1,16 @@
 """Actions on a job. At each URL, GET asks to confirm and POST acts."""
 
-from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 from fastapi import Form, Query, Response
 
+from ...activities import job_commands
+from ...planning import jobs as commands
+from ...planning.jobs.model import Command
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict, NotFound
 from ...schemas.messages.rollout import Revert, RolloutInput
-from ...store import job_commands
-from ...store.db.database import Transaction
+from ...store.db import Transaction
 from ...store.shard.jobs import require_job
 from ...store.views import job_shape, rollouts
 from ..api.common import NamePath
@@ -25,7 +26,7 @@ _Seen = Annotated[int, Form(ge=0, lt=2**63)]
 
 
 class _Command(NamedTuple):
-    run: Callable[[Transaction, Caller, str], None]
+    run: Command[[], None]
     question: str
     effect: str
     risky: bool = False
@@ -33,20 +34,20 @@ class _Command(NamedTuple):
 
 _COMMANDS = {
     "pause": _Command(
-        job_commands.pause,
+        commands.pause,
         "Pause {job}?",
         "Rollouts and restarts wait until it is resumed. Failover, maintenance and scaling do not.",
     ),
     "resume": _Command(
-        job_commands.resume, "Resume {job}?", "Rollouts and restarts continue, within the budget."
+        commands.resume, "Resume {job}?", "Rollouts and restarts continue, within the budget."
     ),
     "promote": _Command(
-        job_commands.promote,
+        commands.promote,
         "Promote revision {revision} of {job}?",
         "It is rolled out to the remaining tasks, within the budget.",
     ),
     "abort": _Command(
-        job_commands.abort,
+        commands.abort,
         "Abort revision {revision} of {job}?",
         "Its rollout fails, and is reverted if the job has auto_revert.",
         risky=True,
@@ -126,7 +127,7 @@ async def approve(
     # The store would read an empty list as "approve all".
     if not operation:
         raise BadInput("no operation was ticked, so none was approved")
-    await visit.change(job_commands.approve, name, operation)
+    await visit.change(job_commands.run, name, commands.approve, operation)
     return go_to(f"/jobs/{name}")
 
 
@@ -150,7 +151,7 @@ async def act(visit: VisitDep, name: NamePath, verb: str, revision: _Seen) -> Re
         # Pausing is safe even if a new revision was applied in the meantime.
         if verb != "pause":
             _require_unchanged(tx, caller, name, revision)
-        _command(verb).run(tx, caller, name)
+        job_commands.run(tx, caller, name, _command(verb).run)
 
     await visit.change(if_unchanged)
     return go_to(f"/jobs/{name}")

@@ -8,7 +8,7 @@ from fastapi import Response
 from ...schemas.access import Caller
 from ...schemas.settings import Settings
 from ...schemas.views.jobs import JobState, JobSummary
-from ...store.db.database import Transaction
+from ...store.db import Transaction
 from ...store.views import autoscaling, events, job_shape, jobs, rollouts, tasks
 from ..api.common import NamePath
 from .charts import SECONDS, Span, scaling_charts

@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import Response
 
-from ...store.recovery import pause
+from ...store.shard import restore
 from ...store.views import events, fleet, hosts, jobs, work
 from .visit import VisitDep, page_router
 
@@ -26,7 +26,7 @@ async def overview(visit: VisitDep) -> Response:
         totals=totals,
         jobs=some_jobs,
         failover=await visit.read(hosts.failover_status),
-        recovery=await visit.read(pause.status),
+        recovery=await visit.read(restore.status),
         silent_shards=await visit.read(work.silent_shards),
         waits=await visit.read(work.longest_waits, _ROWS),
         under_way=await visit.read(work.under_way, _ROWS),

@@ -8,8 +8,7 @@ from fastapi import Response
 from ...schemas.errors import Forbidden, NotFound
 from ...schemas.pool import Quota
 from ...schemas.views.pools import EntitlementView
-from ...store.pooling import host_counts
-from ...store.views import jobs, loans, pools, shards
+from ...store.views import host_counts, jobs, loans, pools, shards
 from ..api.common import NamePath
 from .charts import SECONDS, Span, hosts_chart
 from .diffs import as_yaml

@@ -14,7 +14,8 @@ from starlette.exceptions import HTTPException
 
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Refusal, Unauthenticated
-from ...store.db.database import Arguments, Result, Transaction
+from ...store.db import Transaction
+from ...store.db.database import Arguments, Result
 from ...store.directory import tokens
 from ..api.common import Session, admit
 from ..context import Services, ServicesDep

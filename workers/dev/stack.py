@@ -18,8 +18,7 @@ from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
 from ...schemas.names import host_queue
 from ...store.broker.hosts import import_hosts
-from ...store.db import migrate
-from ...store.db.database import Database
+from ...store.db import Database, migrate
 from ...store.directory.tokens import create_token
 from .claims import Claims
 from .environments import control_plane_environment, plain_environment

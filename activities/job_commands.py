@@ -1,0 +1,171 @@
+"""Runs the commands of `planning/jobs` on stored jobs."""
+
+import uuid
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import SecretStr
+
+from ..formats.documents import parse_job
+from ..planning import jobs as commands
+from ..planning.gate.state import JobState
+from ..planning.jobs import Context, Decision
+from ..planning.jobs.admission import admit
+from ..planning.jobs.model import Arguments, Command
+from ..planning.records import Job
+from ..schemas import names
+from ..schemas.access import Caller
+from ..schemas.errors import BadInput, NotFound
+from ..schemas.job import JobSpec
+from ..schemas.messages.rollout import Revert, RolloutInput, Submission
+from ..schemas.tables.jobs import Rollout
+from ..store.db import Transaction
+from ..store.shard import job_state, jobs, secrets
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who asks, and through which workflow."""
+
+    caller: Caller
+    workflow_id: str = ""
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def context_for(tx: Transaction, origin: Origin, state: JobState, *also: str) -> Context:
+    entitlements = jobs.entitlements(tx, {*state.pools, *also})
+    rollout_id = jobs.next_rollout_id(tx)
+    return Context(origin.caller, entitlements, rollout_id, origin.workflow_id, origin.request_id)
+
+
+def load(
+    tx: Transaction,
+    caller: Caller,
+    name: str,
+    *,
+    even_if_gone: bool = False,
+    revisions: Collection[int] = (),
+) -> JobState:
+    secrets.lock(tx, shared=True)
+    jobs.require_job(tx, caller, name, manage=True, even_if_gone=even_if_gone)
+    state = job_state.load(tx, name, revisions=revisions)
+    assert state is not None
+    return state
+
+
+def commit(tx: Transaction, decision: Decision[Result]) -> Result:
+    before, after = decision.changes.before, decision.changes.after
+    job_state.save(tx, decision.changes)
+    if after.events:
+        tx.signal(names.JOB, after.job.name)
+    if after.rollout and after.rollout.id != before.job.rollout_id and not decision.followed:
+        # No workflow has asked for this rollout, so the outbox starts one.
+        tx.signal(names.ROLLOUT, str(after.rollout.id))
+    return decision.result
+
+
+def run(
+    tx: Transaction,
+    caller: Caller,
+    name: str,
+    command: Command[Arguments, Result],
+    *arguments: Arguments.args,
+    **keywords: Arguments.kwargs,
+) -> Result:
+    # The volumes that a deleted job has kept can still be given up.
+    frees_volumes = command in (commands.delete, commands.replace) and arguments[-1:] == (True,)
+    state = load(tx, caller, name, even_if_gone=frees_volumes)
+    context = context_for(tx, Origin(caller), state)
+    return commit(tx, command(state, context, *arguments, **keywords))
+
+
+def decide_apply(
+    tx: Transaction, origin: Origin, spec: JobSpec, if_revision: int | None = None
+) -> Decision[Submission]:
+    origin.caller.require_manager(spec.entitlement)
+    secrets.lock(tx, shared=True)
+    jobs.reserve_name(tx, spec.name, spec.entitlement)
+    state = job_state.load(tx, spec.name)
+    assert state is not None
+    return commands.apply(
+        state, context_for(tx, origin, state, spec.entitlement), spec, if_revision
+    )
+
+
+def apply(
+    tx: Transaction, origin: Origin, spec: JobSpec, if_revision: int | None = None
+) -> Submission:
+    return commit(tx, decide_apply(tx, origin, spec, if_revision))
+
+
+def decide_revert(tx: Transaction, origin: Origin, request: Revert) -> Decision[Submission]:
+    secrets.lock(tx, shared=True)
+    job = jobs.require_job(tx, origin.caller, request.job, manage=True)
+    number = request.to or jobs.last_rolled_out(tx, job.name, job.revision)
+    state = load(tx, origin.caller, job.name, revisions=[number] if number else [])
+    return commands.revert(state, context_for(tx, origin, state), number)
+
+
+def check_apply(tx: Transaction, caller: Caller, spec: JobSpec) -> None:
+    """Refuses what applying the spec would refuse, and changes nothing."""
+    state = next(iter(job_state.read_volumes(tx, spec.name)), JobState(tx.now, Job(spec.name), {}))
+    entitlements = jobs.entitlements(tx, {*state.pools, spec.entitlement})
+    admit(state, Context(caller, entitlements, rollout_id=0), spec)
+
+
+def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission:
+    """Carries out what `JobRollout` was started with. If repeated, it gives the first answer."""
+    if earlier := jobs.earlier_submission(tx, origin.request_id, origin.workflow_id):
+        return earlier
+    if request.spec is not None:
+        submission = apply(tx, origin, parse_job(request.spec), request.if_revision)
+    elif request.revert:
+        submission = commit(tx, decide_revert(tx, origin, request.revert))
+    elif request.resume:
+        submission = _resume(tx, origin, request.resume)
+    else:
+        raise BadInput('JobRollout takes one argument: {"spec": <the job as JSON>}')
+    submission.workflow_id = origin.workflow_id
+    if submission.rollout and not submission.changed:
+        rollout = tx.get(Rollout, submission.rollout)
+        submission.watches = rollout is None or rollout.workflow_id != origin.workflow_id
+    jobs.keep_submission(tx, origin.request_id, submission)
+    return submission
+
+
+def _resume(tx: Transaction, origin: Origin, rollout_id: int) -> Submission:
+    rollout = tx.get(Rollout, rollout_id)
+    if rollout is None:
+        raise NotFound(f"there is no rollout {rollout_id}")
+    jobs.require_job(tx, origin.caller, rollout.job, manage=True, even_if_gone=True)
+    # An automatic revert belongs to the workflow of the rollout that failed.
+    failed = jobs.reverted_rollout(tx, rollout.job, rollout.id)
+    rollout = tx.get(Rollout, failed or rollout.id) or rollout
+    return Submission(
+        job=rollout.job,
+        revision=rollout.revision,
+        rollout=rollout.id,
+        changed=False,
+        has_canary=not rollout.promoted,
+    )
+
+
+def set_secrets(
+    tx: Transaction,
+    caller: Caller,
+    key: SecretStr | None,
+    entitlement: str,
+    values: Mapping[str, str],
+) -> list[Submission]:
+    """Returns what follows for each job that uses them. The same values again change nothing."""
+    caller.require_manager(entitlement)
+    secrets.lock(tx)
+    changed = [n for n in values if secrets.add_version(tx, caller, key, entitlement, n, values[n])]
+    renewed: list[Any] = [
+        run(tx, caller, job, commands.renew_secrets, changed)
+        for job in secrets.users(tx, entitlement, changed)
+    ]
+    return list(filter(None, renewed))

@@ -1,0 +1,119 @@
+"""The activities of `JobControl`: a round of the gate, and the allocator's reservation."""
+
+from collections.abc import Callable
+from typing import Any
+
+from temporalio import activity
+
+from ..planning.gate.round import run_round
+from ..planning.gate.state import JobState
+from ..planning.placement import PartlyPlaced, reserve_room
+from ..schemas import names
+from ..schemas.messages.job_control import ALLOCATE, RUN_ROUND, RoundInput, RoundResult, Shard
+from ..schemas.settings import Settings
+from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
+from ..store.broker.fleet_cache import FleetCache
+from ..store.db import Database, Transaction, outbox
+from ..store.directory import recovery, shards
+from ..store.shard import job_state, jobs
+from .context import Control
+from .placer import StoredPlacer
+
+_GANG_TRIES = 5
+_POLL_WHILE_HELD = 10.0
+# Keeps a request, which passes through Temporal twice, well under its 2 MiB limit.
+_MOST_REQUEST_BYTES = 1_500_000
+
+
+def activities(control: Control) -> list[Callable[..., Any]]:
+    database, settings = control.database, control.settings
+
+    @activity.defn(name=RUN_ROUND)
+    async def run_round(given: RoundInput) -> RoundResult:
+        # An earlier try may have committed, and its commands been lost with its result.
+        given.resend |= activity.info().attempt > 1
+        return await control.in_thread(round_for, database, settings, given)
+
+    @activity.defn(name=ALLOCATE)
+    async def allocate(given: RoundInput) -> RoundResult:
+        """Reserves destinations, then runs the round that they make possible."""
+        await control.in_thread(allocate_for, database, settings, control.fleet, given)
+        return await run_round(given)
+
+    return [run_round, allocate]
+
+
+def allocate_for(
+    database: Database, settings: Settings, cache: FleetCache, given: RoundInput
+) -> int:
+    """Returns the number of placements that it made or changed."""
+    for _ in range(_GANG_TRIES):
+        try:
+            return database.run(_allocate, settings, cache, given)
+        except PartlyPlaced:
+            continue
+    return 0
+
+
+def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput) -> int:
+    state = _load(tx, settings, given)
+    if isinstance(state, RoundResult):
+        return 0
+    placer = StoredPlacer(tx, cache, given.job)
+    placer.lock_entitlements(state.pools)
+    changes = reserve_room(state, placer)
+    job_state.save(tx, changes, placer)
+    return len(changes.placements)
+
+
+def round_for(database: Database, settings: Settings, given: RoundInput) -> RoundResult:
+    stamp = database.run(outbox.begin_step, names.JOB, given.job)
+    return database.run(_round, settings, given, stamp)
+
+
+def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -> RoundResult:
+    state = _load(tx, settings, given)
+    if isinstance(state, RoundResult):
+        if not state.moved_to:
+            outbox.end_step(tx, names.JOB, given.job, stamp, state.again)
+        return state
+    changes, result = run_round(state, given)
+    result.history_limit = settings.history_limit
+    job_state.save(tx, changes)
+    if result.offer:
+        result.offer.request = _cut_to_size(tx, result.offer.request)
+    # Calls in flight die with the workflow, so the outbox entry must outlive them.
+    in_flight = result.allocate or result.offer or given.calling or given.fetching or result.fetches
+    again = min(result.again or outbox.REDELIVERY, outbox.REDELIVERY) if in_flight else result.again
+    starved = any(op.no_room and op.to_host is None for op in changes.after.operations.values())
+    outbox.end_step(tx, names.JOB, given.job, stamp, again, starved)
+    return result
+
+
+def _load(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | RoundResult:
+    """The locked job, or the result to return if this workflow may not work on it now."""
+    state = job_state.load(tx, given.job, settings.suspect_after)
+    # After a restore, a job may be gone from the database, or may have to stand still.
+    if state is None or not state.job.revision:
+        return RoundResult()
+    if why := recovery.why_job_is_held(tx, given.job):
+        jobs.set_waiting(tx, given.job, why)
+        return RoundResult(again=_POLL_WHILE_HELD, details=why)
+    shard, epoch = shards.lease(tx, state.job.entitlement)
+    if shard is not None and (shard, epoch) != (given.shard, given.shard_epoch):
+        return RoundResult(moved_to=Shard(name=shard, epoch=epoch))
+    return state
+
+
+def _cut_to_size(tx: Transaction, request: Request) -> Request:
+    lists = ("pending", "completed", "notices", "unhealthy", "tasks")
+    longest = max(len(getattr(request, name)) for name in lists)
+    limit, cut = MAX_LIST_ENTRIES, request
+    while longest > limit or (longest > 100 and len(cut.model_dump_json()) > _MOST_REQUEST_BYTES):
+        more = f"/api/v1/jobs/{request.job}/task-control?sequence={request.sequence}"
+        shortened = {name: getattr(request, name)[:limit] for name in lists}
+        cut, longest = request.model_copy(update={**shortened, "more": more}), min(longest, limit)
+        limit = limit if len(cut.model_dump_json()) <= _MOST_REQUEST_BYTES else limit // 2
+    if cut is not request:
+        jobs.keep_whole_request(tx, request)
+    return cut

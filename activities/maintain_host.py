@@ -1,0 +1,128 @@
+"""The steps of `MaintainHost`. The key is `MAINTENANCE/HOST`."""
+
+from collections.abc import Callable
+
+from ..planning import drains
+from ..planning.maintenance import hosts as rules
+from ..planning.maintenance.model import BEGUN, FLAGGED, MaintenanceState
+from ..planning.records import Host
+from ..schemas.errors import Refusal
+from ..schemas.messages.host_steps import ActionOutcome, RunAction
+from ..schemas.settings import Settings
+from ..store.broker import drain_requests, host_state, maintenances
+from ..store.db import Transaction
+from ..store.shard import job_state
+from . import retirement
+from .maintenance import LONGEST_WAIT, awaited_slots
+from .steps import Wait, backoff, last_step, step
+
+_SLOWEST_POLL = 5.0
+
+
+class HostFlagged(Refusal):
+    """The host has failed or is missing, so it cannot take this step."""
+
+    code = "host_flagged"
+
+
+def _load(tx: Transaction, settings: Settings, key: str) -> tuple[MaintenanceState, Host] | None:
+    """None unless the maintenance is working on the host."""
+    name, _, host = key.partition("/")
+    drain_requests.lock(tx)
+    work = maintenances.find(tx, name)
+    state = work and maintenances.load(tx, settings, work, hosts=[host])
+    if not state or not state.in_phase(*BEGUN):
+        return None
+    # With the host locked, no task can land between the check that it is empty and its hand-over.
+    host_state.lock(tx, [host])
+    return state, host_state.load(tx, [host])[host]
+
+
+def _advance(
+    tx: Transaction,
+    settings: Settings,
+    key: str,
+    phases: tuple[str, ...],
+    decide: Callable[[MaintenanceState, Host], MaintenanceState],
+) -> Wait | None:
+    """Lets the planner decide if the host is in one of these phases, and waits while it is."""
+    if (found := _load(tx, settings, key)) is None:
+        return None
+    before, host = found
+    if (phase := before.hosts[host.name].state) not in phases:
+        if phase in FLAGGED:
+            raise HostFlagged(before.hosts[host.name].reason)
+        return None
+    after = decide(before, host)
+    maintenances.save(tx, before, after, by=key)
+    work, progress = after.maintenance, after.hosts[host.name]
+    if work.impact == "host_loss" and progress.state == "restarting" != phase:
+        retirement.retire(tx, [host.name], f"maintenance {work.name} emptied it", work.author)
+    if progress.state not in phases:
+        return None
+    waits_for_signal = phase in FLAGGED or (phase == "away" and work.time_away is None)
+    slowest = 30.0 if progress.blocked or work.drain else _SLOWEST_POLL
+    poll = LONGEST_WAIT if waits_for_signal else backoff(tx.now - progress.since, slowest=slowest)
+    return Wait(f"{host.name}: {progress.reason}", poll)
+
+
+@step
+def drained_and_handed_over(tx: Transaction, settings: Settings, key: str) -> Wait | None:
+    """The jobs' own `JobControl`s move or stop the tasks. This waits for every exit."""
+
+    def decide(state: MaintenanceState, host: Host) -> MaintenanceState:
+        there = job_state.read_on(tx, [host.name])
+        if drains.needs_whole_jobs(host.name, state.request_for(host.name), there):
+            there = job_state.read(tx, {each.job.name for each in there})
+        return rules.hand_over(state, host, there)
+
+    return _advance(tx, settings, key, ("draining",), decide)
+
+
+@step
+def work_is_over_or_action_due(
+    tx: Transaction, settings: Settings, key: str
+) -> Wait | RunAction | None:
+    """Returns the action to start or to ask about, or None once the work on the host is over."""
+    wait = _advance(tx, settings, key, ("away",), rules.end_work)
+    found = _load(tx, settings, key) if wait else None
+    return (found and rules.action_to_run(*found)) or wait
+
+
+@step
+def record_action(
+    tx: Transaction, settings: Settings, key: str, action: RunAction, outcome: ActionOutcome
+) -> None:
+    _advance(
+        tx,
+        settings,
+        key,
+        ("away",),
+        lambda state, host: rules.record_action(state, host, action, outcome),
+    )
+
+
+@step
+def host_is_back_and_reopened(tx: Transaction, settings: Settings, key: str) -> Wait | None:
+    return _advance(tx, settings, key, ("returning",), rules.reopen)
+
+
+@step
+def its_tasks_are_healthy(tx: Transaction, settings: Settings, key: str) -> Wait | None:
+    def decide(state: MaintenanceState, host: Host) -> MaintenanceState:
+        found = job_state.read_slots(tx, awaited_slots(state.hosts[host.name].awaited))
+        return rules.confirm_tasks(state, host, {each.job.name: each for each in found})
+
+    return _advance(tx, settings, key, ("restarting",), decide)
+
+
+@step
+def host_is_taken_back(tx: Transaction, settings: Settings, key: str) -> Wait | None:
+    """A missing host must turn up. A failed one needs `tw maintenance resume` or `done`."""
+    return _advance(tx, settings, key, FLAGGED, rules.take_back)
+
+
+@last_step
+def finish_host(tx: Transaction, settings: Settings, key: str) -> bool:
+    """Returns True if the host still has steps to take."""
+    return _load(tx, settings, key) is not None

@@ -1,0 +1,74 @@
+"""Gives the search for room what it needs from the database."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from ..planning.allocator import Demand, Fleet
+from ..planning.lending import Loan, Recall
+from ..planning.placement import LentHost, Placer
+from ..planning.profiles import Failures
+from ..planning.records import Revision
+from ..store.broker import drain_requests, loans, profiles
+from ..store.broker.fleet_cache import FleetCache
+from ..store.broker.reservations import StoredReservations
+from ..store.db import Transaction
+from ..store.shard import jobs
+
+_MOST_AVOIDED = 5000
+
+
+class StoredPlacer(StoredReservations, Placer):
+    def __init__(self, tx: Transaction, cache: FleetCache, job: str) -> None:
+        super().__init__(tx)
+        self._cache, self._job = cache, job
+
+    def fleet(self) -> AbstractContextManager[Fleet]:
+        # What this transaction has booked so far must be in the rows that the cache reads.
+        self.commit()
+        return self._cache.current(self.tx, uncommitted=self.hosts)
+
+    def ruled_out(self, revision: Revision, *, borrows: bool) -> Mapping[str, Collection[str]]:
+        ports = [port for port in revision.spec.ports.values() if port != "auto"]
+        taken = {f"port {port} is taken": jobs.hosts_with_port(self.tx, port) for port in ports}
+        return taken | (
+            {"recalled a moment ago": loans.recently_recalled(self.tx)} if borrows else {}
+        )
+
+    def avoided(self, pool: str) -> Collection[str]:
+        noticed = drain_requests.with_notice(self.tx, _MOST_AVOIDED)
+        # While a profile is being rolled out, the hosts that lack it will be drained too.
+        switching = self.profile_of(pool).profile and profiles.in_switch(self.tx, pool=pool)
+        next_up = profiles.behind(self.tx, pool, "ready", _MOST_AVOIDED) if switching else []
+        return {*jobs.failing_hosts(self.tx, self._job), *noticed, *next_up}
+
+    def failures_of(self, profile: str) -> Failures:
+        return profiles.failures_of(self.tx, profile)
+
+    def not_set_up(self, pool: str) -> Collection[str]:
+        return profiles.behind(self.tx, pool, "(tenants = 0 OR NOT ready)", _MOST_AVOIDED)
+
+    def lent_hosts(self, demand: Demand) -> list[LentHost]:
+        return loans.lent_hosts(self.tx, demand)
+
+    def spare_hosts(self, pool: str) -> list[str]:
+        return loans.spare_hosts(self.tx, pool, recalled=False)
+
+    def recall(self, wanted: Sequence[Loan], how: Recall) -> None:
+        loans.recall(self, wanted, how)
+
+
+class DryRunPlacer(StoredPlacer):
+    """For a transaction that will be rolled back. `away` are hosts that it must not use."""
+
+    # A server loads it for its first plan that needs a host.
+    cache = FleetCache()
+
+    def __init__(self, tx: Transaction, job: str, away: Collection[str] = ()) -> None:
+        super().__init__(tx, self.cache, job)
+        self._away = {"in this maintenance": away} if away else {}
+
+    def ruled_out(self, revision: Revision, *, borrows: bool) -> Mapping[str, Collection[str]]:
+        return {**super().ruled_out(revision, borrows=borrows), **self._away}
+
+    def observe(self, fleet: Fleet, demand: Demand) -> None:
+        pass

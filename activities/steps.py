@@ -1,0 +1,136 @@
+"""Makes functions the steps of workflows.
+
+A step loads, calls a planner and commits. It checks its own precondition, so it can be repeated,
+and a workflow that is started again passes through the steps that are done.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import or_
+from types import NoneType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, get_type_hints
+
+from pydantic import TypeAdapter
+from temporalio import activity
+
+from ..schemas import names
+from ..schemas.messages.steps import StepCall, StepResult
+from ..schemas.settings import Settings
+from ..store.db import Database, Transaction, outbox
+from ..store.directory import recovery
+from .context import Control, attended
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
+_SHORTEST_WAIT = 0.05
+
+ALL_STEPS: list["Step[..., Any]"] = []
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The step is not done. It runs again at the next signal, or else after `seconds`."""
+
+    reason: str
+    seconds: float
+    # What is known so far, for a workflow that answers queries.
+    value: Any = None
+
+
+class Step(Generic[Arguments, Value]):
+    def __init__(self, function: Callable[..., Any], *, last: bool) -> None:
+        self.function, self._last = function, last
+        self.name = function.__name__.title().replace("_", "")
+        self.words = function.__name__.replace("_", " ")
+        ALL_STEPS.append(self)
+
+    @cached_property
+    def _parameters(self) -> list[TypeAdapter[Any]]:
+        hints = get_type_hints(self.function)
+        own = list(inspect.signature(self.function).parameters)
+        return [TypeAdapter(hints[name]) for name in own[2 if self.is_remote else 3 :]]
+
+    @cached_property
+    def result(self) -> TypeAdapter[Any]:
+        returned = get_type_hints(self.function)["return"]
+        if Wait not in get_args(returned):
+            return TypeAdapter(returned)
+        return TypeAdapter(reduce(or_, [k for k in get_args(returned) if k is not Wait], NoneType))
+
+    @property
+    def is_remote(self) -> bool:
+        return inspect.iscoroutinefunction(self.function)
+
+    def run(self, database: Database, settings: Settings, call: StepCall) -> StepResult:
+        stamp = database.run(_begin, call)
+
+        def work(tx: Transaction) -> StepResult:
+            return self._end(tx, call, stamp, self.function(tx, settings, *self._arguments(call)))
+
+        return database.run(work)
+
+    async def run_remote(self, control: Control, call: StepCall) -> StepResult:
+        stamp = await control.database.call(_begin, call)
+        value = await self.function(control, *self._arguments(call))
+        return await control.database.call(self._end, call, stamp, value)
+
+    def _arguments(self, call: StepCall) -> list[Any]:
+        pairs = zip(self._parameters, call.arguments, strict=False)
+        return [call.key, *(adapter.validate_python(value) for adapter, value in pairs)]
+
+    def _end(self, tx: Transaction, call: StepCall, stamp: int, value: Any) -> StepResult:
+        result = StepResult(value=value)
+        if isinstance(value, Wait):
+            wait = max(value.seconds, _SHORTEST_WAIT)
+            result = StepResult(value=value.value, wait=wait, reason=value.reason)
+        if call.kind:
+            is_over = self._last and result.wait is None and not value
+            outbox.end_step(tx, call.kind, call.key, stamp, None if is_over else result.wait or 0)
+        return result
+
+    def as_activity(self, control: Control) -> Callable[[StepCall], Awaitable[StepResult]]:
+        @activity.defn(name=self.name)
+        async def run(call: StepCall) -> StepResult:
+            if self.is_remote:
+                result = await attended(self.run_remote(control, call))
+            else:
+                result = await control.in_thread(self.run, control.database, control.settings, call)
+            result.history_limit = control.settings.history_limit
+            return result
+
+        return run
+
+
+def _begin(tx: Transaction, call: StepCall) -> int:
+    if call.kind not in (None, names.ROLLOUT):
+        recovery.require_known_fleet(tx)
+    return outbox.begin_step(tx, call.kind, call.key) if call.kind else 0
+
+
+def step(
+    function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
+) -> Step[Arguments, Value]:
+    """A step that is one transaction. Its third argument is the workflow's key."""
+    return Step(function, last=False)
+
+
+def remote_step(
+    function: Callable[Concatenate[Control, str, Arguments], Awaitable[Value | Wait]],
+) -> Step[Arguments, Value]:
+    """A step that calls another service, and so opens its own transactions."""
+    return Step(function, last=False)
+
+
+def last_step(
+    function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
+) -> Step[Arguments, Value]:
+    """A step that returns the work that is left. With none, it removes the outbox entry."""
+    return Step(function, last=True)
+
+
+def backoff(waited: float, *, quickest: float = 0.3, slowest: float = 30.0) -> float:
+    """When to poll for something that sends no signal."""
+    return min(max(waited / 10, quickest), slowest)

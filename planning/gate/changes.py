@@ -1,0 +1,56 @@
+"""What a planner has made of a job: the rows to write."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import TypeVar
+
+from ..records import Operation, PendingCleanup, Placement, Task
+from .state import JobState
+
+Record = TypeVar("Record")
+# A record before and after. None stands for no record.
+Change = tuple[Record | None, Record | None]
+
+
+@dataclass(frozen=True)
+class JobChanges:
+    before: JobState
+    after: JobState
+
+    @cached_property
+    def tasks(self) -> list[Change[Task]]:
+        return compare(self.before.tasks.values(), self.after.tasks.values(), attrgetter("index"))
+
+    @cached_property
+    def operations(self) -> list[Change[Operation]]:
+        before, after = ([*s.operations.values(), *s.ended] for s in (self.before, self.after))
+        return compare(before, after, attrgetter("number"))
+
+    @cached_property
+    def placements(self) -> list[Change[Placement]]:
+        before, after = self.before.placements.values(), self.after.placements.values()
+        return compare(before, after, attrgetter("index", "host"))
+
+    @cached_property
+    def cleanups(self) -> list[Change[PendingCleanup]]:
+        key = attrgetter("index", "generation", "host")
+        return compare(self.before.cleanups, self.after.cleanups, key)
+
+    def alters(self, *fields: str) -> bool:
+        """Whether any task has another value in one of these fields."""
+        return any(
+            (getattr(before, field, None) or None) != (getattr(after, field, None) or None)
+            for before, after in self.tasks
+            for field in fields
+        )
+
+
+def compare(
+    before: Iterable[Record], after: Iterable[Record], key: Callable[[Record], Hashable]
+) -> list[Change[Record]]:
+    unmatched = {key(record): record for record in before}
+    pairs = ((unmatched.pop(key(record), None), record) for record in after)
+    changed: list[Change[Record]] = [(old, new) for old, new in pairs if old != new]
+    return changed + [(old, None) for old in unmatched.values()]

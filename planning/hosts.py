@@ -1,0 +1,74 @@
+"""What follows from a host's state and from its agent's reports."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..schemas.messages.agent_api import AttemptReport
+from .records import Attempt, DrainRequest, Placement
+
+_CLOSED_FOR = {
+    "maintenance": "in maintenance",
+    "recall": "recalled",
+    "profile": "being given a profile",
+}
+
+
+def why_closed(
+    state: str, requests: Iterable[DrainRequest], *, old_tasks: bool, strays: bool = False
+) -> str:
+    """Why no new task may be placed on a host. Empty if it is open."""
+    if state != "healthy":
+        return "without an agent" if state == "expected" else state
+    if old_tasks:
+        return "stopping old tasks"
+    if strays:
+        return "running strays"
+    for request in requests:
+        if (request.cause, request.phase) == ("profile", "closed"):
+            return "set aside"
+        if request.phase != "notice":
+            return _CLOSED_FOR.get(request.cause, "being emptied")
+    return ""
+
+
+def others_remain(placements: Iterable[Placement], drain: DrainRequest | None) -> bool:
+    """Whether a system task on a draining host must wait for other jobs to leave."""
+    wiped = drain is not None and drain.destroys_state
+    return any(
+        each.tenant and ((each.shape and not each.cleared_for) or (each.volume_id and wiped))
+        for each in placements
+    )
+
+
+def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt:
+    """A report that is late, or that comes after the exit, changes nothing."""
+    if report.serial <= attempt.serial or attempt.state == "exited":
+        return attempt
+    has_started = report.state in ("running", "backoff") or report.exit_code is not None
+    changed = (attempt.healthy, attempt.restarts) != (report.healthy, report.restarts)
+    return replace(
+        attempt,
+        serial=report.serial,
+        state=report.state,
+        healthy=report.healthy and report.state == "running",
+        pid=report.pid,
+        restarts=report.restarts,
+        exit_code=report.exit_code,
+        reason=report.reason,
+        ports_in_use=report.ports_in_use,
+        started_at=attempt.started_at or (now if has_started else None),
+        changed_at=now
+        if changed or not attempt.serial or report.state == "exited"
+        else attempt.changed_at,
+    )
+
+
+def concerns_the_gate(before: Attempt, after: Attempt) -> bool:
+    ended = after.state != before.state and after.state in ("exited", "backoff")
+    return ended or (after.healthy, after.restarts) != (before.healthy, before.restarts)
+
+
+def is_notable_crash(before: Attempt, after: Attempt) -> bool:
+    """Only the 1st, 2nd, 4th, 8th... restart is logged, so a crash loop does not fill the log."""
+    crashed = after.state == "backoff" and before.state != "backoff"
+    return crashed and after.restarts & (after.restarts - 1) == 0

@@ -1,0 +1,70 @@
+"""What a command is given, and what it returns."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Concatenate, Generic, ParamSpec, TypeVar
+
+from ...schemas.access import Caller
+from ..gate.changes import JobChanges
+from ..gate.state import JobState
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Entitlement:
+    pool: str
+    # It runs on lent hosts.
+    borrows: bool = False
+    # The versions that exist of each of its secrets.
+    secrets: Mapping[str, Collection[int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a command needs to know besides the job."""
+
+    caller: Caller
+    entitlements: Mapping[str, Entitlement]
+    # The id to give a new rollout.
+    rollout_id: int
+    # The `JobRollout` that asks. Without one, a new rollout gets a workflow of its own.
+    workflow_id: str = ""
+    request_id: str = ""
+
+
+@dataclass(frozen=True)
+class Decision(Generic[Result]):
+    changes: JobChanges
+    result: Result
+    # A workflow has asked for this, and follows any rollout that it begins.
+    followed: bool
+
+
+Command = Callable[Concatenate[JobState, Context, Arguments], Decision[Result]]
+
+
+def command(
+    decide: Callable[Concatenate[JobState, Context, Arguments], Result],
+) -> Command[Arguments, Result]:
+    """Gives the function a draft to change, so that the caller's state stays as it is."""
+
+    @wraps(decide)
+    def run(
+        state: JobState, context: Context, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Decision[Result]:
+        draft = state.draft()
+        result = decide(draft, context, *args, **kwargs)
+        return Decision(JobChanges(state, draft), result, followed=bool(context.workflow_id))
+
+    return run
+
+
+def announce(state: JobState, context: Context, kind: str, message: str) -> None:
+    """Records the change as an event. The job counts as waiting until the gate has seen it."""
+    job = state.job
+    job.waiting = job.waiting or "waits for its scheduler"
+    job.waiting_since = job.waiting_since or state.now
+    state.note(kind, message, author=context.caller.name)

@@ -1,0 +1,149 @@
+"""The commands that make a new revision: apply, revert and a change of secrets."""
+
+from collections.abc import Collection
+
+from ...schemas.errors import Conflict, Forbidden, NotFound, Refusal
+from ...schemas.job import JobSpec
+from ...schemas.messages.rollout import Submission
+from ...schemas.names import rollout_prefix
+from ..gate.state import JobState
+from ..records import Revision
+from .admission import admit, is_forgotten
+from .model import Context, announce, command
+from .rollouts import add_revision, begin, supersede
+
+
+@command
+def apply(
+    state: JobState, context: Context, spec: JobSpec, if_revision: int | None = None
+) -> Submission:
+    job, secrets = state.job, admit(state, context, spec)
+    _require_prefix(context, spec.entitlement)
+    if is_forgotten(state):
+        _forget(state)
+    present = 0 if job.gone else job.revision
+    if if_revision not in (None, present):
+        raise Conflict(f"job {job.name} is at revision {present}, not {if_revision}: plan again")
+    count, rollout = count_after_apply(state, spec), state.rollout
+    if not present or (state.spec, state.target.secret_versions) != (spec, secrets):
+        job.count = count
+        return begin(state, context, add_revision(state, context, spec, secrets))
+    unfinished = rollout is not None and rollout.state in ("failed", "superseded")
+    if job.goal == "run" and (job.count != count or unfinished):
+        job.count = count
+        return begin(state, context, state.target)
+    return Submission(
+        job=job.name,
+        revision=present,
+        rollout=rollout.id if rollout and rollout.is_open else None,
+        changed=False,
+        has_canary=rollout is not None and not rollout.promoted,
+        note=f"it is stopped; `tw job start {job.name}` starts it" if job.goal == "stop" else "",
+    )
+
+
+def count_after_apply(state: JobState, spec: JobSpec) -> int:
+    exists = state.job.revision > 0 and not state.job.gone
+    if spec.type == "system":
+        return state.job.count if exists else 0
+    if spec.autoscale is None:
+        return spec.count
+    count = state.job.count if exists else spec.count
+    return min(max(count, spec.autoscale.min), spec.autoscale.max)
+
+
+def _require_prefix(context: Context, entitlement: str) -> None:
+    prefix = rollout_prefix(entitlement)
+    if context.workflow_id and not context.workflow_id.startswith(prefix):
+        raise Forbidden(f"a rollout in entitlement {entitlement} needs an id that begins {prefix}")
+
+
+def _forget(state: JobState) -> None:
+    """Whoever takes a free name gets none of its past."""
+    job = state.job
+    state.revisions, state.rollout, state.tasks, state.ended = {}, None, {}, []
+    job.revision, job.stable_revision, job.rollout_id, job.refers_to = 0, None, None, []
+    job.paused, job.offer, job.restart_before = False, None, 0
+    job.gate_reason = job.controller_fault = ""
+    job.created_at = state.now
+
+
+@command
+def revert(state: JobState, context: Context, number: int | None) -> Submission:
+    """`number` is None if no earlier revision was rolled out and the user has named none."""
+    job = state.job
+    _require_prefix(context, job.entitlement)
+    if number is None:
+        raise Conflict(
+            f"job {job.name} has no earlier revision that was rolled out; name one with --to"
+        )
+    if number not in state.revisions:
+        raise NotFound(f"job {job.name} has no revision {number}")
+    return _revert_to(state, context, state.revisions[number])
+
+
+@command
+def revert_automatically(state: JobState, context: Context, rollout_id: int) -> None:
+    """Does nothing unless this rollout has failed and still waits for its revert."""
+    failed, stable = state.rollout, state.job.stable_revision
+    if failed is None or failed.id != rollout_id or failed.state != "reverting" or not stable:
+        return
+    try:
+        failed.reverted_by = _revert_to(state, context, state.revisions[stable]).rollout
+    except Refusal as refusal:
+        failed.reason += f"; it cannot be reverted: {refusal}"
+        supersede(state, "")
+        announce(state, context, "rollout.not_reverted", f"cannot revert: {refusal}")
+
+
+def _revert_to(state: JobState, context: Context, source: Revision) -> Submission:
+    spec = source.spec
+    secrets = admit(state, context, spec, source.secret_versions)
+    # A size that was set by `tw job scale` is not part of the release, so it stays.
+    if state.job.count == state.spec.count or spec.autoscale:
+        state.job.count = count_after_apply(state, spec)
+    note = f"reverted to revision {source.number}"
+    revision = add_revision(state, context, spec, secrets, like=source, note=note)
+    return begin(state, context, revision, is_revert=True)
+
+
+@command
+def renew_secrets(state: JobState, context: Context, names: Collection[str]) -> Submission | None:
+    """Gives the tasks that use these secrets their new values. None if no task uses them."""
+    job, rollout = state.job, state.rollout
+    note = f"the secret{'s' * (len(names) > 1)} {', '.join(sorted(names))} changed"
+
+    def uses_them(revision: Revision) -> bool:
+        is_own = revision.spec.entitlement == job.entitlement
+        return is_own and not revision.secret_versions.keys().isdisjoint(names)
+
+    def renew(old: Revision) -> Revision:
+        known = context.entitlements[job.entitlement].secrets
+        secrets = old.secret_versions | {n: max(known[n]) for n in names if n in old.spec.secrets}
+        return add_revision(state, context, old.spec, secrets, like=old, note=note)
+
+    may_spread = rollout is None or (rollout.promoted and not state.rollout_failed)
+    if may_spread and job.goal == "run" and job.type != "batch":
+        if not uses_them(state.target):
+            return None
+        admit(state, context, state.spec)
+        return begin(state, context, renew(state.target))
+
+    # A rollout would spread the newest revision, or run a batch job again. So each revision in
+    # use gets a copy with the new values, and every task stays on the release that it runs.
+    in_use = {job.stable_revision, rollout.fallback_revision if rollout else None, job.revision}
+    in_use |= {task.revision for task in state.tasks.values()}
+    outdated = {state.renewed(number) for number in in_use if number}
+    outdated = {number for number in outdated if uses_them(state.revisions[number])}
+    if not outdated:
+        return None
+    admit(state, context, state.spec)
+    copies = {n: renew(state.revisions[n]).number for n in sorted(outdated | {job.revision})}
+    for revision in state.revisions.values():
+        revision.renewed_by = copies.get(state.renewed(revision.number), revision.renewed_by)
+    job.revision = copies[job.revision]
+    job.stable_revision = job.stable_revision and state.renewed(job.stable_revision)
+    if rollout and rollout.is_open:
+        rollout.revision = job.revision
+    announce(state, context, "job.revised", note)
+    return Submission(job=job.name, revision=job.revision, rollout=None, changed=True)

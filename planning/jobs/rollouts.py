@@ -1,0 +1,108 @@
+"""Adding revisions, and beginning and ending rollouts. The commands share these steps."""
+
+from ...schemas.job import JobSpec
+from ...schemas.messages.rollout import Submission
+from ...schemas.names import rollout_prefix
+from ...schemas.units import share_of
+from ..gate.state import JobState
+from ..records import Revision, Rollout
+from .model import Context, announce
+
+
+def add_revision(
+    state: JobState,
+    context: Context,
+    spec: JobSpec,
+    secrets: dict[str, int],
+    *,
+    like: Revision | None = None,
+    note: str = "",
+) -> Revision:
+    """`like` is the revision that it is copied from, whose image it keeps."""
+    in_use = {state.job.revision, *(task.revision for task in state.tasks.values())} - {0}
+    candidates = [like] if like else []
+    candidates += [state.revisions[number] for number in sorted(in_use, reverse=True)]
+    task_part = spec.task_part()
+    same = (
+        r for r in candidates if (r.spec.task_part(), r.secret_versions) == (task_part, secrets)
+    )
+    twin, number = next(same, None), max(state.revisions, default=0) + 1
+    source = twin or like
+    state.revisions[number] = Revision(
+        number,
+        spec,
+        task_version=twin.task_version if twin else number,
+        image_digest=source.image_digest if source else None,
+        secret_versions=secrets,
+        author=context.caller.name,
+        note=note,
+    )
+    return state.revisions[number]
+
+
+def begin(
+    state: JobState, context: Context, revision: Revision, *, is_revert: bool = False
+) -> Submission:
+    job, spec = state.job, revision.spec
+    changed = job.gone or not job.revision or state.target.task_version != revision.task_version
+    if spec.type == "batch" and changed and not spec.schedule:
+        job.restart_before = state.next_generation()
+    fallback = _fallback(state, revision)
+    was_promoted = not changed and state.rollout is not None and state.rollout.promoted
+    has_canary = fallback and share_of(spec.update.canary, 1) and spec.type != "batch"
+    promoted = not has_canary or is_revert or (was_promoted and not state.rollout_failed)
+    supersede(state, f"revision {revision.number} was applied")
+    own_id = f"{rollout_prefix(spec.entitlement)}{job.name}/{context.request_id}"
+    state.replaced_rollout = state.rollout
+    state.rollout = Rollout(
+        context.rollout_id,
+        "running",
+        state.now,
+        revision.number,
+        context.workflow_id or own_id,
+        context.caller.name,
+        promoted=promoted,
+        is_revert=is_revert,
+        fallback_revision=fallback,
+    )
+    make_current(state, revision)
+    job.rollout_id = context.rollout_id
+    announce(state, context, "rollout.started", revision.note or f"applied revision {job.revision}")
+    return Submission(
+        job=job.name,
+        revision=job.revision,
+        rollout=job.rollout_id,
+        changed=True,
+        has_canary=not promoted,
+        note=f"it is paused; `tw job resume {job.name}` lets it roll" if job.paused else "",
+    )
+
+
+def make_current(state: JobState, revision: Revision) -> None:
+    job = state.job
+    job.revision, job.entitlement = revision.number, revision.spec.entitlement
+    job.type, job.goal, job.gone, job.delete_volumes = revision.spec.type, "run", False, False
+    job.refers_to = sorted(revision.references.jobs | set(job.refers_to))
+
+
+def _fallback(state: JobState, revision: Revision) -> int | None:
+    """The last good revision. If no rollout has succeeded yet, the one that tasks started with."""
+    job, earlier = state.job, state.rollout
+    if job.gone or not job.revision:
+        return None
+    started = any(task.has_run for task in state.tasks.values())
+    number = job.stable_revision or (earlier and earlier.fallback_revision)
+    number = number or (job.revision if started and not state.rollout_failed else None)
+    if not number or state.revisions[state.renewed(number)].task_version == revision.task_version:
+        return None
+    return number
+
+
+def supersede(state: JobState, reason: str) -> None:
+    rollout = state.rollout
+    if rollout and rollout.is_open:
+        if rollout.state == "reverting":
+            rollout.state = "failed"
+        else:
+            rollout.state, rollout.reason = "superseded", reason
+        rollout.ended_at = state.now

@@ -1,0 +1,349 @@
+"""The records that planners work on. Each has some of a table's columns; times are epoch seconds.
+
+A planner changes only its own copies. The copies are shallow, so a list or a dictionary in a record
+is replaced, and never changed in place.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+from typing import Any, Literal
+
+from ..schemas.job import JobSpec
+from ..schemas.messages.agent_api import AttemptState
+from ..schemas.references import References, references
+from ..schemas.taskcontrol import Action, Cause, Impact, Kind, Outcome
+
+# regular: one of the job's `count` slots.
+# spare: started ahead of a regular task's stop, whose place it then takes.
+# leaving: no longer wanted; its stop needs approval. dropped: a spare that is no longer wanted.
+# retired: stopped, and kept only for its volume.
+Role = Literal["regular", "spare", "leaving", "dropped", "retired"]
+
+IMPACTS: tuple[Impact, ...] = ("network", "runtime_state", "full_state", "host_loss")
+
+
+@dataclass(frozen=True)
+class Event:
+    """An entry for the event log. One with an entitlement is hidden from other teams."""
+
+    kind: str
+    message: str
+    author: str = "opentwine"
+    entitlement: str | None = None
+    job: str | None = None
+    host: str | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Job:
+    name: str
+    entitlement: str = "default"
+    type: str = "service"
+    # The newest revision. 0 until the job is first applied.
+    revision: int = 0
+    rollout_id: int | None = None
+    # The last revision whose rollout succeeded, and the generation that had been reached by then.
+    stable_revision: int | None = None
+    settled_generation: int = 0
+    count: int = 1
+    goal: Literal["run", "stop", "delete"] = "run"
+    paused: bool = False
+    delete_volumes: bool = False
+    # Deleted, and nothing runs. The row stays for its counters and for volumes that were kept.
+    gone: bool = False
+    generation: int = 0
+    # Attempts older than this are to be restarted; for a batch job, run again.
+    restart_before: int = 0
+    operations_made: int = 0
+    # Of the latest call to the controller, which `offer` describes.
+    sequence: int = 0
+    offer: dict[str, Any] | None = None
+    # Why operations that are ready have not been approved.
+    gate_reason: str = ""
+    controller_fault: str = ""
+    waiting: str = ""
+    waiting_since: float | None = None
+    refers_to: list[str] = field(default_factory=list)
+    created_at: float = 0
+
+
+@dataclass
+class Revision:
+    number: int
+    spec: JobSpec
+    # Equal for two revisions if going from one to the other restarts nothing.
+    task_version: int
+    image_digest: str | None = None
+    secret_versions: dict[str, int] = field(default_factory=dict)
+    # A revision with the same spec and newer secrets. This one's tasks are to restart with it.
+    renewed_by: int | None = None
+    author: str = ""
+    note: str = ""
+
+    @cached_property
+    def references(self) -> References:
+        return references(self.spec)
+
+    @cached_property
+    def shape(self) -> str:
+        """Equal for two revisions if a placement made for one serves the other."""
+        spec, resources = self.spec, self.spec.resources
+        needs = (
+            (spec.entitlement, resources.cpu_milli, resources.memory, spec.disk),
+            (resources.gpu_milli, sorted(spec.ports.items()), bool(spec.volumes)),
+        )
+        return sha256(repr(needs).encode()).hexdigest()[:12]
+
+
+@dataclass(slots=True)
+class Rollout:
+    id: int
+    # canary: waits to be promoted. reverting: failed, and its workflow has yet to revert it.
+    state: Literal["running", "canary", "reverting", "succeeded", "failed", "superseded"]
+    started_at: float
+    revision: int = 0
+    workflow_id: str = ""
+    author: str = ""
+    # It may go beyond its canary. True from the start if it has no canary stage.
+    promoted: bool = False
+    is_revert: bool = False
+    # What new tasks run while this revision may not spread. None for a first deployment.
+    fallback_revision: int | None = None
+    # The automatic revert that followed this rollout's failure.
+    reverted_by: int | None = None
+    reason: str = ""
+    updated: int = 0
+    ended_at: float | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("running", "canary", "reverting")
+
+
+@dataclass(slots=True)
+class Task:
+    index: int
+    revision: int
+    role: Role = "regular"
+    # Set when its first attempt there begins. Until then the operation has the reservation.
+    host: str | None = None
+    # The host that a system task belongs to.
+    home: str | None = None
+    generation: int = 0
+    # When its current start or stop was last sent.
+    sent_at: float = 0
+    # The attempt of that generation is still its own: it has not been cleared away or given up.
+    attached: bool = False
+    # Meant to run and take traffic: false from the approval of a stop.
+    serving: bool = False
+    has_run: bool = False
+    # How many of its attempt's restarts after a crash the controller has been told of.
+    restarts_told: int = 0
+    replacement: bool = False
+    joining: bool = False
+    # A digest of what its references resolved to when it started.
+    inputs: str = ""
+    # Where others are told to find it: host, address and ports.
+    place: dict[str, Any] | None = None
+    # For a batch task that is over.
+    outcome: Literal["succeeded", "failed"] | None = None
+    failures: int = 0
+    not_before: float = 0
+    # A wish from outside: {cause, kind?, to?, discard?, expires?}. See `Needs._requested`.
+    request: dict[str, Any] | None = None
+    # Its controller's choice for each hold, by id.
+    choices: dict[str, Action] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Attempt:
+    index: int
+    generation: int
+    host: str
+    revision: int
+    ports: dict[str, int] = field(default_factory=dict)
+    gpus: list[int] = field(default_factory=list)
+    state: AttemptState = "preparing"
+    # 0 until the agent has said anything about it.
+    serial: int = 0
+    healthy: bool = False
+    pid: int | None = None
+    restarts: int = 0
+    exit_code: int | None = None
+    reason: str = ""
+    ports_in_use: list[str] = field(default_factory=list)
+    started_at: float | None = None
+    # When it last turned healthy or unhealthy, or was first heard of.
+    changed_at: float = 0
+
+
+@dataclass(slots=True)
+class Operation:
+    number: int
+    index: int
+    kind: Kind
+    cause: Cause
+    revision: int
+    created_at: float
+    # left: approved to keep running through a hold, and counted as down until that ends.
+    state: Literal["pending", "stopping", "starting", "left"] = "pending"
+    from_host: str | None = None
+    # Reserved for it. The task's own host for a restart or a start in place.
+    to_host: str | None = None
+    only_host: str | None = None
+    drain: int | None = None
+    deadline: float | None = None
+    # False for those that are reported but need no approval.
+    gated: bool = True
+    leave: bool = False
+    discard: bool = False
+    # May have a spare started first, and the spare's index once it has one.
+    start_first: bool = False
+    surge_index: int | None = None
+    no_room: str = ""
+    # There was no room for the first choice, so it is trying the second.
+    fallback: bool = False
+    fetched: bool = False
+    fetch_error: str = ""
+    failing_since: float | None = None
+    retry_at: float = 0
+    # Why it cannot even be prepared.
+    blocked: str = ""
+    # Why it is not ready, or what it waits for once approved.
+    reason: str = ""
+    # The job's sequence when it became ready as it now is. Only later calls can have offered it.
+    ready_since: int | None = None
+    overridden: bool = False
+    forced: bool = False
+    approved_at: float | None = None
+    outcome: Outcome | None = None
+    ended_at: float | None = None
+
+
+@dataclass(slots=True)
+class Placement:
+    """While a task changes in place, this covers both its old and its new attempt."""
+
+    index: int
+    host: str
+    entitlement: str
+    # The `Revision.shape` that `ports` and `gpus` were picked for. Empty: it holds only a volume.
+    shape: str = ""
+    cpu: int = 0
+    memory: int = 0
+    disk: int = 0
+    gpus: list[int] = field(default_factory=list)
+    # How much it takes of each of the host's GPUs.
+    gpu_shares: list[int] = field(default_factory=list)
+    ports: dict[str, int] = field(default_factory=dict)
+    taken_ports: list[int] = field(default_factory=list)
+    volume_id: int = 0
+    # False for system tasks, which keep no host in an entitlement.
+    tenant: bool = True
+    # False for a move's destination while the source is still charged to the quota.
+    charged: bool = True
+    # The holds that this slot no longer stands in the way of.
+    cleared_for: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class PendingCleanup:
+    index: int
+    generation: int
+    host: str
+    delete_volume: int | None = None
+    # Given up on a lost host, without a confirmed exit.
+    may_run: bool = False
+    sent_at: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class DrainRequest:
+    """A request to keep a host free of tasks. A host may have one from each of several owners."""
+
+    id: int
+    cause: Cause
+    impact: Impact = "runtime_state"
+    # notice: it is only announced. closed: the host takes no new task. draining: tasks must leave.
+    phase: Literal["notice", "closed", "draining", "handed_over"] = "draining"
+    # Such as `maintenance/kernel-patch`.
+    owner: str = ""
+    # What tasks do unless their controller chooses. None: as the impact and their volumes suggest.
+    action: Action | None = None
+    starts_at: float = 0
+    ends_at: float | None = None
+    deadline: float | None = None
+    note: str = ""
+    # The workflow to signal when the host's tasks change, as `KIND/KEY`.
+    workflow: str = ""
+    # These four belong to the rule in `planning/drains.py`.
+    stops_allowed: bool = True
+    began_at: float = 0
+    retries: int = 0
+    retry_at: float = 0
+
+    @property
+    def is_active(self) -> bool:
+        return self.phase in ("draining", "handed_over")
+
+    @property
+    def destroys_state(self) -> bool:
+        return self.impact in ("full_state", "host_loss")
+
+    @property
+    def evicts(self) -> bool:
+        """A task that stops here has nothing to come back to."""
+        return self.destroys_state or self.cause == "recall"
+
+
+def most_severe(drains: Iterable[DrainRequest]) -> DrainRequest | None:
+    return max(drains, key=lambda drain: (IMPACTS.index(drain.impact), -drain.id), default=None)
+
+
+@dataclass(slots=True)
+class Host:
+    name: str
+    address: str = ""
+    datacenter: str = ""
+    power_domain: str = ""
+    rack: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    drivers: list[str] = field(default_factory=lambda: ["process", "container"])
+    gpu_model: str = ""
+    agentless: bool = False
+    # The pool whose tasks may run here.
+    pool: str | None = None
+    ready: bool = True
+    # Placements of any job, system tasks aside.
+    tenants: int = 0
+    closed: str = ""
+    lost: bool = False
+    fenced: bool = False
+    # Not heard from lately, whether or not it has been judged for that.
+    silent: bool = False
+    seen_at: float = 0
+    # As in the table `hosts`.
+    state: str = "healthy"
+    state_since: float = 0
+    profile_fault: str = ""
+    drains: list[DrainRequest] = field(default_factory=list)
+    # Loaded for system jobs only: other jobs have yet to leave this draining host.
+    others_remain: bool = False
+
+    @property
+    def active_drain(self) -> DrainRequest | None:
+        """The most severe of the holds that want it empty."""
+        return (
+            most_severe(drain for drain in self.drains if drain.is_active) if self.drains else None
+        )
+
+    def drain_of(self, owner: str) -> DrainRequest | None:
+        return next((drain for drain in self.drains if drain.owner == owner), None)
+
+    def matches(self, required: dict[str, str]) -> bool:
+        place = {"datacenter": self.datacenter, "power_domain": self.power_domain}
+        labels = {**self.labels, **place, "rack": self.rack}
+        return all(labels.get(name) == value for name, value in required.items())

@@ -1,0 +1,22 @@
+"""What a workflow tells each of its steps, and what it gets back."""
+
+from typing import Any
+
+from pydantic import Field
+
+from ..base import Message
+
+
+class StepCall(Message):
+    # The workflow's entry in the outbox. A workflow that only watches another's work has no kind.
+    kind: str | None
+    key: str
+    arguments: list[Any] = Field(default_factory=list)
+
+
+class StepResult(Message):
+    value: Any = None
+    # If the step is not done: the seconds after which to try again without a signal, and why.
+    wait: float | None = None
+    reason: str = ""
+    history_limit: int | None = None

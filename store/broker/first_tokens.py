@@ -1,0 +1,59 @@
+"""Tokens for those who have none yet: the first admin, and a joining host."""
+
+import hmac
+
+from ...schemas.errors import BadInput, Conflict
+from ...schemas.messages.agent_api import Join
+from ...schemas.tables.control import Token
+from ...schemas.tables.fleet import Host
+from ..db import Transaction
+from ..directory import tokens
+from . import hosts
+
+_IS_LIVE = "revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %(now)s)"
+
+
+def bootstrap(tx: Transaction, name: str, author: str, *, again: bool) -> str:
+    tx.lock("first admin token")
+    admin = tx.value(f"SELECT name FROM tokens WHERE role = 'admin' AND {_IS_LIVE}", now=tx.now)
+    if admin and not again:
+        raise Conflict(
+            f"there is an admin token already ({admin}). If it is lost, add --again, "
+            "and revoke the old one with `tw token revoke`"
+        )
+    return tokens.create_token(tx, role="admin", name=name, author=author)
+
+
+def join(tx: Transaction, bearer: str, wish: Join) -> None:
+    """Makes the token that the agent brings that of its host. Safe to repeat."""
+    inviter = tokens.authenticate(tx, bearer, joining=True)
+    parts = tokens.FORM.fullmatch(wish.token)
+    if parts is None:
+        raise BadInput("the host's new token is not in the form of one")
+    token_id, secret_hash = parts[1], tokens.hash_secret(parts[2])
+    tx.lock(f"name of host {wish.host}")
+    if known := tx.get(Token, token_id):
+        if known.host == wish.host and hmac.compare_digest(known.secret_hash, secret_hash):
+            return
+        raise Conflict("its new token is in use: delete token.pending in the agent's folder")
+    _require_free(tx, wish.host)
+    tx.insert(
+        Token,
+        [Token(id=token_id, secret_hash=secret_hash, name=wish.host, role="host", host=wish.host)],
+    )
+    tx.record("host.joined", f"{wish.host} joined", author=inviter.name, host=wish.host)
+
+
+def _require_free(tx: Transaction, name: str) -> None:
+    host = tx.get(Host, name)
+    in_use = (
+        host and (host.agent_id or host.kind != "real") and not hosts.may_change_agent(tx, host)
+    )
+    has_token = tx.value(
+        f"SELECT true FROM tokens WHERE host = %(name)s AND {_IS_LIVE}", name=name, now=tx.now
+    )
+    if in_use or has_token:
+        raise Conflict(
+            f"the name {name} is taken. Choose another with --name. If this machine replaces that "
+            f"host, an admin must first run `tw host fence {name}` and revoke its token"
+        )

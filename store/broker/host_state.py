@@ -1,0 +1,136 @@
+"""Reads hosts as the planners see them, and tells those who depend on a host of its changes."""
+
+from collections.abc import Collection
+
+from ...planning import hosts as rules
+from ...planning.records import DrainRequest, Host
+from ...schemas import names as kinds
+from ...schemas.tables import fleet
+from ..db import Transaction, columns
+
+# SQL for the pool whose tasks may run on the host `h`.
+POOL = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
+
+
+def matchable_labels(labels: dict[str, str], hardware_type: str) -> dict[str, str]:
+    return labels | {"type": hardware_type} if hardware_type else labels
+
+
+def lock(tx: Transaction, names: Collection[str]) -> list[str]:
+    """Returns those that exist."""
+    return tx.values(
+        "SELECT name FROM hosts WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE",
+        names=list(names),
+    )
+
+
+def load(
+    tx: Transaction, names: Collection[str], silent_after: float = float("inf")
+) -> dict[str, Host]:
+    """A host counts as silent once its last heartbeat is `silent_after` seconds old."""
+    if not names:
+        return {}
+    found = {}
+    for row in tx.rows(
+        "SELECT h.name, h.address, h.datacenter, h.power_domain, h.rack, h.type, h.labels, "
+        "h.drivers, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, h.tenants, "
+        f"h.closed, {POOL} AS pool, b.seen_at, b.profile_fault FROM hosts h LEFT JOIN LATERAL "
+        "(SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true WHERE h.name = ANY(%(names)s)",
+        names=list(names),
+    ):
+        agentless = row.kind == "inventory"
+        overdue = not agentless and tx.now - (row.seen_at or 0) > silent_after
+        found[row.name] = Host(
+            row.name,
+            row.address,
+            row.datacenter,
+            row.power_domain,
+            row.rack,
+            matchable_labels(row.labels, row.type),
+            row.drivers,
+            row.gpu_model,
+            agentless=agentless,
+            pool=row.pool,
+            ready=row.ready,
+            tenants=row.tenants,
+            closed=row.closed,
+            lost=row.state in ("lost", "retired"),
+            fenced=row.fenced or row.state == "retired",
+            silent=overdue or row.state != "healthy",
+            seen_at=row.seen_at or 0,
+            state=row.state,
+            state_since=row.state_since,
+            profile_fault=row.profile_fault or "",
+        )
+    for host, request in open_requests(tx, found):
+        found[host].drains.append(request)
+    return found
+
+
+def open_requests(tx: Transaction, names: Collection[str]) -> list[tuple[str, DrainRequest]]:
+    rows = tx.tuples(
+        f"SELECT host, {columns(DrainRequest)} FROM drain_requests "
+        "WHERE host = ANY(%(names)s) AND phase != 'ended' ORDER BY id",
+        names=list(names),
+    )
+    return [(host, DrainRequest(*request)) for host, *request in rows]
+
+
+def of_pool(tx: Transaction, pool: str | None) -> list[str]:
+    """The hosts with an agent that the pool owns or borrows. For None, those of every pool."""
+    theirs = "%(pool)s::text IS NULL OR owner = %(pool)s OR lent_to = %(pool)s"
+    return tx.values(f"SELECT name FROM hosts WHERE kind != 'inventory' AND ({theirs})", pool=pool)
+
+
+def refresh_closed(tx: Transaction, names: Collection[str]) -> None:
+    """Call this after any change to these hosts' state, drain requests, cleanups or strays."""
+    if not names:
+        return
+    requests: dict[str, list[DrainRequest]] = {name: [] for name in lock(tx, names)}
+    for host, request in open_requests(tx, names):
+        requests[host].append(request)
+    changed = []
+    for name, state, closed, old_tasks, strays in tx.tuples(
+        "SELECT name, state, closed, EXISTS (SELECT FROM cleanups WHERE host = name AND may_run), "
+        "EXISTS (SELECT FROM strays WHERE host = name) FROM hosts WHERE name = ANY(%(names)s)",
+        names=list(names),
+    ):
+        why = rules.why_closed(state, requests[name], old_tasks=old_tasks, strays=strays)
+        changed += [{"name": name, "closed": why}] if why != closed else []
+    tx.update(fleet.Host, changed)
+
+
+def signal_jobs(tx: Transaction, names: Collection[str]) -> None:
+    """Signals every job that has anything on these hosts."""
+    if names:
+        jobs = tx.values(
+            "SELECT job FROM placements WHERE host = ANY(%(names)s) "
+            "UNION SELECT job FROM cleanups WHERE host = ANY(%(names)s)",
+            names=list(names),
+        )
+        tx.signal(kinds.JOB, jobs)
+
+
+def signal_system_jobs(tx: Transaction) -> None:
+    """Their slots follow the hosts, so they must know when one comes, goes or changes hands."""
+    tx.signal(kinds.JOB, tx.values("SELECT name FROM jobs WHERE type = 'system' AND NOT gone"))
+
+
+def signal_drain_owners(tx: Transaction, names: Collection[str], but: str = "") -> bool:
+    """Signals the workflows that wait for these hosts to be empty. Returns whether any does."""
+    workflows = tx.values(
+        "SELECT workflow FROM drain_requests WHERE host = ANY(%(names)s) AND phase != 'ended' "
+        "AND phase != 'notice' UNION SELECT %(switch)s || batch FROM profile_switches "
+        "WHERE host = ANY(%(names)s)",
+        names=list(names),
+        switch=f"{kinds.PROFILE_SWITCH}/",
+    )
+    for workflow in filter(None, workflows):
+        kind, _, key = workflow.partition("/")
+        tx.signal(kind, [key] if key != but else [])
+    return bool(workflows)
+
+
+def signal_handoffs(tx: Transaction, names: Collection[str]) -> None:
+    query = "SELECT handoff FROM loans WHERE host = ANY(%(names)s) AND ended_at IS NULL"
+    tx.signal(kinds.ELASTIC_HANDOFF, tx.values(query, names=list(names)))

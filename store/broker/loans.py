@@ -1,0 +1,148 @@
+"""Loans, and the hosts that a pool could lend or take back."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ...planning import lending
+from ...planning.allocator import Demand
+from ...planning.lending import Idle, Loan, Recall
+from ...planning.placement import LentHost
+from ...planning.records import DrainRequest
+from ...schemas import names
+from ...schemas.tables import pools
+from ..db import Transaction, columns
+from . import drain_requests, host_state
+from .reservations import StoredReservations, batch_key
+
+# A loan is over once its borrower has gone and its recall, if it had one, is complete.
+_OPEN = "(l.ended_at IS NULL OR l.drain IS NOT NULL)"
+# How many lent hosts are weighed for one recall, beyond one for each task.
+_MOST_WEIGHED = 2000
+
+
+def _select(tx: Transaction, condition: str, **parameters: object) -> list[Loan]:
+    query = f"SELECT {columns(Loan)} FROM loans l WHERE {condition} ORDER BY host"
+    return tx.select(Loan, query, **parameters)
+
+
+def of_handoff(tx: Transaction, handoff: str) -> list[Loan]:
+    return _select(tx, f"handoff = %(handoff)s AND {_OPEN}", handoff=handoff)
+
+
+def on_hosts(tx: Transaction, hosts: Collection[str]) -> list[Loan]:
+    return _select(tx, "host = ANY(%(hosts)s) AND ended_at IS NULL", hosts=list(hosts))
+
+
+def recall(reservations: StoredReservations, loans: Sequence[Loan], how: Recall) -> list[str]:
+    """The hosts are locked. Returns those that were not recalled already."""
+    tx = reservations.tx
+    stored = {loan.id: loan for loan in on_hosts(tx, [loan.host for loan in loans])}
+    tx.update(pools.Loan, [{"id": loan.id, "promised": loan.promised} for loan in loans])
+    new = [loan for loan in stored.values() if loan.recalled_at is None]
+    handoff = _handoff_for(tx, new) if new else ""
+    requests = dict(
+        each
+        for each in host_state.open_requests(tx, [loan.host for loan in loans])
+        if each[1].cause == "recall"
+    )
+    by_owner: dict[str, dict[str, tuple[Loan, DrainRequest]]] = {}
+    for loan in stored.values():
+        loan = lending.recall(reservations, loan, how, handoff)
+        owner = reservations.hosts[loan.host].ownership.owner
+        request = lending.recall_request(loan, owner, requests.get(loan.host))
+        by_owner.setdefault(request.owner, {})[loan.host] = (loan, request)
+    for owner, theirs in by_owner.items():
+        ids = drain_requests.put(tx, owner, {host: pair[1] for host, pair in theirs.items()})
+        recalled = [replace(loan, drain=ids[host]) for host, (loan, _) in theirs.items()]
+        changes = [(stored[loan.id], loan) for loan in recalled if loan != stored[loan.id]]
+        tx.write(pools.Loan, changes)
+    tx.signal(names.ELASTIC_HANDOFF, {handoff, *(loan.handoff for loan in new)} - {""})
+    return [loan.host for loan in new]
+
+
+def _handoff_for(tx: Transaction, recalled: Sequence[Loan]) -> str:
+    """Hosts that are recalled without the rest of their batch go on in a workflow of their own."""
+    first = recalled[0].handoff
+    whole = {loan.id for loan in of_handoff(tx, first)} == {loan.id for loan in recalled}
+    return first if whole else batch_key(tx, [loan.host for loan in recalled])
+
+
+def complete_recalls(tx: Transaction, loans: Sequence[Loan]) -> None:
+    tx.update(pools.Loan, [{"id": loan.id, "drain": None} for loan in loans])
+    by_owner: dict[str, list[str]] = {}
+    for host, request in host_state.open_requests(tx, [loan.host for loan in loans]):
+        if request.cause == "recall":
+            by_owner.setdefault(request.owner, []).append(host)
+    for owner, hosts in by_owner.items():
+        drain_requests.end(tx, owner, hosts)
+
+
+def signal_handoffs_of(tx: Transaction, lender: str) -> None:
+    hosts = "SELECT name FROM hosts WHERE owner = %(pool)s AND lent_to IS NOT NULL"
+    host_state.signal_handoffs(tx, tx.values(hosts, pool=lender))
+
+
+def idle_hosts(tx: Transaction, pool: str, failed: Collection[str]) -> list[Idle]:
+    """`failed` are the hosts that cannot take the pool's profile."""
+    rows = tx.tuples(
+        "SELECT name, offered, kept_until, state IN ('lost', 'retired') FROM hosts h "
+        "WHERE owner = %(pool)s AND tenants = 0 AND lent_to IS NULL "
+        "AND NOT EXISTS (SELECT FROM loans WHERE host = h.name AND drain IS NOT NULL)",
+        pool=pool,
+    )
+    return [
+        Idle(name, offered, until, lost or name in failed) for name, offered, until, lost in rows
+    ]
+
+
+def owners_of(tx: Transaction, hosts: Collection[str]) -> list[str]:
+    query = "SELECT DISTINCT owner FROM hosts WHERE name = ANY(%(hosts)s) AND owner IS NOT NULL"
+    return tx.values(query, hosts=list(hosts))
+
+
+def spare_hosts(tx: Transaction, pool: str, *, recalled: bool = True) -> list[str]:
+    """Hosts that it owns and does not use, those that it would miss least first."""
+    return tx.values(
+        "SELECT name FROM hosts WHERE owner = %(pool)s AND (tenants = 0 OR lent_to IS NOT NULL) "
+        "AND (%(recalled)s OR closed != 'recalled') "
+        "ORDER BY closed = 'recalled', closed = '', lent_to IS NULL, NOT offered, kept_until, name",
+        recalled=recalled,
+        pool=pool,
+    )
+
+
+def usable_spare_hosts(tx: Transaction, pool: str) -> list[str]:
+    """Spare hosts on which it could start tasks, those that it can have soonest first."""
+    return tx.values(
+        """SELECT name FROM hosts WHERE owner = %(pool)s AND (tenants = 0 OR lent_to IS NOT NULL)
+        AND closed IN ('', 'recalled')
+        ORDER BY lent_to IS NOT NULL, closed = '', offered, cpu_used, name""",
+        pool=pool,
+    )
+
+
+def borrowed_hosts(tx: Transaction, pool: str) -> list[str]:
+    return tx.values("SELECT name FROM hosts WHERE lent_to = %(pool)s", pool=pool)
+
+
+def lent_hosts(tx: Transaction, demand: Demand) -> list[LentHost]:
+    rows = tx.tuples(
+        f"""SELECT h.owner, (SELECT ARRAY[sum(cpu), sum(memory), sum(disk)]::bigint[]
+                FROM placements WHERE host = h.name AND NOT tenant AND NOT charged),
+            {columns(Loan, "l.")}
+        FROM loans l JOIN hosts h ON h.name = l.host WHERE {_OPEN} AND h.closed IN ('', 'recalled')
+            AND (h.owner = %(pool)s OR (h.owner IS NULL AND l.drain IS NULL AND %(may_claim)s))
+        ORDER BY l.drain IS NULL, h.owner IS NULL, h.cpu_used LIMIT %(most)s""",
+        pool=demand.pool,
+        may_claim=demand.claimable != 0,
+        most=_MOST_WEIGHED + demand.count,
+    )
+    return [LentHost(Loan(*loan), owner, stays) for owner, stays, *loan in rows]
+
+
+def recently_recalled(tx: Transaction) -> list[str]:
+    """Hosts of the free pool that may not be lent again yet."""
+    query = (
+        "SELECT name FROM hosts WHERE kept_until > %(now)s AND owner IS NULL AND lent_to IS NULL"
+    )
+    return tx.values(query, now=tx.now)

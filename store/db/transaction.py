@@ -1,0 +1,239 @@
+"""The one way to reach the database.
+
+Read with SQL that has `%(name)s` parameters. Write rows with `insert`, `update`, `upsert` and
+`delete`, which take the table's name and key from its class in `schemas/tables`. A row is a
+mapping, a planner's record or an instance of that class.
+
+Locks are taken in one order everywhere: jobs, entitlements, hosts, the outbox. Within a table they
+are taken by name.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import cache, cached_property
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import psycopg
+import sqlalchemy
+from psycopg.rows import dict_row, namedtuple_row
+from pydantic_core import to_json
+from sqlmodel import SQLModel
+
+from ...planning.records import Event
+from ...schemas.tables import control
+from ...schemas.tables.columns import NOW
+
+Model = TypeVar("Model", bound=SQLModel)
+Record = TypeVar("Record")
+Table = type[SQLModel]
+
+OUTBOX_CHANNEL = "opentwine_outbox"
+
+_ROWS_FOR_HASH_JOIN = 32
+
+
+class Transaction:
+    def __init__(self, connection: sqlalchemy.Connection) -> None:
+        self.connection = connection
+        driver = connection.connection.driver_connection
+        assert isinstance(driver, psycopg.Connection)
+        self.driver: psycopg.Connection[Any] = driver
+        self._signals: dict[tuple[str, str], float] = {}
+        self._events: list[Event] = []
+
+    @cached_property
+    def now(self) -> float:
+        return float(self.value(f"SELECT {NOW}"))
+
+    def execute(self, sql: str, /, **parameters: Any) -> int:
+        """Returns the number of rows affected."""
+        return self.driver.execute(sql.encode(), parameters).rowcount
+
+    def tuples(self, sql: str, /, **parameters: Any) -> list[tuple[Any, ...]]:
+        return self.driver.execute(sql.encode(), parameters).fetchall()
+
+    def rows(self, sql: str, /, **parameters: Any) -> list[Any]:
+        """Named tuples."""
+        cursor = self.driver.cursor(row_factory=namedtuple_row)
+        return cursor.execute(sql.encode(), parameters).fetchall()
+
+    def row(self, sql: str, /, **parameters: Any) -> Any:
+        """The first row, or None."""
+        return next(iter(self.rows(sql, **parameters)), None)
+
+    def values(self, sql: str, /, **parameters: Any) -> list[Any]:
+        return [row[0] for row in self.tuples(sql, **parameters)]
+
+    def value(self, sql: str, /, **parameters: Any) -> Any:
+        return next(iter(self.values(sql, **parameters)), None)
+
+    def select(self, model: type[Record], sql: str, /, **parameters: Any) -> list[Record]:
+        """One `model` for each row. The columns have the names of its fields."""
+        cursor = self.driver.cursor(row_factory=dict_row)
+        return [model(**row) for row in cursor.execute(sql.encode(), parameters)]
+
+    def get(self, table: type[Model], key: Any, *, lock: bool = False) -> Model | None:
+        """The row with this primary key."""
+        values = dict(zip(_key(table), key if isinstance(key, tuple) else [key], strict=True))
+        where = " AND ".join(f"{name} = %({name})s" for name in values)
+        sql = f"SELECT * FROM {table.__tablename__} WHERE {where}{' FOR UPDATE' * lock}"
+        return next(iter(self.select(table, sql, **values)), None)
+
+    def insert(self, table: Table, rows: Sequence[Any], then: str = "") -> list[Any]:
+        """The rows must have the same columns. `then` is an ON CONFLICT or RETURNING clause."""
+        if not rows:
+            return []
+        rows, name = [as_row(row) for row in rows], table.__tablename__
+        names = ", ".join(rows[0])
+        cursor = self.driver.cursor(row_factory=namedtuple_row).execute(
+            f"INSERT INTO {name} ({names}) SELECT {names} "
+            f"FROM json_populate_recordset(NULL::{name}, %(rows)s::json) {then}".encode(),
+            {"rows": to_json(rows).decode()},
+        )
+        return cursor.fetchall() if cursor.description else []
+
+    def upsert(self, table: Table, rows: Sequence[Any]) -> None:
+        if rows:
+            changes = _assignments(table, as_row(rows[0]), "EXCLUDED")
+            self.insert(table, rows, f"ON CONFLICT ({', '.join(_key(table))}) DO UPDATE {changes}")
+
+    def update(self, table: Table, rows: Sequence[Any]) -> None:
+        if rows:
+            changes = _assignments(table, as_row(rows[0]), "new")
+            self._join(f"UPDATE {table.__tablename__} old {changes} FROM", table, rows)
+
+    def delete(self, table: Table, rows: Sequence[Any]) -> None:
+        if rows:
+            self._join(f"DELETE FROM {table.__tablename__} old USING", table, rows)
+
+    def write(self, table: Table, changes: Sequence[tuple[Any, Any]], **shared: Any) -> None:
+        """Writes a planner's pairs of records, before and after. None stands for no row.
+
+        `shared` has the columns that the records lack, such as the name of their job.
+        """
+        self.delete(table, [as_row(before) | shared for before, after in changes if after is None])
+        self.insert(table, [as_row(after) | shared for before, after in changes if before is None])
+        pairs = [pair for pair in changes if pair[0] is not None and pair[1] is not None]
+        if pairs:
+            # Most rounds change few columns, so only those are sent.
+            names = [
+                name
+                for name in _field_names(pairs[0][0].__class__)
+                if name in _key(table)
+                or any(getattr(a, name) != getattr(b, name) for a, b in pairs)
+            ]
+            self.update(table, [{n: getattr(row, n) for n in names} | shared for _, row in pairs])
+
+    def _join(self, verb: str, table: Table, rows: Sequence[Any]) -> None:
+        rows, key = [as_row(row) for row in rows], _key(table)
+        same_key = " AND ".join(f"old.{name} = new.{name}" for name in key)
+        # PostgreSQL cannot estimate the rows in the JSON. Naming the leading key keeps its plan on
+        # the index, and a hash join keeps it linear.
+        many = len(rows) > _ROWS_FOR_HASH_JOIN
+        if many:
+            self.execute("SET LOCAL enable_nestloop = off")
+        self.execute(
+            f"{verb} json_populate_recordset(NULL::{table.__tablename__}, %(rows)s::json) new "
+            f"WHERE {same_key} AND old.{key[0]} = ANY(%(leading)s)",
+            rows=to_json(rows).decode(),
+            leading=list({row[key[0]] for row in rows}),
+        )
+        if many:
+            self.execute("SET LOCAL enable_nestloop = on")
+
+    def lock(self, name: str, *, shared: bool = False) -> None:
+        """Locks something that has no row, until the transaction ends."""
+        function = "pg_advisory_xact_lock" + "_shared" * shared
+        self.execute(f"SELECT {function}(hashtextextended(%(name)s, 0))", name=name)
+
+    def skip_flush_to_disk(self) -> None:
+        """For writes whose loss in a crash of PostgreSQL would cost nothing."""
+        self.execute("SET LOCAL synchronous_commit = off")
+
+    def signal(self, kind: str, keys: str | Iterable[str], *, after: float = 0) -> None:
+        """Signals these workflows once the transaction has committed. See `outbox.py`."""
+        for key in [keys] if isinstance(keys, str) else keys:
+            self._signals[kind, key] = min(after, self._signals.get((kind, key), after))
+
+    def notify(self, channel: str, payloads: Iterable[str]) -> None:
+        self.execute(
+            "SELECT pg_notify(%(channel)s, payload) FROM unnest(%(payloads)s::text[]) payload",
+            channel=channel,
+            payloads=list(payloads),
+        )
+
+    def record(self, kind: str, message: str, **details: Any) -> None:
+        """Adds to the event log. `details` are the other fields of `Event`."""
+        self._events.append(Event(kind, message, **details))
+
+    def record_all(self, events: Iterable[Event]) -> None:
+        self._events += events
+
+    @contextmanager
+    def dry_run(self) -> Iterator[None]:
+        """Rolls back whatever is done inside, signals and events included."""
+        signals, events = dict(self._signals), list(self._events)
+        self.execute("SAVEPOINT dry_run")
+        yield
+        self.execute("ROLLBACK TO SAVEPOINT dry_run")
+        # If it stayed, it would hide the savepoint of an enclosing dry run.
+        self.execute("RELEASE SAVEPOINT dry_run")
+        self._signals, self._events = signals, events
+
+    def flush(self) -> None:
+        """Writes the events and signals gathered so far. No other lock may be taken after it."""
+        self.insert(control.Event, self._events)
+        if self._signals:
+            rows = [
+                {"kind": kind, "key": key, "due": self.now + after}
+                for (kind, key), after in sorted(self._signals.items())
+            ]
+            self.insert(
+                control.OutboxEntry,
+                rows,
+                "ON CONFLICT (kind, key) DO UPDATE SET stamp = outbox.stamp + 1, due = CASE "
+                "WHEN outbox.signalled THEN outbox.due ELSE least(outbox.due, EXCLUDED.due) END",
+            )
+            self.execute(f"NOTIFY {OUTBOX_CHANNEL}")
+        self._events, self._signals = [], {}
+
+
+def columns(record: type, prefix: str = "") -> str:
+    """The columns to select for a planner's record, in the order of its fields."""
+    return ", ".join(prefix + name for name in _field_names(record))
+
+
+def as_row(row: Any) -> dict[str, Any]:
+    if isinstance(row, Mapping):
+        return row if isinstance(row, dict) else dict(row)
+    if isinstance(row, SQLModel):
+        # The database fills in a required column that has no value yet, such as a serial key.
+        return {
+            column.name: getattr(row, column.name)
+            for column in _table(type(row)).columns
+            if column.nullable or getattr(row, column.name) is not None
+        }
+    names = _field_names(row.__class__)
+    return dict(zip(names, attrgetter(*names)(row), strict=True))
+
+
+def _table(table: Table) -> sqlalchemy.Table:
+    return SQLModel.metadata.tables[str(table.__tablename__)]
+
+
+@cache
+def _key(table: Table) -> list[str]:
+    return [column.name for column in _table(table).primary_key]
+
+
+@cache
+def _field_names(record: Any) -> list[str]:
+    return [each.name for each in fields(record)]
+
+
+def _assignments(table: Table, row: Mapping[str, Any], source: str) -> str:
+    return "SET " + ", ".join(
+        f"{name} = {source}.{name}" for name in row if name not in _key(table)
+    )

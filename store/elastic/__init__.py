@@ -1,1 +1,0 @@
-"""What runs on a schedule, and what it measures: autoscaling, rebalancing and cron."""

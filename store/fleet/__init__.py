@@ -1,1 +1,0 @@
-"""The hosts: their inventory, their heartbeats and their health."""

@@ -1,1 +1,0 @@
-"""The gate's transactions, and what they read and book."""

@@ -1,1 +1,0 @@
-"""Maintenances and drains. Every change to one is made under `record.lock`."""

@@ -1,1 +1,0 @@
-"""Who holds which host: entitlements, profile switches, loans and swaps."""

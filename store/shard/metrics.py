@@ -1,0 +1,178 @@
+"""What the autoscaler reads: named Prometheus servers, pushed values, CPU use and past demand."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from ...planning.autoscale import HISTORY_SPAN, History, Reading
+from ...planning.autoscale.grid import FINEST_STEP, filled_in
+from ...schemas.access import Caller
+from ...schemas.errors import BadInput, Conflict, NotFound
+from ...schemas.job import Autoscale, PrometheusMetric, PushedMetric
+from ...schemas.tables import elastic
+from ...schemas.views.metrics import Push, Pushed, SourceView
+from ..db import Transaction
+from .jobs import require_job, spec_of
+
+# How far ahead of the database's clock a sender's may be.
+_CLOCK_SKEW = 60.0
+
+
+def add_source(tx: Transaction, caller: Caller, name: str, url: str) -> SourceView:
+    caller.require_admin("name a metric source")
+    row = {"name": name, "url": url, "author": caller.name, "created_at": tx.now}
+    tx.upsert(elastic.MetricSource, [row])
+    source = SourceView.model_validate(row | {"url": _without_login(url)})
+    tx.record("metric_source.added", f"metric source {name} is {source.url}", author=caller.name)
+    return source
+
+
+def remove_source(tx: Transaction, caller: Caller, name: str) -> SourceView:
+    caller.require_admin("remove a metric source")
+    source = next((each for each in list_sources(tx, caller) if each.name == name), None)
+    if source is None:
+        raise NotFound(f"there is no metric source {name}")
+    if user := tx.value(
+        "SELECT j.name FROM jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) "
+        "WHERE NOT j.gone AND r.spec ? 'autoscale' "
+        "AND r.spec -> 'autoscale' -> 'metric' ->> 'prometheus' = %(name)s LIMIT 1",
+        name=name,
+    ):
+        raise Conflict(f"job {user} scales on the metric source {name}")
+    tx.execute("DELETE FROM metric_sources WHERE name = %(name)s", name=name)
+    tx.record("metric_source.removed", f"removed metric source {name}", author=caller.name)
+    return source
+
+
+def list_sources(tx: Transaction, caller: Caller) -> list[SourceView]:
+    caller.require_reader()
+    return [
+        SourceView.model_validate(row._asdict() | {"url": _without_login(row.url)})
+        for row in tx.rows("SELECT * FROM metric_sources ORDER BY name")
+    ]
+
+
+def source_urls(tx: Transaction) -> dict[str, str]:
+    return dict(tx.tuples("SELECT name, url FROM metric_sources"))
+
+
+def _without_login(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def name_of(autoscale: Autoscale) -> str:
+    metric = autoscale.metric
+    if isinstance(metric, PushedMetric):
+        return metric.pushed
+    return metric.prometheus if isinstance(metric, PrometheusMetric) else metric
+
+
+def series_of(autoscale: Autoscale) -> str:
+    """Differs between two metrics whose pasts say nothing about each other."""
+    metric = autoscale.metric
+    if isinstance(metric, PrometheusMetric):
+        return f"query/{sha256(metric.query.encode()).hexdigest()[:16]}"
+    return f"pushed/{metric.pushed}" if isinstance(metric, PushedMetric) else metric
+
+
+def push(tx: Transaction, caller: Caller, job_name: str, name: str, given: Push) -> Pushed:
+    job = require_job(tx, caller, job_name, manage=True)
+    autoscale = spec_of(tx, job).autoscale
+    if autoscale is None:
+        raise Conflict(f"job {job_name} has no `autoscale`, so nothing would read this metric")
+    if name != name_of(autoscale):
+        raise NotFound(f"job {job_name} scales on the metric {name_of(autoscale)}, not on {name}")
+    is_pushed = isinstance(autoscale.metric, PushedMetric)
+    if given.value is not None and not is_pushed:
+        raise Conflict(f"job {job_name}'s metric {name} is measured: only its past can be pushed")
+    for sample in given.samples:
+        if sample.at.timestamp() > tx.now + _CLOCK_SKEW:
+            raise BadInput(f"the sample of {sample.at.isoformat()} lies in the future")
+    samples = [(min(each.at.timestamp(), tx.now), each.value) for each in given.samples]
+    samples = sorted(each for each in samples if each[0] > tx.now - HISTORY_SPAN)
+    if samples:
+        history = filled_in(History(*np.array(samples).T))
+        record_demand(tx, job_name, autoscale, zip(history.times, history.values, strict=True))
+    if len(samples) > 1:
+        what = f"loaded {len(samples):,} past values of {name}"
+        tx.record(
+            "metric.loaded", what, author=caller.name, entitlement=job.entitlement, job=job_name
+        )
+    too_old = len(given.samples) - len(samples)
+    if given.value is not None:
+        samples.append((tx.now, given.value))
+    if samples and is_pushed:
+        at, value = samples[-1]
+        tx.insert(
+            elastic.PushedValue,
+            [{"job": job_name, "name": name, "value": value, "measured_at": at}],
+            "ON CONFLICT (job, name) DO UPDATE SET value = EXCLUDED.value, "
+            "measured_at = EXCLUDED.measured_at "
+            "WHERE EXCLUDED.measured_at >= pushed_values.measured_at",
+        )
+    return Pushed(recorded=len(samples), too_old=too_old)
+
+
+def record_demand(
+    tx: Transaction, job: str, autoscale: Autoscale, samples: Iterable[tuple[float, float]]
+) -> None:
+    slots: dict[int, float] = {}
+    for at, demand in samples:
+        slot = int(at // FINEST_STEP)
+        slots[slot] = max(float(demand), slots.get(slot, 0.0))
+    series = series_of(autoscale)
+    tx.insert(
+        elastic.DemandSlot,
+        [{"job": job, "series": series, "slot": s, "demand": d} for s, d in slots.items()],
+        "ON CONFLICT (job, series, slot) DO UPDATE SET demand = EXCLUDED.demand "
+        "WHERE EXCLUDED.demand > demand_slots.demand",
+    )
+
+
+def history(tx: Transaction, job: str, autoscale: Autoscale) -> History:
+    # As bytes, since five weeks of rows would cost several times what the forecast does.
+    packed = tx.value(
+        "SELECT string_agg(float8send(slot) || float8send(demand), '' ORDER BY slot) "
+        "FROM demand_slots WHERE job = %(job)s AND series = %(series)s",
+        job=job,
+        series=series_of(autoscale),
+    )
+    slots, demand = np.frombuffer(packed or b"", ">f8").astype(float).reshape(-1, 2).T
+    return History(np.minimum((slots + 0.5) * FINEST_STEP, tx.now), demand)
+
+
+def pushed_reading(tx: Transaction, job: str, name: str) -> Reading | str:
+    """A reading, or why there is none."""
+    row = tx.row(
+        "SELECT value, measured_at FROM pushed_values WHERE job = %(job)s AND name = %(name)s",
+        job=job,
+        name=name,
+    )
+    if row is None:
+        return f"nothing has been pushed with `tw metric push {job} {name} VALUE`"
+    return Reading(row.value, tx.now - row.measured_at)
+
+
+def cpu_reading(tx: Transaction, job: str, silent_after: float, warm_up: float) -> Reading | str:
+    """A running task that is unmeasured or still warming counts as the mean of the others."""
+    running, measured, mean = tx.tuples(
+        """SELECT count(*), count(u.cpu_milli), avg(u.cpu_milli)::float
+        FROM tasks t JOIN attempts a USING (job, index, generation)
+        LEFT JOIN beats b ON b.host = a.host AND b.seen_at > %(heard)s AND a.started_at <= %(warm)s
+        LEFT JOIN LATERAL (
+            SELECT cpu_milli FROM jsonb_to_recordset(b.usage -> 'tasks')
+                AS u(job text, index int, cpu_milli bigint)
+            WHERE (u.job, u.index) = (t.job, t.index) LIMIT 1) u ON true
+        WHERE t.job = %(job)s AND t.serving AND a.state = 'running'""",
+        job=job,
+        heard=tx.now - silent_after,
+        warm=tx.now - warm_up,
+    )[0]
+    if not running:
+        return "no task is running"
+    if 2 * measured < running:
+        return f"the CPU use of only {measured} of {running} tasks is known"
+    return Reading(mean * running)

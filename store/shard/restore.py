@@ -1,0 +1,183 @@
+"""Notices that the database has gone back in time, and pauses the region until it has caught up."""
+
+import json
+from collections.abc import Sequence
+
+from ...planning.gate.state import name_tasks
+from ...schemas.access import SYSTEM, Caller
+from ...schemas.errors import Conflict
+from ...schemas.messages.agent_api import Heartbeat
+from ...schemas.units import format_duration
+from ...schemas.views.recovery import RecoveryStatus
+from ..db import Transaction
+from ..directory import recovery
+
+# A longer gap may hide whole hosts, whose tokens the database does not know.
+_LONGEST_UNATTENDED_GAP = 3600.0
+_MOST_NAMED = 20
+
+
+def begin(tx: Transaction, reason: str, *, certain: bool, author: str = SYSTEM.name) -> None:
+    began = tx.execute(
+        """INSERT INTO recoveries (reason, certain, known_until)
+        SELECT %(reason)s, %(certain)s, min(seen_at) FROM beats b JOIN hosts h ON h.name = b.host
+        WHERE h.state = 'healthy' ON CONFLICT DO NOTHING""",
+        reason=reason,
+        certain=certain,
+    )
+    if certain:
+        tx.execute("UPDATE recoveries SET certain = true WHERE open")
+    if began or certain:
+        recovery.ask_for_full_heartbeats(tx)
+        tx.record("recovery.began", f"paused the region: {reason}", author=author)
+
+
+def notice_restore(tx: Transaction) -> None:
+    """Begins a recovery if this is a restored dump, and marks a new database as the original."""
+    if tx.value(f"SELECT EXISTS (SELECT FROM lineage) AND NOT {recovery.IS_COPY}"):
+        return
+    tx.execute("LOCK lineage IN SHARE ROW EXCLUSIVE MODE")
+    if tx.value(f"SELECT {recovery.IS_COPY}"):
+        begin(tx, "the database was restored from a dump", certain=True)
+    tx.execute("DELETE FROM lineage")
+    tx.execute(
+        "INSERT INTO lineage (id, mark) VALUES "
+        "(1, 'lineage'::regclass::oid || '/' || pg_current_xact_id()::xid)"
+    )
+
+
+def notice_newer_commands(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
+    """If an agent reports a newer generation than the database has, the database was restored.
+
+    This catches what keeps the database's files: a snapshot, a replica that lagged, an empty one.
+    """
+    orders = [{"host": b.host, **b.newest_order.model_dump()} for b in beats if b.newest_order]
+    witness = orders and tx.row(
+        """SELECT o.*
+        FROM json_to_recordset(%(orders)s::json) o(host text, job text, generation bigint)
+        WHERE o.generation > coalesce((SELECT generation FROM jobs WHERE name = o.job), 0)
+            AND o.generation > 1000 * (SELECT coalesce(max(began_at), 0) FROM recoveries)
+            AND o.generation < 1000 * (%(now)s + 3600) LIMIT 1""",
+        orders=json.dumps(orders),
+        now=tx.now,
+    )
+    if witness:
+        reason = (
+            f"{witness.host} has had a command about job {witness.job} that it has no record of"
+        )
+        begin(tx, f"the database is behind: {reason}", certain=False)
+
+
+def review(tx: Transaction) -> None:
+    """Ends the pause if nothing is left for a person to judge."""
+    notice_restore(tx)
+    if tx.value("SELECT true FROM recoveries WHERE open") and not _concerns(tx):
+        _end(tx, SYSTEM.name, "every host has checked in, and no old work is under way")
+
+
+def finish(tx: Transaction, caller: Caller) -> None:
+    caller.require_fleet_operator("end the pause after a restore")
+    notice_restore(tx)
+    if not _end(tx, caller.name, "it goes on with what the database says"):
+        raise Conflict("the region is not paused")
+
+
+def _end(tx: Transaction, author: str, why: str) -> bool:
+    if not tx.execute("UPDATE recoveries SET open = false WHERE open"):
+        return False
+    tx.signal("job", tx.values("SELECT name FROM jobs WHERE waiting_since IS NOT NULL"))
+    tx.record("recovery.ended", f"the region is no longer paused: {why}", author=author)
+    return True
+
+
+def status(tx: Transaction, caller: Caller) -> RecoveryStatus:
+    caller.require_reader()
+    paused = recovery.is_paused(tx)
+    row = tx.row("SELECT reason, began_at, known_until FROM recoveries WHERE open")
+    # The sentences name every team's jobs.
+    told = row is not None and caller.entitlement is None
+    return RecoveryStatus(
+        paused=paused,
+        concerns=_concerns(tx) if told else [],
+        strays=tx.value("SELECT count(*) FROM strays"),
+        **(row._asdict() if told else {}),
+    )
+
+
+def _concerns(tx: Transaction) -> list[str]:
+    row = tx.row("SELECT * FROM recoveries WHERE open")
+    if row is None:
+        return []
+    return [
+        *_age(row.began_at, row.known_until),
+        *_absent_hosts(tx),
+        *_missing_tasks(tx),
+        *_old_work(tx, row.began_at),
+    ]
+
+
+def _age(began_at: float, known_until: float | None) -> list[str]:
+    if known_until is None:
+        what = "the database knew no running host"
+    elif began_at - known_until > _LONGEST_UNATTENDED_GAP:
+        what = f"the database is {format_duration((began_at - known_until) // 60 * 60)} behind"
+    else:
+        return []
+    return [f"{what}: make tokens for the hosts that it lacks, and wait for them to check in"]
+
+
+def _absent_hosts(tx: Transaction) -> list[str]:
+    names = tx.values(
+        "SELECT host FROM beats b JOIN hosts h ON h.name = b.host WHERE b.boot_id = %(mark)s "
+        "AND h.state != 'retired' AND NOT h.fenced ORDER BY host",
+        mark=recovery.UNCONFIRMED,
+    )
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [f"not heard from yet: {', '.join(names[:_MOST_NAMED])}{more}"] if names else []
+
+
+def _missing_tasks(tx: Transaction) -> list[str]:
+    """They were stopped since the backup, or run on a host that has not been heard."""
+    rows = tx.tuples(
+        """SELECT t.job, array_agg(t.index ORDER BY t.index) FROM tasks t
+        JOIN attempts a USING (job, index, generation) JOIN jobs j ON j.name = t.job
+        WHERE t.serving AND t.role = 'regular' AND a.state = 'exited'
+            AND j.goal = 'run' AND NOT (j.type = 'batch' AND a.exit_code IS NOT NULL)
+            AND NOT EXISTS (SELECT FROM strays s WHERE (s.job, s.index) = (t.job, t.index))
+        GROUP BY t.job ORDER BY t.job LIMIT %(most)s""",
+        most=_MOST_NAMED,
+    )
+    return [
+        f"job {job}: no host runs {name_tasks(indexes)} any more, and it would start again"
+        for job, indexes in rows
+    ]
+
+
+def _old_work(tx: Transaction, began_at: float) -> list[str]:
+    """What was under way at the backup may have been finished, or called off, since."""
+    jobs = tx.tuples(
+        """SELECT * FROM (SELECT name, CASE
+            WHEN goal != 'run' THEN CASE WHEN live > 0 OR (goal = 'delete' AND NOT gone)
+                THEN 'its ' || CASE goal WHEN 'stop' THEN 'stop' ELSE 'deletion' END END
+            WHEN EXISTS (SELECT FROM rollouts WHERE id = rollout_id AND ended_at IS NULL
+                AND started_at < %(began)s) THEN 'its rollout'
+            WHEN asked THEN 'a restart or a move'
+            WHEN live > count AND type != 'system' THEN 'its scale-in'
+            WHEN EXISTS (SELECT FROM operations WHERE job = name AND outcome IS NULL)
+                THEN 'its operations' END AS work
+        FROM jobs j, LATERAL (SELECT count(*) AS live,
+            bool_or(request IS NOT NULL OR generation < j.restart_before) AS asked
+            FROM tasks WHERE job = j.name AND serving) t) found
+        WHERE work IS NOT NULL ORDER BY name LIMIT %(most)s""",
+        began=began_at,
+        most=_MOST_NAMED,
+    )
+    owners = tx.values(
+        "SELECT owner FROM drain_requests WHERE phase != 'ended' "
+        "UNION SELECT kind || '/' || key FROM outbox "
+        "WHERE kind IN ('maintenance', 'swap') ORDER BY 1 LIMIT %(most)s",
+        most=_MOST_NAMED,
+    )
+    return [f"job {job}: {work} would go on" for job, work in jobs] + [
+        f"{owner} would go on" for owner in owners
+    ]
