@@ -61,6 +61,8 @@ class Actions:
             except (SetupError, OSError) as error:
                 outcome = ActionOutcome(state="failed", detail=describe(error))
             if outcome.state != "running":
+                # This reaps the monitor. If that was killed, it also kills the action's processes.
+                await action_monitor(run).wait()
                 with contextlib.suppress(OSError):
                     write_atomically(run / "outcome", outcome.model_dump_json().encode())
             return outcome

@@ -89,10 +89,7 @@ class Attempt:
 
     @property
     def driver(self) -> Driver:
-        kind = "container" if self.launch.spec.image else "process"
-        if kind not in self._agent.drivers:
-            raise SetupError(f"this host's {kind} driver is off: run `tw agent --check`")
-        return self._agent.drivers[kind]
+        return self._agent.drivers[self.launch.spec.driver]
 
     @property
     def plan(self) -> TaskPlan:

@@ -1,49 +1,61 @@
-"""Runs a command inside a task, for health checks and `tw exec`."""
+"""Runs a short command, such as a health check or `tw exec`, and leaves no process of it behind."""
 
 import asyncio
 import contextlib
-import os
-import signal
+import marshal
+import socket
 from collections.abc import AsyncIterator
 from subprocess import PIPE
 
-from .driver import ExecCommand
-
-_GRACE_SECONDS = 1.0
-
-
-def _signal_group(leader: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, number)
+from .command_monitor import GRACE_SECONDS
+from .driver import ExecCommand, SetupError
+from .monitored import encode_command, monitor_argv, monitor_environment
 
 
 @contextlib.asynccontextmanager
 async def running(
-    command: ExecCommand, stdin: int = PIPE, stdout: int = PIPE, stderr: int = PIPE
+    command: ExecCommand,
+    stdin: int = PIPE,
+    stdout: int = PIPE,
+    stderr: int = PIPE,
+    *,
+    children_first: bool = False,
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Starts the command. When the block ends, kills what is left of its process group."""
-    process = await asyncio.create_subprocess_exec(
-        *command.argv,
-        env=command.env,
-        cwd=command.cwd,
-        user=command.uid,
-        group=command.gid,
-        extra_groups=None if command.uid is None else [],
-        stdin=stdin,
-        stdout=stdout,
-        stderr=stderr,
-        start_new_session=True,
-    )
-    try:
-        yield process
-    finally:
+    """Starts the command under a `command_monitor`. Raises `SetupError` if it cannot start.
+
+    A command that is still running when the block ends gets SIGTERM, and SIGKILL a moment later.
+    With `children_first`, each process is killed only after it has had time to reap its children.
+    That leaves no zombies, but a script may run its next line before its turn comes.
+    """
+    paths = [str(path) if path else None for path in (command.cgroup, command.pid_file)]
+    argv, env = encode_command(command.argv, command.env)
+    request = (argv, env, str(command.cwd), command.user, *paths, children_first)
+    loop = asyncio.get_running_loop()
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *monitor_argv("command_monitor", str(theirs.fileno())),
+                env=monitor_environment(),
+                umask=command.umask,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
         try:
-            if process.returncode is None:
-                _signal_group(process.pid, signal.SIGTERM)
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
+            ours.setblocking(False)
+            await loop.sock_sendall(ours, marshal.dumps(request))
+            reply = (await loop.sock_recv(ours, 8192)).decode(errors="replace")
+            if reply != "running":
+                raise SetupError(reply or "its monitor ended before it could start the command")
+            yield process
         finally:
-            _signal_group(process.pid, signal.SIGKILL)
+            ours.shutdown(socket.SHUT_WR)
+            # Reading the rest of the output lets asyncio close the pipes.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.communicate(), 2 * GRACE_SECONDS)
 
 
 async def exit_code(process: asyncio.subprocess.Process) -> int:

@@ -103,17 +103,19 @@ class Consumption:
 
 @dataclass(frozen=True)
 class ExecCommand:
-    """What the agent spawns, in a session of its own, to run a command inside a task.
-
-    Its standard streams and exit code are the command's. To end it early, the agent sends SIGTERM
-    to its process group, and SIGKILL a moment later.
-    """
+    """A short command that the agent runs with `commands.running`."""
 
     argv: list[str]
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    cwd: Path | None = None
-    uid: int | None = None
-    gid: int | None = None
+    cwd: Path = Path("/")
+    # A uid and gid. The default is the agent's own.
+    user: tuple[int, int] | None = None
+    # -1 keeps the agent's.
+    umask: int = -1
+    # A cgroup that is created for the command. `argv` must move the command into it.
+    cgroup: Path | None = None
+    # Set if `argv` only starts the command, writes the command's pid to this file, and exits.
+    pid_file: Path | None = None
 
 
 class Driver(Protocol):

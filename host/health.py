@@ -85,7 +85,10 @@ async def probe_http(address: str, port: int, path: str) -> str | None:
 
 async def probe_command(command: ExecCommand) -> str | None:
     # Discard the output, because it could contain a secret.
-    async with running(command, DEVNULL, DEVNULL, STDOUT) as process:
+    # Few containers have a process 1 that reaps orphans. There, each check that timed out would
+    # leave a zombie, until the task reached its limit of processes.
+    in_container = command.cgroup is not None
+    async with running(command, DEVNULL, DEVNULL, STDOUT, children_first=in_container) as process:
         code = await exit_code(process)
     return f"the command exited with code {code}" if code else None
 
@@ -98,7 +101,7 @@ async def _run_probe(probe: Probe, timeout: float) -> str | None:
         return f"no answer within {format_duration(timeout)}"
     except OSError as error:
         return os.strerror(error.errno).lower() if error.errno and error.errno > 0 else str(error)
-    except (SetupError, ValueError) as error:
+    except (SetupError, ValueError, aiohttp.ClientError) as error:
         return str(error)
 
 

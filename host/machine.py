@@ -21,7 +21,7 @@ from .heartbeat import Session
 from .link import ServerLink
 from .logs import KEEP_SECONDS, collect_logs
 from .monitored import kernel_boot_id
-from .process_driver import STANDARD_PATH, ProcessDriver
+from .process_driver import STANDARD_PATH, DisabledProcessDriver, ProcessDriver
 from .profiles.manager import Mode, ProfileManager
 from .relay import TaskAnswers, serve_questions
 from .settings import AgentSettings
@@ -57,10 +57,12 @@ class Machine:
         boot_id = folder.simulated_boot_id if settings.dev else kernel_boot_id()
         self._images = ImageStore(folder.images, settings.containers)
         self._missing = missing_for_containers(folder.root, settings.containers)
-        # Load this driver even if a tool is missing, because running containers must be watched.
+        # Load both drivers even if they cannot start tasks, because running ones must be watched.
         drivers: dict[str, Driver] = {
-            "container": ContainerDriver(self._images, settings.containers)
+            "container": ContainerDriver(self._images, settings.containers),
+            "process": DisabledProcessDriver(),
         }
+        usable = {"container": not self._missing, "process": settings.process_driver}
         if settings.dev:
             drivers["process"] = ProcessDriver(path=os.environ.get("PATH", STANDARD_PATH))
         elif settings.process_driver:
@@ -83,7 +85,7 @@ class Machine:
                 "version": __version__,
                 "agent_id": folder.agent_id,
                 "facts": facts,
-                "drivers": [kind for kind in drivers if kind == "process" or not self._missing],
+                "drivers": [kind for kind in drivers if usable[kind]],
                 "actions": list(actions.available()),
             }
         )

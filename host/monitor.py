@@ -14,6 +14,7 @@ import _signal  # type: ignore[import-not-found]
 import marshal
 import os
 import select
+import stat
 import sys
 import time
 
@@ -138,25 +139,55 @@ def _enable_prctl(option: int) -> None:
     _ctypes.call_function(prctl, (option, 1, 0, 0, 0))
 
 
-def _spawn(
-    argv: list[bytes], env: dict[bytes, bytes], cwd: str, user: tuple[int, int] | None
-) -> tuple[int, dict[int, bytes], bytes]:
-    """Starts the task. Returns its pid, its output pipes, and an error text if it failed."""
-    out, err, failure = os.pipe(), os.pipe(), os.pipe()
+def become_subreaper() -> None:
+    """Makes orphaned descendants children of this process, so that none can get out of sight."""
+    _enable_prctl(_PR_SET_CHILD_SUBREAPER)
+
+
+def catch_signals() -> tuple[int, set[int]]:
+    """Returns a descriptor that each signal makes readable, and the set of those received."""
+    received: set[int] = set()
+    wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    _signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
+    for name in ("SIGCHLD", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP"):
+        _signal.signal(getattr(_signal, name), lambda number, _: received.add(number))
+    return wakeup, received
+
+
+def reap(exit_codes: dict[int, int]) -> bool:
+    """Records the exit codes of children that have exited. Returns whether any child is left."""
+    try:
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(reaped[1])
+            exit_codes[reaped[0]] = code if code >= 0 else 128 - code
+    except ChildProcessError:
+        return False
+    return True
+
+
+def spawn(
+    argv: list[bytes],
+    env: dict[bytes, bytes],
+    cwd: str,
+    user: tuple[int, int] | None,
+    streams: tuple[int, int, int],
+) -> tuple[int, bytes]:
+    """Starts a command in a new session. Returns its pid, and an error text if it failed."""
+    failure, failure_writer = os.pipe()
     pid = os.fork()
     if pid == 0:
         step = f"cannot work in {cwd}"
         try:
             os.setsid()
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            os.dup2(out[1], 1)
-            os.dup2(err[1], 2)
+            for number, descriptor in enumerate(streams):
+                os.dup2(descriptor, number)
             for number in _signal.valid_signals():
                 if _signal.getsignal(number) == _signal.SIG_IGN:
                     _signal.signal(number, _signal.SIG_DFL)
             if user:
-                for stream in (1, 2):  # This lets the task open /dev/stdout.
-                    os.fchown(stream, *user)
+                for stream in (1, 2):  # This lets the command open /dev/stdout.
+                    if stat.S_ISFIFO(os.fstat(stream).st_mode):
+                        os.fchown(stream, *user)
                 os.setgroups([])
                 os.setgid(user[1])
                 os.setuid(user[0])
@@ -165,19 +196,19 @@ def _spawn(
             step = f"cannot run {argv[0].decode(errors='replace')[:200]!r}"
             _execute(argv, env)
         except (OSError, ValueError) as error:
-            os.write(failure[1], f"{step}: {getattr(error, 'strerror', error)}".encode())
+            os.write(failure_writer, f"{step}: {getattr(error, 'strerror', error)}".encode())
         finally:
             os._exit(127)
-    for pipe in (out, err, failure):
-        os.close(pipe[1])
-    return pid, {out[0]: b"stdout", err[0]: b"stderr"}, os.read(failure[0], 4096)
+    os.close(failure_writer)
+    return pid, os.read(failure, 4096)
 
 
 def _execute(argv: list[bytes], env: dict[bytes, bytes]) -> None:
     """Replaces `os.execvpe`, which imports a module that the task's user may be unable to read."""
     program = argv[0]
     if b"/" not in program:
-        places = (os.path.join(folder, program) for folder in env[b"PATH"].split(b":"))
+        path = env.get(b"PATH", b"/usr/bin:/bin")
+        places = (os.path.join(folder, program) for folder in path.split(b":"))
         program = next((p for p in places if os.access(p, os.X_OK) and os.path.isfile(p)), b"")
     os.execve(program, argv, env)
 
@@ -204,24 +235,20 @@ def _watch(task: int, streams: dict[int, bytes], log: _Log, wakeup: int, receive
                 log.write(streams[descriptor], data)
             else:
                 del streams[descriptor]
-        try:
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                if reaped[0] == task:
-                    code = os.waitstatus_to_exitcode(reaped[1])
-                    code = code if code >= 0 else 128 - code
-        except ChildProcessError:
-            all_reaped = True
+        exit_codes: dict[int, int] = {}
+        all_reaped = not reap(exit_codes)
+        code = exit_codes.get(task) if code is None else code
 
 
 def main() -> None:
-    received: set[int] = set()
-    wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    _signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
-    for name in ("SIGCHLD", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP"):
-        _signal.signal(getattr(_signal, name), lambda number, _: received.add(number))
+    wakeup, received = catch_signals()
     argv, env, cwd, user, status, log = marshal.loads(sys.stdin.buffer.read())
-    _enable_prctl(_PR_SET_CHILD_SUBREAPER)
-    task, streams, failure = _spawn(argv, env, cwd, user)
+    become_subreaper()
+    (out, out_writer), (err, err_writer) = os.pipe(), os.pipe()
+    theirs = (os.open(os.devnull, os.O_RDONLY), out_writer, err_writer)
+    task, failure = spawn(argv, env, cwd, user, theirs)
+    for descriptor in theirs:
+        os.close(descriptor)
     if failure:
         os.waitpid(task, 0)
         os.write(1, b"failed " + failure)
@@ -235,6 +262,6 @@ def main() -> None:
         except OSError:  # The disk is full or the agent died. Keep the task running.
             continue
     os.close(1)
-    code = _watch(task, streams, _Log(*log), wakeup, received)
+    code = _watch(task, {out: b"stdout", err: b"stderr"}, _Log(*log), wakeup, received)
     write_status(status, f"exited {code}")
     os._exit(0)

@@ -21,12 +21,25 @@ MARKER = "OPENTWINE_RUN"
 # Positions in `monitor.process_fields`.
 _STATE, _SESSION, _CPU_TICKS, _START_TIME, _RESIDENT_PAGES = 0, 3, slice(11, 15), 19, 21
 
-# Imported and not run as a script, so that its cached bytecode is used.
-_LAUNCHER = "import sys; sys.path.append(sys.argv[1]); import monitor; monitor.main()"
-_MONITOR = (sys.executable, "-I", "-S", "-c", _LAUNCHER)
-
 # The monitors that this process started, kept until they are reaped.
 _spawned: dict[int, subprocess.Popen[bytes]] = {}
+
+
+def monitor_argv(module: str, argument: str) -> list[str]:
+    """Imports the module rather than running it as a script, to use its cached bytecode."""
+    code = f"import sys; sys.path.append(sys.argv[1]); import host.{module} as m; m.main()"
+    return [sys.executable, "-I", "-S", "-c", code, str(Path(__file__).parents[1]), argument]
+
+
+def monitor_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+
+
+def encode_command(
+    argv: Sequence[str], env: Mapping[str, str]
+) -> tuple[list[bytes], dict[bytes, bytes]]:
+    encode = functools.partial(str.encode, errors="surrogateescape")
+    return [*map(encode, argv)], {encode(name): encode(value) for name, value in env.items()}
 
 
 @functools.cache
@@ -64,8 +77,7 @@ class Monitored:
         log: tuple[str, int, int],
     ) -> int:
         """Returns the pid. `log` is the file, its largest size, and the number of files kept."""
-        variables = {key.encode(): value.encode() for key, value in self.marked(env).items()}
-        words = [word.encode() for word in argv]
+        words, variables = encode_command(argv, self.marked(env))
         request = marshal.dumps((words, variables, str(cwd), user, str(self._status), log))
         monitor.write_status(str(self._status), "starting")
         loop = asyncio.get_running_loop()
@@ -73,12 +85,12 @@ class Monitored:
         with ours:
             with theirs:
                 child = subprocess.Popen(
-                    [*_MONITOR, str(Path(__file__).parent), self._name],
+                    monitor_argv("monitor", self._name),
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=subprocess.DEVNULL,
                     cwd="/",
-                    env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
+                    env=monitor_environment(),
                     start_new_session=True,
                 )
             _spawned[child.pid] = child

@@ -120,12 +120,25 @@ class ProcessDriver:
     async def exec_command(
         self, plan: TaskPlan, handle: Handle, command: Sequence[str]
     ) -> ExecCommand:
-        uid, gid = self._owner or (None, None)
         env = _monitored(plan.folders).marked(self._environment(plan))
-        return ExecCommand(list(command), env, _work_folder(plan), uid, gid)
+        return ExecCommand(list(command), env, _work_folder(plan), self._owner)
 
     async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
         return await asyncio.to_thread(_monitored(plan.folders).usage)
 
     async def tear_down(self, folders: TaskFolders) -> None:
         await self.kill(folders)
+
+
+class DisabledProcessDriver(ProcessDriver):
+    """Starts nothing, but still watches and stops tasks from before the driver was turned off."""
+
+    _REFUSAL = "this host's process driver is off: run `tw agent --check`"
+
+    async def prepare(self, plan: TaskPlan) -> None:
+        raise SetupError(self._REFUSAL)
+
+    async def exec_command(
+        self, plan: TaskPlan, handle: Handle, command: Sequence[str]
+    ) -> ExecCommand:
+        raise SetupError(self._REFUSAL)

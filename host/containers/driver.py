@@ -18,7 +18,7 @@ from .mounts import mount, remove_tree, unmount
 from .rootfs import RootFilesystem
 from .runtime import Container
 from .settings import ContainerSettings
-from .tools import ToolError, tool_environment
+from .tools import ToolError
 
 # How often to check whether conmon has rotated the log. An exit is noticed at once.
 _WATCH_SECONDS = 1.0
@@ -104,7 +104,9 @@ class ContainerDriver:
     async def exec_command(
         self, plan: TaskPlan, handle: Handle, command: Sequence[str]
     ) -> ExecCommand:
-        return ExecCommand(Container(plan.folders).exec_line(command), tool_environment())
+        if not _is_alive(handle):
+            raise SetupError("the task is not running")
+        return Container(plan.folders).exec_command(_pid(handle), command)
 
     async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
         if _is_alive(handle):

@@ -117,7 +117,7 @@ class Pull:
             raise BadImage(f"it is for {image.os}/{image.architecture}, not linux/{ARCHITECTURE}")
         try:
             unpack = ["umoci", "raw", "unpack", "--image", "layout:image", "rootfs"]
-            await run_tool(*unpack, cwd=self._scratch, timeout=_LONGEST_PULL)
+            await run_tool(*unpack, cwd=self._scratch, timeout=_LONGEST_PULL, monitored=True)
         except ToolError as error:
             raise _explain(error, BadImage(f"a layer is corrupt ({error})")) from None
         return image.config or ImageConfig()
@@ -172,7 +172,7 @@ class Pull:
             options.append("--insecure-policy")
         try:
             return await run_tool(
-                "skopeo", *options, *arguments, cwd=self._scratch, timeout=timeout
+                "skopeo", *options, *arguments, cwd=self._scratch, timeout=timeout, monitored=True
             )
         except ToolError as error:
             local = self._reference.transport != "docker"

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..driver import Exit, SetupError, TaskFolders
+from ..driver import ExecCommand, Exit, SetupError, TaskFolders
 from . import cgroups
 from .tools import ToolError, last_error_line, run_tool, tool_environment
 
@@ -20,17 +20,6 @@ _START_SECONDS = 120
 # How long conmon may take to record the exit of a killed container.
 _MONITOR_SECONDS = 10
 _KILLED = 128 + signal.SIGKILL
-# runc forwards SIGTERM only to the command itself. This script kills the command's process group,
-# so that hung health checks do not pile up. $0 is the file to which runc writes the command's pid.
-_EXEC_SCRIPT = """
-trap 'sleep 0.2; read -r pid <"$0"; kill -s KILL -- "-$pid"; rm -f "$0"; exit 143' TERM
-exec 3<&0
-"$@" <&3 3<&- &
-wait $!
-code=$?
-rm -f "$0"
-exit $code
-"""
 
 
 class Container:
@@ -52,10 +41,19 @@ class Container:
             options.append("--systemd-cgroup")
         return [shutil.which("runc") or "runc", *options, *arguments]
 
-    def exec_line(self, command: Sequence[str]) -> list[str]:
-        pid_file = self.tmpfs / f"exec-{secrets.token_hex(8)}.pid"
-        runc = self.runc("exec", f"--pid-file={pid_file}", "--", self.id, *command)
-        return ["/bin/sh", "-c", _EXEC_SCRIPT, str(pid_file), *runc]
+    def exec_command(self, first_process: int, command: Sequence[str]) -> ExecCommand:
+        """The command gets a cgroup below the container's, so the container's limits apply."""
+        name = f"exec-{secrets.token_hex(8)}"
+        pid_file = self.tmpfs / f"{name}.pid"
+        cgroup = name if cgroups.is_unified() else f"pids:{name}"
+        # Without --detach, runc would wait for every process that keeps the output open.
+        options = ["--detach", f"--pid-file={pid_file}", f"--cgroup={cgroup}"]
+        return ExecCommand(
+            self.runc("exec", *options, "--", self.id, *command),
+            tool_environment(),
+            cgroup=cgroups.cgroup_of(first_process, "pids") / name,
+            pid_file=pid_file,
+        )
 
     async def create(self, log_limit: int) -> int:
         """Creates the container without running its command. Returns the pid of its process 1."""

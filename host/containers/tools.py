@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import os
+import shutil
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator
 from pathlib import Path
 
-from ..driver import SetupError
+from ..commands import running
+from ..driver import ExecCommand, SetupError
 
 
 class ToolError(SetupError):
@@ -19,30 +23,44 @@ def tool_environment() -> dict[str, str]:
     return kept | {"LC_ALL": "C"}
 
 
-async def run_tool(*argv: str | Path, cwd: Path | None = None, timeout: float = 120) -> bytes:
-    """Returns the standard output. Kills the tool on a timeout or a cancellation."""
+@contextlib.asynccontextmanager
+async def _running_directly(command: ExecCommand, stdin: int) -> AsyncIterator[Process]:
+    process = await asyncio.create_subprocess_exec(
+        *command.argv,
+        cwd=command.cwd,
+        umask=command.umask,
+        env=command.env,
+        stdin=stdin,
+        stdout=PIPE,
+        stderr=PIPE,
+    )
     try:
-        process = await asyncio.create_subprocess_exec(
-            *argv,
-            cwd=cwd,
-            umask=0o022,  # Applies to parent folders that an image's layers do not list.
-            env=tool_environment(),
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-        )
-    except FileNotFoundError:
-        raise ToolError(f"{argv[0]} is not installed on this host") from None
-    try:
-        async with asyncio.timeout(timeout):
-            output, errors = await process.communicate()
-    except TimeoutError:
-        raise ToolError(f"{argv[0]} did not finish in {timeout:.0f} s") from None
+        yield process
     finally:
         if process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+
+
+async def run_tool(
+    *argv: str | Path, cwd: Path = Path(), timeout: float = 120, monitored: bool = False
+) -> bytes:
+    """Returns the standard output. Kills the tool on a timeout or a cancellation.
+
+    Set `monitored` for a tool that can run for long. It then ends with the agent, and so do any
+    processes that it started. That adds some milliseconds to its start.
+    """
+    if not shutil.which(argv[0]):
+        raise ToolError(f"{argv[0]} is not installed on this host")
+    # The umask applies to parent folders that an image's layers do not list.
+    command = ExecCommand([*map(str, argv)], tool_environment(), cwd, umask=0o022)
+    started = running(command, DEVNULL) if monitored else _running_directly(command, DEVNULL)
+    try:
+        async with asyncio.timeout(timeout), started as process:
+            output, errors = await process.communicate()
+    except TimeoutError:
+        raise ToolError(f"{argv[0]} did not finish in {timeout:.0f} s") from None
     if process.returncode:
         raise ToolError(last_error_line(errors) or f"{argv[0]} exited with {process.returncode}")
     return output

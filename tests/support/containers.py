@@ -1,10 +1,10 @@
 """Drives the container driver as the supervisor does, with no agent."""
 
-import asyncio
 import contextlib
 import secrets
 import subprocess
 
+from opentwine.host.commands import running
 from opentwine.host.containers.driver import ContainerDriver
 from opentwine.host.containers.images import ImageStore
 from opentwine.host.containers.settings import ContainerSettings
@@ -72,8 +72,9 @@ class ContainerHost:
 
     async def execute(self, plan, handle, *command, input=""):
         how = await self.driver.exec_command(plan, handle, command)
-        options = {"env": how.env, "input": input, "capture_output": True, "text": True}
-        return await asyncio.to_thread(subprocess.run, how.argv, **options)
+        async with running(how) as process:
+            output, errors = await process.communicate(input.encode())
+        return subprocess.CompletedProcess(command, process.returncode, output.decode(), errors)
 
     async def close(self):
         for plan in self.plans:
