@@ -3,37 +3,30 @@
 import hashlib
 import json
 import os
-import platform
-import re
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
 from ...schemas.base import Message
+from .platforms import Platform, this_cpu
+from .pull_errors import explain
 from .reference import DIGEST, BadImage, ImageError, Reference
 from .settings import ContainerSettings
 from .tools import ToolError, run_tool
 
 _LONGEST_PULL = 3600
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm"}
-ARCHITECTURE = _ARCHITECTURES.get(platform.machine(), platform.machine())
-
-# Each row has a pattern in a tool's error, its meaning, and whether the error is permanent. The
-# first row that matches is used.
-_CAUSES = [
-    ("no space left|quota exceeded", "this host's disk is full", False),
-    ("toomanyrequests|too many requests", "the registry limits this host's requests", False),
-    ("digest did not match|digest mismatch|diffid mismatch", "a layer is corrupt", True),
-    ("gzip: |flate: |invalid tar header", "a layer is corrupt", True),
-    ("does not match provided manifest digest", "its manifest is corrupt", True),
-    ("unauthorized|denied:|invalid username|40[13] \\(", "the registry refused the login", True),
-    ("manifest unknown|name unknown|404 \\(|no descriptor found", "there is no such image", True),
-    ("blob unknown|no such file", "a part of it is missing", True),
-    ("image rejected", "this host's signature policy rejects it", True),
-    ("x509|HTTP response to HTTPS", "the registry has no certificate that this host trusts", False),
-    ("dial tcp|pinging|did not finish", "the registry cannot be reached", False),
-    ("not installed", "this host cannot run containers", False),
-]
+_MAX_INDEX_DEPTH = 4
+_IMAGE_CONFIG_TYPES = (
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+    "application/octet-stream",  # Written by old versions of Docker.
+)
+_MANIFEST_TYPES = (
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
 
 
 class ImageConfig(Message):
@@ -46,21 +39,21 @@ class ImageConfig(Message):
     workdir: str | None = Field(default=None, alias="WorkingDir")
 
 
-class _Platform(Message):
-    os: str = ""
-    architecture: str = ""
+class _Configuration(Platform):
     config: ImageConfig | None = None
-
-    @property
-    def fits(self) -> bool:
-        return self.os in ("", "linux") and self.architecture in ("", ARCHITECTURE)
 
 
 class _Descriptor(Message):
-    digest: str = Field(pattern=f"^{DIGEST.pattern}$")
+    media_type: str | None = Field(default=None, alias="mediaType")
+    digest: str
     size: int = 0
     urls: list[str] | None = None
-    platform: _Platform = Field(default_factory=_Platform)
+    platform: Platform | None = None
+
+    @property
+    def is_manifest(self) -> bool:
+        """The image spec tells readers to ignore index entries of a type that they do not know."""
+        return self.media_type in (None, *_MANIFEST_TYPES) and bool(DIGEST.fullmatch(self.digest))
 
 
 class _Manifest(Message):
@@ -80,6 +73,8 @@ class Pull:
         self._settings = settings
         self._source = str(reference)
         self._digest = ""
+        self._cpu = this_cpu()
+        self._other_platforms: list[str] = []
 
     async def resolve(self) -> str:
         """Returns the digest that the image's tag points to now."""
@@ -87,18 +82,31 @@ class Pull:
 
     async def measure(self, digest: str) -> int:
         """Chooses this host's platform, and returns the number of bytes to download."""
-        manifest = await self._select(digest)
-        if manifest.manifests is not None:
-            fitting = [entry for entry in manifest.manifests if entry.platform.fits]
-            if not fitting:
-                raise BadImage(f"it has no variant for linux/{ARCHITECTURE}")
-            manifest = await self._select(fitting[0].digest)
+        manifest = await self._choose(digest, _MAX_INDEX_DEPTH)
+        if manifest is None:
+            offered = ", ".join(dict.fromkeys(self._other_platforms))[:300] or "none"
+            raise BadImage(f"it has no variant for {self._cpu} (it has: {offered})")
         if manifest.config is None:
             raise BadImage("its manifest is neither OCI nor Docker's version 2: push it again")
+        if (kind := manifest.config.media_type) not in (None, *_IMAGE_CONFIG_TYPES):
+            raise BadImage(f"it is not a container image, but an artifact of type {kind}")
         layers = manifest.layers or []
         if any(part.urls for part in (manifest.config, *layers)):
             raise BadImage("it has foreign layers, which would have to be fetched from other URLs")
         return sum(max(layer.size, 0) for layer in layers)
+
+    async def _choose(self, digest: str, depth: int) -> _Manifest | None:
+        """Selects the first entry of an index that this host can run. Indexes can be nested."""
+        manifest = await self._select(digest)
+        if manifest.manifests is None:
+            return manifest
+        entries = [(e.platform or Platform(), e) for e in manifest.manifests if e.is_manifest]
+        for platform, entry in sorted(entries, key=lambda pair: not self._cpu.surely_runs(pair[0])):
+            if not self._cpu.can_run(platform):
+                self._other_platforms.append(str(platform))
+            elif depth and (chosen := await self._choose(entry.digest, depth - 1)):
+                return chosen
+        return None
 
     async def unpack(self) -> ImageConfig:
         # umoci reads only gzip reliably, so convert other layers. gzip layers are copied unchanged.
@@ -110,16 +118,18 @@ class Pull:
         if self._reference.transport == "docker-archive":
             await self._select(self._digest)  # The file may have been replaced meanwhile.
         try:
-            image = _Platform.model_validate_json(await self._inspect("oci:layout", "--config"))
+            image = _Configuration.model_validate_json(
+                await self._inspect("oci:layout", "--config")
+            )
         except ValidationError:
             raise BadImage("its configuration is corrupt") from None
-        if not image.fits:
-            raise BadImage(f"it is for {image.os}/{image.architecture}, not linux/{ARCHITECTURE}")
+        if not self._cpu.can_run(image):
+            raise BadImage(f"it is for {image}, not {self._cpu}")
         try:
             unpack = ["umoci", "raw", "unpack", "--image", "layout:image", "rootfs"]
             await run_tool(*unpack, cwd=self._scratch, timeout=_LONGEST_PULL, monitored=True)
         except ToolError as error:
-            raise _explain(error, BadImage(f"a layer is corrupt ({error})")) from None
+            raise explain(error, BadImage(f"a layer is corrupt ({error})")) from None
         return image.config or ImageConfig()
 
     async def _select(self, digest: str) -> _Manifest:
@@ -177,15 +187,8 @@ class Pull:
         except ToolError as error:
             local = self._reference.transport != "docker"
             otherwise = BadImage(f"it is corrupt ({error})") if local else ImageError(str(error))
-            raise _explain(error, otherwise) from None
+            raise explain(error, otherwise) from None
 
 
 def _digest_of(content: bytes) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
-
-
-def _explain(error: ToolError, otherwise: ImageError) -> ImageError:
-    for pattern, meaning, permanent in _CAUSES:
-        if re.search(pattern, str(error), re.IGNORECASE):
-            return (BadImage if permanent else ImageError)(f"{meaning} ({error})")
-    return otherwise

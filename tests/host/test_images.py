@@ -1,14 +1,18 @@
 import asyncio
+import dataclasses
+import http.server
 import json
 import os
 import shutil
 import tarfile
+import threading
 import time
 
 import pytest
 
+from opentwine.host.containers import pull
 from opentwine.host.containers.images import ImageStore
-from opentwine.host.containers.pull import ARCHITECTURE
+from opentwine.host.containers.platforms import ARCHITECTURE, Cpu, Platform
 from opentwine.host.containers.reference import BadImage, parse_reference
 from opentwine.host.containers.settings import ContainerSettings
 from opentwine.schemas.messages.host_steps import FetchImage
@@ -147,6 +151,129 @@ async def test_an_index_is_pinned_whole_and_this_platform_is_unpacked(small, sto
         assert (await fetch(store, name)).digest == descriptor["digest"]
         assert await note_in(store, name) == ARCHITECTURE
         await store.clear()
+
+
+V3 = Cpu(
+    "amd64",
+    frozenset(
+        [
+            "cx16",
+            "lahf_lm",
+            "pni",
+            "popcnt",
+            "sse4_1",
+            "sse4_2",
+            "ssse3",
+            "abm",
+            "avx",
+            "avx2",
+            "bmi1",
+            "bmi2",
+            "f16c",
+            "fma",
+            "movbe",
+            "xsave",
+        ]
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "platform", "runs"),
+    [
+        (V3, "linux/amd64/v3", True),
+        (V3, "linux/amd64/v4", False),
+        (V3, "linux/x86_64/", True),
+        (V3, "windows/amd64/", False),
+        (dataclasses.replace(V3, flags=V3.flags - {"popcnt"}), "linux/amd64/v3", False),
+        (Cpu("arm64", frozenset()), "linux/arm64/v8", True),
+        (Cpu("arm64", frozenset()), "linux/arm64/v9.0", False),
+        (Cpu("arm", frozenset({"vfp"})), "linux/arm/6", True),
+        (Cpu("arm", frozenset({"vfp"})), "linux/arm/v7", False),
+    ],
+)
+def test_a_variant_runs_only_on_a_cpu_that_has_its_features(cpu, platform, runs):
+    fields = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=True))
+    assert cpu.can_run(Platform(**fields)) is runs
+
+
+async def test_the_first_entry_that_this_cpu_runs_is_chosen(small, store, monkeypatch):
+    monkeypatch.setattr(pull, "this_cpu", lambda: V3)
+    layout = small().layout
+
+    def image(note, variant=None, **fields):
+        small(note, architecture="amd64")
+        descriptor = json.loads((layout / "index.json").read_text())["manifests"][0]
+        platform = {"os": "linux", "architecture": "amd64", "variant": variant}
+        return descriptor | {"platform": platform} | fields
+
+    def index(*entries):
+        return images.add_blob(layout, "index.v1+json", {"schemaVersion": 2, "manifests": entries})
+
+    def named(descriptor):
+        images.add_tag(layout, "index", descriptor)
+        return f"oci:{layout}:index"
+
+    v4, v3, plain = image("v4", "v4"), image("v3", "v3"), image("plain")
+    unknown = [image("new", mediaType="application/x-new"), image("sha", digest="sha512:00")]
+    for entries, chosen in [
+        ([v4, v3, plain], "v3"),
+        ([image("any", platform=None), image("v9", "v9"), *unknown, plain], "plain"),
+        ([index(v4), index(v4, v3)], "v3"),
+    ]:
+        assert await note_in(store, named(index(*entries))) == chosen
+    await store.clear()
+    refused = await fetch(store, named(index(v4)))
+    assert_refused(store, refused, "no variant for linux/amd64/v3 (it has: linux/amd64/v4)")
+
+
+async def test_an_artifact_that_is_not_an_image_is_refused(store, tmp_path):
+    config = images.add_blob(tmp_path, "config", {}) | {"mediaType": "application/x-chart"}
+    manifest = {"schemaVersion": 2, "config": config, "layers": []}
+    images.add_tag(tmp_path, "v1", images.add_blob(tmp_path, "manifest.v1+json", manifest))
+    assert_refused(store, await fetch(store, f"oci:{tmp_path}:v1"), "not a container image")
+
+
+def errors(*codes, message="it failed"):
+    return json.dumps({"errors": [{"code": code, "message": message} for code in codes]})
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "reason", "permanent"),
+    [
+        (404, errors("NOT_FOUND", message="artifact a/b:v1 not found"), "no such image", True),
+        (404, errors("MANIFEST_UNKNOWN"), "no such image", True),
+        (404, errors("NAME_UNKNOWN"), "no such image", True),
+        (404, "<html>", "no such image", True),
+        (404, errors("ONE", "TWO"), "refused the request", True),
+        (400, errors("NAME_INVALID"), "name is not valid", True),
+        (403, errors("DENIED"), "refused the login", True),
+        (403, "<html>", "refused the login", True),
+        (405, errors("UNSUPPORTED"), "refused the request", True),
+        (412, errors("PROJECTPOLICYVIOLATION"), "refused the request", True),
+        (408, "", "has a problem", False),
+        (503, errors("UNAVAILABLE", message="not found"), "has a problem", False),
+    ],
+)
+async def test_a_registrys_client_errors_are_permanent_and_its_server_errors_are_not(
+    store, status, body, reason, permanent
+):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/v2/" else status)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        # Words in the name must not be taken for the cause.
+        fetched = await fetch(store, f"127.0.0.1:{server.server_port}/unauthorized:toomanyrequests")
+        server.shutdown()
+    assert_refused(store, fetched, reason, permanent)
+
+
+async def test_a_name_that_only_skopeo_refuses_is_not_retried(store, registry):
+    assert_refused(store, await fetch(store, f"{registry.address}/a..b:v1"), "name is not valid")
 
 
 async def test_an_image_for_another_platform_is_refused(small, store):

@@ -24,7 +24,7 @@ from pathlib import Path
 import pytest
 
 from opentwine.host.containers.check import missing_for_containers
-from opentwine.host.containers.pull import ARCHITECTURE
+from opentwine.host.containers.platforms import ARCHITECTURE
 from support.waiting import wait_until
 
 OCI = "application/vnd.oci.image"
