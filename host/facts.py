@@ -16,7 +16,8 @@ _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 def _default_interface() -> str | None:
     routes = [row.split() for row in Path("/proc/net/route").read_text().splitlines()[1:]]
-    return next((route[0] for route in routes if route[1] == "00000000"), None)
+    # Check the mask too: a VPN's route to 0.0.0.0/1 has the same destination.
+    return next((route[0] for route in routes if route[1] == route[7] == "00000000"), None)
 
 
 def own_address() -> str:

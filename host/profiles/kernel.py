@@ -1,5 +1,6 @@
 """Reads and writes the files under /proc/sys and /sys, or a private copy of them."""
 
+import contextlib
 import errno
 import os
 import re
@@ -26,12 +27,23 @@ class Kernel:
     def __init__(self, root: Path, memory: int | None = None) -> None:
         self.root = root
         self.memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        # For each file, the value last written, and what the file showed right after that.
+        self.last_written: dict[str, tuple[str, str | None]] = {}
 
     def read(self, path: str) -> str:
         """For a choice such as `always [madvise] never`, returns the selected word."""
         text = " ".join(self._file(path).read_text().split())
         chosen = re.search(r"\[(\S+)\]", text) if path.startswith("sys/") else None
         return chosen[1] if chosen else text
+
+    def try_read(self, path: str) -> str | None:
+        """Returns None for a file that is write-only, not set yet, or an offline CPU's."""
+        try:
+            return self.read(path)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EIO, errno.EBUSY):
+                return None
+            raise
 
     def write(self, path: str, value: str) -> None:
         file = os.open(self._file(path), os.O_WRONLY | os.O_TRUNC)
@@ -48,6 +60,14 @@ class Kernel:
 
     def _file(self, path: str) -> Path:
         return self.root / path
+
+
+def _takes_integers(path: str) -> bool:
+    # These take lists such as `1,3-5` or hexadecimal masks, which can look like one integer.
+    if path.endswith(("reserved_ports", "mask", "_bitmap")) or not Path("/", path).is_file():
+        return False
+    words = (Kernel(Path("/")).try_read(path) or "").split()
+    return bool(words) and all(map(_INTEGER.fullmatch, words))
 
 
 class PrivateKernel(Kernel):
@@ -80,7 +100,7 @@ class PrivateKernel(Kernel):
             value = " ".join(f"[{word}]" if word == value else word for word in words)
         elif path.endswith("/scaling_governor"):
             valid = value in self.read(path.replace("_governor", "_available_governors")).split()
-        elif words and all(map(_INTEGER.fullmatch, words)):
+        elif _takes_integers(path):
             valid = bool(value.split()) and all(map(_INTEGER.fullmatch, value.split()))
             value = " ".join((*value.split(), *words[len(value.split()) :]))
         else:
@@ -92,7 +112,10 @@ class PrivateKernel(Kernel):
     def _file(self, path: str) -> Path:
         original = Path("/", path)
         if not (self.root / path).exists() and original.is_file():
-            self._seed(path, original.read_text(), writable=bool(original.stat().st_mode & 0o200))
+            text = ""
+            with contextlib.suppress(OSError):  # See `try_read`.
+                text = original.read_text()
+            self._seed(path, text, writable=bool(original.stat().st_mode & 0o200))
         return self.root / path
 
     def _seed(self, path: str, text: str, *, writable: bool = True) -> None:

@@ -1,6 +1,5 @@
 """Turns a profile into values for kernel files, writes them, and reads them back."""
 
-import contextlib
 import re
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from .kernel import CPU, Kernel, ProfileError
 
 _SYSCTL = re.compile(r"[\w-]+([./][\w@:+-]+)+", re.ASCII)
 _LARGEST_HUGE_SHARE = 0.98
+_LONGEST_TICK_MS = 10
 # Setting one sysctl of a pair makes the kernel zero the other, so both are saved and restored.
 _PAIRS = [
     ("dirty_bytes", "dirty_ratio"),
@@ -47,12 +47,14 @@ def settings_of(profile: ProfileSpec | None, kernel: Kernel) -> list[Setting]:
     if profile is None:
         return []
     settings = sysctl_settings(profile, kernel)
+    huge_bytes = 0
     for size, count in profile.hugepages.items():
+        huge_bytes += count * parse_bytes(size)
         path = f"sys/kernel/mm/hugepages/hugepages-{parse_bytes(size) // KIB}kB/nr_hugepages"
         if not kernel.exists(path):
             raise ProfileError(f"this host has no huge pages of {size}")
         # The kernel would take every free page before giving up, leaving none for the agent.
-        if count * parse_bytes(size) > kernel.memory * _LARGEST_HUGE_SHARE:
+        if huge_bytes > kernel.memory * _LARGEST_HUGE_SHARE:
             raise ProfileError(f"{count} huge pages of {size} would leave this host no memory")
         settings.append(Setting(f"the number of {size} huge pages", path, str(count)))
     if profile.transparent_hugepages:
@@ -69,7 +71,9 @@ def settings_of(profile: ProfileSpec | None, kernel: Kernel) -> list[Setting]:
 
 def _governors(kernel: Kernel) -> list[str]:
     paths = kernel.find(f"{CPU}/cpufreq/policy*/scaling_governor")
-    online = [at for at in paths if kernel.read(at.replace("scaling_governor", "affected_cpus"))]
+    online = [
+        at for at in paths if kernel.try_read(at.replace("scaling_governor", "affected_cpus"))
+    ]
     if not online:
         raise ProfileError("this host has no CPU frequency scaling, so no governor can be set")
     return online
@@ -93,13 +97,15 @@ def write_settings(settings: list[Setting], kernel: Kernel) -> None:
             try:
                 if not _is_applied(setting, kernel):
                     kernel.write(setting.path, setting.value)
+                    shown = kernel.try_read(setting.path)
+                    kernel.last_written[setting.path] = (setting.value, shown)
             except OSError as error:
                 refusals[setting] = (
                     f"{setting.name} cannot be set to {setting.value!r}: {error.strerror}"
                 )
     faults = [
         refusals.get(setting)
-        or f"{setting.name} reads {kernel.read(setting.path)!r}, not {setting.value!r}"
+        or f"{setting.name} reads {kernel.try_read(setting.path)!r}, not {setting.value!r}"
         for setting in settings
         if setting in refusals or not _is_applied(setting, kernel)
     ]
@@ -108,13 +114,33 @@ def write_settings(settings: list[Setting], kernel: Kernel) -> None:
 
 
 def _is_applied(setting: Setting, kernel: Kernel) -> bool:
-    actual = kernel.read(setting.path)
-    with contextlib.suppress(ValueError):
-        # The kernel accepts numbers in any base, and lets a write set only the start of a list.
-        if wanted := [_number(word) for word in setting.value.split()]:
-            return [_number(word) for word in actual.split()][: len(wanted)] == wanted
-    return actual == setting.value
+    actual = kernel.try_read(setting.path)
+    wanted, found = _numbers(setting.value), _numbers(actual or "")
+    surplus = setting.path.replace("kB/nr_hugepages", "kB/surplus_hugepages")
+    if found and surplus != setting.path and kernel.exists(surplus):
+        # The count includes pages that tasks hold beyond the configured pool.
+        found[0] -= int(kernel.read(surplus))
+    # The kernel lets a write set only the start of a list.
+    if actual == setting.value or (wanted and found[: len(wanted)] == wanted):
+        return True
+    # A sysctl may show a value that it has accepted in another form: it merges ranges, pads keys,
+    # and rounds to clock ticks or a power of two. But fewer huge pages are a failure.
+    if not setting.path.startswith("proc/sys/") or "nr_hugepages" in setting.path:
+        return False
+    if kernel.last_written.get(setting.path) != (setting.value, actual):
+        return False
+    if not wanted or not found or setting.path.endswith("mask"):
+        return True
+    return len(found) >= len(wanted) and all(map(_is_rounding, wanted, found))
 
 
-def _number(word: str) -> int:
-    return int(word, 8 if re.fullmatch("0[0-7]+", word) else 0)
+def _is_rounding(wanted: int, found: int) -> bool:
+    return wanted > 0 and wanted - _LONGEST_TICK_MS < found < 2 * wanted + _LONGEST_TICK_MS
+
+
+def _numbers(text: str) -> list[int]:
+    """Reads decimal, octal and hexadecimal numbers, as the kernel does. Other text gives []."""
+    try:
+        return [int(word, 8 if re.fullmatch("-?0[0-7]+", word) else 0) for word in text.split()]
+    except ValueError:
+        return []

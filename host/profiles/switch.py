@@ -124,14 +124,17 @@ class Switch:
         managed = {setting.path for setting in settings}
         managed |= {PARTNERS[path] for path in managed if path in PARTNERS}
 
-        # Skip settings that have disappeared with their network interface or kernel module.
-        released = [path for path in originals if path not in managed]
-        write_settings(
-            [Setting(f"/{at}", at, originals[at]) for at in released if kernel.exists(at)], kernel
-        )
-        new = {path: kernel.read(path) for path in managed if path not in originals}
-        if new or released:
-            self.state.originals = {at: originals[at] for at in originals if at in managed} | new
+        # Forget settings that have disappeared with their network interface or kernel module.
+        # Keep those of an offline CPU, and restore them when it is back.
+        unmanaged = [at for at in originals if at not in managed and kernel.exists(at)]
+        released = [at for at in unmanaged if kernel.try_read(at) is not None]
+        write_settings([Setting(f"/{at}", at, originals[at]) for at in released], kernel)
+        kept = {at: originals[at] for at in originals if at in {*managed, *unmanaged} - {*released}}
+        for path in managed - originals.keys():
+            if (value := kernel.try_read(path)) is not None:
+                kept[path] = value
+        if kept != originals:
+            self.state.originals = kept
             self._save()
         write_settings(settings, kernel)
 

@@ -364,3 +364,110 @@ async def test_a_full_disk_delays_a_switch_and_a_restart_does_not_undo_it(
     assert (await settle(manager, asked)).state == "verified"
     assert await private().maintain() is None
     assert (copy.root / SWAPPINESS).read_text().strip() == "7"
+
+
+SPELLINGS = """
+import asyncio, pathlib, sys
+from opentwine.host.profiles.manager import ProfileManager
+from opentwine.schemas.messages.host_steps import ApplyProfile
+
+async def main(folder):
+    def manager():
+        return ProfileManager(folder, mode="namespace", volumes=folder / "volumes")
+
+    profile = {"name": "tuned", "sysctls": dict(pair.split("=") for pair in sys.argv[2:])}
+    for asked in (ApplyProfile(generation=1, profile=profile), ApplyProfile(generation=2)):
+        first = manager()
+        while (outcome := await first.apply(asked)).state == "working":
+            pass
+        ports = pathlib.Path("/proc/sys/net/ipv4/ip_local_reserved_ports")
+        ports.write_text("99")
+        print(outcome.state + outcome.detail, await first.maintain(), await manager().maintain())
+        print(ports.read_text().strip())
+
+asyncio.run(main(pathlib.Path(sys.argv[1])))
+"""
+
+
+@needs("unshare")
+def test_a_sysctl_passes_in_the_kernels_own_spelling(tmp_path):
+    sysctls = [
+        "net.ipv4.ip_local_reserved_ports=9000,8080,8081",
+        "net.ipv4.neigh.lo.retrans_time_ms=1001",
+        "net.ipv4.neigh.lo.locktime=101",
+        "net.ipv4.tcp_fastopen_key=A-B-c-1",
+        "net.ipv6.conf.lo.stable_secret=::1:2",
+        "net.ipv4.route.flush=1",
+    ]
+    printed = run("unshare", "--net", sys.executable, "-c", SPELLINGS, tmp_path, *sysctls)
+    verified = "verified None None"
+    assert printed.splitlines() == [verified, "8080-8081,9000", verified, "99"]
+
+
+async def test_a_private_host_takes_port_lists_and_write_only_sysctls(private):
+    ports = "net.ipv4.ip_local_reserved_ports"
+    for generation, sysctls in enumerate(
+        [{ports: "80"}, {ports: "80,90-99", "vm.compact_memory": "1"}, {ports: "80"}, {}]
+    ):
+        outcome = await settle(private(), request(generation, sysctls=sysctls))
+        assert (outcome.state, outcome.detail) == ("verified", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"), [("vm.swappiness", "0"), ("vm.nr_hugepages", "99"), ("vm.swappiness", "300")]
+)
+async def test_a_number_that_the_kernel_accepts_but_does_not_keep_fails(
+    machine, monkeypatch, name, kept
+):
+    (machine.folder / "proc/sys" / name.replace(".", "/")).write_text(kept)
+    monkeypatch.setattr(Kernel, "write", lambda *_: None)
+    outcome = await machine.apply(request(1, sysctls={name: "100"}))
+    assert (outcome.state, outcome.detail) == ("failed", f"{name} reads '{kept}', not '100'")
+
+
+async def test_huge_pages_of_all_sizes_together_must_leave_some_memory(private, copy):
+    gigantic = copy.root / PAGES.replace("2048", "1048576")
+    gigantic.parent.mkdir(parents=True)
+    gigantic.write_text("0")
+    outcome = await settle(private(memory=2**31), request(1, hugepages={"2Mi": 512, "1Gi": 1}))
+    assert "would leave this host no memory" in outcome.detail
+
+
+async def test_surplus_huge_pages_are_not_drift(machine):
+    pages = machine.folder / PAGES
+    pages.parent.mkdir(parents=True)
+    for name in ("nr_hugepages", "surplus_hugepages"):
+        pages.with_name(name).write_text("0")
+    assert (await machine.apply(request(1, hugepages={"2Mi": 4}))).state == "verified"
+    pages.write_text("6")
+    pages.with_name("surplus_hugepages").write_text("2")
+    assert (await machine.agent().maintain(), pages.read_text()) == (None, "6")
+
+
+async def test_an_offline_cpu_is_skipped_and_put_right_when_it_is_back(machine, monkeypatch):
+    policies = [machine.folder / CPU / "cpufreq" / f"policy{number}" for number in range(2)]
+    for number, policy in enumerate(policies):
+        policy.mkdir(parents=True)
+        (policy / "affected_cpus").write_text(str(number))
+        (policy / "scaling_governor").write_text("schedutil")
+    offline, read = {"policy1"}, Kernel.read
+
+    def read_as_cpufreq_does(kernel, path):
+        if Path(path).parent.name in offline:
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        return read(kernel, path)
+
+    async def governors():
+        assert await machine.agent().maintain() is None
+        return [(policy / "scaling_governor").read_text().strip() for policy in policies]
+
+    monkeypatch.setattr(Kernel, "read", read_as_cpufreq_does)
+    outcome = await machine.apply(request(1, cpu=CpuSettings(governor="performance")))
+    assert (outcome.state, await governors()) == ("verified", ["performance", "schedutil"])
+    offline.clear()
+    assert await governors() == ["performance", "performance"]
+    offline.add("policy1")
+    assert (await machine.apply(request(2))).state == "verified"
+    assert await governors() == ["schedutil", "performance"]
+    offline.clear()
+    assert await governors() == ["schedutil", "schedutil"]
