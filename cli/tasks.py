@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from ..schemas.views.output import Output
 
 Raw = Annotated[bool, typer.Option("--raw", help="Do not escape control characters.")]
-# A longer line is printed without waiting for its line break.
-_MAX_LINE_BYTES = 64 * 1024
+# A longer line is split, so that output without line breaks cannot use up the memory.
+_MAX_LINE_BYTES = 1024**2
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class _Sink:
@@ -43,17 +44,20 @@ class _Lines:
     def __init__(self) -> None:
         self._begun: dict[tuple[int, int, str], bytes] = {}
 
-    def of(self, piece: "Output") -> Iterable[tuple[str, bytes]]:
+    def of(self, piece: "Output") -> Iterable[tuple[str, bytes, bool]]:
+        """Yields each line with its stream, and whether the line continues in the next."""
         key = (piece.task, piece.attempt, piece.stream)
         *lines, rest = (self._begun.pop(key, b"") + piece.content).split(b"\n")
+        yield from ((piece.stream, line, False) for line in lines)
         if len(rest) > _MAX_LINE_BYTES:
-            lines.append(rest)
-        elif rest:
-            self._begun[key] = rest
-        yield from ((piece.stream, line) for line in lines)
+            # Split before the last character, which may be unfinished.
+            end = len(rest[:-4] + rest[-4:].rstrip(_CONTINUATION_BYTES)) - 1
+            yield piece.stream, rest[:end], True
+            rest = rest[end:]
+        self._begun[key] = rest
         for stream in ("stdout", "stderr") if piece.done else ():
             if last := self._begun.pop((piece.task, piece.attempt, stream), b""):
-                yield stream, last
+                yield stream, last, False
 
 
 def logs(
@@ -69,7 +73,10 @@ def logs(
         int | None, typer.Option(min=0, help="An earlier run, from `tw job attempts`.")
     ] = None,
     previous: Annotated[
-        bool, typer.Option("--previous", "-p", help="The task's run before this one.")
+        bool,
+        typer.Option(
+            "--previous", "-p", help="The run that crashed last, else the attempt before."
+        ),
     ] = False,
     stream: Annotated[str | None, typer.Option(help="Only stdout or stderr.")] = None,
     raw: Raw = False,
@@ -79,24 +86,31 @@ def logs(
 
     Example: tw logs web --task 0 --follow
     """
-    if previous:
-        attempt = _previous_attempt(job, task)
+    if previous and attempt is None:
+        attempt, previous = _previous_run(job, task)
     prefixed = task is None and attempt is None and _has_several_tasks(job)
     pieces = client().tasks.logs(
-        job, task, attempt=attempt, tail=tail, stream=stream, follow=follow
+        job, task, attempt=attempt, tail=tail, stream=stream, follow=follow, previous=previous
     )
     sink, lines, complete, found = _Sink(sys.stdout, raw), _Lines(), True, False
+    marks: dict[tuple[int, int], str] = {}
     for piece in pieces:
         found = True
+        prefix = f"[{job}/{piece.task}] ".encode() if prefixed else b""
         if as_json:
-            for source, line in lines.of(piece):
+            if piece.mark:
+                marks[piece.task, piece.attempt] = piece.mark
+            for source, line, continues in lines.of(piece):
                 about = {"task": piece.task, "attempt": piece.attempt, "stream": source}
-                output.print_json(about | {"line": line.decode(errors="replace")}, one_line=True)
-        elif prefixed:
-            prefix = f"[{job}/{piece.task}] ".encode()
-            sink.write(b"".join(prefix + line + b"\n" for _, line in lines.of(piece)))
+                about["line"] = line.decode(errors="replace")
+                mark = marks.pop((piece.task, piece.attempt), None)
+                notes = {"after_restart": mark, "continues": continues}
+                output.print_json(about | {k: v for k, v in notes.items() if v}, one_line=True)
+        elif piece.mark or not prefixed:
+            sink.write(prefix + piece.shown)
         else:
-            sink.write(piece.content)
+            ends = {True: b" [continues]\n", False: b"\n"}
+            sink.write(b"".join(prefix + line + ends[more] for _, line, more in lines.of(piece)))
         if piece.error:
             output.note(f"error: task {piece.task}: {piece.error}")
             complete = False
@@ -110,13 +124,17 @@ def _has_several_tasks(job: str) -> bool:
     return max(summary.count, sum(summary.task_states.values())) > 1
 
 
-def _previous_attempt(job: str, task: int | None) -> int:
+def _previous_run(job: str, task: int | None) -> tuple[int, bool]:
+    """Returns an attempt, and whether to read only its run that crashed last."""
     if task is None:
         raise BadInput("--previous needs --task")
     attempts = list(client().tasks.attempts(job, task, limit=2))
+    for latest in attempts[:1]:
+        if latest.restarts or (latest.state == "backoff" and latest.exit_code is not None):
+            return latest.generation, True
     if len(attempts) < 2:
-        raise Conflict(f"task {task} of job {job} has no earlier attempt")
-    return attempts[1].generation
+        raise Conflict(f"task {task} of job {job} has not crashed, and has no earlier attempt")
+    return attempts[1].generation, False
 
 
 def execute(

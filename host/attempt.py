@@ -2,21 +2,25 @@
 
 import asyncio
 import dataclasses
+import itertools
 import logging
 import signal
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ..schemas.messages.agent_api import Launch
+from ..schemas.errors import Refusal, Unavailable
+from ..schemas.messages.agent_api import AttemptReport, Launch
+from ..schemas.messages.host_steps import AttemptId, Attempts
 from .driver import Driver, ExecCommand, Exit, Handle, SetupError, TaskPlan
 from .endpoints import EndpointFiles
 from .folder import AgentFolder, describe, remove_tree
 from .health import probe_command, probe_http, probe_tcp, watch_health
 from .heartbeat import Session, next_serial, wait_for_event
+from .logs import mark_end_of_run
 from .plans import context_of, discovered_jobs, files_of, make_folders, plan_of, substitute
 from .ports import ports_in_use
-from .records import AttemptRecord
+from .records import AttemptRecord, Intent
 from .templates import Templates
 
 log = logging.getLogger(__name__)
@@ -44,6 +48,8 @@ class OwningSlot(Protocol):
 
     def superseded(self, generation: int) -> bool: ...
 
+    def admit(self, launch: Launch, intent: Intent) -> None: ...
+
     def stop_up_to(self, generation: int) -> None: ...
 
     def remove_up_to(self, generation: int) -> None: ...
@@ -53,6 +59,10 @@ class OwningSlot(Protocol):
     def save_soon(self) -> None: ...
 
     async def save(self) -> None: ...
+
+
+def _backoff(failures: int) -> float:
+    return min(LONGEST_BACKOFF, FIRST_BACKOFF * 2.0 ** min(failures, 16))
 
 
 def _describe_exit(result: Exit) -> str:
@@ -95,6 +105,17 @@ class Attempt:
     def plan(self) -> TaskPlan:
         return self._prepared[1] if self._prepared else plan_of(self.launch, self._agent.folder)
 
+    def current_report(self) -> AttemptReport:
+        """Gives the uptime and not the start time, so that the host's clock need not be right."""
+        record = self.record
+        running = record.handle and record.boot_id == self._agent.session.boot_id
+        uptime = self._run_seconds() if running else None
+        return record.report.model_copy(update={"uptime": uptime})
+
+    def _run_seconds(self) -> float:
+        # A dev host keeps its boot id through a real reboot, which resets the clock.
+        return max(0, round(time.monotonic() - self.record.started_at, 3))
+
     def notify(self) -> None:
         """Wakes the attempt after its intent or its slot's floor has changed."""
         self._changed.set()
@@ -111,7 +132,7 @@ class Attempt:
         if any(getattr(report, key) != value for key, value in changes.items()):
             changes["serial"] = next_serial(report.serial)
             self.record.report = report.model_copy(update=changes)
-            self._agent.session.publish(self.record.report)
+            self._agent.session.publish(self.current_report())
             self._slot.save_soon()
 
     async def _until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
@@ -143,6 +164,8 @@ class Attempt:
         record = self.record
         if record.report.state != "exited":
             if record.launch is None:
+                await self._wait_for_start_command()
+            if record.launch is None:
                 await self._tear_down()
             elif not inherited or await self._adopt():
                 await self._keep_running()
@@ -173,6 +196,8 @@ class Attempt:
         batch = self.launch.spec.type == "batch"
         rebooted = record.boot_id != session.boot_id
         if rebooted:
+            if record.handle and not batch:
+                self._mark_end_of_run("Its host restarted.")
             record.handle = record.stop_began = record.signalled_at = record.kill_by = None
         if self.folders.root.exists():
             if not rebooted:
@@ -222,16 +247,53 @@ class Attempt:
                 reason = f"It cannot start: {self.prepare_error.rstrip('.')}."
                 if self.launch.spec.type == "batch":
                     await self._until(lambda: record.intent != "prepare" or self._may_not_start())
-                    self._report(reason=reason, exit_code=COULD_NOT_START)
+                    self._report(reason=reason, exit_code=COULD_NOT_START, cannot_start=True)
                     return
             else:
                 reason = await self._watch()
                 if self._may_not_start() or self.launch.spec.type == "batch":
                     return
-            self._report(state="backoff", healthy=False, pid=None, reason=reason)
-            pause = min(LONGEST_BACKOFF, FIRST_BACKOFF * 2 ** min(self._crashes, 16))
+                self._mark_end_of_run(reason)
+            failed = self.prepare_error is not None
+            self._report(
+                state="backoff", healthy=False, pid=None, reason=reason, cannot_start=failed
+            )
             self._crashes += 1
-            await self._until(self._may_not_start, pause)
+            await self._until(self._may_not_start, _backoff(self._crashes - 1))
+
+    def _mark_end_of_run(self, reason: str) -> None:
+        mark_end_of_run(self.folders.log_file, self.launch.spec.logs, reason)
+
+    async def _wait_for_start_command(self) -> None:
+        """If the command came but the server refused the launch, reports why and keeps asking.
+
+        The server does not repeat the command for an attempt that the host has reported on.
+        """
+        record, session = self.record, self._agent.session
+        attempt = AttemptId(index=record.report.index, generation=self.generation)
+
+        def over() -> bool:
+            return record.intent != "prepare" or self._may_not_start()
+
+        await self._until(lambda: over() or record.start_refused is not None)
+        for tries in itertools.count():
+            if over():
+                return
+            self._report(reason=f"It cannot start: {record.start_refused}.", cannot_start=True)
+            await self._until(over, _backoff(tries))
+            try:
+                launches = await session.launches(
+                    Attempts(job=record.report.job, attempts=[attempt])
+                )
+            except Unavailable:
+                continue
+            except Refusal as error:
+                record.start_refused = describe(error).rstrip(".")
+                continue
+            for launch in launches:
+                self._slot.admit(launch, "run")
+            if not launches:  # The server no longer wants this attempt here.
+                self._slot.stop_up_to(self.generation)
 
     async def _prepare(self) -> None:
         launch, agent = self.launch, self._agent
@@ -254,8 +316,8 @@ class Attempt:
         record, session = self.record, self._agent.session
         await self._prepare()
         if record.intent == "prepare":
-            self._report(state="preparing", reason="Ready to start.")
-            await self._until(lambda: record.intent != "prepare" or self._may_not_start())
+            self._report(state="preparing", reason="Ready to start.", cannot_start=False)
+            await self._wait_for_start_command()
             if not self._may_not_start():
                 await self._prepare()
         if self._may_not_start():
@@ -284,6 +346,7 @@ class Attempt:
         self._report(
             state="running",
             pid=handle["pid"],
+            cannot_start=False,
             restarts=record.report.restarts + again,
             healthy=not spec.health and not again,
             reason=record.report.reason if again else waiting,
@@ -317,10 +380,13 @@ class Attempt:
             reason = f"{record.report.reason} It was therefore restarted."
         elif stopped:
             reason = "It was stopped."
-        if time.monotonic() - record.started_at > BACKOFF_RESET_SECONDS:
+        lasted = self._run_seconds()
+        if lasted > BACKOFF_RESET_SECONDS:
             self._crashes = 0
         record.handle = record.stop_began = record.signalled_at = None
-        self._report(healthy=False, pid=None, exit_code=result.code, reason=reason)
+        self._report(
+            healthy=False, pid=None, exit_code=result.code, reason=reason, last_run_seconds=lasted
+        )
         return reason
 
     async def _stop(self, handle: Handle, ended: Callable[[], bool]) -> None:

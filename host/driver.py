@@ -6,7 +6,8 @@ Every method is safe to repeat, and none may block the event loop for long.
 
 Output goes to `plan.log_file` in conmon's k8s-file format, so that one reader serves both drivers:
 `2026-01-02T03:04:05.123456789+00:00 stdout F text`, with `P` for a line that is not finished.
-Rotated files are `output.log.1` (the newest), `output.log.2` and so on.
+Rotated files are `output.log.1` (the newest), `output.log.2` and so on. The supervisor adds
+a record of the stream `mark` when a run has ended and the task will be restarted.
 """
 
 from collections.abc import Sequence

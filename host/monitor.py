@@ -78,7 +78,7 @@ def signal_each(pids: list[int], number: int) -> None:
             continue
 
 
-class _Log:
+class LogWriter:
     def __init__(self, path: str, max_size: int, max_files: int) -> None:
         self.path, self.max_size, self.max_files = path, max_size, max_files
         self.descriptor = -1
@@ -122,9 +122,13 @@ class _Log:
         self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self.size = os.fstat(self.descriptor).st_size
 
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
     def _rotate(self) -> None:
-        os.close(self.descriptor)
-        self.descriptor = -1
+        self.close()
         names = [self.path, *(f"{self.path}.{age}" for age in range(1, self.max_files))]
         if os.path.exists(names[-1]):
             os.unlink(names[-1])
@@ -213,7 +217,9 @@ def _execute(argv: list[bytes], env: dict[bytes, bytes]) -> None:
     os.execve(program, argv, env)
 
 
-def _watch(task: int, streams: dict[int, bytes], log: _Log, wakeup: int, received: set[int]) -> int:
+def _watch(
+    task: int, streams: dict[int, bytes], log: LogWriter, wakeup: int, received: set[int]
+) -> int:
     """Copies output until no descendant is left. Returns the task's exit code."""
     code = None
     all_reaped = False
@@ -262,6 +268,6 @@ def main() -> None:
         except OSError:  # The disk is full or the agent died. Keep the task running.
             continue
     os.close(1)
-    code = _watch(task, {out: b"stdout", err: b"stderr"}, _Log(*log), wakeup, received)
+    code = _watch(task, {out: b"stdout", err: b"stderr"}, LogWriter(*log), wakeup, received)
     write_status(status, f"exited {code}")
     os._exit(0)

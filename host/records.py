@@ -19,8 +19,10 @@ Intent = Literal["prepare", "run", "stop", "remove"]
 class AttemptRecord(Message):
     report: AttemptReport
     intent: Intent
-    # None for an attempt that was stopped before this host had heard of it.
+    # None if the attempt was stopped before this host had heard of it, or if the server refused it.
     launch: Launch | None = None
+    # Set when a start command came and the server refused to send the launch. It is the reason.
+    start_refused: str | None = None
     # The last boot in which the attempt was known to belong on this host.
     boot_id: str
     # Set while a run may be alive.

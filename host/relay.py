@@ -34,7 +34,7 @@ from .folder import AgentFolder, describe
 from .health import request_to_task
 from .heartbeat import Session, wait_for_event
 from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE
-from .logs import LogReader, Piece
+from .logs import LogReader, Piece, Source
 from .plans import context_of, substitute
 from .supervisor import Supervisor
 
@@ -45,7 +45,7 @@ MAX_PROBE_BYTES = 4 * 1024**2
 _KEEPALIVE_SECONDS = 2.0
 _FOLLOW_PAUSE = 0.1
 
-Emit = Callable[[Stream, bytes], Awaitable[None]]
+Emit = Callable[[Source, bytes], Awaitable[None]]
 # Carries out a request, emits its output, and returns its exit code or HTTP status.
 Answerer = Callable[[Ask, Emit], Awaitable[int | None]]
 
@@ -59,7 +59,7 @@ class _OutputBuffer:
         self._pieces: list[Piece] = []
         self._size = 0
 
-    async def emit(self, stream: Stream, data: bytes) -> None:
+    async def emit(self, stream: Source, data: bytes) -> None:
         step = MAX_CHUNK_BYTES // 4
         for part in (data[start : start + step] for start in range(0, len(data), step)):
             while (self._size + len(part)) * 4 // 3 >= MAX_CHUNK_BYTES:
@@ -73,10 +73,14 @@ class _OutputBuffer:
         pieces, self._pieces, self._size = self._pieces, [], 0
         self.ready.clear()
         self._room.set()
-        return [
-            Chunk(stream=stream, data=base64.b64encode(b"".join(data for _, data in run)).decode())
-            for stream, run in itertools.groupby(pieces, key=lambda piece: piece[0])
-        ]
+        chunks = []
+        for source, run in itertools.groupby(pieces, key=lambda piece: piece[0]):
+            parts = [data for _, data in run]
+            if source == "mark":
+                chunks += [Chunk(data="", mark=text.decode(errors="replace")) for text in parts]
+            else:
+                chunks.append(Chunk(stream=source, data=base64.b64encode(b"".join(parts)).decode()))
+        return chunks
 
 
 async def serve_questions(session: Session, answerer: Answerer) -> None:
@@ -151,14 +155,17 @@ class TaskAnswers:
         if attempt is None and not folder.exists():
             raise SetupError("this host has no logs of that attempt: they may have expired")
         with contextlib.closing(LogReader(folder, ask.stream)) as reader:
-            if ask.tail is not None:
-                await asyncio.to_thread(reader.skip_to_last, max(0, ask.tail))
+            if ask.tail is not None or ask.previous:
+                tail = ask.tail and max(0, ask.tail)
+                await asyncio.to_thread(reader.skip_to_last, tail, ask.previous)
             while True:
-                last_read = not ask.follow or attempt is None or attempt.exited.is_set()
+                ended = ask.previous or attempt is None or attempt.exited.is_set()
                 while pieces := await asyncio.to_thread(reader.read):
                     for piece in pieces:
                         await emit(*piece)
-                if last_read:
+                for piece in reader.finish() if ended else ():
+                    await emit(*piece)
+                if ended or not ask.follow:
                     return
                 await asyncio.sleep(_FOLLOW_PAUSE)
 

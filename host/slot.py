@@ -79,6 +79,13 @@ class Slot:
             # Older attempts keep running until this one is prepared, but may not restart.
             self._raise_floor(generation - 1)
 
+    def refuse(self, generation: int, reason: str) -> None:
+        """Records a start command for which the server would not send the launch."""
+        if generation not in self.attempts:
+            self._add(generation, "remove" if self.superseded(generation) else "prepare", None)
+        self.record.attempts[generation].start_refused = reason
+        self.attempts[generation].notify()
+
     def stop(self, generation: int, kill_after: float | None) -> None:
         if generation not in self.attempts:
             self._add(generation, "stop", None)

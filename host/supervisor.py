@@ -59,7 +59,7 @@ class Supervisor:
         return slot.attempts.get(generation) if slot else None
 
     def reports(self) -> list[AttemptReport]:
-        return [attempt.record.report for attempt in self.attempts()]
+        return [attempt.current_report() for attempt in self.attempts()]
 
     def newest_command(self) -> AttemptName | None:
         named = (
@@ -97,6 +97,9 @@ class Supervisor:
             except Unavailable:
                 raise
             except Refusal as error:
+                for one in new if intent == "run" else ():
+                    self._slot(job, one.index).refuse(one.generation, describe(error).rstrip("."))
+                await self._save(self._slot(job, one.index) for one in new)
                 return StepDone(
                     error=f"the server refused to send the task's spec: {describe(error)}"
                 )

@@ -30,7 +30,7 @@ async def relay_output(services: Services, target: Target, ask: Ask) -> Outputs:
         async with aclosing(ask_agent(services, target.host, ask)) as answers:
             async for answer in answers:
                 for chunk in answer.chunks:
-                    yield about.model_copy(update={"stream": chunk.stream, "data": chunk.data})
+                    yield about.model_copy(update=dict(chunk))
                 if answer.done:
                     end = {"done": True, "exit_code": answer.code, "error": answer.error}
                     yield about.model_copy(update=end)
@@ -52,9 +52,11 @@ class Logs:
         task: int | None = None,
         attempt: int | None = None,
         stream: Stream | None = None,
+        previous: bool = False,
     ) -> None:
         self._services, self._caller = services, caller
         self._job, self._task, self._attempt, self._stream = job, task, attempt, stream
+        self._previous = previous
 
     async def open(self, *, tail: int | None, follow: bool) -> Outputs:
         """Raises any error now, before the first byte of the reply is sent."""
@@ -78,6 +80,7 @@ class Logs:
             tail=tail,
             follow=follow,
             stream=self._stream,
+            previous=self._previous,
         )
         return relay_output(self._services, target, ask)
 

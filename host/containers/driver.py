@@ -15,12 +15,13 @@ from .bundle import build_bundle
 from .gpus import gpu_access
 from .images import Image, ImageStore
 from .mounts import mount, remove_tree, unmount
+from .renames import RenameWatcher
 from .rootfs import RootFilesystem
 from .runtime import Container
 from .settings import ContainerSettings
 from .tools import ToolError
 
-# How often to check whether conmon has rotated the log. An exit is noticed at once.
+# How often to check whether conmon has rotated the log, in case inotify is not available.
 _WATCH_SECONDS = 1.0
 # conmon writes up to 8 KiB at a time.
 _SMALLEST_LOG = 16 * KIB
@@ -32,6 +33,7 @@ class ContainerDriver:
     def __init__(self, images: ImageStore, settings: ContainerSettings | None = None) -> None:
         self._images = images
         self._settings = settings or ContainerSettings()
+        self._renames = RenameWatcher()
 
     async def prepare(self, plan: TaskPlan) -> None:
         container = Container(plan.folders)
@@ -46,6 +48,7 @@ class ContainerDriver:
         # could change symbolic links in the volumes after they were checked.
         await asyncio.to_thread(self._write_bundle, plan, container, image)
         log_parts.begin_run(plan.folders.log_file, plan.spec.logs)
+        self._watch_log(plan)
         try:
             pid = await container.create(max(plan.spec.logs.max_size, _SMALLEST_LOG))
             handle: Handle = {
@@ -78,11 +81,13 @@ class ContainerDriver:
 
     async def wait(self, plan: TaskPlan, handle: Handle) -> Exit:
         container = Container(plan.folders)
+        self._watch_log(plan)
         # conmon exits last, after writing the log and the exit code. If conmon was killed, the task
         # may still be running, so wait for the task too.
         while pid := container.monitor() or (_is_alive(handle) and _pid(handle)):
             await _until_exit(pid, _WATCH_SECONDS)
             log_parts.keep_parts(plan.folders.log_file, plan.spec.logs)
+        self._renames.forget(plan.folders.logs)
         log_parts.end_run(plan.folders.log_file, plan.spec.logs)
         result = container.exit(Path(str(handle["memory"])))
         await container.destroy()
@@ -116,11 +121,16 @@ class ContainerDriver:
 
     async def tear_down(self, folders: TaskFolders) -> None:
         container = Container(folders)
+        self._renames.forget(folders.logs)
         await container.destroy()
         await RootFilesystem(container.folder).remove()
         unmount(container.tmpfs)
         await remove_tree(container.folder)
         self._images.release(container.id)
+
+    def _watch_log(self, plan: TaskPlan) -> None:
+        folders, limits = plan.folders, plan.spec.logs
+        self._renames.watch(folders.logs, lambda: log_parts.keep_parts(folders.log_file, limits))
 
     async def _make_root(self, plan: TaskPlan, container: Container) -> Image:
         image = await self._images.get(plan.spec.image or "", plan.image_digest)

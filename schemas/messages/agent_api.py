@@ -101,6 +101,12 @@ class AttemptReport(AttemptName):
     restarts: Int32 = 0
     # Of the last exit; 128 + N for signal N.
     exit_code: Int32 | None = None
+    # Seconds since the current run started, as of this heartbeat. None while nothing runs.
+    uptime: float | None = Field(default=None, ge=0, lt=2**32)
+    # How many seconds the last run that has ended lasted.
+    last_run_seconds: float | None = Field(default=None, ge=0, lt=2**32)
+    # The last try to start it failed or was refused, and `reason` says why.
+    cannot_start: bool = False
     # The set-up step under way, or why the task is not healthy, in a sentence.
     reason: Text = Field(default="", max_length=2000)
     # Names of ports that something else holds. The attempt has exited without starting.

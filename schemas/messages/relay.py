@@ -28,6 +28,8 @@ class ReadLogs(_AboutAttempt):
     tail: int | None = None
     follow: bool = False
     stream: Stream | None = None
+    # Read only the last run that ended and was to be restarted. Agents of 0.1.0 ignore this.
+    previous: bool = False
 
 
 class Exec(_AboutAttempt):
@@ -71,6 +73,8 @@ class Questions(Message):
 class Chunk(Message):
     stream: Stream = "stdout"
     data: Text  # base64
+    # Set, with no data, between two runs of an attempt. It says when and why the earlier one ended.
+    mark: Text | None = None
 
 
 class Answer(Message):

@@ -18,6 +18,9 @@ class Output(Message):
     attempt: int
     stream: Stream = "stdout"
     data: str = Field(default="", description="Base64. It may end in the middle of a line.")
+    mark: str | None = Field(
+        default=None, description="Between two runs, with no data: when and why the earlier ended."
+    )
     done: bool = Field(default=False, description="Set on the last one of an attempt.")
     exit_code: int | None = None
     error: str | None = None
@@ -25,6 +28,11 @@ class Output(Message):
     @property
     def content(self) -> bytes:
         return base64.b64decode(self.data)
+
+    @property
+    def shown(self) -> bytes:
+        """The content, or a line that shows a reader the mark between two runs."""
+        return f"--- {self.mark} ---\n".encode() if self.mark else self.content
 
 
 class RunCommand(Spec):

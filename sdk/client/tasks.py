@@ -33,9 +33,11 @@ class Tasks(Resource):
         tail: int | None = None,
         stream: str | None = None,
         follow: bool = False,
+        previous: bool = False,
     ) -> Iterator[Output]:
         """Each attempt's last piece is `done`, and has an `error` if it could not be read."""
         options = {"attempt": attempt, "tail": tail, "stream": stream, "follow": follow}
+        options["previous"] = previous
         return self._api.lines(Output, "GET", job_path(job, "/logs"), task=task, **options)
 
     def run(

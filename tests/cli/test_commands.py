@@ -233,3 +233,20 @@ def test_apply_rides_out_restarts_of_the_server_and_the_database(new_stack, tmp_
         stack.start("server")
         go.touch()
         assert applying.wait(120) == 0
+
+
+def test_logs_of_a_crash_loop_keep_long_lines_whole_and_runs_apart(stack, client):
+    script = """
+        echo >> runs; n=$(wc -l < runs); echo "run $n"
+        test $n = 3 || exit 1
+        yes € | head -n 100000 | tr -d '\\n'; echo; exec sleep 600
+    """
+    apply(stack, job("cli-loop", command=["sh", "-c", script]), flags=["--detach"])
+    wait_until(lambda: stack.tw("logs", "cli-loop").stdout.endswith("€\n"))
+    plain = stack.tw("logs", "cli-loop").stdout.splitlines()
+    assert plain[::2] == ["run 1", "run 2", "run 3"]
+    assert plain[1].startswith("--- 20") and plain[1].endswith("It exited with code 1. ---")
+    found = [*map(json.loads, stack.tw("logs", "cli-loop", "--json").stdout.splitlines())]
+    assert [each["line"] for each in found] == ["run 1", "run 2", "run 3", "€" * 100_000]
+    assert ["after_restart" in each for each in found] == [False, True, True, False]
+    assert stack.tw("logs", "cli-loop", "--task=0", "--previous").stdout == "run 2\n"

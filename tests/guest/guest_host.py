@@ -82,6 +82,19 @@ async def test_a_task_runs_in_a_scope_with_its_limits(host):
     assert await host.driver.wait(plan, handle) == Exit(7)
 
 
+async def test_a_command_has_the_tasks_limits_and_leaves_no_process(host):
+    plan = host.plan(SERVICE, resources={"pids": 24})
+    handle = await host.start(plan)
+    await host.until_logged(plan, "up")
+    done = await host.execute(plan, handle, "sh", "-c", "(setsid sleep 555 &); sleep 1; exit 3")
+    assert done.returncode == 3
+    forker = await host.execute(plan, handle, "sh", "-c", "for n in $(seq 40); do sleep 555 & done")
+    assert b"can't fork" in forker.stderr
+    scope = Path(handle["cpu"])
+    assert not list(scope.glob("exec-*"))
+    assert len((scope / "cgroup.procs").read_text().split()) == 2
+
+
 async def test_the_limits_hold(host):
     hog = host.plan("dd if=/dev/zero of=/dev/null bs=200M; sleep 99", resources={"memory": "48Mi"})
     for _ in range(6):

@@ -45,6 +45,8 @@ def test_a_container_lasts_through_an_agents_restart_a_power_cut_and_an_update(n
     assert not is_alive(pid) and not mounts_under(agent.folder)
     agent.start_agent()
     wait_until(lambda: first.logs() == "up\nup\n")
+    assert first.ask("logs").finish().marks()[0].endswith("Its host restarted.")
+    assert first.logs(previous=True) == "up\n"
 
     second = attempt(2).start()
     wait_until(lambda: starts() == ["/data"] * 3)

@@ -54,6 +54,7 @@ def test_a_restarted_agent_adopts_tasks_finishes_stops_and_learns_exit_codes(new
     stubborn.until(state="exited", exit_code=137)
     since = service.history()[seen:]
     assert since and all(r["healthy"] and r["pid"] == before["pid"] for r in since)
+    assert since[0]["uptime"] > before["uptime"]
     assert service.report["serial"] > before["serial"]
     assert starts(service) == [before["pid"]]
     assert writer.logs(tail=2) == "199999\n200000\n"

@@ -56,7 +56,7 @@ def test_a_log_reads_back_exactly_however_it_was_cut_and_rotated(tmp_path, seed)
     chance = random.Random(seed)
     lines = [chance.randbytes(chance.choice([0, 5, 300])).replace(b"\n", b" ") for _ in range(80)]
     text = b"\n".join(lines) + b"\n" + chance.choice([b"", b"unfinished"])
-    log = monitor._Log(str(tmp_path / LOG_NAME), 1024, 100)
+    log = monitor.LogWriter(str(tmp_path / LOG_NAME), 1024, 100)
     followed, position = b"", 0
     with contextlib.closing(LogReader(tmp_path)) as follower:
         while position < len(text):

@@ -163,7 +163,7 @@ def test_an_attempt_that_cannot_be_prepared_leaves_the_older_one_running(agent, 
 
 def test_a_missing_program_is_named(agent):
     reason = "cannot run 'no-such-program': No such file or directory"
-    agent.run(command=["no-such-program"]).until(reason, state="backoff")
+    agent.run(command=["no-such-program"]).until(reason, state="backoff", cannot_start=True)
     agent.run(command=["no-such-program"], type="batch").until(
         reason, state="exited", exit_code=127
     )
@@ -229,3 +229,40 @@ def test_a_busy_task_shows_in_the_usage_figures(agent):
 
     wait_until(lambda: any(used["cpu_milli"] > 0 and used["memory"] > 0 for used in figures()))
     task.tear_down()
+
+
+@pytest.mark.parametrize("prepared", [False, True], ids=["unknown", "prepared"])
+def test_a_launch_that_the_server_refuses_is_the_attempts_reason_until_it_is_sent(agent, prepared):
+    old = agent.run(SLEEP)
+    pid = old.until(healthy=True)["pid"]
+    task = agent.task(SLEEP, job=old.job, generation=2)
+    if prepared:
+        assert task.step("MakeRootFilesystem") == {"error": None}
+    agent.server.launch_refusals[task.job] = "there is no secret 'key'"
+    assert "no secret 'key'" in task.step("StartTasks")["error"]
+    task.until("It cannot start: there is no secret 'key'.", state="preparing", cannot_start=True)
+    assert is_alive(pid)
+    del agent.server.launch_refusals[task.job]
+    task.until(state="running", reason="", cannot_start=False)
+    assert not is_alive(pid)
+
+
+def test_a_refused_attempt_ends_when_it_is_stopped_or_no_longer_wanted(agent):
+    stopped, unwanted = agent.task(SLEEP), agent.task(SLEEP)
+    for task in (stopped, unwanted):
+        agent.server.launch_refusals[task.job] = "no"
+        task.step("StartTasks")
+        task.until(cannot_start=True)
+    stopped.stop().until(state="exited")
+    del agent.server.launches[unwanted.key], agent.server.launch_refusals[unwanted.job]
+    unwanted.until(state="exited", pid=None)
+
+
+def test_reports_give_the_time_since_the_last_start_and_the_length_of_the_last_run(agent):
+    task = agent.run(f"test -e once || {{ touch once; sleep 0.5; exit 3; }}; {SLEEP}")
+    report = task.until(healthy=True, restarts=1)
+    restart = next(earlier for earlier in task.history() if earlier["restarts"])
+    # A serial is the time of its change, in microseconds.
+    assert report["uptime"] == pytest.approx((report["serial"] - restart["serial"]) / 1e6, abs=0.3)
+    assert report["uptime"] >= 1 and report["last_run_seconds"] > 0.1
+    assert task.stop().until(state="exited")["uptime"] is None

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from opentwine.host.commands import running
+from opentwine.host.containers import driver as driver_module
 from opentwine.host.containers.bundle import command_line
 from opentwine.host.containers.check import missing_for_containers
 from opentwine.host.containers.gpus import gpu_access
@@ -391,6 +392,18 @@ async def test_logs_are_capped_and_older_parts_are_kept(host):
     await host.finish(rotating)
     assert (rotating.folders.logs / "output.log.1").exists()
     assert log_of(rotating) == [str(n) for n in range(1, 1001)]
+
+
+async def test_a_rotation_is_noticed_without_polling(host, monkeypatch):
+    monkeypatch.setattr(driver_module, "_WATCH_SECONDS", 3600)
+    plan = host.plan(SERVICE, logs={"max_size": "16Ki", "max_files": 10})
+    handle = await host.start(plan)
+    await host.until_logged(plan, "up")
+    for first in range(1, 1500, 250):
+        await host.execute(plan, handle, "sh", "-c", f"seq {first} {first + 249} >/proc/1/fd/1")
+        await host.until_logged(plan, str(first + 249))
+    assert (plan.folders.logs / "output.log.3").exists()
+    assert log_of(plan) == ["up", *map(str, range(1, 1501))]
 
 
 @needs("redis-server", "docker-registry")

@@ -82,6 +82,8 @@ class StandInServer:
         self.gateway_port = gateway_port
         self.down = False
         self.refusal = None
+        # For each job, why its launches are refused.
+        self.launch_refusals = {}
         self.enrolments = []
         self.heartbeats = []
         self.reports = {}
@@ -130,6 +132,8 @@ class StandInServer:
             return 503, {"error": {"code": "unavailable", "message": "the database is down"}}
         if self.refusal or authorization != f"Bearer {self.token}":
             return 409, {"error": {"code": "conflict", "message": self.refusal or "bad token"}}
+        if reason := self.launch_refusals.get(request.get("job")):
+            return 404, {"error": {"code": "not_found", "message": reason}}
         return 200, getattr(self, "_" + path.rpartition("/")[2] + "_call")(request)
 
     def _enrol_call(self, request):
@@ -185,6 +189,9 @@ class Question:
         chunks = [chunk for answer in self._answers for chunk in answer["chunks"]]
         wanted = [chunk["data"] for chunk in chunks if stream in (None, chunk["stream"])]
         return b"".join(map(base64.b64decode, wanted)).decode()
+
+    def marks(self):
+        return [c["mark"] for answer in self._answers for c in answer["chunks"] if c["mark"]]
 
     def finish(self):
         last = wait_until(lambda: next((a for a in self._answers if a["done"]), None))

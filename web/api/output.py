@@ -50,9 +50,20 @@ async def read_logs(
     tail: Annotated[int | None, Query(ge=0, lt=2**31, description="Lines of each task.")] = None,
     stream: Stream | None = None,
     follow: Annotated[bool, Query(description="Keep streaming, across restarts.")] = False,
+    previous: Annotated[
+        bool, Query(description="Only the attempt's last run that ended in a restart.")
+    ] = False,
 ) -> StreamingResponse:
-    logs = Logs(session.services, session.caller, job, task=task, attempt=attempt, stream=stream)
-    return _streamed(await logs.open(tail=tail, follow=follow))
+    logs = Logs(
+        session.services,
+        session.caller,
+        job,
+        task=task,
+        attempt=attempt,
+        stream=stream,
+        previous=previous,
+    )
+    return _streamed(await logs.open(tail=tail, follow=follow and not previous))
 
 
 @router.post("/{job}/tasks/{task}/exec", response_class=StreamingResponse, responses=_STREAMED)

@@ -108,7 +108,7 @@ async def _last_lines(logs: Logs, tail: int) -> tuple[str, str]:
         ):
             async for output in outputs:
                 if output:
-                    kept, problem = (kept + output.content)[-_LOG_BYTES:], output.error or ""
+                    kept, problem = (kept + output.shown)[-_LOG_BYTES:], output.error or ""
     except TimeoutError:
         problem = "the task's host did not answer in time"
     except NotFound as refusal:
