@@ -38,7 +38,7 @@ class StepRefused(ApplicationError):
 
 
 class NoReply(Exception):
-    """Whether the activity took effect is unknown. The text ends a sentence about the worker."""
+    """Whether the activity took effect is unknown. The text reads like "is not answering"."""
 
 
 async def control(name: str, result: type[Result], *arguments: object, summary: str) -> Result:

@@ -39,7 +39,7 @@ class GlobalRollout(Procedure):
                     break
 
     async def _revert(self, rollout: int) -> None:
-        """With `auto_revert`, takes back the regions that were changed, the latest first."""
+        """With `auto_revert`, reverts the regions that were changed, the latest first."""
         for region in await self.step(regions_to_revert, rollout):
             await self.until(submit_revert, rollout, region)
             await self.until(region_is_reverted, rollout, region)

@@ -33,7 +33,7 @@ class JobRollout(Procedure):
     def __init__(self) -> None:
         super().__init__(key="")
         self.latest: r.Progress | None = None
-        self._watches = self._reverting = False
+        self._is_duplicate = self._reverting = False
 
     @workflow.run
     async def run(self, request: RawValue) -> r.Progress:
@@ -61,7 +61,7 @@ class JobRollout(Procedure):
         submission = await calls.control(
             r.SUBMIT_ROLLOUT, r.Submission, request, origin, summary="record the revision"
         )
-        self.key, self._watches = str(submission.rollout), submission.watches
+        self.key, self._is_duplicate = str(submission.rollout), submission.watches
         self.latest = r.Progress(
             job=submission.job,
             revision=submission.revision,
@@ -128,7 +128,7 @@ class JobRollout(Procedure):
         self.signalled = True
 
     def call(self, arguments: Sequence[Any]) -> StepCall:
-        return StepCall(kind=None if self._watches else self.kind, key=self.key)
+        return StepCall(kind=None if self._is_duplicate else self.kind, key=self.key)
 
     def subject(self, arguments: Sequence[Any]) -> str:
         assert self.latest is not None
@@ -139,7 +139,7 @@ class JobRollout(Procedure):
         self.latest = self.latest if self._reverting else value
         # When the same spec is applied twice, the second workflow gets no signals and has to poll.
         poll = 30.0 if value.state in ("canary", "paused") else 1.0
-        await self.wait(poll if self._watches else result.wait or 0, result.reason)
+        await self.wait(poll if self._is_duplicate else result.wait or 0, result.reason)
 
     async def start_again(self) -> NoReturn:
         assert self.latest is not None

@@ -1,4 +1,4 @@
-"""A maintenance empties hosts, hands them over for the work, and takes them back."""
+"""A maintenance empties hosts, hands them over for the work, and reopens them."""
 
 from contextlib import suppress
 
@@ -75,17 +75,19 @@ class MaintainHost(Procedure):
         except calls.StepRefused as refusal:
             if refusal.type != HostFlagged.code:
                 raise
-            # Its action or its profile check has failed, or it has not come back. Once it is taken
-            # back, `finish` starts this workflow again, which goes on from the host's phase.
+            # The step after a failed action, a failed profile check or a timeout refuses like this.
+            # A missing host must reconnect. A failed one waits for `tw maintenance resume`, which
+            # tries it again, or `done`. Then `finish` restarts this workflow at the stored phase.
             await self.until(host_is_taken_back)
         await self.finish(finish_host)
 
     async def _do_the_work(self, host: str) -> None:
         """Runs the maintenance's action. Without one, waits for its duration or for a person."""
         pause = _FIRST_POLL
+        # The step returns the action to start or to ask about, and None once the work is over.
         while action := await self.until(work_is_over_or_action_due):
             summary = f"run {action.action} on {host}"
-            # The host may be rebooting, so no reply is no failure.
+            # A host that does not reply may be rebooting, so it is asked again.
             with suppress(calls.NoReply):
                 outcome = await calls.on_host(
                     host, RUN_ACTION, ActionOutcome, action, summary=summary

@@ -32,7 +32,7 @@ class Procedure:
     async def step(
         self, step: Step[Arguments, Value], *args: Arguments.args, **_: Arguments.kwargs
     ) -> Value:
-        """Runs a step that never has to wait."""
+        """The same as `until`, for a step that is always done at its first call."""
         return await self.until(step, *args, **_)
 
     async def until(
