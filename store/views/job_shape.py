@@ -5,7 +5,7 @@ from ...schemas.errors import Conflict
 from ...schemas.views.jobs import OperationView
 from ...schemas.views.work import GridCell, OperationGroup, SpreadRow
 from ..db import Transaction
-from ..shard.jobs import require_job
+from ..shard.jobs import last_rolled_out, require_job
 from .tasks import IS_LISTED, TASK_JOINS, operations_of
 
 MOST_CELLS = 300
@@ -56,7 +56,7 @@ def spread(tx: Transaction, caller: Caller, name: str) -> list[SpreadRow]:
 def operation_groups(
     tx: Transaction, caller: Caller, name: str, limit: int
 ) -> list[OperationGroup]:
-    """Those in progress, then those that have waited longest."""
+    """Operations in progress come first, then those that have waited longest."""
     job = require_job(tx, caller, name)
     reason = job.gate_reason or job.controller_fault
     return tx.select(OperationGroup, _OPERATIONS, job=name, gate_reason=reason, limit=limit)
@@ -76,14 +76,8 @@ def awaiting_approval(
 
 
 def last_good_revision(tx: Transaction, caller: Caller, name: str) -> int:
-    """The last one before the present that was rolled out."""
-    job = require_job(tx, caller, name)
-    found = tx.value(
-        "SELECT max(revision) FROM rollouts WHERE job = %(job)s AND state = 'succeeded' "
-        "AND revision < %(present)s",
-        job=name,
-        present=job.revision,
-    )
+    """The revision that `tw job revert` would go back to."""
+    found = last_rolled_out(tx, name, before=require_job(tx, caller, name).revision)
     if found is None:
         raise Conflict(f"job {name} has no earlier revision that was rolled out")
-    return int(found)
+    return found

@@ -11,6 +11,7 @@ from opentwine.schemas.errors import Conflict
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.messages.rollout import Revert, RolloutInput
 from opentwine.store.shard import jobs
+from opentwine.store.views import job_shape
 from support.bare_region import BareRegion
 
 VOLUME = {"volumes": {"data": {"path": "/data"}}}
@@ -63,11 +64,21 @@ def test_a_plan_says_that_a_full_quota_means_an_update_in_place_and_changes_noth
 
 def test_a_repeated_submission_does_not_undo_a_later_one(region):
     first = job_commands.Origin(SYSTEM, "rollout/default/first")
-    wish = RolloutInput(spec=document(env={"V": "1"}))
-    answer = region.run(job_commands.submit, first, wish)
+    request = RolloutInput(spec=document(env={"V": "1"}))
+    answer = region.run(job_commands.submit, first, request)
     submit(region, env={"V": "2"})
-    assert region.run(job_commands.submit, first, wish) == answer
+    assert region.run(job_commands.submit, first, request) == answer
     assert region.status("job").revision == 2
+
+
+def test_the_page_does_not_offer_to_revert_to_a_revision_that_has_failed_since(region):
+    region.apply("job", count=2, env={"V": "1"})
+    region.apply("job", count=2, env={"V": "2"})
+    region.run(job_commands.run, SYSTEM, "job", job_rules.scale, 1)
+    region.submit("job", count=2, env={"V": "2"})
+    region.run(job_commands.run, SYSTEM, "job", job_rules.abort)
+    region.apply("job", count=2, env={"V": "3"})
+    assert region.run(job_shape.last_good_revision, SYSTEM, "job") == 1
 
 
 def test_a_revert_keeps_a_count_that_was_set_by_hand(region):
