@@ -1,4 +1,4 @@
-"""Makes strays their jobs' tasks, just as they run."""
+"""Adopts strays: records them as tasks of their jobs, without restarting them."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from . import job_commands
 
 
 def adopt(tx: Transaction, caller: Caller, choice: StrayChoice, silent_after: float) -> Decided:
-    """All that are chosen and can be adopted, or none: they may have taken each other's places."""
+    """Adopts the chosen strays in one transaction, since they may have swapped hosts."""
     caller.require_fleet_operator("adopt strays")
     secrets.lock(tx, shared=True)
     chosen = strays.chosen(tx, choice)
@@ -46,7 +46,7 @@ def adopt(tx: Transaction, caller: Caller, choice: StrayChoice, silent_after: fl
     for changes in adoption.take_places(states, by_job, undecided, reservations):
         job_state.save(tx, changes, reservations)
     strays.remove(tx, [strays.key_of(row) for row in rows])
-    # A report that arrived while this transaction ran has reached neither table.
+    # A report that arrived during this transaction was recorded for neither stray nor attempt.
     recovery.ask_for_full_heartbeats(tx, {row.host for row in rows})
     return strays.decided(tx, len(rows))
 

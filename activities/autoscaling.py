@@ -29,7 +29,7 @@ def scale(
     name: str,
     queried: tuple[PrometheusMetric, Reading | str] | None = None,
 ) -> None:
-    """`queried` is a query with its answer, or with why there is none."""
+    """`queried` is the job's Prometheus query, with its answer or the reason that it failed."""
     secrets.lock(tx, shared=True)
     job = tx.get(Job, name, lock=True)
     if job is None or job.goal != "run":
@@ -50,7 +50,7 @@ def scale(
     policy = Policy.from_spec(autoscale, spec.resources.cpu_milli)
     history = metrics.history(tx, name, autoscale) if policy.forecast else History()
     last = tx.get(Autoscaler, name) or Autoscaler(job=name, count=job.count)
-    # A count that a person has set gets a full wait before it shrinks.
+    # If a person has changed the count, the wait before scaling in starts again.
     state = State(**last.state) if last.count == job.count else State()
     domains, rollout = autoscaling.power_domains(tx, spec), tx.get(Rollout, job.rollout_id)
     rolling_for = (
@@ -103,6 +103,6 @@ def recall_for_peak(tx: Transaction, pool: str) -> list[str]:
         demand = PlacedJob(spec, peak, account).demand(Counter(hosts))
         growth[spec.name] = replace(demand, count=max(0, peak - len(hosts)))
     owned = read_hosts(tx, "h.owner = %(pool)s", pool=pool)
-    needed = empty_hosts_needed(owned, set(loans.usable_spare_hosts(tx, pool)), growth)
+    needed = empty_hosts_needed(owned, set(loans.usable_unused_hosts(tx, pool)), growth)
     reason = f"a peak is forecast for {', '.join(list(growth)[:5])}"
     return lending.recall_for(tx, pool, needed, reason, AUTOSCALER.name) if needed else []

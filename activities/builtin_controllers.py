@@ -17,7 +17,7 @@ from ..sdk.controllers import builtin_controller
 from ..store.broker import relay
 from ..store.db import Transaction
 from ..store.shard import jobs
-from .context import Control, attended
+from .context import Control, with_heartbeats
 
 _MOST_OUTPUT = 8 * 1024 * 1024
 
@@ -28,11 +28,11 @@ class BuiltinControllers:
 
     @activity.defn(name=BUILTIN_TASK_CONTROL)
     async def task_control(self, request: Request) -> Response:
-        spec, request = await attended(self._control.database.call(_load, request))
+        spec, request = await with_heartbeats(self._control.database.call(_load, request))
         if spec.controller is None or spec.controller.builtin is None:
             raise ApplicationError("the job has changed", category=ApplicationErrorCategory.BENIGN)
         controller = builtin_controller(spec, _ThroughAgents(self._control, request.job))
-        return await attended(controller.respond(request))
+        return await with_heartbeats(controller.respond(request))
 
 
 def _load(tx: Transaction, request: Request) -> tuple[JobSpec, Request]:
@@ -42,7 +42,7 @@ def _load(tx: Transaction, request: Request) -> tuple[JobSpec, Request]:
 
 
 class _ThroughAgents:
-    """Nothing that a team wrote runs in the control plane: the task's agent does the asking."""
+    """Reaches a task through its agent, so that no team's command runs in the control plane."""
 
     def __init__(self, control: Control, job: str) -> None:
         self._control, self._job = control, job

@@ -19,7 +19,7 @@ from ..store.db.notifications import Notifications
 
 Result = TypeVar("Result")
 
-# More threads only queue for the interpreter while they hold locks in PostgreSQL.
+# More threads would only wait for the GIL while they hold locks in PostgreSQL.
 _THREADS = 6
 
 
@@ -34,11 +34,11 @@ class Control:
 
     async def in_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
         loop = asyncio.get_running_loop()
-        return await attended(loop.run_in_executor(self.threads, partial(work, *arguments)))
+        return await with_heartbeats(loop.run_in_executor(self.threads, partial(work, *arguments)))
 
 
-async def attended(work: Awaitable[Result]) -> Result:
-    """Heartbeats while it runs, so that a dead process is noticed soon. A refusal is final."""
+async def with_heartbeats(work: Awaitable[Result]) -> Result:
+    """Sends heartbeats, so that Temporal notices a dead process. A `Refusal` is not retried."""
     task = asyncio.ensure_future(work)
     try:
         while not (await asyncio.wait([task], timeout=1))[0]:

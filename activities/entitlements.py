@@ -54,11 +54,11 @@ def plan_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) -> 
 def _consequences(tx: Transaction, before: EntitlementSpec, spec: EntitlementSpec) -> list[str]:
     notes = _switch_notes(tx, spec.name) if before.profile != spec.profile else []
     if before.require != spec.require:
-        notes.append("`require` holds for tasks that are placed from now on; none is moved")
-    spare = loans.spare_hosts(tx, spec.name)
-    if before.lend and not spec.lend and spare:
-        notes.append(f"its idle and lent hosts go back to the free pool: {_listed(spare)}")
-    elif given_up := spare[: _beyond_quota(tx, spec)]:
+        notes.append("`require` applies to tasks that are placed from now on; none is moved")
+    unused = loans.unused_hosts(tx, spec.name)
+    if before.lend and not spec.lend and unused:
+        notes.append(f"its idle and lent hosts go back to the free pool: {_listed(unused)}")
+    elif given_up := unused[: _beyond_quota(tx, spec)]:
         notes.append(f"hosts beyond its quota go back to the free pool: {_listed(given_up)}")
     return notes
 
@@ -87,7 +87,7 @@ def _check_change(tx: Transaction, present: Entitlement, spec: EntitlementSpec) 
         )
     quota = spec.quota
     for limit, used, amount in (
-        (quota.hosts, present.hosts_used - len(loans.spare_hosts(tx, spec.name)), "{} hosts"),
+        (quota.hosts, present.hosts_used - len(loans.unused_hosts(tx, spec.name)), "{} hosts"),
         (quota.cpu, present.cpu_used / 1000, "{:g} cores"),
         (quota.memory, present.memory_used, format_bytes(present.memory_used) + " of memory"),
     ):
@@ -104,10 +104,10 @@ def _beyond_quota(tx: Transaction, spec: EntitlementSpec) -> int:
     return 0 if allowed is None else max(0, used - allowed)
 
 
-def _give_up_spares(tx: Transaction, name: str, most: int | None = None) -> None:
-    """A loan of such a host goes on, as one of the free pool's."""
+def _release_unused_hosts(tx: Transaction, name: str, most: int | None = None) -> None:
+    """Gives them to the free pool. A host that is lent stays lent, now by the free pool."""
     reservations = StoredReservations(tx)
-    reservations.lock_hosts(loans.spare_hosts(tx, name)[:most])
+    reservations.lock_hosts(loans.unused_hosts(tx, name)[:most])
     for host in reservations.hosts.values():
         reservations.owners.disown(host.ownership)
     reservations.commit()
@@ -127,7 +127,7 @@ def apply_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) ->
     shards.assign(tx, entitlement)
     tx.upsert(Entitlement, [entitlement])
     _record(tx, caller, plan, entitlement=spec.name)
-    _give_up_spares(tx, spec.name, _beyond_quota(tx, spec))
+    _release_unused_hosts(tx, spec.name, _beyond_quota(tx, spec))
     if before.profile != spec.profile:
         tx.signal(names.PROFILE_ROLLOUT, spec.name)
         _reset_if_unused(tx, before.profile)
@@ -152,7 +152,7 @@ def delete_entitlement(tx: Transaction, caller: Caller, name: str) -> None:
         raise Conflict("the entitlement default cannot be deleted; give it a quota of 0 instead")
     if user := entitlements.dependant(tx, name, entitlement.cpu_used):
         raise Conflict(f"entitlement {name} cannot be deleted while {user}")
-    _give_up_spares(tx, name)
+    _release_unused_hosts(tx, name)
     if (emptied := tx.get(Entitlement, name)) and emptied.hosts_used:
         raise Conflict(f"entitlement {name} cannot be deleted while it has hosts")
     entitlements.delete(tx, name)
@@ -174,7 +174,7 @@ def plan_profile(tx: Transaction, caller: Caller, spec: ProfileSpec) -> Plan:
 
 def apply_profile(tx: Transaction, caller: Caller, spec: ProfileSpec) -> Plan:
     profile = tx.get(Profile, spec.name, lock=True) or profiles.new(tx, spec.name)
-    # A host that is joining one of these right now is seen by the switch, or sees the new version.
+    # Lock its entitlements, so that a host which is joining one cannot miss the new version.
     profiles.users_of(tx, spec.name, lock=True)
     plan = plan_profile(tx, caller, spec)
     if plan.action != "none":
@@ -192,7 +192,7 @@ def _reset_failures(tx: Transaction, profile: str) -> list[str]:
 
 
 def retry_profile(tx: Transaction, caller: Caller, name: str) -> list[str]:
-    """Takes back the hosts that it set aside and lifts its halt. Returns where it had failed."""
+    """Ends the profile's quarantines and its halt. Returns the hosts on which it had failed."""
     caller.require_fleet_operator("retry a profile")
     if tx.get(Profile, name) is None:
         raise NotFound(f"there is no profile {name}")

@@ -20,7 +20,7 @@ from .job_plan import plan_job
 
 
 def admit(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> None:
-    """Refuses what can be known here. Each other region judges for itself when its turn comes."""
+    """Checks what this region can check. The others check the spec when they receive it."""
     caller.require_manager(spec.entitlement)
     if not spec.regions:
         raise BadInput(f"job {spec.name} has no `regions`")
@@ -54,13 +54,13 @@ def plan(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> JobPlan:
     for number, stage in enumerate(planning.new_progress(spec, proven=False).regions, 1):
         bake = f", then bake for {format_duration(stage.bake)}" if stage.bake else ""
         found.notes.append(f"{number}. {stage.region}: {stage.count} task(s){bake}")
-    undo = "reverts the regions before" if spec.update.auto_revert else "reverts nothing"
+    undo = "reverts the earlier regions" if spec.update.auto_revert else "reverts nothing"
     found.notes.append(f"a failure stops it and {undo}")
     return found
 
 
 def start(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> GlobalStatus:
-    """Supersedes one that is under way, unless that has the same spec."""
+    """Supersedes a global rollout that is under way, unless that one has the same spec."""
     global_rollouts.lock(tx, spec.name)
     admit(tx, caller, local, spec)
     last = global_rollouts.latest(tx, spec.name)
@@ -89,6 +89,7 @@ def start(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> GlobalS
 
 
 def _is_proven(last: GlobalRollout | None, spec: JobSpec) -> bool:
+    """Whether this spec has already been rolled out in all its regions."""
     return bool(last and last.spec == spec.document() and last.journey["state"] == "succeeded")
 
 

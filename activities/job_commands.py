@@ -75,7 +75,7 @@ def run(
     *arguments: Arguments.args,
     **keywords: Arguments.kwargs,
 ) -> Result:
-    # The volumes that a deleted job has kept can still be given up.
+    # A deleted job may have kept its volumes. These two commands can still delete them.
     frees_volumes = command in (commands.delete, commands.replace) and arguments[-1:] == (True,)
     state = load(tx, caller, name, even_if_gone=frees_volumes)
     context = context_for(tx, Origin(caller), state)
@@ -110,14 +110,14 @@ def decide_revert(tx: Transaction, origin: Origin, request: Revert) -> Decision[
 
 
 def check_apply(tx: Transaction, caller: Caller, spec: JobSpec) -> None:
-    """Refuses what applying the spec would refuse, and changes nothing."""
+    """Raises whatever applying the spec would raise, but changes nothing."""
     state = next(iter(job_state.read_volumes(tx, spec.name)), JobState(tx.now, Job(spec.name), {}))
     entitlements = jobs.entitlements(tx, {*state.pools, spec.entitlement})
     admit(state, Context(caller, entitlements, rollout_id=0), spec)
 
 
 def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission:
-    """Carries out what `JobRollout` was started with. If repeated, it gives the first answer."""
+    """Carries out the input of `JobRollout`. A repeated request gets the first result."""
     if earlier := jobs.earlier_submission(tx, origin.request_id, origin.workflow_id):
         return earlier
     if request.spec is not None:
@@ -160,7 +160,7 @@ def set_secrets(
     entitlement: str,
     values: Mapping[str, str],
 ) -> list[Submission]:
-    """Returns what follows for each job that uses them. The same values again change nothing."""
+    """Returns a submission for each job that uses them. Unchanged values have no effect."""
     caller.require_manager(entitlement)
     secrets.lock(tx)
     changed = [n for n in values if secrets.add_version(tx, caller, key, entitlement, n, values[n])]

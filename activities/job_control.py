@@ -20,7 +20,7 @@ from .context import Control
 from .placer import StoredPlacer
 
 _GANG_TRIES = 5
-_POLL_WHILE_HELD = 10.0
+_POLL_WHILE_BLOCKED = 10.0
 # Keeps a request, which passes through Temporal twice, well under its 2 MiB limit.
 _MOST_REQUEST_BYTES = 1_500_000
 
@@ -30,7 +30,7 @@ def activities(control: Control) -> list[Callable[..., Any]]:
 
     @activity.defn(name=RUN_ROUND)
     async def run_round(given: RoundInput) -> RoundResult:
-        # An earlier try may have committed, and its commands been lost with its result.
+        # An earlier attempt may have committed and then lost its result, with the commands in it.
         given.resend |= activity.info().attempt > 1
         return await control.in_thread(round_for, database, settings, given)
 
@@ -82,7 +82,7 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
     job_state.save(tx, changes)
     if result.offer:
         result.offer.request = _cut_to_size(tx, result.offer.request)
-    # Calls in flight die with the workflow, so the outbox entry must outlive them.
+    # If the workflow is terminated during a call, the outbox entry must be there to restart it.
     in_flight = result.allocate or result.offer or given.calling or given.fetching or result.fetches
     again = min(result.again or outbox.REDELIVERY, outbox.REDELIVERY) if in_flight else result.again
     starved = any(op.no_room and op.to_host is None for op in changes.after.operations.values())
@@ -93,12 +93,12 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
 def _load(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | RoundResult:
     """The locked job, or the result to return if this workflow may not work on it now."""
     state = job_state.load(tx, given.job, settings.suspect_after)
-    # After a restore, a job may be gone from the database, or may have to stand still.
+    # After a restore, the database may not have the job.
     if state is None or not state.job.revision:
         return RoundResult()
-    if why := recovery.why_job_is_held(tx, given.job):
+    if why := recovery.why_job_is_blocked(tx, given.job):
         jobs.set_waiting(tx, given.job, why)
-        return RoundResult(again=_POLL_WHILE_HELD, details=why)
+        return RoundResult(again=_POLL_WHILE_BLOCKED, details=why)
     shard, epoch = shards.lease(tx, state.job.entitlement)
     if shard is not None and (shard, epoch) != (given.shard, given.shard_epoch):
         return RoundResult(moved_to=Shard(name=shard, epoch=epoch))
@@ -106,14 +106,16 @@ def _load(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | 
 
 
 def _cut_to_size(tx: Transaction, request: Request) -> Request:
+    """Shortens the lists of a request that is too large, and stores the whole for the API."""
     lists = ("pending", "completed", "notices", "unhealthy", "tasks")
-    longest = max(len(getattr(request, name)) for name in lists)
-    limit, cut = MAX_LIST_ENTRIES, request
-    while longest > limit or (longest > 100 and len(cut.model_dump_json()) > _MOST_REQUEST_BYTES):
-        more = f"/api/v1/jobs/{request.job}/task-control?sequence={request.sequence}"
-        shortened = {name: getattr(request, name)[:limit] for name in lists}
-        cut, longest = request.model_copy(update={**shortened, "more": more}), min(longest, limit)
-        limit = limit if len(cut.model_dump_json()) <= _MOST_REQUEST_BYTES else limit // 2
+    more = f"/api/v1/jobs/{request.job}/task-control?sequence={request.sequence}"
+    cut, longest = request, max(len(getattr(request, name)) for name in lists)
+    while longest > MAX_LIST_ENTRIES or (
+        longest > 100 and len(cut.model_dump_json()) > _MOST_REQUEST_BYTES
+    ):
+        longest = MAX_LIST_ENTRIES if longest > MAX_LIST_ENTRIES else longest // 2
+        shortened = {name: getattr(request, name)[:longest] for name in lists}
+        cut = request.model_copy(update={**shortened, "more": more})
     if cut is not request:
         jobs.keep_whole_request(tx, request)
     return cut

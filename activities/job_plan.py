@@ -1,7 +1,5 @@
 """What applying a job would do, found by doing it in a transaction that is then rolled back."""
 
-from typing import Literal
-
 from ..planning.diff import changed_fields
 from ..planning.gate import round as gate
 from ..planning.gate.room import wanting_room
@@ -18,7 +16,7 @@ from ..store.shard import job_state
 from . import job_commands
 from .placer import DryRunPlacer
 
-# A refusal can lead to a second choice, which is then tried too.
+# An operation that finds no room may have a second choice, which needs another allocation.
 _ALLOCATIONS = 3
 
 
@@ -38,11 +36,9 @@ def plan_job(tx: Transaction, caller: Caller, spec: JobSpec) -> JobPlan:
             notes=[submission.note] if submission.note else [],
         )
         if submission.changed:
-            action: Literal["create", "update"] = "update" if exists else "create"
-            plan.action = action
-            plan.notes += ["it is stopped, and applying this starts it"] * (
-                before.job.goal == "stop"
-            )
+            plan.action = "update" if exists else "create"
+            if before.job.goal == "stop":
+                plan.notes.append("it is stopped, and applying this starts it")
             _run_the_gate(tx, plan)
     return plan
 
@@ -68,23 +64,19 @@ def _run_the_gate(tx: Transaction, plan: JobPlan) -> None:
         gate.prepare(state)
     _describe(state, plan)
     if canary:
-        plan.notes.append(f"it holds after {canary} canary task(s), until it is promoted")
+        plan.notes.append(f"it waits after {canary} canary task(s), until it is promoted")
 
 
 def _describe(state: JobState, plan: JobPlan) -> None:
     for index, op in sorted(state.operations.items()):
         task = state.tasks[index]
         if task.role == "spare" and op.no_room and not op.to_host and not state.max_unavailable:
-            plan.fits, plan.reason = (
-                False,
-                f"max_unavailable is 0, and no replacement can start first: {op.no_room}",
-            )
+            plan.fits = False
+            plan.reason = f"max_unavailable is 0, and no replacement can start first: {op.no_room}"
         if op.state != "pending" or op.drain or task.role in ("spare", "dropped"):
             continue
         kind = "restart" if op.surge_index is not None else op.kind
-        {"start": plan.start, "restart": plan.restart, "move": plan.move, "stop": plan.stop}[
-            kind
-        ].append(index)
+        getattr(plan, kind).append(index)
         if plan.fits and (op.blocked or (op.no_room and op.to_host is None)):
             plan.fits, plan.reason = False, f"task {index}: {op.blocked or op.no_room}"
     if state.spec.type == "batch":
@@ -97,4 +89,4 @@ def _describe(state: JobState, plan: JobPlan) -> None:
             plan.notes.append(f"tasks are updated in place, without surge, since {event.message}")
             break
     if any(op.surge_index is not None for op in state.operations.values()):
-        plan.notes.append("each task's replacement starts first, under a spare index")
+        plan.notes.append("each task's replacement starts first, under an unused index")

@@ -1,4 +1,4 @@
-"""The steps of `OfferHosts`, whose key is a pool, and of `ElasticHandoff`. Also recalls by hand."""
+"""The steps of `OfferHosts` (keyed by pool) and `ElasticHandoff`, and recalls on request."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -18,7 +18,7 @@ from .steps import Wait, last_step, step
 
 _MOST_AT_ONCE = 2000
 _POLL = 5.0
-# Nothing announces that an idle host is lost.
+# No signal is sent when an idle host is lost.
 _POLL_WHILE_IDLE = 60.0
 _POLL_WHILE_LENT = 3600.0
 
@@ -42,21 +42,19 @@ def offer_idle_hosts(tx: Transaction, settings: Settings, pool: str) -> Wait | N
         return Wait("more hosts are left", 0)
     if len(idle) == len(offers.give_up):
         return None
-    waits = [at - tx.now if at > tx.now else _POLL for at in offers.turns_end]
-    waits += [_POLL_WHILE_IDLE, _until_window_turns(tx, spec)]
+    waits = [at - tx.now if at > tx.now else _POLL for at in offers.kept_until]
+    waits += [_POLL_WHILE_IDLE, _until_window_changes(tx, spec)]
     return Wait(f"{len(idle) - len(offers.give_up)} host(s) are idle", min(waits))
 
 
-def _until_window_turns(tx: Transaction, spec: EntitlementSpec | None) -> float:
-    at = lending.window_turns_at(spec.lend if spec else None, tx.now)
+def _until_window_changes(tx: Transaction, spec: EntitlementSpec | None) -> float:
+    at = lending.window_changes_at(spec.lend if spec else None, tx.now)
     return _POLL_WHILE_LENT if at is None else min(at - tx.now, _POLL_WHILE_LENT)
 
 
 def _locked(tx: Transaction, handoff: str) -> tuple[StoredReservations, list[Loan]]:
-    reservations, hosts = (
-        StoredReservations(tx),
-        [loan.host for loan in loans.of_handoff(tx, handoff)],
-    )
+    reservations = StoredReservations(tx)
+    hosts = [loan.host for loan in loans.of_handoff(tx, handoff)]
     reservations.lock_entitlements(loans.owners_of(tx, hosts))
     reservations.lock_hosts(hosts)
     return reservations, loans.of_handoff(tx, handoff)
@@ -85,11 +83,11 @@ def _recall_due(reservations: StoredReservations, lent: list[Loan]) -> dict[Reca
 
 @step
 def recalled_or_given_back(tx: Transaction, settings: Settings, handoff: str) -> Wait | None:
-    """Jobs, forecasts and operators recall hosts. This step does when the window closes."""
+    """Waits until each host is recalled or given back. Recalls them itself if the window closes."""
     reservations, lent = _locked(tx, handoff)
     lent = [loan for loan in lent if not loan.recalled_at]
     for name, host in host_state.load(tx, [loan.host for loan in lent]).items():
-        # A borrower may keep a lost host until it is fenced, which must not cost the owner quota.
+        # The borrower may keep a lost host until it is fenced, so free the owner's quota now.
         if host.lost and reservations.hosts[name].ownership.owner:
             reservations.owners.disown(reservations.hosts[name].ownership)
     for how, theirs in _recall_due(reservations, lent).items():
@@ -99,13 +97,13 @@ def recalled_or_given_back(tx: Transaction, settings: Settings, handoff: str) ->
     if not lent:
         return None
     owners = [each.spec for each in reservations.entitlements.values()]
-    wait = min((_until_window_turns(tx, spec) for spec in owners), default=_POLL_WHILE_LENT)
+    wait = min((_until_window_changes(tx, spec) for spec in owners), default=_POLL_WHILE_LENT)
     return Wait(f"{name_some([loan.host for loan in lent])} lent to {lent[0].borrower}", wait)
 
 
 @step
 def evict_borrower(tx: Transaction, settings: Settings, handoff: str) -> None:
-    """The borrower's `JobControl`s then move or stop its tasks, by the deadline at the latest."""
+    """Begins the drain. The borrower's tasks then move or stop, by the deadline at the latest."""
     _, recalled = _locked(tx, handoff)
     for host, request in host_state.open_requests(tx, [loan.host for loan in recalled]):
         if (request.cause, request.phase) == ("recall", "closed"):
@@ -114,7 +112,7 @@ def evict_borrower(tx: Transaction, settings: Settings, handoff: str) -> None:
 
 @last_step
 def borrower_has_left(tx: Transaction, settings: Settings, handoff: str) -> Wait | list[str]:
-    """Returns the hosts on which nothing of the borrower is left, or none once all are back."""
+    """Returns the hosts that the borrower has left, or an empty list once all are returned."""
     recalled = loans.of_handoff(tx, handoff)
     hosts = host_state.load(tx, [loan.host for loan in recalled])
     cleanups = reports.cleanups_on(tx, list(hosts))
@@ -130,14 +128,14 @@ def borrower_has_left(tx: Transaction, settings: Settings, handoff: str) -> Wait
 
 @step
 def switch_back(tx: Transaction, settings: Settings, handoff: str, hosts: list[str]) -> None:
-    """Has `HostProfileSwitch` apply the owner's profile. No task starts until it has."""
+    """Starts the switch to the owner's profile. No task starts on a host until that is done."""
     profiles.signal_rollouts(tx, hosts)
     host_state.signal_drain_owners(tx, hosts, but=handoff)
 
 
 @step
 def return_to_owner(tx: Transaction, settings: Settings, handoff: str, hosts: list[str]) -> None:
-    """Opens the hosts again, and keeps them from borrowers for a while."""
+    """Uncordons the hosts, and reserves them for their owner for a while."""
     reservations, recalled = _locked(tx, handoff)
     back = [loan for loan in recalled if loan.host in hosts and loan.ended_at]
     for loan in back:
@@ -150,13 +148,13 @@ def return_to_owner(tx: Transaction, settings: Settings, handoff: str, hosts: li
 def recall_for(
     tx: Transaction, pool: str, hosts_needed: int, reason: str, author: str = "opentwine"
 ) -> list[str]:
-    """Has the pool keep this many empty hosts at hand. Returns those that it newly recalled.
+    """Makes this many empty hosts available to the pool. Returns the hosts that it recalled.
 
-    Its idle hosts count, and so do those on their way back, so a repeated call recalls no more.
+    Idle hosts and hosts that are already recalled count, so a repeated call recalls no more.
     """
     reservations = StoredReservations(tx)
     pool = _lock_pool(reservations, pool)
-    hosts = loans.usable_spare_hosts(tx, pool)[: max(hosts_needed, 0)]
+    hosts = loans.usable_unused_hosts(tx, pool)[: max(hosts_needed, 0)]
     return _take_back(reservations, pool, hosts, Recall(reason, None, KEEP_FOR, author))
 
 
@@ -173,7 +171,7 @@ def recall_all(
     reservations = StoredReservations(tx)
     if (pool := _lock_pool(reservations, name)) != name:
         raise BadInput(f"{name} has no hosts of its own: it runs on {pool}'s")
-    hosts = loans.borrowed_hosts(tx, name) + loans.spare_hosts(tx, name)
+    hosts = loans.borrowed_hosts(tx, name) + loans.unused_hosts(tx, name)
     how = Recall(f"{caller.name} asked for it", within, keep_for, caller.name)
     return _take_back(reservations, name, hosts, how)
 

@@ -1,6 +1,7 @@
 """The steps of `MaintainHost`. The key is `MAINTENANCE/HOST`."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ..planning import drains
 from ..planning.maintenance import hosts as rules
@@ -26,14 +27,14 @@ class HostFlagged(Refusal):
 
 
 def _load(tx: Transaction, settings: Settings, key: str) -> tuple[MaintenanceState, Host] | None:
-    """None unless the maintenance is working on the host."""
+    """Returns None unless the maintenance is working on the host."""
     name, _, host = key.partition("/")
     drain_requests.lock(tx)
     work = maintenances.find(tx, name)
     state = work and maintenances.load(tx, settings, work, hosts=[host])
     if not state or not state.in_phase(*BEGUN):
         return None
-    # With the host locked, no task can land between the check that it is empty and its hand-over.
+    # With the host locked, no task can be placed between the check for tasks and the hand-over.
     host_state.lock(tx, [host])
     return state, host_state.load(tx, [host])[host]
 
@@ -45,7 +46,7 @@ def _advance(
     phases: tuple[str, ...],
     decide: Callable[[MaintenanceState, Host], MaintenanceState],
 ) -> Wait | None:
-    """Lets the planner decide if the host is in one of these phases, and waits while it is."""
+    """Applies `decide` if the host is in one of these phases, and waits until it leaves them."""
     if (found := _load(tx, settings, key)) is None:
         return None
     before, host = found
@@ -56,7 +57,8 @@ def _advance(
     after = decide(before, host)
     maintenances.save(tx, before, after, by=key)
     work, progress = after.maintenance, after.hosts[host.name]
-    if work.impact == "host_loss" and progress.state == "restarting" != phase:
+    work_has_just_ended = progress.state == "restarting" and phase != "restarting"
+    if work.impact == "host_loss" and work_has_just_ended:
         retirement.retire(tx, [host.name], f"maintenance {work.name} emptied it", work.author)
     if progress.state not in phases:
         return None
@@ -68,7 +70,7 @@ def _advance(
 
 @step
 def drained_and_handed_over(tx: Transaction, settings: Settings, key: str) -> Wait | None:
-    """The jobs' own `JobControl`s move or stop the tasks. This waits for every exit."""
+    """Waits for the jobs' `JobControl`s to clear the host, and then hands it over."""
 
     def decide(state: MaintenanceState, host: Host) -> MaintenanceState:
         there = job_state.read_on(tx, [host.name])
@@ -93,17 +95,12 @@ def work_is_over_or_action_due(
 def record_action(
     tx: Transaction, settings: Settings, key: str, action: RunAction, outcome: ActionOutcome
 ) -> None:
-    _advance(
-        tx,
-        settings,
-        key,
-        ("away",),
-        lambda state, host: rules.record_action(state, host, action, outcome),
-    )
+    decide = partial(rules.record_action, action=action, outcome=outcome)
+    _advance(tx, settings, key, ("away",), decide)
 
 
 @step
-def host_is_back_and_reopened(tx: Transaction, settings: Settings, key: str) -> Wait | None:
+def host_is_back_and_uncordoned(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     return _advance(tx, settings, key, ("returning",), rules.reopen)
 
 
@@ -117,8 +114,8 @@ def its_tasks_are_healthy(tx: Transaction, settings: Settings, key: str) -> Wait
 
 
 @step
-def host_is_taken_back(tx: Transaction, settings: Settings, key: str) -> Wait | None:
-    """A missing host must turn up. A failed one needs `tw maintenance resume` or `done`."""
+def flag_is_cleared(tx: Transaction, settings: Settings, key: str) -> Wait | None:
+    """A missing host must reconnect. A failed one needs `tw maintenance resume` or `done`."""
     return _advance(tx, settings, key, FLAGGED, rules.take_back)
 
 

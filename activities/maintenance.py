@@ -10,7 +10,7 @@ from ..store.db import Transaction
 from ..store.shard import job_state
 from .steps import Wait, backoff, last_step, step
 
-# Each host is a child workflow, and Temporal limits how many one step of a workflow may start.
+# Each host gets a child workflow, and Temporal limits how many can be started at once.
 _HOSTS_AT_ONCE = 200
 # Temporal's timers and PostgreSQL's clock may drift apart over weeks.
 LONGEST_WAIT = 3600.0
@@ -18,18 +18,18 @@ _POLL_WHILE_QUEUED = 30.0
 
 
 def _load(tx: Transaction, settings: Settings, name: str, *phases: str) -> MaintenanceState | None:
-    """None once it is over."""
+    """Returns None once the maintenance is over."""
     drain_requests.lock(tx)
     work = maintenances.find(tx, name)
     return maintenances.load(tx, settings, work, phases) if work and work.ended_at is None else None
 
 
-def outlooks(tx: Transaction, state: MaintenanceState) -> dict[str, wave.Outlook]:
+def prechecks(tx: Transaction, state: MaintenanceState) -> dict[str, wave.Precheck]:
     jobs = drains.by_host(job_state.read_on(tx, state.hosts, volumes_only=True))
     for host in state.in_phase("failed"):
         jobs = {**jobs, host.host: job_state.read_slots(tx, awaited_slots(host.awaited))}
     hosts = host_state.load(tx, state.hosts)
-    return {name: wave.outlook_of(state, hosts[name], jobs.get(name, ())) for name in state.hosts}
+    return {name: wave.precheck_of(state, hosts[name], jobs.get(name, ())) for name in state.hosts}
 
 
 def awaited_slots(awaited: list[str]) -> list[tuple[str, int]]:
@@ -38,10 +38,10 @@ def awaited_slots(awaited: list[str]) -> list[tuple[str, int]]:
 
 @step
 def give_notice(tx: Transaction, settings: Settings, name: str) -> None:
-    """Announces each host to its jobs' controllers, and notes the hosts that will get stuck."""
+    """Tells the controllers of the jobs on its hosts, and records which hosts cannot be drained."""
     state = _load(tx, settings, name, "waiting")
     if state and state.maintenance.domain is None:
-        after = wave.note_outlooks(wave.give_notice(state), outlooks(tx, state))
+        after = wave.note_prechecks(wave.give_notice(state), prechecks(tx, state))
         maintenances.save(tx, state, after, by=name)
 
 
@@ -57,7 +57,7 @@ def start_time_reached(tx: Transaction, settings: Settings, name: str) -> Wait |
         # Hosts that match may have been added since it was applied.
         found = maintenances.matching_hosts(tx, MaintenanceSpec.model_validate(work.spec))
         before = maintenances.load(tx, settings, before.maintenance, hosts=found)
-        after = wave.enlist(wave.begin(before, []), found)
+        after = wave.add_hosts(wave.begin(before, []), found)
     maintenances.save(tx, before, after, by=name)
     if work.began_at:
         return None
@@ -68,7 +68,7 @@ def start_time_reached(tx: Transaction, settings: Settings, name: str) -> Wait |
 def _next_hosts(
     tx: Transaction, settings: Settings, name: str
 ) -> tuple[MaintenanceState, MaintenanceState, list[str]] | None:
-    """The state as it was, the state with fresh reasons, and the hosts that may begin now."""
+    """Returns the stored state, the state with new reasons, and the hosts that may begin now."""
     state = _load(tx, settings, name, *BEGUN)
     if (
         state is None
@@ -79,9 +79,9 @@ def _next_hosts(
     if not wave.has_room(state):
         return state, state, []
     state = maintenances.load(tx, settings, state.maintenance, ("waiting", *BEGUN))
-    found = outlooks(tx, state)
+    found = prechecks(tx, state)
     chosen = [host.host for host in wave.next_hosts(state, found)]
-    return state, wave.note_outlooks(state, found), chosen
+    return state, wave.note_prechecks(state, found), chosen
 
 
 def _wait(tx: Transaction, before: MaintenanceState, after: MaintenanceState) -> Wait:
@@ -90,14 +90,14 @@ def _wait(tx: Transaction, before: MaintenanceState, after: MaintenanceState) ->
     maintenances.save(tx, before, after, by=work.name)
     finished = after.count("done", "retired") + after.count("away") * work.drain
     progress = f"{finished} of {len(after.hosts) + after.others.total()} hosts done; {work.reason}"
-    # Hosts that have begun send signals. Nothing announces that a waiting one is free to begin.
+    # Hosts that have begun send signals. A waiting host does not, so poll if one could be admitted.
     polls = wave.has_room(after) and after.count("waiting")
     return Wait(progress, backoff(tx.now - work.progress_at, quickest=1) if polls else LONGEST_WAIT)
 
 
 @step
 def next_fault_domain(tx: Transaction, settings: Settings, name: str) -> Wait | str | None:
-    """None once every host is through. Hosts that are in no domain have the empty name."""
+    """Returns None once every host is finished. Hosts without a fault domain have the name ''."""
     if (found := _next_hosts(tx, settings, name)) is None:
         return None
     before, after, chosen = found
@@ -123,7 +123,7 @@ def admit_hosts(tx: Transaction, settings: Settings, name: str, domain: str) -> 
 
 @last_step
 def finish_maintenance(tx: Transaction, settings: Settings, name: str) -> bool:
-    """Returns True if it has been applied anew meanwhile, and so is not finished."""
+    """Returns True if the maintenance has been applied again meanwhile, and so has more to do."""
     if (before := _load(tx, settings, name)) is None:
         return False
     after = wave.finish(before)

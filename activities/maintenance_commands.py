@@ -1,6 +1,7 @@
 """Runs operators' commands on maintenances and drains."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, Literal
 
 from ..planning.diff import name_some
@@ -24,10 +25,10 @@ def _commit(
     before: MaintenanceState,
     after: MaintenanceState,
     kind: str,
-    deed: str,
+    verb: str,
     **data: Any,
 ) -> None:
-    after.note(kind, f"{deed} maintenance {after.maintenance.name}", caller.name, **data)
+    after.note(kind, f"{verb} maintenance {after.maintenance.name}", caller.name, **data)
     maintenances.save(tx, before, wave.finish(wave.summarize(after, may_admit=True)))
 
 
@@ -38,7 +39,7 @@ def _change(
     name: str,
     command: Callable[[MaintenanceState], MaintenanceState],
     kind: str,
-    deed: str = "",
+    verb: str = "",
     hosts: Collection[str] = (),
     **data: Any,
 ) -> None:
@@ -48,11 +49,11 @@ def _change(
     if work.ended_at is not None:
         raise Conflict(f"maintenance {name} is {work.state} already")
     before = maintenances.load(tx, settings, work, _OPEN, hosts)
-    _commit(tx, caller, before, command(before), kind, deed or kind, **data)
+    _commit(tx, caller, before, command(before), kind, verb or kind, **data)
 
 
 def check(tx: Transaction, caller: Caller, spec: MaintenanceSpec) -> MaintenancePlan:
-    """What applying the document would change, or the refusal that it would meet."""
+    """Returns what applying the document would change. Raises whatever applying it would raise."""
     caller.require_fleet_operator("schedule a maintenance")
     present = maintenances.find(tx, spec.name)
     plan = commands.plan(present, spec)
@@ -91,8 +92,8 @@ def _create(
     domains = maintenances.require_hosts(tx, spec)
     maintenances.add(tx, work)
     before = maintenances.load(tx, settings, work)
-    after = wave.enlist(before, dict.fromkeys(domains, "") if work.drain else domains)
-    # If it can begin at once, the reply already says so.
+    after = wave.add_hosts(before, dict.fromkeys(domains, "") if work.drain else domains)
+    # Begin it here if possible, so that the reply shows it as running.
     return before, wave.begin(after, maintenances.sharing_hosts_with(tx, work.name, domains))
 
 
@@ -109,31 +110,16 @@ def resume(tx: Transaction, caller: Caller, name: str, settings: Settings) -> No
 
 
 def extend(tx: Transaction, caller: Caller, name: str, request: Extend, settings: Settings) -> None:
-    _change(
-        tx,
-        caller,
-        settings,
-        name,
-        lambda state: commands.extend(state, request),
-        "extended",
-        **request.document(),
-    )
+    command = partial(commands.extend, request=request)
+    _change(tx, caller, settings, name, command, "extended", **request.document())
 
 
 def hand_back(
     tx: Transaction, caller: Caller, name: str, hosts: Collection[str], settings: Settings
 ) -> None:
-    deed = f"handed back {name_some(hosts) or 'the hosts'} in"
-    _change(
-        tx,
-        caller,
-        settings,
-        name,
-        lambda state: commands.hand_back(state, hosts),
-        "handed_back",
-        deed,
-        hosts,
-    )
+    verb = f"handed back {name_some(hosts) or 'the hosts'} in"
+    command = partial(commands.hand_back, names=hosts)
+    _change(tx, caller, settings, name, command, "handed_back", verb, hosts)
 
 
 def delete(tx: Transaction, caller: Caller, name: str) -> None:
@@ -148,7 +134,7 @@ def delete(tx: Transaction, caller: Caller, name: str) -> None:
 def drain(tx: Transaction, caller: Caller, request: DrainHosts, settings: Settings) -> str:
     """A drain is a maintenance that takes all its hosts at once. Returns its name.
 
-    If it is asked again for the same hosts, it is the same drain.
+    Repeating the request for the same hosts returns the existing drain.
     """
     caller.require_fleet_operator("drain a host")
     drain_requests.lock(tx)
@@ -156,24 +142,18 @@ def drain(tx: Transaction, caller: Caller, request: DrainHosts, settings: Settin
     for work in maintenances.open_drains(tx, hosts):
         before = maintenances.load(tx, settings, work, ("waiting", "draining", "away"))
         wanted = sorted(name for name, host in before.hosts.items() if not host.worked)
-        if (work.impact, wanted) == (request.impact, hosts) and work.state in (
-            "scheduled",
-            "running",
-        ):
+        is_same = (work.impact, wanted) == (request.impact, hosts)
+        if is_same and work.state in ("scheduled", "running"):
             after = commands.set_deadline(before, request.deadline)
             break
     else:
-        fields = {
-            "name": maintenances.next_drain_name(tx),
-            "hosts": hosts,
-            "max_parallel": len(hosts),
-        }
+        name = maintenances.next_drain_name(tx)
+        fields = {"name": name, "hosts": hosts, "max_parallel": len(hosts)}
         if request.deadline is not None:
-            commands.deadline_at(request.deadline, tx.now, tx.now)
+            commands.deadline_at(request.deadline, tx.now, tx.now)  # Raises for a bad deadline.
         spec = MaintenanceSpec.model_validate(request.document() | fields)
-        before, after = _create(
-            tx, settings, spec, commands.create(spec, caller.name, tx.now, drain=True)
-        )
+        work = commands.create(spec, caller.name, tx.now, drain=True)
+        before, after = _create(tx, settings, spec, work)
     _commit(tx, caller, before, after, "drain", f"asked to drain {name_some(hosts)} as")
     return after.maintenance.name
 
@@ -190,5 +170,5 @@ def undrain(tx: Transaction, caller: Caller, hosts: Collection[str], settings: S
         tx.record("profile.retried", f"took {name} back into use", author=caller.name, host=name)
     for work in maintenances.open_drains(tx, hosts):
         before = maintenances.load(tx, settings, work, _OPEN)
-        deed = f"undrained {name_some(before.hosts.keys() & set(hosts))} in"
-        _commit(tx, caller, before, commands.undrain(before, set(hosts)), "undrain", deed)
+        verb = f"undrained {name_some(before.hosts.keys() & set(hosts))} in"
+        _commit(tx, caller, before, commands.undrain(before, set(hosts)), "undrain", verb)

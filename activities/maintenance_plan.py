@@ -1,4 +1,4 @@
-"""`tw plan` for a maintenance. Room is judged by reserving it, in a dry run."""
+"""`tw plan` for a maintenance. It checks for room by reserving it in a dry run."""
 
 from ..planning.diff import name_some
 from ..planning.gate.state import JobState
@@ -12,7 +12,7 @@ from ..store.broker import hosts, maintenances
 from ..store.db import Transaction
 from ..store.shard import job_state, jobs
 from . import maintenance_commands
-from .maintenance import outlooks
+from .maintenance import prechecks
 from .placer import DryRunPlacer
 
 _WAVES_TRIED = 6
@@ -55,7 +55,7 @@ def _waves(tx: Transaction, domains: dict[str, str], work: Maintenance) -> list[
 def _try_moves(
     tx: Transaction, states: list[JobState], away: set[str], work: Maintenance
 ) -> dict[str, str]:
-    """For each job with a task that would find no room, why not."""
+    """Returns the reason for each job that has a task which would find no room."""
     no_room = {}
     with tx.dry_run():
         for stored in states:
@@ -85,7 +85,7 @@ def _reserve_moves(state: JobState, placer: DryRunPlacer, away: set[str], work: 
 
 
 def _blockers(tx: Transaction, domains: dict[str, str], work: Maintenance) -> list[str]:
-    found = outlooks(tx, wave.enlist(MaintenanceState(tx.now, 0, work), domains))
+    found = prechecks(tx, wave.add_hosts(MaintenanceState(tx.now, 0, work), domains))
     reasons = {name: why for name, each in found.items() if (why := each.refusal or each.blocker)}
     blocked = sorted(reasons)
     lines = [f"{name} would wait: {reasons[name]}" for name in blocked[:_BLOCKERS_NAMED]]

@@ -1,4 +1,4 @@
-"""Gives the search for room what it needs from the database."""
+"""The database's side of `planning/placement.py`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -50,8 +50,8 @@ class StoredPlacer(StoredReservations, Placer):
     def lent_hosts(self, demand: Demand) -> list[LentHost]:
         return loans.lent_hosts(self.tx, demand)
 
-    def spare_hosts(self, pool: str) -> list[str]:
-        return loans.spare_hosts(self.tx, pool, recalled=False)
+    def unused_hosts(self, pool: str) -> list[str]:
+        return loans.unused_hosts(self.tx, pool, recalled=False)
 
     def recall(self, wanted: Sequence[Loan], how: Recall) -> None:
         loans.recall(self, wanted, how)
@@ -60,7 +60,7 @@ class StoredPlacer(StoredReservations, Placer):
 class DryRunPlacer(StoredPlacer):
     """For a transaction that will be rolled back. `away` are hosts that it must not use."""
 
-    # A server loads it for its first plan that needs a host.
+    # A server fills this cache for the first plan that has to place a task.
     cache = FleetCache()
 
     def __init__(self, tx: Transaction, job: str, away: Collection[str] = ()) -> None:

@@ -45,7 +45,7 @@ def choose_hosts(tx: Transaction, settings: Settings, pool: str) -> Wait | list[
     batches = {batch_key(tx, batch): batch for batch in choice.batches}
     for key, batch in batches.items():
         profiles.begin_switch(tx, pool, key, batch)
-        # `ProfileRollout` starts the switch as its child. The signal is in case it does not.
+        # `ProfileRollout` starts the switch as its child. The signal is a fallback.
         tx.signal(names.PROFILE_SWITCH, key, after=outbox.REDELIVERY)
     if batches:
         return list(batches)
@@ -60,7 +60,7 @@ def choose_hosts(tx: Transaction, settings: Settings, pool: str) -> Wait | list[
 
 
 def _hosts_of(tx: Transaction, settings: Settings, batch: str) -> list[Candidate]:
-    """The switch's hosts, locked. Those that no longer need it leave it here."""
+    """Locks and returns the switch's hosts, after removing those that no longer need it."""
     drain_requests.lock(tx)
     chosen_by = profiles.in_switch(tx, batch=batch)
     found = profiles.candidates(tx, chosen_by, settings.suspect_after)
@@ -118,7 +118,8 @@ def request_profile(tx: Transaction, settings: Settings, batch: str) -> Wait | l
     requests, waits, occupied = [], [], set()
     for each in hosts:
         if not rules.is_empty(each, jobs.get(each.name, ())):
-            # A task has landed since the host was chosen, so it needs a drain of its own.
+            # A task has been placed since the host was chosen, so the host needs a drain of its
+            # own.
             occupied.add(each.name)
         elif why := rules.why_not_yet(each, jobs.get(each.name, ())):
             waits.append(f"{each.name}: {why}")
@@ -135,10 +136,10 @@ def request_profile(tx: Transaction, settings: Settings, batch: str) -> Wait | l
     return Wait(waits[0], rules.POLL) if waits and not requests else requests
 
 
-def _answered(
+def _record_replies(
     tx: Transaction, settings: Settings, replies: Sequence[ProfileReply]
 ) -> Iterator[Candidate]:
-    """Each host with its reply written down. Only the reply to its latest request counts."""
+    """Records each reply and yields its host. A reply to an older request is ignored."""
     drain_requests.lock(tx)
     by_host = {reply.host: reply for reply in replies}
     for each in profiles.candidates(tx, by_host, settings.suspect_after):
@@ -158,17 +159,13 @@ def note_progress(
     tx: Transaction, settings: Settings, batch: str, replies: list[ProfileReply]
 ) -> list[ProfileReply]:
     """For hosts that are still working or gave no answer. Returns those that count as failed."""
-    return [
-        ProfileReply(
-            host=each.name, generation=each.setup.generation, outcome=_given_up(each.setup)
-        )
-        for each in _answered(tx, settings, replies)
-        if each.setup.silences >= rules.MOST_SILENCES
-    ]
+    setups = (each.setup for each in _record_replies(tx, settings, replies))
+    return [_as_failure(each) for each in setups if each.silences >= rules.MOST_SILENCES]
 
 
-def _given_up(setup: Setup) -> ProfileOutcome:
-    return ProfileOutcome(state="failed", detail=setup.detail, private=setup.private)
+def _as_failure(setup: Setup) -> ProfileReply:
+    outcome = ProfileOutcome(state="failed", detail=setup.detail, private=setup.private)
+    return ProfileReply(host=setup.host, generation=setup.generation, outcome=outcome)
 
 
 @step
@@ -176,16 +173,13 @@ def mark_ready(
     tx: Transaction, settings: Settings, batch: str, replies: list[ProfileReply]
 ) -> None:
     """Tasks may start on these hosts again."""
-    verified = list(_answered(tx, settings, replies))
+    verified = list(_record_replies(tx, settings, replies))
     tx.update(fleet.Host, [rules.after_success(each) for each in verified])
     for each in verified:
         setup, pool = each.setup, each.ownership.profile_pool
         spec = profiles.spec_of(tx, setup.profile) if setup.has_kernel_args else None
-        if (
-            setup.has_kernel_args
-            and setup.version == each.target.version
-            and not (spec and spec.kernel_args)
-        ):
+        is_current = setup.version == each.target.version
+        if setup.has_kernel_args and is_current and not (spec and spec.kernel_args):
             tx.upsert(pools.HostSetup, [replace(setup, has_kernel_args=False)])
         what = f"profile {setup.profile}" if setup.profile else "its own settings"
         where = ", on a private copy of /proc/sys and /sys" if setup.private else ""
@@ -207,8 +201,8 @@ def mark_ready(
 def quarantine(
     tx: Transaction, settings: Settings, batch: str, replies: list[ProfileReply]
 ) -> None:
-    """These hosts have rolled back to their earlier values. None is given the profile again."""
-    for each in _answered(tx, settings, replies):
+    """The profile failed and was rolled back on these hosts. It is not tried there again."""
+    for each in _record_replies(tx, settings, replies):
         tx.update(fleet.Host, [rules.after_failure(each)])
         profiles.record_failure(tx, each.setup)
         host_state.signal_jobs(tx, [each.name])

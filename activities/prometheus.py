@@ -1,4 +1,4 @@
-"""One number from a Prometheus, in bounded time and space."""
+"""Reads one number from Prometheus, with limits on the time and the size of the answer."""
 
 import asyncio
 import json

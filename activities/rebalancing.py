@@ -40,7 +40,7 @@ def troubled_hosts(database: Database, settings: Settings) -> list[str]:
 def relieve(
     database: Database, settings: Settings, caller: Caller, hosts: Collection[str] | None = None
 ) -> Rebalanced:
-    """With `hosts`, a background run that acts only on those; else one that a person asked for."""
+    """A scheduled run passes `hosts`, and moves tasks only off those. A run by hand does not."""
     caller.require_fleet_operator("rebalance")
     plan, _ = _plan(database, settings, 0 if hosts is None else _background_age(settings))
     by_job: dict[str, list[Move]] = {}
@@ -57,7 +57,7 @@ def relieve(
 
 
 def _background_age(settings: Settings) -> float:
-    """Leaves a task that has just been placed, or moved, alone for two rounds."""
+    """A scheduled run does not move a task that is younger than this."""
     return 2 * settings.rebalance_interval
 
 
@@ -114,11 +114,8 @@ def _request_swap(
 ) -> Sequence[Move]:
     affordable = len(swap.moves) <= _budget_left(tx, settings, lock=True)
     at_rest = tasks_are_as_planned(swap, job_state.read_on(tx, [swap.host, swap.other_host]))
-    return (
-        _spend(tx, swap.moves)
-        if affordable and at_rest and swaps.begin(tx, caller.name, swap)
-        else ()
-    )
+    began = affordable and at_rest and swaps.begin(tx, caller.name, swap)
+    return _spend(tx, swap.moves) if began else ()
 
 
 def _view(plan: Plan, budget: int, requested: set[Move] | None) -> Rebalanced:

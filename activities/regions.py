@@ -39,7 +39,7 @@ def next_global_rollout(tx: Transaction, settings: Settings, job: str) -> Region
 
 @step
 def regions_to_revert(tx: Transaction, settings: Settings, job: str, id: int) -> list[str]:
-    """The latest first. None, unless the job has `auto_revert`."""
+    """The regions to revert, the latest first. Empty unless the job has `auto_revert`."""
     return [stage.region for stage in rules.to_revert(global_rollouts.progress_of(tx, id))]
 
 
@@ -55,9 +55,9 @@ async def _advance(
             decide = lambda progress, now: judge(progress, status, now)  # noqa: E731
         except (BadInput, Conflict, Forbidden, NotFound) as refusal:
             decide = partial(rules.after_refusal, why=str(refusal)[:_LONGEST_REASON])
-        except Refusal as trouble:
-            # An outage or an expired token can be mended while the rollout waits.
-            decide = partial(rules.after_silence, why=str(trouble)[:_LONGEST_REASON])
+        except Refusal as error:
+            # An outage or an expired token can be fixed while the rollout waits.
+            decide = partial(rules.after_silence, why=str(error)[:_LONGEST_REASON])
         if (pause := await call(global_rollouts.advance, id, region, phase, decide)) is not None:
             return Wait(rules.summary(await call(global_rollouts.progress_of, id)), pause)
     return (await call(global_rollouts.progress_of, id)).state in ("running", "succeeded")

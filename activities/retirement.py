@@ -19,7 +19,7 @@ def retire_host(tx: Transaction, caller: Caller, name: str) -> None:
     row = hosts.require_host(tx, name, lock=True)
     if row.state == "retired":
         return
-    if not row.fenced and (why := recovery.why_fleet_is_held(tx)):
+    if not row.fenced and (why := recovery.why_fleet_is_blocked(tx)):
         raise Conflict(f"{name} may run tasks that the database does not know, so {why}")
     if why := why_not_retire(host_state.load(tx, [name])[name], job_state.read_on(tx, [name])):
         raise Conflict(why)

@@ -18,13 +18,12 @@ from ..schemas.tables.jobs import Job, Rollout
 from ..store.db import Transaction
 from ..store.directory import tokens
 from . import job_commands
-from .context import Control, attended
+from .context import Control, with_heartbeats
 from .job_commands import Origin
 from .steps import Wait, step
 
 # Every change signals the workflow, so this only covers a signal that is lost.
 _POLL = 300.0
-_OPEN = ("running", "canary", "paused")
 
 
 def activities(control: Control) -> list[Callable[..., Any]]:
@@ -36,11 +35,11 @@ def activities(control: Control) -> list[Callable[..., Any]]:
             )
             return job_commands.submit(tx, origin, _read_input(given))
 
-        return await attended(control.database.call(record))
+        return await with_heartbeats(control.database.call(record))
 
     @activity.defn(name=r.STEER_ROLLOUT)
     async def steer(given: r.SteerRollout) -> bool:
-        await attended(control.database.call(_steer, given))
+        await with_heartbeats(control.database.call(_steer, given))
         return True
 
     return [submit, steer]
@@ -58,10 +57,8 @@ def _steer(tx: Transaction, given: r.SteerRollout) -> None:
     rollout, caller = tx.get(Rollout, given.rollout), tokens.caller_by_id(tx, given.caller)
     if rollout is None:
         raise NotFound("the rollout's job has been deleted")
-    if job_commands.load(tx, caller, rollout.job).job.rollout_id not in (
-        rollout.id,
-        rollout.reverted_by,
-    ):
+    current = job_commands.load(tx, caller, rollout.job).job.rollout_id
+    if current not in (rollout.id, rollout.reverted_by):
         raise Conflict("this rollout has been superseded")
     command = {"pause": commands.pause, "resume": commands.resume, "promote": commands.promote}
     job_commands.run(tx, caller, rollout.job, command.get(given.action, commands.abort))
@@ -73,7 +70,7 @@ def _follow(tx: Transaction, key: str, is_done: Callable[[Rollout], bool]) -> Pr
     job = tx.get(Job, rollout.job) if rollout else None
     if rollout is None or job is None:
         return Progress(job="", revision=0, state="superseded", reason="the job was deleted")
-    is_open = rollout.state in _OPEN
+    is_open = rollout.state in ("running", "canary")
     progress = Progress(
         job=job.name,
         revision=rollout.revision,
@@ -106,7 +103,7 @@ def all_tasks_updated(tx: Transaction, settings: Settings, key: str) -> Progress
 
 @step
 def begin_revert(tx: Transaction, settings: Settings, key: str) -> int | None:
-    """Returns the id of the revert. None if the failed rollout's spec asks for none."""
+    """Returns the id of the rollout that reverts this one, or None if there is to be no revert."""
     rollout = tx.get(Rollout, int(key))
     if rollout and rollout.state == "reverting":
         state = job_commands.load(tx, SYSTEM, rollout.job, even_if_gone=True)

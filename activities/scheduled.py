@@ -21,7 +21,7 @@ from ..store.db import Transaction
 from ..store.shard import autoscaling as scaled_jobs
 from ..store.shard import metrics, schedules
 from . import autoscaling, job_commands, prometheus, rebalancing
-from .context import Control, attended
+from .context import Control, with_heartbeats
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _LONGEST_CONFIRMATION = 60.0
 
 
 @contextmanager
-def _contained(what: str) -> Iterator[None]:
-    """One job's fault must not freeze the others' counts."""
+def _logging_errors(what: str) -> Iterator[None]:
+    """An error in one job must not stop the other jobs from being scaled."""
     try:
         yield
     except Unavailable:
@@ -46,12 +46,7 @@ class Scheduled:
         self._database, self._settings = control.database, control.settings
 
     def activities(self) -> list[Callable[..., Any]]:
-        return [
-            self.scale_jobs,
-            self.find_trouble,
-            self.relieve_trouble,
-            self.start_cron_run,
-        ]
+        return [self.scale_jobs, self.find_trouble, self.relieve_trouble, self.start_cron_run]
 
     @cached_property
     def _http(self) -> httpx.AsyncClient:
@@ -59,7 +54,7 @@ class Scheduled:
 
     @activity.defn(name=scheduled.SCALE_JOBS)
     async def scale_jobs(self, after: str) -> scheduled.ScaledPage:
-        return await attended(self._scale_page(after))
+        return await with_heartbeats(self._scale_page(after))
 
     async def _scale_page(self, after: str) -> scheduled.ScaledPage:
         jobs = await self._database.call(scaled_jobs.jobs_to_scale, after, _JOBS_PER_PAGE)
@@ -69,12 +64,12 @@ class Scheduled:
         answers = dict(zip(queries, readings, strict=True))
         for name, query in jobs:
             queried = (query, answers[query]) if query else None
-            with _contained(f"autoscale job {name}"):
+            with _logging_errors(f"autoscale job {name}"):
                 await self._database.call(autoscaling.scale, self._settings, name, queried)
         if len(jobs) == _JOBS_PER_PAGE:
             return scheduled.ScaledPage(next=jobs[-1][0])
         for pool in await self._database.call(scaled_jobs.pools_expecting_peaks):
-            with _contained(f"recall hosts for {pool}"):
+            with _logging_errors(f"recall hosts for {pool}"):
                 await self._database.call(autoscaling.recall_for_peak, pool)
         return scheduled.ScaledPage()
 
@@ -103,7 +98,7 @@ class Scheduled:
     @activity.defn(name=scheduled.START_CRON_RUN)
     async def start_cron_run(self, job: str) -> bool:
         run_id = activity.info().workflow_run_id or ""
-        return await attended(self._database.call(fire_schedule, job, run_id))
+        return await with_heartbeats(self._database.call(fire_schedule, job, run_id))
 
 
 def fire_schedule(tx: Transaction, job: str, run_id: str) -> bool:

@@ -44,8 +44,8 @@ async def end_on_other_shard(temporal: Client, run: WorkflowExecution) -> None:
             raise
 
 
-async def _left_behind(control: Control, move: ShardMove) -> list[WorkflowExecution]:
-    """The dispatcher ends any that this misses, once it leaves a signal unanswered."""
+async def _still_on_old_shard(control: Control, move: ShardMove) -> list[WorkflowExecution]:
+    """If this misses a workflow, the dispatcher terminates it once it ignores a signal."""
     query = f"TaskQueue = '{shard_queue(move.source or '')}' AND ExecutionStatus = 'Running'"
     listed = set()
     with suppress(RPCError):
@@ -69,7 +69,7 @@ async def old_shard_hands_over(control: Control, entitlement: str) -> Wait | int
     if (move := await call(shards.open_move, entitlement)) is None:
         return None
     alive = set(map(shard_queue, await call(shards.live_shards)))
-    left = [run for run in await _left_behind(control, move) if run.task_queue in alive]
+    left = [run for run in await _still_on_old_shard(control, move) if run.task_queue in alive]
     age = await call(shards.note_jobs_left, move, len(left))
     if left and age < _GRACE:
         return Wait(f"waits for {len(left)} job(s) to finish their calls on {move.source}", _POLL)
@@ -81,7 +81,7 @@ async def restart_the_rest_on_new_shard(control: Control, entitlement: str, epoc
     """Terminates the workflows that a dead or slow shard has. The outbox restarts them."""
     move = await control.database.call(shards.open_move, entitlement)
     if move and move.epoch == epoch:
-        runs = await _left_behind(control, move)
+        runs = await _still_on_old_shard(control, move)
         await asyncio.gather(*(end_on_other_shard(control.temporal, run) for run in runs))
         await control.database.call(
             shards.restart_jobs, [run.id.removeprefix("job/") for run in runs]

@@ -1,7 +1,7 @@
-"""Makes functions the steps of workflows.
+"""Decorators that turn functions into the steps of workflows.
 
-A step loads, calls a planner and commits. It checks its own precondition, so it can be repeated,
-and a workflow that is started again passes through the steps that are done.
+A step loads state, calls a planner and commits. It checks its own precondition, so it is safe to
+repeat, and a restarted workflow passes straight through the steps that are done.
 """
 
 import inspect
@@ -20,7 +20,7 @@ from ..schemas.messages.steps import StepCall, StepResult
 from ..schemas.settings import Settings
 from ..store.db import Database, Transaction, outbox
 from ..store.directory import recovery
-from .context import Control, attended
+from .context import Control, with_heartbeats
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -50,18 +50,20 @@ class Step(Generic[Arguments, Value]):
     @cached_property
     def _parameters(self) -> list[TypeAdapter[Any]]:
         hints = get_type_hints(self.function)
-        own = list(inspect.signature(self.function).parameters)
-        return [TypeAdapter(hints[name]) for name in own[2 if self.is_remote else 3 :]]
+        # Skip the transaction and the settings (or `Control`), and the key.
+        own = list(inspect.signature(self.function).parameters)[2 if self._is_remote else 3 :]
+        return [TypeAdapter(hints[name]) for name in own]
 
     @cached_property
     def result(self) -> TypeAdapter[Any]:
+        """Parses the function's return value. In place of `Wait`, the value may be None."""
         returned = get_type_hints(self.function)["return"]
         if Wait not in get_args(returned):
             return TypeAdapter(returned)
         return TypeAdapter(reduce(or_, [k for k in get_args(returned) if k is not Wait], NoneType))
 
     @property
-    def is_remote(self) -> bool:
+    def _is_remote(self) -> bool:
         return inspect.iscoroutinefunction(self.function)
 
     def run(self, database: Database, settings: Settings, call: StepCall) -> StepResult:
@@ -94,8 +96,8 @@ class Step(Generic[Arguments, Value]):
     def as_activity(self, control: Control) -> Callable[[StepCall], Awaitable[StepResult]]:
         @activity.defn(name=self.name)
         async def run(call: StepCall) -> StepResult:
-            if self.is_remote:
-                result = await attended(self.run_remote(control, call))
+            if self._is_remote:
+                result = await with_heartbeats(self.run_remote(control, call))
             else:
                 result = await control.in_thread(self.run, control.database, control.settings, call)
             result.history_limit = control.settings.history_limit
@@ -127,10 +129,10 @@ def remote_step(
 def last_step(
     function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
 ) -> Step[Arguments, Value]:
-    """A step that returns the work that is left. With none, it removes the outbox entry."""
+    """A step that returns any work that is left. If there is none, the outbox entry is removed."""
     return Step(function, last=True)
 
 
 def backoff(waited: float, *, quickest: float = 0.3, slowest: float = 30.0) -> float:
-    """When to poll for something that sends no signal."""
+    """How long to wait before polling again: a tenth of the time waited so far, within limits."""
     return min(max(waited / 10, quickest), slowest)

@@ -1,8 +1,8 @@
 """The steps of `HostSwap`, in which two hosts trade owners and tasks. The key is `HOST+HOST`.
 
-A swap has no record but its two drain requests. The gate stops the tasks in place. One transaction
-then gives both hosts up and books each task on the other, so no quota is passed and no third party
-gets a host in between.
+A swap is stored only as its two drain requests. The gate stops the tasks in place. One transaction
+then releases both hosts and books each task on the other host, so that no quota is exceeded and no
+other entitlement can take a host in between.
 """
 
 from ..planning import swaps

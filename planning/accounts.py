@@ -1,7 +1,7 @@
-"""What a host and an entitlement have given out, and whether one more task fits.
+"""What is reserved on a host and in an entitlement, and whether one more task fits.
 
-The allocator proposes from a cache. This is the check that counts: the store runs it on rows that
-it has locked, so no host is over-committed, no quota passed and no host given to two owners.
+The allocator proposes from a cache, and this check decides. The store runs it on locked rows, so no
+host is over-committed or given to two owners, and no quota is exceeded.
 """
 
 from dataclasses import dataclass, field, replace
@@ -80,7 +80,7 @@ class EntitlementAccount:
         return max(0, wanted)
 
     def shortfall(self, cpu: int, memory: int) -> str:
-        """By how much this much more would pass the quota. Empty if it would not."""
+        """Says by how much this extra use would exceed the quota. Empty if it would not."""
         quota, short = self.spec.quota, []
         if quota.cpu is not None and cpu > 0:
             cores = (self.cpu_used + cpu - round(quota.cpu * 1000)) / 1000
@@ -100,7 +100,7 @@ def fit(
     random: Random,
     gpus: tuple[int, ...] = (),
 ) -> Placement:
-    """`present`, which the host's account includes already, grown to hold the revision as well."""
+    """Grows `present` so that the revision fits in it too. `host` already counts `present`."""
     spec = revision.spec
     grown = replace(
         present,
@@ -183,7 +183,7 @@ def _pick_ports(
 
 
 def _free_port(host: HostAccount, taken: set[int], random: Random) -> int:
-    # At random, so that a port which was just given back is unlikely to get its old clients' calls.
+    # Pick at random, so that a new task is unlikely to get calls meant for one that just stopped.
     start = random.randrange(len(AUTO_PORTS))
     for offset in range(len(AUTO_PORTS)):
         port = AUTO_PORTS[(start + offset) % len(AUTO_PORTS)]

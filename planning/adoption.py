@@ -129,7 +129,7 @@ def _take_in(
 ) -> list[Placement]:
     """Returns the placements that are given up. The found attempts' own are yet to be made."""
     job, before = state.job, dict(state.placements)
-    # These were derived from a past that the fleet has left behind.
+    # Pending operations were derived from the restored, out-of-date state.
     state.operations = {i: op for i, op in state.operations.items() if op.state != "pending"}
     for attempt in found:
         _empty_slot(state, attempt.index, attempt.generation - 1, attempt.host)
@@ -142,13 +142,13 @@ def _take_in(
         if task.serving and state.is_live(task):
             task.role, task.request = "regular", None
     # A surge leaves the same number of tasks under other indexes.
-    vanished = [
+    missing = [
         task
         for task in state.regular()
         if not (state.is_live(task) or state.holds_volume(task) or task.outcome)
         and task.index not in undecided
     ]
-    for task in vanished[: max(0, sum(1 for _ in state.regular()) - job.count)]:
+    for task in missing[: max(0, sum(1 for _ in state.regular()) - job.count)]:
         _empty_slot(state, task.index, task.generation, None)
         del state.tasks[task.index]
     job.count = max(job.count, sum(1 for _ in state.regular()))
@@ -160,7 +160,7 @@ def _take_in(
 
 
 def _empty_slot(state: JobState, index: int, up_to: int, new_host: str | None) -> None:
-    """Deletes no volume: only a host's word says that the slot has left it."""
+    """Deletes no volume, since the only evidence that the slot has moved is an agent's report."""
     state.operations.pop(index, None)
     old = state.attempts.pop(index, None)
     if old and old.host != new_host:

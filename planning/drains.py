@@ -4,8 +4,8 @@ A drain may stop tasks in place only while the whole host can be emptied within 
 Otherwise those tasks would stay down for a drain that cannot finish. A deadline overrides this.
 
 The owner of a drain request, such as a maintenance or a profile switch, applies the rule with
-`review`. Until the request has `stops_allowed`, the gate only moves tasks off the host. A drain
-that cannot finish goes back to giving notice, which opens the host again, and says why.
+`check`. Until the request has `stops_allowed`, the gate only moves tasks off the host. A drain
+that cannot finish goes back to giving notice, which uncordons the host, and says why.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,12 +16,12 @@ from .gate.needs import action_for, overfull_hosts, stuck_volume
 from .gate.state import JobState, name_tasks
 from .records import DrainRequest, Host, Placement, Task
 
-# A controller can hold a drain for ever. After this long the drain is given up if it harms others.
-# The time doubles with each try, so that a slow controller gets through in the end.
+# A controller can delay a drain for ever. After this long, a drain that keeps tasks down or other
+# hosts waiting is given up. The time doubles with each try, so a slow controller still finishes.
 TIMEOUT = 900.0
 _MOST_DOUBLINGS = 4
-# A drain that was given up rests for this many times as long as it had lasted.
-_REST_FACTOR, _LEAST_REST = 4, 30.0
+# A drain that was given up waits this many times as long as it had lasted before it tries again.
+_BACKOFF_FACTOR, _LEAST_BACKOFF = 4, 30.0
 
 
 def begin(request: DrainRequest, now: float) -> DrainRequest:
@@ -35,7 +35,7 @@ def why_not_begin(host: str, request: DrainRequest, jobs: Sequence[JobState], no
     return _too_many_stay(host, request, jobs) or (request.note if now < request.retry_at else "")
 
 
-def review(
+def check(
     host: str,
     request: DrainRequest,
     jobs: Sequence[JobState],
@@ -45,7 +45,8 @@ def review(
 ) -> DrainRequest:
     """Returns the request as it should now be. Its `note` says what the rule waits for.
 
-    `jobs` must be whole if `needs_whole_jobs`. `others_wait`: other hosts are queued behind this.
+    If `needs_whole_jobs`, `jobs` must have all their tasks, and not only those on this host.
+    `others_wait` says that other hosts are queued behind this one.
     """
     if _is_overdue(request, now):
         return replace(request, note="")
@@ -54,9 +55,8 @@ def review(
     timeout = TIMEOUT * 2 ** min(request.retries, _MOST_DOUBLINGS)
     if (request.stops_allowed or others_wait) and now > request.began_at + timeout:
         return _give_up(request, f"it was not empty after {format_duration(timeout)}", now)
-    if request.stops_allowed and (
-        reason := next(filter(None, (_too_many_here(host, s) for s in jobs)), "")
-    ):
+    reason = next(filter(None, (_too_many_here(host, state) for state in jobs)), "")
+    if request.stops_allowed and reason:
         # Tasks have recovered, or a budget has shrunk, since the stops were allowed.
         return _give_up(request, reason, now)
     if not needs_whole_jobs(host, request, jobs):
@@ -68,7 +68,7 @@ def review(
 
 
 def needs_whole_jobs(host: str, request: DrainRequest, jobs: Sequence[JobState]) -> bool:
-    """Whether a task waits for leave to stop in place, which depends on its job's other tasks."""
+    """Whether a task waits for permission to stop in place, which depends on its whole job."""
     if request.stops_allowed or request.evicts:
         return False
     return any(staying(state, host, request) or _lacks_room(state, host) for state in jobs)
@@ -81,7 +81,7 @@ def staying(state: JobState, host: str, request: DrainRequest) -> list[Task]:
         task
         for task in _service_tasks(state, host)
         if action_for(state, task, request, overfull=overfull) != "move"
-        and not (task.request or {}).get("discard")
+        and not task.discards_volume
     ]
 
 
@@ -156,21 +156,20 @@ def _is_overdue(request: DrainRequest, now: float) -> bool:
 
 
 def _give_up(request: DrainRequest, reason: str, now: float) -> DrainRequest:
-    rest = max(
-        _LEAST_REST, _REST_FACTOR * min(now - request.began_at, TIMEOUT * 2**_MOST_DOUBLINGS)
-    )
+    lasted = min(now - request.began_at, TIMEOUT * 2**_MOST_DOUBLINGS)
+    backoff = max(_LEAST_BACKOFF, _BACKOFF_FACTOR * lasted)
     return replace(
         request,
         phase="notice",
         stops_allowed=False,
         note=reason,
         retries=request.retries + 1,
-        retry_at=now + rest,
+        retry_at=now + backoff,
     )
 
 
 def needs_new_id(before: DrainRequest, after: DrainRequest) -> bool:
-    """What the gate has cleared for a request stays cleared, so a later drain needs a new one."""
+    """Placements remember the ids that they have cleared, so a later drain needs a new id."""
     return before.is_active and not after.is_active
 
 
@@ -190,10 +189,10 @@ def obstacles(
     found = []
     for state, placement in _placements(host.name, jobs):
         in_use = placement.shape and request.id not in placement.cleared_for
-        doomed = request.destroys_state and placement.volume_id and placement.tenant
-        if doomed and (advice := why_volume_stays(state, placement)):
+        would_be_wiped = request.destroys_state and placement.volume_id and placement.tenant
+        if would_be_wiped and (advice := why_volume_stays(state, placement)):
             found.append(Obstacle(0, advice, permanent=True))
-        elif (in_use and (placement.tenant or system_tasks)) or doomed:
+        elif (in_use and (placement.tenant or system_tasks)) or would_be_wiped:
             found.append(_why_still_there(state, placement, request))
     for state in jobs:
         for each in state.cleanups:
@@ -213,7 +212,7 @@ def immovable_volumes(host: str, jobs: Sequence[JobState]) -> list[str]:
 def why_volume_stays(state: JobState, placement: Placement) -> str:
     """A system task's volume belongs to its host, so it is never in the way."""
     task = state.tasks[placement.index]
-    is_free = state.may_move(task) or (task.request or {}).get("discard")
+    is_free = state.may_move(task) or task.discards_volume
     if task.host != placement.host or not placement.tenant or is_free:
         return ""
     return f"{state.job.name}/{task.index}: {stuck_volume(state, task)}"

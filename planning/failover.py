@@ -1,9 +1,9 @@
-"""When silence makes a host lost. Silence is not death, least of all when it is widespread."""
+"""Decides which silent hosts are lost. If many are silent at once, a brake stops failover."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# Fewer hosts than this failing together is bad luck, however small the fleet.
+# Fewer silent hosts than this never trigger the brake, however small the fleet.
 _LEAST_FOR_BRAKE = 3
 
 
@@ -12,7 +12,7 @@ class Silent:
     host: str
     # Only time in which the control plane was listening counts.
     seconds: float
-    # An operator has let it through the brake.
+    # An operator has released the brake for it.
     released: bool = False
 
 
@@ -21,7 +21,7 @@ class Verdict:
     lost: list[str]
     # Why the brake is on, if it is.
     brake: str = ""
-    # The brake has gone off because hosts are coming back. The rest get their full time again.
+    # The brake is off again because hosts are coming back, so the others' timeouts restart.
     restart_clocks: bool = False
 
 
@@ -35,9 +35,9 @@ def judge(
     brake_share: float,
     was_braking: bool = False,
 ) -> Verdict:
-    """`lately_lost` hosts vanished with these; `allowance` is what the rate limit leaves."""
-    vanished = lately_lost + sum(not each.released for each in silent)
-    braking = vanished >= _LEAST_FOR_BRAKE and vanished > fleet * brake_share
+    """`lately_lost` hosts were lost just before these. The rate limit allows `allowance` more."""
+    silent_count = lately_lost + sum(not each.released for each in silent)
+    braking = silent_count >= _LEAST_FOR_BRAKE and silent_count > fleet * brake_share
     overdue = [e for e in silent if e.seconds > lost_after and (e.released or not braking)]
     overdue.sort(key=lambda each: (-each.seconds, each.host))
     lost = [each.host for each in overdue[: max(allowance, 0)]]
@@ -47,6 +47,6 @@ def judge(
         return Verdict([], restart_clocks=True) if was_braking else Verdict(lost)
     return Verdict(
         lost,
-        f"{vanished} of {fleet} hosts fell silent together, which may be a network fault, "
+        f"{silent_count} of {fleet} hosts fell silent together, which may be a network fault, "
         "so their tasks are not being moved",
     )

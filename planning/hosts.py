@@ -46,6 +46,7 @@ def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt
         return attempt
     has_started = report.state in ("running", "backoff") or report.exit_code is not None
     changed = (attempt.healthy, attempt.restarts) != (report.healthy, report.restarts)
+    changed |= not attempt.serial or report.state == "exited"
     return replace(
         attempt,
         serial=report.serial,
@@ -57,9 +58,7 @@ def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt
         reason=report.reason,
         ports_in_use=report.ports_in_use,
         started_at=attempt.started_at or (now if has_started else None),
-        changed_at=now
-        if changed or not attempt.serial or report.state == "exited"
-        else attempt.changed_at,
+        changed_at=now if changed else attempt.changed_at,
     )
 
 

@@ -10,11 +10,11 @@ from ..schemas.pool import EntitlementSpec, Lend
 from . import records
 from .allocator import Demand, Fleet, Host, allocate
 from .booking import Reservations
-from .ownership import tell_parties
+from .ownership import loan_events
 from .records import DrainRequest
 
-# How much longer a returned host is kept while one of its owner's tasks still has no place.
-LONGEST_TURN = 900.0
+# A returned host is kept from borrowers this much longer if its owner has an unplaced task.
+LONGEST_EXTRA_KEEP = 900.0
 _DAY = 24 * 60
 # How long hosts that an operator or a forecast asked for are kept from borrowers.
 KEEP_FOR = 600.0
@@ -56,7 +56,7 @@ class Idle:
     # It was recalled, and its owner has until then to use it.
     kept_until: float = 0
     # Lost, or unable to take its owner's profile.
-    useless: bool = False
+    unusable: bool = False
 
 
 @dataclass
@@ -64,15 +64,15 @@ class Offers:
     offer: list[str] = field(default_factory=list)
     withdraw: list[str] = field(default_factory=list)
     give_up: list[str] = field(default_factory=list)
-    # When each host that is kept for its owner's turn is to be looked at again.
-    turns_end: list[float] = field(default_factory=list)
+    # When each host that is reserved for its owner may be offered again.
+    kept_until: list[float] = field(default_factory=list)
 
 
 def is_lending(lend: Lend | None, now: float) -> bool:
     return lend is not None and lend.is_open(datetime.fromtimestamp(now, UTC))
 
 
-def window_turns_at(lend: Lend | None, now: float) -> float | None:
+def window_changes_at(lend: Lend | None, now: float) -> float | None:
     """When the window next opens or closes."""
     if lend is None or lend.window is None:
         return None
@@ -85,15 +85,15 @@ def plan_offers(idle: Iterable[Idle], lend: Lend | None, *, starved: bool, now: 
     """`starved`: one of the pool's tasks waits for room."""
     offers, kept = Offers(), 0
     lending = is_lending(lend, now)
-    # Whatever is kept already goes on being kept, so that offers do not wander.
+    # Prefer to keep the hosts that are kept already, so that the offers stay stable.
     for host in sorted(idle, key=lambda host: (-host.kept_until, host.offered, host.name)):
-        has_turn = now < host.kept_until + (LONGEST_TURN if starved else 0)
-        if host.useless or (lend is None and not has_turn):
+        is_kept = now < host.kept_until + (LONGEST_EXTRA_KEEP if starved else 0)
+        if host.unusable or (lend is None and not is_kept):
             offers.give_up.append(host.name)
-        elif has_turn or not lending or (lend and kept < lend.keep_hosts):
+        elif is_kept or not lending or (lend and kept < lend.keep_hosts):
             kept += 1
             offers.withdraw += [host.name] if host.offered else []
-            offers.turns_end += [host.kept_until] if has_turn else []
+            offers.kept_until += [host.kept_until] if is_kept else []
         elif not host.offered:
             offers.offer.append(host.name)
     return offers
@@ -167,7 +167,7 @@ def recall(reservations: Reservations, loan: Loan, how: Recall, handoff: str) ->
         keep_for = max((k for k in (loan.keep_for, how.keep_for) if k is not None), default=None)
         return replace(loan, deadline=min(loan.deadline, deadline), keep_for=keep_for)
     message = f"recalled {loan.host} from {loan.borrower}, within {within:g}s: {how.reason}"
-    events = tell_parties("loan.recalled", message, host, loan.borrower, how.author)
+    events = loan_events("loan.recalled", message, host, loan.borrower, how.author)
     reservations.owners.transfers.events += events
     return replace(
         loan,
@@ -180,7 +180,7 @@ def recall(reservations: Reservations, loan: Loan, how: Recall, handoff: str) ->
 
 
 def recall_request(loan: Loan, owner: str | None, present: DrainRequest | None) -> DrainRequest:
-    """Closes the recalled host. `ElasticHandoff` then has the borrower evicted."""
+    """The request cordons the recalled host. `ElasticHandoff` then evicts the borrower."""
     request = present or DrainRequest(
         0,
         "recall",
@@ -211,7 +211,7 @@ def withdraw(
         elif host.owner == pool and not reservations.hosts[name].account.tenants:
             host.kept_until = max(host.kept_until, reservations.now + keep_for)
             reservations.owners.set_offered(host, False)
-            reservations.owners.review_offers(pool)
+            reservations.owners.signal_offers(pool)
     return lent
 
 
@@ -219,4 +219,4 @@ def keep_for_owner(reservations: Reservations, loan: Loan, usual: float) -> None
     host = reservations.hosts[loan.host].ownership
     host.kept_until = reservations.now + (usual if loan.keep_for is None else loan.keep_for)
     if host.owner:
-        reservations.owners.review_offers(host.owner)
+        reservations.owners.signal_offers(host.owner)

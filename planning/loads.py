@@ -95,14 +95,14 @@ def loads_of(
         for (index, name), p in sorted(state.placements.items()):
             task, attempt = state.tasks[index], state.attempts.get(index)
             request = task.request or {}
-            bound_for = (request.get("to") or "") if request.get("cause") == "rebalance" else ""
+            moving_to = (request.get("to") or "") if request.get("cause") == "rebalance" else ""
             occupied = task.host == name and bool(p.shape)
-            if bound_for or p.volume_id or not occupied:
-                pinned |= {name, bound_for}
+            if moving_to or p.volume_id or not occupied:
+                pinned |= {name, moving_to}
             # A task that is moving counts once, where it is going, or its move would be made twice.
-            if name not in facts or not occupied or (bound_for and task.role != "regular"):
+            if name not in facts or not occupied or (moving_to and task.role != "regular"):
                 continue
-            moving += bool(bound_for)
+            moving += bool(moving_to)
             is_settled = (
                 attempt
                 and attempt.healthy
@@ -112,7 +112,7 @@ def loads_of(
                 TaskLoad(
                     state.job.name,
                     index,
-                    bound_for if bound_for in facts else name,
+                    moving_to if moving_to in facts else name,
                     Shape(p.cpu, p.memory, p.disk, sum(p.gpu_shares)),
                     *use.get((state.job.name, index, name), (math.nan, 0.0)),
                     movable=bool(is_settled) and may_rebalance(state, task) and not p.volume_id,

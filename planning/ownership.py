@@ -1,4 +1,4 @@
-"""Hosts changing hands.
+"""Which entitlement owns, offers or borrows each host.
 
 | `owner` | `offered` | `lent_to` | Whose tasks run there            |
 |---------|-----------|-----------|----------------------------------|
@@ -16,7 +16,7 @@ from ..schemas import names
 from .accounts import DoesNotFit, EntitlementAccount, OverQuota
 from .records import Event
 
-# As a `profile_version`: nobody knows what the host has, so it matches no profile.
+# A `profile_version` for a host whose settings are unknown. It matches no profile.
 UNVERIFIED = -1
 
 
@@ -63,7 +63,7 @@ class PoolProfile:
 
 @dataclass
 class Transfers:
-    """What follows from the changes of hands, besides the hosts' own records."""
+    """The side effects of ownership changes, for the store to write."""
 
     # How many hosts each entitlement has gained. A loss is negative.
     gained: Counter[str] = field(default_factory=Counter)
@@ -99,13 +99,13 @@ class Owners:
                 self.claim(host, pool)
             else:
                 host.offered = False
-            self._hand_over(host)
+            self._require_setup(host)
         if host.idle_since is not None and spec.lend and spec.lend.keep_hosts:
-            self.review_offers(pool)
+            self.signal_offers(pool)
         host.idle_since = None
 
     def release(self, host: Ownership) -> None:
-        """The host's last tenant has gone."""
+        """Call this when the host's last placement, other than system tasks, is gone."""
         if not host.ready:
             self.transfers.signals.add((names.PROFILE_ROLLOUT, host.profile_pool))
         host.idle_since = self._now
@@ -113,7 +113,7 @@ class Owners:
             self._end_loan(host, host.lent_to)
         elif host.owner and self._entitlement(host.owner).spec.lend:
             host.kept_until = 0
-            self.review_offers(host.owner)
+            self.signal_offers(host.owner)
         elif host.owner:
             self.disown(host)
 
@@ -128,12 +128,12 @@ class Owners:
         self._refund(host.owner)
         host.owner, host.offered, host.kept_until = None, False, 0
         if host.lent_to is None:
-            self._hand_over(host)
+            self._require_setup(host)
 
     def set_offered(self, host: Ownership, offered: bool) -> None:
         """For an idle host that has an owner."""
         host.offered = offered
-        self._hand_over(host)
+        self._require_setup(host)
 
     def retire(self, host: Ownership) -> None:
         if host.lent_to:
@@ -141,7 +141,7 @@ class Owners:
         if host.owner:
             self.disown(host)
 
-    def review_offers(self, pool: str) -> None:
+    def signal_offers(self, pool: str) -> None:
         self.transfers.signals.add((names.OFFER_HOSTS, pool))
 
     def _charge(self, pool: str) -> None:
@@ -162,25 +162,25 @@ class Owners:
         host.lent_to = borrower
         self.transfers.loans_begun[host.name] = (host.owner, borrower)
         message = f"{host.owner or 'the free pool'} lent {host.name} to {borrower}"
-        self.transfers.events += tell_parties("loan.began", message, host, borrower)
+        self.transfers.events += loan_events("loan.began", message, host, borrower)
 
     def _end_loan(self, host: Ownership, borrower: str) -> None:
         self._refund(borrower)
         host.lent_to = None
         self.transfers.loans_ended.append(host.name)
-        self._hand_over(host)
+        self._require_setup(host)
         if host.owner:
-            self.review_offers(host.owner)
+            self.signal_offers(host.owner)
         message = f"{borrower} gave {host.name} back to {host.owner or 'the free pool'}"
-        self.transfers.events += tell_parties("loan.ended", message, host, borrower)
+        self.transfers.events += loan_events("loan.ended", message, host, borrower)
 
-    def _hand_over(self, host: Ownership) -> None:
+    def _require_setup(self, host: Ownership) -> None:
         """Marks the host as not ready if it has to be set up, and has its profile switched."""
         pool, target = host.pool, self._profile_of(host.profile_pool)
         if host.kind == "inventory":
             host.profile, host.profile_version = target.profile, target.version
             return
-        # When a host is lent or comes back, its last user's logs and images have to go.
+        # When a host is lent or returned, the previous pool's logs and images must be removed.
         must_clear = (
             pool is not None
             and host.last_user not in (None, pool)
@@ -193,7 +193,7 @@ class Owners:
             self.transfers.signals.add((names.PROFILE_ROLLOUT, host.profile_pool))
 
 
-def tell_parties(
+def loan_events(
     kind: str, message: str, host: Ownership, borrower: str, author: str = "opentwine"
 ) -> list[Event]:
     """One event for each party to a loan, since a team sees only its own."""

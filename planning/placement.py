@@ -30,7 +30,7 @@ class LentHost:
 
 
 class Placer(Reservations):
-    """Reservations, with what else the search for room reads and does."""
+    """`Reservations`, plus the other reads and writes that placing needs."""
 
     @abstractmethod
     def fleet(self) -> AbstractContextManager[Fleet]:
@@ -56,8 +56,8 @@ class Placer(Reservations):
         """Those that the pool has lent or is getting back, and some that the free pool has lent."""
 
     @abstractmethod
-    def spare_hosts(self, pool: str) -> list[str]:
-        """Hosts that it owns and does not use, those that it would miss least first."""
+    def unused_hosts(self, pool: str) -> list[str]:
+        """The hosts that the pool owns and does not use, the least useful first."""
 
     @abstractmethod
     def recall(self, wanted: Sequence[lending.Loan], how: lending.Recall) -> None: ...
@@ -156,11 +156,8 @@ def _propose(placer: Placer, job: str, demand: Demand, *, is_new_work: bool) -> 
     latest = next(reversed(list(failures.hosts.items())), None)
     halted = failures.halted if demand.only is None else ""
     if latest and demand.only is None:
-        refused = {
-            **demand.refused,
-            f"profile {demand.profile} failed: {latest[1]}": failures.hosts,
-        }
-        demand = replace(demand, refused=refused)
+        why = f"profile {demand.profile} failed: {latest[1]}"
+        demand = replace(demand, refused={**demand.refused, why: failures.hosts})
     if halted:
         refused = {**demand.refused, halted: placer.not_set_up(demand.pool)}
         demand = replace(demand, refused=refused, claimable=0)
@@ -176,7 +173,7 @@ def _propose(placer: Placer, job: str, demand: Demand, *, is_new_work: bool) -> 
     elif (
         demand.only is None
         and not halted
-        and (coming := _take_back(placer, job, demand, allocation))
+        and (coming := _recall_for_rest(placer, job, demand, allocation))
     ):
         why = f"waits for {name_some(coming, 3)} to come back from a loan"
     elif latest and latest[1] not in why:
@@ -184,7 +181,7 @@ def _propose(placer: Placer, job: str, demand: Demand, *, is_new_work: bool) -> 
     return replace(allocation, note=halted or why)
 
 
-def _take_back(placer: Placer, job: str, demand: Demand, allocation: Allocation) -> list[str]:
+def _recall_for_rest(placer: Placer, job: str, demand: Demand, allocation: Allocation) -> list[str]:
     """Recalls lent hosts for the tasks that found no room. Returns the hosts that they wait for."""
     lent = {each.loan.host: each for each in placer.lent_hosts(demand)}
     if not lent and not allocation.hosts_over_quota:
@@ -213,13 +210,13 @@ def _take_back(placer: Placer, job: str, demand: Demand, allocation: Allocation)
     if tasks:
         _recall(placer, job, demand, {name: (lent[name].loan, n) for name, n in tasks.items()})
     elif allocation.hosts_over_quota:
-        # Spare hosts that are of no use to the job must not keep it from claiming some that are.
-        spare = [name for name in placer.spare_hosts(demand.pool) if name not in placed]
-        spare = spare[: allocation.hosts_over_quota]
-        placer.lock_hosts(spare, ports=True, wait=False)
-        for name in filter(placer.hosts.__contains__, spare):
+        # Release unused hosts that do not suit the job, so that the quota allows some that do.
+        unused = [name for name in placer.unused_hosts(demand.pool) if name not in placed]
+        unused = unused[: allocation.hosts_over_quota]
+        placer.lock_hosts(unused, ports=True, wait=False)
+        for name in filter(placer.hosts.__contains__, unused):
             placer.owners.disown(placer.hosts[name].ownership)
-            placer.owners.review_offers(demand.pool)
+            placer.owners.signal_offers(demand.pool)
     return list(tasks)
 
 
@@ -270,7 +267,7 @@ def _within_quota(
 def _book(
     state: JobState, placer: Placer, operations: list[Operation], allocation: Allocation
 ) -> set[str]:
-    """Returns the hosts on which the allocator's picture was out of date."""
+    """Returns the hosts on which the allocator's cache was out of date."""
     conflicts = set()
     for op, choice in zip(operations, allocation.choices, strict=False):
         if choice.host == op.from_host and op.cause != "restart":

@@ -42,7 +42,7 @@ class Setup:
     silences: int = 0
     # The host may have a profile's kernel arguments, so its next switch may reboot it.
     has_kernel_args: bool = False
-    # Until then, silence is taken for that reboot.
+    # Until then, missing heartbeats are put down to that reboot.
     quiet_until: float = 0
     private: bool = False
 
@@ -71,7 +71,7 @@ class Candidate:
 
     @property
     def needs_clearing(self) -> bool:
-        """What another pool has left there must go first."""
+        """Whether another pool's files must be removed from the host first."""
         pool = self.ownership.pool
         return pool is not None and self.ownership.last_user not in (None, pool)
 
@@ -136,7 +136,7 @@ def choose(
             # An operator may reset a failure by ending its quarantine.
             waits.append(POLL)
             if not ownership.ready and each.host.tenants:
-                # Close it, so that the tasks which wait for it look elsewhere.
+                # Cordon it, so that the tasks which wait for it are placed elsewhere.
                 note = f"cannot be given {each.target.title}"
                 wanted = replace(request or _request(owner, now), phase="closed", note=note)
         elif each.is_urgent or (request and request.is_active):
@@ -150,11 +150,11 @@ def choose(
             trial = wanted or _request(owner, now)
             if refusal := drains.why_not_begin(each.name, trial, jobs.get(each.name, ()), now):
                 wanted = replace(trial, note=refusal)
-            elif each.host.state == "healthy" and not _is_held_by_others(each.host, owner):
+            elif each.host.state == "healthy" and not _has_other_drain(each.host, owner):
                 queued.append(each)
         if wanted != request:
             choice.requests[each.name] = wanted
-    # Empty hosts go first: they try the profile at no cost, and then take the tasks that move.
+    # Empty hosts go first. They test the profile at no risk, and then take the tasks that move.
     queued.sort(key=lambda each: (each.host.tenants, each.name))
     chosen = urgent + queued[: max(0, room - sum(map(takes_room, urgent)))]
     # A host that must be drained goes alone, so that it holds up no other.
@@ -171,12 +171,12 @@ def _request(owner: str, now: float) -> DrainRequest:
     )
 
 
-def _is_held_by_others(host: Host, owner: str) -> bool:
+def _has_other_drain(host: Host, owner: str) -> bool:
     return any(each.owner != owner and each.phase != "notice" for each in host.drains)
 
 
 def takes_room(each: Candidate) -> bool:
-    """Whether the host is out of use for its switch, rather than new to the pool."""
+    """Whether the host counts against `room`. One that is new to the pool does not."""
     drained = each.host.drain_of(owner_of(each.ownership.profile_pool))
     return not each.host.lost and (each.ownership.ready or bool(drained) or not each.host.tenants)
 
@@ -200,7 +200,7 @@ def drain(
     request = replace(each.host.drain_of(owner) or _request(owner, now), workflow=workflow)
     if not request.is_active:
         return drains.begin(request, now)
-    return drains.review(each.name, request, jobs, now, others_wait=others_wait)
+    return drains.check(each.name, request, jobs, now, others_wait=others_wait)
 
 
 def is_empty(each: Candidate, jobs: Sequence[JobState]) -> bool:
@@ -229,7 +229,7 @@ def why_not_yet(each: Candidate, jobs: Sequence[JobState]) -> str:
 
 
 def request(each: Candidate, now: float, *, kernel_args: bool) -> tuple[Setup, Ownership]:
-    """A request that is still right is sent again as it was."""
+    """Returns the host's records for a new request, or unchanged if the open one still applies."""
     setup, target = each.setup, each.target
     wanted = ("asked", target.profile, target.version, each.needs_clearing)
     if (setup.state, setup.profile, setup.version, setup.clear) == wanted:
@@ -272,11 +272,8 @@ def after_success(each: Candidate) -> Ownership:
     ownership = replace(each.ownership, profile=setup.profile, profile_version=setup.version)
     if setup.clear:
         ownership.last_user = None
-    return (
-        made_ready(each.target, ownership)
-        if replace(each, ownership=ownership).is_set_up
-        else ownership
-    )
+    is_set_up = replace(each, ownership=ownership).is_set_up
+    return made_ready(each.target, ownership) if is_set_up else ownership
 
 
 def made_ready(target: PoolProfile, ownership: Ownership) -> Ownership:
@@ -301,7 +298,7 @@ def after_failure(each: Candidate) -> Ownership:
 
 
 def halts(failed: int, verified: int) -> bool:
-    """Whether the fault is more likely the profile's than some hosts'."""
+    """Whether so many hosts have failed that the profile itself is probably at fault."""
     return failed >= FAILURES_THAT_HALT and failed * 4 >= verified
 
 

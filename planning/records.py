@@ -16,8 +16,9 @@ from ..schemas.references import References, references
 from ..schemas.taskcontrol import Action, Cause, Impact, Kind, Outcome
 
 # regular: one of the job's `count` slots.
-# spare: started ahead of a regular task's stop, whose place it then takes.
-# leaving: no longer wanted; its stop needs approval. dropped: a spare that is no longer wanted.
+# spare: a surge task. It starts before the regular task that it replaces is stopped.
+# leaving: no longer wanted, and its stop needs approval.
+# dropped: a surge task that is no longer wanted.
 # retired: stopped, and kept only for its volume.
 Role = Literal["regular", "spare", "leaving", "dropped", "retired"]
 
@@ -58,7 +59,7 @@ class Job:
     # Attempts older than this are to be restarted; for a batch job, run again.
     restart_before: int = 0
     operations_made: int = 0
-    # Of the latest call to the controller, which `offer` describes.
+    # The number of the latest call to the controller, and what that call offered.
     sequence: int = 0
     offer: dict[str, Any] | None = None
     # Why operations that are ready have not been approved.
@@ -101,7 +102,7 @@ class Revision:
 @dataclass(slots=True)
 class Rollout:
     id: int
-    # canary: waits to be promoted. reverting: failed, and its workflow has yet to revert it.
+    # canary: it waits to be promoted. reverting: it has failed, and its revert has not begun.
     state: Literal["running", "canary", "reverting", "succeeded", "failed", "superseded"]
     started_at: float
     revision: int = 0
@@ -135,9 +136,9 @@ class Task:
     generation: int = 0
     # When its current start or stop was last sent.
     sent_at: float = 0
-    # The attempt of that generation is still its own: it has not been cleared away or given up.
+    # The attempt with this generation still belongs to the task: no cleanup has been asked for.
     attached: bool = False
-    # Meant to run and take traffic: false from the approval of a stop.
+    # It should run and take traffic. This becomes false when a stop is approved.
     serving: bool = False
     has_run: bool = False
     # How many of its attempt's restarts after a crash the controller has been told of.
@@ -146,16 +147,21 @@ class Task:
     joining: bool = False
     # A digest of what its references resolved to when it started.
     inputs: str = ""
-    # Where others are told to find it: host, address and ports.
+    # The host, address and ports that references to this task resolve to.
     place: dict[str, Any] | None = None
     # For a batch task that is over.
     outcome: Literal["succeeded", "failed"] | None = None
     failures: int = 0
     not_before: float = 0
-    # A wish from outside: {cause, kind?, to?, discard?, expires?}. See `Needs._requested`.
+    # A request by a user or the rebalancer, with the key `cause` and optionally `kind`, `to`,
+    # `discard` and `expires`. See `Needs._requested`.
     request: dict[str, Any] | None = None
-    # Its controller's choice for each hold, by id.
+    # Its controller's choice for each drain request, by the request's id.
     choices: dict[str, Action] = field(default_factory=dict)
+
+    @property
+    def discards_volume(self) -> bool:
+        return bool(self.request and self.request.get("discard"))
 
 
 @dataclass(slots=True)
@@ -167,7 +173,7 @@ class Attempt:
     ports: dict[str, int] = field(default_factory=dict)
     gpus: list[int] = field(default_factory=list)
     state: AttemptState = "preparing"
-    # 0 until the agent has said anything about it.
+    # 0 until the agent's first report of it.
     serial: int = 0
     healthy: bool = False
     pid: int | None = None
@@ -188,10 +194,10 @@ class Operation:
     cause: Cause
     revision: int
     created_at: float
-    # left: approved to keep running through a hold, and counted as down until that ends.
+    # left: it keeps running through a drain, and counts as down until the drain ends.
     state: Literal["pending", "stopping", "starting", "left"] = "pending"
     from_host: str | None = None
-    # Reserved for it. The task's own host for a restart or a start in place.
+    # The host that is reserved for it. For a restart or a start in place, the task's own host.
     to_host: str | None = None
     only_host: str | None = None
     drain: int | None = None
@@ -200,7 +206,7 @@ class Operation:
     gated: bool = True
     leave: bool = False
     discard: bool = False
-    # May have a spare started first, and the spare's index once it has one.
+    # Whether a surge task should start first, and that task's index once it exists.
     start_first: bool = False
     surge_index: int | None = None
     no_room: str = ""
@@ -214,7 +220,7 @@ class Operation:
     blocked: str = ""
     # Why it is not ready, or what it waits for once approved.
     reason: str = ""
-    # The job's sequence when it became ready as it now is. Only later calls can have offered it.
+    # `Job.sequence` when it last became ready. Only a later call can have offered it.
     ready_since: int | None = None
     overridden: bool = False
     forced: bool = False
@@ -230,7 +236,7 @@ class Placement:
     index: int
     host: str
     entitlement: str
-    # The `Revision.shape` that `ports` and `gpus` were picked for. Empty: it holds only a volume.
+    # The `Revision.shape` that `ports` and `gpus` were picked for. Empty if only a volume is left.
     shape: str = ""
     cpu: int = 0
     memory: int = 0
@@ -241,11 +247,11 @@ class Placement:
     ports: dict[str, int] = field(default_factory=dict)
     taken_ports: list[int] = field(default_factory=list)
     volume_id: int = 0
-    # False for system tasks, which keep no host in an entitlement.
+    # False for system tasks, which do not keep a host assigned to an entitlement.
     tenant: bool = True
     # False for a move's destination while the source is still charged to the quota.
     charged: bool = True
-    # The holds that this slot no longer stands in the way of.
+    # The ids of the drain requests that this slot no longer blocks.
     cleared_for: list[int] = field(default_factory=list)
 
 
@@ -255,7 +261,7 @@ class PendingCleanup:
     generation: int
     host: str
     delete_volume: int | None = None
-    # Given up on a lost host, without a confirmed exit.
+    # The host was lost before it confirmed the exit, so the attempt may still be running.
     may_run: bool = False
     sent_at: float = 0
 
@@ -267,11 +273,12 @@ class DrainRequest:
     id: int
     cause: Cause
     impact: Impact = "runtime_state"
-    # notice: it is only announced. closed: the host takes no new task. draining: tasks must leave.
+    # notice: it is only announced. closed: the host is cordoned. draining: tasks must leave.
+    # handed_over: the host is empty, and the owner is working on it.
     phase: Literal["notice", "closed", "draining", "handed_over"] = "draining"
     # Such as `maintenance/kernel-patch`.
     owner: str = ""
-    # What tasks do unless their controller chooses. None: as the impact and their volumes suggest.
+    # What tasks do unless their controller chooses. With None, see `action_for` in the gate.
     action: Action | None = None
     starts_at: float = 0
     ends_at: float | None = None
@@ -295,7 +302,7 @@ class DrainRequest:
 
     @property
     def evicts(self) -> bool:
-        """A task that stops here has nothing to come back to."""
+        """Whether tasks must leave for good, and so cannot stop in place."""
         return self.destroys_state or self.cause == "recall"
 
 
@@ -317,12 +324,12 @@ class Host:
     # The pool whose tasks may run here.
     pool: str | None = None
     ready: bool = True
-    # Placements of any job, system tasks aside.
+    # The number of placements on it, not counting system tasks.
     tenants: int = 0
     closed: str = ""
     lost: bool = False
     fenced: bool = False
-    # Not heard from lately, whether or not it has been judged for that.
+    # Its heartbeat is overdue, even if it is not marked as suspect yet.
     silent: bool = False
     seen_at: float = 0
     # As in the table `hosts`.
@@ -335,7 +342,7 @@ class Host:
 
     @property
     def active_drain(self) -> DrainRequest | None:
-        """The most severe of the holds that want it empty."""
+        """The most severe of the drain requests that need the host empty."""
         return (
             most_severe(drain for drain in self.drains if drain.is_active) if self.drains else None
         )

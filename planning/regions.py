@@ -1,7 +1,7 @@
 """What follows for a global rollout from its regions' answers.
 
 One region changes at a time: roll out, bake, then the next. After a failure no further region is
-touched, and with `auto_revert` those that were are taken back, the latest first.
+touched, and with `auto_revert` the regions that were changed are reverted, the latest first.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from ..schemas.job import JobSpec, Region
 from ..schemas.messages.regions import GlobalProgress, RegionStatus, Stage
 from ..schemas.units import format_duration
 
-# In a large job something always crashes: a bake forgives one task in this many.
+# Some task of a large job always crashes, so a bake tolerates one fault for this many tasks.
 _TASKS_PER_FAULT = 100
 _QUICKEST, _SLOWEST = 0.5, 10.0
 
@@ -49,7 +49,7 @@ def to_revert(progress: GlobalProgress) -> list[Stage]:
 
 
 def is_in_phase(progress: GlobalProgress, region: str, phase: Phase) -> bool:
-    """Whether it is this region's turn, and this is what it has to do next."""
+    """Whether this is the current region, and this is its next phase."""
     stage = current_stage(progress)
     if stage is None or stage.region != region:
         return False
@@ -60,7 +60,7 @@ def is_in_phase(progress: GlobalProgress, region: str, phase: Phase) -> bool:
 def _transition(
     change: Callable[Concatenate[GlobalProgress, Stage, Arguments], None],
 ) -> Callable[Concatenate[GlobalProgress, Arguments], GlobalProgress]:
-    """The function changes a copy, and is also given the stage whose turn it is."""
+    """Gives the function a copy to change, and the current region's stage."""
 
     @wraps(change)
     def run(
@@ -96,7 +96,7 @@ def call_off(progress: GlobalProgress, stage: Stage, why: str) -> None:
 
 
 def _call_off(progress: GlobalProgress, why: str) -> None:
-    """Touches no region again. One that is rolling finishes by itself."""
+    """Ends the global rollout. A region's own rollout that is under way goes on."""
     progress.state, progress.reason = "failed", why
     for stage in progress.regions:
         if stage.state == "pending":
@@ -107,66 +107,65 @@ def _call_off(progress: GlobalProgress, why: str) -> None:
 
 @_transition
 def after_submission(
-    progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float
+    progress: GlobalProgress, stage: Stage, status: RegionStatus, now: float
 ) -> None:
-    stage.state, stage.revision, stage.rollout = "rolling", seen.revision, seen.rollout
-    stage.previous, stage.healthy, stage.count = seen.previous, seen.healthy, seen.count
-    stage.reason = seen.reason
-    if progress.proven and not seen.changed and seen.rollout is None:
-        stage.state, stage.reason = "done", seen.reason or "unchanged"
+    stage.state, stage.revision, stage.rollout = "rolling", status.revision, status.rollout
+    stage.previous, stage.healthy, stage.count = status.previous, status.healthy, status.count
+    stage.reason = status.reason
+    if progress.proven and not status.changed and status.rollout is None:
+        stage.state, stage.reason = "done", status.reason or "unchanged"
 
 
 @_transition
-def follow_rollout(progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float) -> None:
-    if _is_rolled_out(progress, stage, seen):
-        stage.state, stage.bake_ends, stage.restarts_seen = (
-            "baking",
-            now + stage.bake,
-            seen.restarts,
-        )
+def follow_rollout(
+    progress: GlobalProgress, stage: Stage, status: RegionStatus, now: float
+) -> None:
+    if _is_rolled_out(progress, stage, status):
+        stage.state, stage.bake_ends = "baking", now + stage.bake
+        stage.restarts_seen = status.restarts
 
 
-def _is_rolled_out(progress: GlobalProgress, stage: Stage, seen: RegionStatus) -> bool:
-    stage.healthy, stage.count, stage.reason = seen.healthy, seen.count, seen.reason
-    if seen.state in ("reverted", "displaced"):
+def _is_rolled_out(progress: GlobalProgress, stage: Stage, status: RegionStatus) -> bool:
+    stage.healthy, stage.count, stage.reason = status.healthy, status.count, status.reason
+    if status.state in ("reverted", "displaced"):
         stage.previous = None
-    if seen.state in ("failed", "reverted", "displaced"):
-        _fail(progress, stage, seen.reason)
-    return seen.state == "rolled_out"
+    if status.state in ("failed", "reverted", "displaced"):
+        _fail(progress, stage, status.reason)
+    return status.state == "rolled_out"
 
 
 @_transition
-def follow_bake(progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float) -> None:
-    if not _is_rolled_out(progress, stage, seen):
+def follow_bake(progress: GlobalProgress, stage: Stage, status: RegionStatus, now: float) -> None:
+    if not _is_rolled_out(progress, stage, status):
         return
     # Counted by the region, so a crash between two checks is not missed.
-    stage.crashes += max(0, seen.restarts - stage.restarts_seen)
-    stage.restarts_seen = seen.restarts
-    forgiven = seen.count // _TASKS_PER_FAULT
-    if stage.bake and stage.crashes > forgiven:
+    stage.crashes += max(0, status.restarts - stage.restarts_seen)
+    stage.restarts_seen = status.restarts
+    tolerated = status.count // _TASKS_PER_FAULT
+    if stage.bake and stage.crashes > tolerated:
         _fail(progress, stage, f"its tasks crashed {stage.crashes} time(s) during the bake")
-    elif stage.bake and seen.unwell > forgiven:
-        _fail(progress, stage, f"{seen.unwell} task(s) became unhealthy during the bake")
+    elif stage.bake and status.unwell > tolerated:
+        _fail(progress, stage, f"{status.unwell} task(s) became unhealthy during the bake")
     elif now < (stage.bake_ends or 0):
         stage.reason = f"must stay healthy for {format_duration(stage.bake)}"
-    elif stage.bake and seen.missing > forgiven:
-        stage.reason = f"the bake ends once {seen.missing} task(s) are back"
+    elif stage.bake and status.missing > tolerated:
+        stage.reason = f"the bake ends once {status.missing} task(s) are back"
     else:
         stage.state, stage.reason = "done", ""
 
 
 @_transition
-def follow_revert(progress: GlobalProgress, stage: Stage, seen: RegionStatus, now: float) -> None:
-    stage.healthy, stage.count = seen.healthy, seen.count
+def follow_revert(progress: GlobalProgress, stage: Stage, status: RegionStatus, now: float) -> None:
+    stage.healthy, stage.count = status.healthy, status.count
     if stage.state != "reverting":
-        stage.state, stage.revision, stage.rollout = "reverting", seen.revision, seen.rollout
-    if seen.state == "rolling":
-        stage.reason = seen.reason
+        stage.state, stage.revision, stage.rollout = "reverting", status.revision, status.rollout
+    if status.state == "rolling":
+        stage.reason = status.reason
         return
-    if seen.state == "rolled_out":
+    if status.state == "rolled_out":
         stage.state, stage.reason = "reverted", f"back at revision {stage.previous}"
     else:
-        stage.state, stage.reason = "failed", f"its revert did not finish: {seen.reason}"
+        stage.state, stage.reason = "failed", f"its revert did not finish: {status.reason}"
     stage.previous = None
 
 
@@ -181,7 +180,7 @@ def _fail(progress: GlobalProgress, stage: Stage, why: str) -> None:
 
 
 def pause(progress: GlobalProgress, age: float, now: float) -> float | None:
-    """Until the region is asked again."""
+    """The seconds until the region is asked again."""
     stage = current_stage(progress)
     if stage is None:
         return None
@@ -204,6 +203,10 @@ def summary(progress: GlobalProgress) -> str:
         place = f"{stage.region} ({progress.regions.index(stage) + 1} of {len(progress.regions)})"
         parts += [f"{place}: {doing}, {stage.healthy}/{stage.count} healthy", stage.reason]
     else:
-        for state, words in (("reverted", "reverted"), ("done", "stays in"), ("skipped", "spared")):
+        for state, words in (
+            ("reverted", "reverted"),
+            ("done", "stays in"),
+            ("skipped", "spared"),
+        ):
             parts.append(named(state) and f"{words} {named(state)}")
     return "; ".join(filter(None, parts))

@@ -102,11 +102,11 @@ class HeartbeatBatcher:
 
     async def check_on_hosts(self) -> None:
         run, settings = self._services.run, self._settings
-        await run(restore.review)
+        await run(restore.end_if_safe)
         await run(strays.forget_fenced)
         if self.is_behind:
             return
-        await run(health.keep_listening, settings)
+        await run(health.note_listening, settings)
         while await run(health.find_suspects, settings):
             pass
         await run(health.declare_lost, settings)

@@ -1,4 +1,4 @@
-"""A scheduler's sign of life, which also carries its count of failed workflow tasks."""
+"""A scheduler's regular check-in, which also reports its count of failed workflow tasks."""
 
 import socket
 import uuid

@@ -46,7 +46,7 @@ def _worker(temporal: Client, queue: str, workflows: list[type], activities: lis
         activities=activities,
         workflow_runner=workflow_runner(),
         interceptors=INTERCEPTORS,
-        # How long a dead process keeps its workflows from the others.
+        # If this process dies, its cached workflows move to another one after this long.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
         max_heartbeat_throttle_interval=timedelta(seconds=1),
     )

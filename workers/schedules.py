@@ -79,7 +79,7 @@ class Schedules:
 
 
 def _note(wanted: schedules.Wanted) -> str:
-    """Stands for the whole schedule, since a listing shows little else."""
+    """Identifies the schedule's settings, since a listing shows little besides the note."""
     when = wanted.when
     return f"{when} (UTC)" if isinstance(when, str) else f"every {when:g}s"
 

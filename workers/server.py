@@ -89,7 +89,7 @@ async def _prune(services: Services) -> None:
 
 
 async def _keep_house(services: Services) -> None:
-    # The server serves meanwhile: heartbeats need no Temporal.
+    # The server runs while it connects, since heartbeats do not need Temporal.
     await process.require_namespace(services.temporal, services.settings)
     await process.repeat("delete old records", _PRUNE_PERIOD, lambda: _prune(services))
 

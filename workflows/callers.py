@@ -1,4 +1,4 @@
-"""Whose token a start or an update was made with, as the gateway stamped it."""
+"""Finds the token that started or updated a workflow, from the header that the gateway adds."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar

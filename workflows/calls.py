@@ -23,12 +23,12 @@ from ..schemas.names import host_queue
 Result = TypeVar("Result")
 Reply = TypeVar("Reply", bound=BaseModel)
 
-_UNTIL_IT_WORKS = RetryPolicy(
+_RETRY_FOREVER = RetryPolicy(
     initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=2)
 )
 _ONCE = RetryPolicy(maximum_attempts=1)
-_PICK_UP = timedelta(seconds=5)
-# A dead scheduler holds up a workflow task that it had taken for this long.
+_SCHEDULE_TO_START = timedelta(seconds=5)
+# If a scheduler dies during a workflow task, another one retries the task after this long.
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=6)
 _LONGEST_SUMMARY = 200
 
@@ -42,7 +42,7 @@ class NoReply(Exception):
 
 
 async def control(name: str, result: type[Result], *arguments: object, summary: str) -> Result:
-    """One of the control plane's own activities, tried until it works or refuses."""
+    """Runs an activity of the control plane, and retries until it succeeds or raises a refusal."""
     try:
         reply: Result = await workflow.execute_activity(
             name,
@@ -50,7 +50,7 @@ async def control(name: str, result: type[Result], *arguments: object, summary: 
             result_type=result,
             start_to_close_timeout=timedelta(minutes=10),
             heartbeat_timeout=timedelta(seconds=5),
-            retry_policy=_UNTIL_IT_WORKS,
+            retry_policy=_RETRY_FOREVER,
             summary=_short(summary),
         )
     except ActivityError as error:
@@ -69,14 +69,14 @@ async def call(
     timeout: float,
     heartbeat: float | None = None,
 ) -> Reply:
-    """One try at a worker that is not ours, and may be absent, slow or wrong."""
+    """Calls an agent or a controller once. It may be absent or slow, or give an invalid reply."""
     try:
         raw: RawValue = await workflow.execute_activity(
             name,
             args=arguments,
             task_queue=queue,
             result_type=RawValue,
-            schedule_to_start_timeout=_PICK_UP,
+            schedule_to_start_timeout=_SCHEDULE_TO_START,
             start_to_close_timeout=timedelta(seconds=timeout),
             heartbeat_timeout=timedelta(seconds=heartbeat) if heartbeat else None,
             retry_policy=_ONCE,
@@ -143,7 +143,7 @@ async def together(calls: Iterable[Awaitable[Result]]) -> list[Result]:
 
 
 async def wait(condition: Callable[[], bool], seconds: float | None, summary: str) -> None:
-    """Until the condition holds or the time is up."""
+    """Waits until the condition is true or the time is up."""
     if not condition():
         with suppress(TimeoutError):
             await workflow.wait_condition(

@@ -21,10 +21,6 @@ class OfferHosts(Procedure):
 
     kind = names.OFFER_HOSTS
 
-    @workflow.init
-    def __init__(self, pool: str) -> None:
-        super().__init__(pool)
-
     @workflow.run
     async def run(self, pool: str) -> None:
         await self.until(offer_idle_hosts)
@@ -35,15 +31,11 @@ class ElasticHandoff(Procedure):
     """Follows a batch of hosts that were lent together.
 
     A host that the borrower gives back by itself leaves the batch. Hosts that are recalled before
-    the rest go on in a workflow of their own. If the borrower does not leave, the recall's deadline
-    has its tasks killed.
+    the rest go on in a workflow of their own. Any task of the borrower that still runs at the
+    recall's deadline is killed.
     """
 
     kind = names.ELASTIC_HANDOFF
-
-    @workflow.init
-    def __init__(self, batch: str) -> None:
-        super().__init__(batch)
 
     @workflow.run
     async def run(self, batch: str) -> None:

@@ -21,10 +21,6 @@ class GlobalRollout(Procedure):
 
     kind = names.GLOBAL_ROLLOUT
 
-    @workflow.init
-    def __init__(self, job: str) -> None:
-        super().__init__(job)
-
     @workflow.run
     async def run(self, job: str) -> None:
         while rollout := await self.step(next_global_rollout):

@@ -21,13 +21,9 @@ _ASK_AGAIN = 2.0
 
 @workflow.defn
 class ProfileRollout(Procedure):
-    """Paces a pool's switches. It runs only while some host of the pool lacks the profile."""
+    """Starts a pool's switches, a few at a time. It ends when every host has the profile."""
 
     kind = names.PROFILE_ROLLOUT
-
-    @workflow.init
-    def __init__(self, pool: str) -> None:
-        super().__init__(pool)
 
     @workflow.run
     async def run(self, pool: str) -> None:
@@ -40,10 +36,6 @@ class HostProfileSwitch(Procedure):
     """Switches a batch of empty hosts, or one host that runs tasks."""
 
     kind = names.PROFILE_SWITCH
-
-    @workflow.init
-    def __init__(self, batch: str) -> None:
-        super().__init__(batch)
 
     @workflow.run
     async def run(self, batch: str) -> None:
@@ -77,6 +69,6 @@ async def _apply_and_verify(each: ProfileRequest) -> ProfileReply:
             summary=f"apply and verify {what} on {each.host}",
             timeout=20,
         )
-    except calls.NoReply as silence:
-        reply.silence = str(silence)
+    except calls.NoReply as error:
+        reply.silence = str(error)
     return reply

@@ -1,4 +1,4 @@
-"""Has two hosts trade owners and tasks, for the rebalancer."""
+"""Swaps the owners and the tasks of two hosts, for the rebalancer."""
 
 from temporalio import workflow
 
@@ -11,10 +11,6 @@ from .procedure import Procedure
 @workflow.defn
 class HostSwap(Procedure):
     kind = names.HOST_SWAP
-
-    @workflow.init
-    def __init__(self, hosts: str) -> None:
-        super().__init__(hosts)
 
     @workflow.run
     async def run(self, hosts: str) -> None:

@@ -86,7 +86,7 @@ class JobControl:
         return not (self._calling or self._fetching or self._busy)
 
     async def _continue_as_new(self, shard: c.Shard) -> NoReturn:
-        # Fetches may take minutes; the next run asks for them again and the hosts merge the two.
+        # Do not wait for fetches, which may take minutes. The next run asks for them again.
         await workflow.wait_condition(lambda: not self._calling and not self._busy)
         workflow.continue_as_new(
             c.JobControlInput(
@@ -96,7 +96,7 @@ class JobControl:
         )
 
     def _make_calls(self, result: c.RoundResult) -> None:
-        """Nothing here is waited for: a slow host or controller holds up only its own part."""
+        """Starts the calls without waiting, so that a slow host or controller delays no other."""
         self._held_back = result.held_back
         self._in_flight = [call for call in self._in_flight if not call.done()]
         for stop in result.stops:
@@ -174,8 +174,8 @@ class JobControl:
                 timeout=_FETCH_TIMEOUT,
                 heartbeat=20,
             )
-        except calls.NoReply as silence:
-            result, answered = h.FetchedImage(error=f"its agent {silence}"), False
+        except calls.NoReply as error:
+            result, answered = h.FetchedImage(error=f"its agent {error}"), False
         self._results.fetched.append(
             c.Fetched(host=fetch.host, revision=fetch.revision, result=result, answered=answered)
         )
@@ -194,8 +194,8 @@ class JobControl:
                 timeout=offer.timeout,
                 heartbeat=None if offer.queue else 5,
             )
-        except calls.NoReply as silence:
-            answer.fault = str(silence)
+        except calls.NoReply as error:
+            answer.fault = str(error)
         self._results.answer, self._calling, self._signalled = answer, False, True
 
 

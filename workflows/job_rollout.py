@@ -1,7 +1,7 @@
 """Starting `JobRollout` with a job's spec deploys that job.
 
-This workflow records the revision, follows it, and reverts it if it fails. The tasks are replaced
-by the job's `JobControl`, which also judges their health.
+This workflow records the revision, waits for it to roll out, and reverts it if it fails. The job's
+`JobControl` replaces the tasks, and marks the rollout as succeeded or failed.
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,9 @@ class JobRollout(Procedure):
                 await self._follow(promoted)
             await self._follow(all_tasks_updated)
         except RolloutFailed:
-            # With `auto_revert`, the last good revision is rolled out again, without a canary.
+            # The revert is a new revision that copies the last good one, and has no canary. There
+            # is none without `auto_revert`, or for a superseded rollout, a first deployment, a
+            # batch job or a revert. The workflow fails either way.
             if revert := await self.step(begin_revert):
                 await self._follow_revert(revert)
         return await self.result()
@@ -74,6 +76,7 @@ class JobRollout(Procedure):
 
     async def _follow(self, step: Step[[], r.Progress]) -> None:
         self.latest = await self.until(step)
+        # "reverting" means that it has failed and that `begin_revert` has yet to run.
         if self.latest.state in ("failed", "reverting", "superseded"):
             raise RolloutFailed
 
@@ -137,7 +140,7 @@ class JobRollout(Procedure):
 
     async def keep_waiting(self, result: StepResult, value: Any) -> None:
         self.latest = self.latest if self._reverting else value
-        # When the same spec is applied twice, the second workflow gets no signals and has to poll.
+        # A second workflow for the same spec gets no signals, so it has to poll.
         poll = 30.0 if value.state in ("canary", "paused") else 1.0
         await self.wait(poll if self._is_duplicate else result.wait or 0, result.reason)
 

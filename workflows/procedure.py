@@ -1,7 +1,7 @@
-"""What every procedure has: a key, steps, and waiting for a signal.
+"""The base class of the workflows that are procedures: it runs steps and waits for signals.
 
-PostgreSQL has each procedure's phase, and the workflow supplies only order and time. A workflow
-that is terminated is started again by the outbox. It then runs from the top, and each step that is
+PostgreSQL stores each procedure's phase, and the workflow supplies only order and time. If a
+workflow is terminated, the outbox starts it again. It then runs from the top, and each step that is
 already done returns at once.
 """
 
@@ -20,6 +20,7 @@ class Procedure:
     # Its kind in the outbox. Its workflow id is `KIND/KEY`.
     kind: ClassVar[str]
 
+    @workflow.init
     def __init__(self, key: str) -> None:
         self.key = key
         self.signalled = False
@@ -38,7 +39,7 @@ class Procedure:
     async def until(
         self, step: Step[Arguments, Value], *args: Arguments.args, **_: Arguments.kwargs
     ) -> Value:
-        """Runs the step until it is done: again at each signal, and now and then without one."""
+        """Repeats the step until it is done: after each signal, and on a timer as a fallback."""
         while True:
             self.signalled = False
             summary = f"{step.words}: {self.subject(args)}"
@@ -61,7 +62,7 @@ class Procedure:
         await self.wait(result.wait or 0, result.reason)
 
     async def wait(self, seconds: float, reason: str) -> None:
-        """Until the next signal, or until the time is up."""
+        """Waits for the next signal, or until the time is up."""
         await calls.wait(lambda: self.signalled, seconds, reason)
         if calls.history_is_long(self._history_limit):
             await self.start_again()
@@ -80,4 +81,5 @@ class Procedure:
             await self.start_again()
 
     async def start_again(self) -> NoReturn:
+        """Continues as a new run, from the top."""
         calls.continue_as_new(self.key)

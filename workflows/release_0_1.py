@@ -112,17 +112,17 @@ class _Run:
     async def profile_switch(self) -> None:
         in_flight: dict[str, asyncio.Task[None]] = {}
 
-        async def apply(order: dict[str, Any]) -> None:
-            outcome = await _ask(order, APPLY_PROFILE, ProfileOutcome)
+        async def apply(command: dict[str, Any]) -> None:
+            outcome = await _ask(command, APPLY_PROFILE, ProfileOutcome)
             if outcome is None or outcome.state == "working":
                 await workflow.sleep(2)
-            del in_flight[order["host"]]
+            del in_flight[command["host"]]
             self.instance.signalled = True
 
         while True:
             result = await self.check()
-            for order in result.orders:
-                in_flight[order["host"]] = asyncio.create_task(apply(order))
+            for command in result.orders:
+                in_flight[command["host"]] = asyncio.create_task(apply(command))
             if result.again is not None:
                 await self.wait(result.again)
             else:
@@ -135,9 +135,9 @@ class _Run:
                 self.renew_if_long(result)
 
 
-async def _ask(order: dict[str, Any], name: str, reply: type[calls.Reply]) -> calls.Reply | None:
+async def _ask(command: dict[str, Any], name: str, reply: type[calls.Reply]) -> calls.Reply | None:
     with suppress(calls.NoReply):
-        return await calls.on_host(order["host"], name, reply, order["request"], summary=name)
+        return await calls.on_host(command["host"], name, reply, command["request"], summary=name)
     return None
 
 

@@ -1,4 +1,4 @@
-"""The workflows that Temporal Schedules start. They only propose: `JobControl` carries out."""
+"""The workflows that Temporal Schedules start. They change jobs, and `JobControl` does the rest."""
 
 from temporalio import workflow
 

@@ -1,4 +1,4 @@
-"""Brings the workflows of an entitlement's jobs over to its new shard."""
+"""Moves the workflows of an entitlement's jobs to its new shard."""
 
 from temporalio import workflow
 
@@ -12,10 +12,6 @@ class ShardMigration(Procedure):
     """`tw entitlement move` has raised the epoch, so the old shard commits nothing."""
 
     kind = names.SHARD_MIGRATION
-
-    @workflow.init
-    def __init__(self, entitlement: str) -> None:
-        super().__init__(entitlement)
 
     @workflow.run
     async def run(self, entitlement: str) -> None:

@@ -1,4 +1,4 @@
-"""The budget, and the one place where an operation is let through."""
+"""The budget, and the only code that approves operations."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +11,7 @@ from .state import ROLLING, JobState, name_tasks
 
 
 def ready(state: JobState) -> list[Operation]:
-    """In the built-in order: repairs, then by deadline, the fleet's needs before the job's."""
+    """The ready operations: repairs first, then by deadline, and drains before rollouts."""
 
     def order(op: Operation) -> tuple[bool, float, bool, int]:
         up = state.is_up(state.tasks[op.index])
@@ -28,13 +28,13 @@ def costs_budget(state: JobState, op: Operation) -> bool:
 
 
 def budget(state: JobState, offered: list[Operation]) -> int:
-    """How many more tasks may go down now, those that the job no longer needs included."""
+    """How many more tasks may go down now, plus the offered stops that cost no budget."""
     free = sum(state.is_up(state.tasks[op.index]) and not costs_budget(state, op) for op in offered)
     return max(0, state.max_unavailable - len(state.down())) + free
 
 
 def commit(state: JobState, wanted: Iterable[Operation], by: str, reason: str = "") -> bool:
-    """Lets operations through in order, as far as budget and canary allow. True if all went."""
+    """Approves operations in order, within the budget and the canary. True if it approved all."""
     wanted = list(wanted)
     if not wanted:
         return True
@@ -61,7 +61,7 @@ def enforce_deadlines(state: JobState) -> None:
         if op.deadline is None:
             continue
         task = state.tasks[op.index]
-        # A recall's deadline is for being gone, so the grace period comes out of the time before.
+        # A recalled host must be empty at the deadline, so the stop begins a grace period earlier.
         stop = state.spec_of(task).stop
         due = op.deadline - (stop.delay + stop.timeout if op.cause == "recall" else 0)
         if due > state.now:
@@ -81,8 +81,8 @@ def _begin(state: JobState, op: Operation) -> None:
     task = state.tasks[op.index]
     op.approved_at, op.reason = state.now, ""
     if op.surge_index is not None:
-        spare = state.tasks[op.surge_index]
-        task.role, spare.role, spare.request = "leaving", "regular", None
+        surge_task = state.tasks[op.surge_index]
+        task.role, surge_task.role, surge_task.request = "leaving", "regular", None
     if op.kind in ("start", "restart"):
         if op.kind == "restart" and task.request and task.request.get("kind") == "restart":
             task.request = None
@@ -103,14 +103,8 @@ def _finish_commit(
         what = f"{kind} of {name_tasks(indexes)} ({cause})"
         verb = "forced" if event == "operations.forced" else "approved"
         message = f"{by} {verb} the {what}" if by else f"began the {what}"
-        data: dict[str, Any] = {
-            "kind": kind,
-            "cause": cause,
-            "tasks": indexes[:100],
-            "by": by,
-            "reason": reason,
-        }
-        state.note(event, message + (f": {reason}" if reason else ""), **data)
+        data: dict[str, Any] = {"kind": kind, "cause": cause, "tasks": indexes[:100], "by": by}
+        state.note(event, message + (f": {reason}" if reason else ""), reason=reason, **data)
     state.approved += approved
     advance(state, approved)
 

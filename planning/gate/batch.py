@@ -8,8 +8,8 @@ _LONGEST_BACKOFF = 60.0
 
 
 def record_exit(state: JobState, task: Task, attempt: Attempt) -> None:
-    # Once one member of a gang is out, the others' exits are its doing and cost no further retry.
-    collateral = state.spec.gang and any(
+    # Once one member of a gang has failed, the others' exits use up no further retry.
+    gang_has_failed = state.spec.gang and any(
         not other.serving and other.outcome != "succeeded"
         for other in state.regular()
         if other is not task
@@ -18,7 +18,7 @@ def record_exit(state: JobState, task: Task, attempt: Attempt) -> None:
     if attempt.exit_code == 0:
         task.outcome = "succeeded"
         return
-    if collateral:
+    if gang_has_failed:
         return
     failures = task.failures + 1
     exhausted = failures > state.spec.retries
@@ -37,8 +37,8 @@ def requeue(state: JobState, task: Task) -> None:
     host = state.host_of(task)
     drain = host.active_drain if host else None
     must_leave = bool(host and (host.lost or (drain and drain.evicts)))
-    discard = bool(task.request and task.request.get("discard"))
-    vacate(state, task, keep_volume=not (discard or (must_leave and state.may_move(task))))
+    loses_volume = task.discards_volume or (must_leave and state.may_move(task))
+    vacate(state, task, keep_volume=not loses_volume)
     task.request = None
 
 
@@ -56,7 +56,7 @@ def reopen_finished(state: JobState) -> None:
     for task in state.regular():
         if task.generation < state.job.restart_before and not state.is_live(task):
             if task.outcome:
-                task.not_before = 0  # The wait before a retry ends with its run.
+                task.not_before = 0  # A new run does not wait out the last run's backoff.
             task.outcome, task.failures, task.has_run = None, 0, False
         elif gang_restarts and task.outcome == "succeeded":
             task.outcome = None

@@ -1,4 +1,4 @@
-"""What a planner has made of a job: the rows to write."""
+"""The difference between a job before and after planning, as rows to write."""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass

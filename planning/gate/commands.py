@@ -1,4 +1,4 @@
-"""What to send to which host. Derived from what is unconfirmed, so nothing stays lost."""
+"""The commands to send to hosts. Each is sent again until a host's report confirms it."""
 
 from ...schemas.messages import host_steps
 from ...schemas.messages.job_control import Cleanup, Fetch, RoundInput, RoundResult, Start, Stop
@@ -15,15 +15,11 @@ _RESEND_SOON = 1.0
 
 def record_deliveries(state: JobState, given: RoundInput) -> None:
     cleaned = {
-        (cleanup.host, leftover.index, leftover.generation)
+        (cleanup.host, pending.index, pending.generation)
         for cleanup in given.results.cleaned
-        for leftover in cleanup.leftovers
+        for pending in cleanup.leftovers
     }
-    state.cleanups = [
-        leftover
-        for leftover in state.cleanups
-        if (leftover.host, leftover.index, leftover.generation) not in cleaned
-    ]
+    state.cleanups = [c for c in state.cleanups if (c.host, c.index, c.generation) not in cleaned]
     unreached = set(given.results.unreached)
     for task in state.tasks.values() if unreached else ():
         if task.host in unreached and _is_unconfirmed(state, task):
@@ -34,7 +30,7 @@ def _is_unconfirmed(state: JobState, task: Task) -> bool:
     attempt = state.attempts.get(task.index)
     if attempt is None:
         return False
-    # Making the root filesystem is reported too, so only a start confirms a container's.
+    # A container is reported while its root filesystem is made, which does not confirm a start.
     unstarted = attempt.serial == 0 or (
         attempt.state == "preparing" and bool(state.spec_of(task).image)
     )
@@ -47,22 +43,21 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
         wait = _time_to_send(state, task, resend=given.resend)
         if task.host and wait is not None and _is_due(state, task.host, wait):
             tasks.setdefault(task.host, []).append(task)
-    leftovers: dict[str, list[PendingCleanup]] = {}
-    for leftover in state.cleanups:
-        wait = 0 if given.resend else leftover.sent_at + _RESEND_SOON - state.now
-        if _is_due(state, leftover.host, wait):
-            leftovers.setdefault(leftover.host, []).append(leftover)
+    cleanups: dict[str, list[PendingCleanup]] = {}
+    for pending in state.cleanups:
+        wait = 0 if given.resend else pending.sent_at + _RESEND_SOON - state.now
+        if _is_due(state, pending.host, wait):
+            cleanups.setdefault(pending.host, []).append(pending)
 
     busy = set(given.busy)
-    wanted = list(dict.fromkeys([*tasks, *leftovers]))
-    chosen = [host for host in wanted if host not in busy][
-        : max(0, MOST_HOSTS_IN_FLIGHT - len(busy))
-    ]
+    wanted = list(dict.fromkeys([*tasks, *cleanups]))
+    room = max(0, MOST_HOSTS_IN_FLIGHT - len(busy))
+    chosen = [host for host in wanted if host not in busy][:room]
     result.held_back = len(chosen) < len(wanted)
     for host in chosen:
         _command_tasks(state, host, tasks.get(host, []), result)
-        if host in leftovers:
-            result.cleanups.append(_cleanup(state, host, leftovers[host]))
+        if host in cleanups:
+            result.cleanups.append(_cleanup(state, host, cleanups[host]))
     result.fetches = _fetches(state, set(given.fetching))
 
 
@@ -74,7 +69,7 @@ def _time_to_send(state: JobState, task: Task, *, resend: bool) -> float | None:
     due = [state.now if resend else again] if _is_unconfirmed(state, task) else []
     stopping = not task.serving and state.is_live(task)
     if stopping and (deadline := _recall_deadline(state, task.host)):
-        # Its stop may be lost, or be older than the recall and so know nothing of the deadline.
+        # Send the stop again at the deadline. It may be lost, or may predate the recall.
         due.append(deadline if task.sent_at < deadline else again)
     return min(due) - state.now if due else None
 
@@ -85,7 +80,7 @@ def _recall_deadline(state: JobState, host: str) -> float | None:
 
 
 def _is_due(state: JobState, host: str, wait: float) -> bool:
-    # A lost host's return wakes the job.
+    # The job is signalled when a lost host comes back.
     if state.hosts[host].lost:
         return False
     state.check_within(wait if wait > 0 else _RESEND)
@@ -108,19 +103,19 @@ def _ids(tasks: list[Task]) -> list[host_steps.AttemptId]:
     return [host_steps.AttemptId(index=task.index, generation=task.generation) for task in tasks]
 
 
-def as_message(job: str, leftover: PendingCleanup) -> host_steps.Leftover:
+def as_message(job: str, pending: PendingCleanup) -> host_steps.Leftover:
     return host_steps.Leftover(
         job=job,
-        index=leftover.index,
-        generation=leftover.generation,
-        delete_volume=leftover.delete_volume,
+        index=pending.index,
+        generation=pending.generation,
+        delete_volume=pending.delete_volume,
     )
 
 
-def _cleanup(state: JobState, host: str, leftovers: list[PendingCleanup]) -> Cleanup:
-    for leftover in leftovers:
-        leftover.sent_at = state.now
-    return Cleanup(host=host, leftovers=[as_message(state.job.name, each) for each in leftovers])
+def _cleanup(state: JobState, host: str, cleanups: list[PendingCleanup]) -> Cleanup:
+    for pending in cleanups:
+        pending.sent_at = state.now
+    return Cleanup(host=host, leftovers=[as_message(state.job.name, each) for each in cleanups])
 
 
 def _fetches(state: JobState, fetching: set[str]) -> list[Fetch]:

@@ -16,7 +16,7 @@ class Unresolved(Exception):
 
 
 def place_of(state: JobState, task: Task) -> dict[str, Any] | None:
-    """Where the task is, or is bound to be: a reservation counts once nobody can refuse it."""
+    """Where the task is or will be. A reserved host counts once it needs no more approval."""
     if task.role != "regular" and not task.serving:
         return None
     op, host = state.operations.get(task.index), task.host
@@ -93,7 +93,7 @@ class Inputs:
 
 
 def stamp_inputs(state: JobState) -> None:
-    """For attempts that have just begun, once all that begin with them have their places."""
+    """Records what new attempts' references resolve to. Call it after they all have places."""
     inputs = Inputs(state)
     for task in state.tasks.values():
         if task.inputs == UNSTAMPED and (digest := inputs.digest(task.revision)) is not None:

@@ -1,4 +1,4 @@
-"""Keeps one open operation for each task, which stands for what that task needs next."""
+"""Gives each task at most one open operation, for what `needs.py` says it needs next."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ def propose(state: JobState) -> None:
         op = state.operations.get(task.index)
         if op and op.state in ("stopping", "left"):
             continue
-        if task.request and _has_lapsed(state, task, task.request):
+        if task.request and _is_obsolete(state, task, task.request):
             task.request = None
         intent = needs.of(task)
         if op and op.state == "starting":
-            # A task that is not coming up must not keep its own repair waiting.
+            # A start is cancelled for a new operation only if the task is unhealthy or is recalled.
             if intent is None or intent.blocked:
                 continue
             if state.is_healthy(task) and intent.cause != "recall":
@@ -31,7 +31,7 @@ def propose(state: JobState) -> None:
             _write(state, task, intent)
 
 
-def _has_lapsed(state: JobState, task: Task, request: dict[str, Any]) -> bool:
+def _is_obsolete(state: JobState, task: Task, request: dict[str, Any]) -> bool:
     if request.get("expires", state.now) < state.now:
         return True
     # Its volume may have been declared not movable since.
@@ -60,7 +60,7 @@ def _write(state: JobState, task: Task, intent: Intent) -> None:
     if intent.kind == "stop":
         op.start_first, op.surge_index = False, None
     elif intent.start_first and not state.max_unavailable:
-        # The budget may have shrunk since it chose to go without a spare.
+        # The budget may have shrunk to 0 since it chose to go without a surge task.
         op.start_first, op.fallback = True, False
     if op.surge_index is not None:
         kind = "move" if op.drain or op.cause == "rebalance" else "stop"

@@ -23,19 +23,19 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
         state.attempts[task.index] = attempt
         state.begun.append(attempt)
     else:
-        # No report will ever say so, and without it the task would not count against the budget.
+        # No agent will report a start, and the task must still count against the budget.
         task.has_run = True
 
 
 def take_revision(state: JobState, task: Task, revision: int) -> None:
     if revision != task.revision and state.spec.type != "batch":
-        # Port conflicts of the last revision must not fail the one that may cure them.
+        # The old revision's port conflicts must not count against the new one.
         task.failures = 0
     task.revision = revision
 
 
 def leave_behind(state: JobState, task: Task, *, delete_volume: bool) -> None:
-    """Has the task's host remove what is left of its attempts, whenever it can be reached."""
+    """Adds a pending cleanup of the task's attempts, which is sent when its host is reachable."""
     placement, host = state.placement_of(task), state.host_of(task)
     if placement and host and not host.agentless:
         volume = placement.volume_id if delete_volume and placement.volume_id else None
@@ -49,7 +49,7 @@ def leave_behind(state: JobState, task: Task, *, delete_volume: bool) -> None:
 
 
 def vacate(state: JobState, task: Task, *, keep_volume: bool) -> None:
-    """Frees what the task has on its host. Only once it is known to be gone, or given up."""
+    """Frees the task's placement. Call it only when the task has exited or its host is lost."""
     placement = state.placement_of(task)
     leave_behind(state, task, delete_volume=not keep_volume)
     if placement and placement.volume_id and keep_volume:

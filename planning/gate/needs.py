@@ -71,12 +71,12 @@ class Needs:
         self.rolls_freely = (
             state.rolling_out and not state.job.paused and canary_allowance(state) is None
         )
-        # A spare runs beside the task that it replaces, under another index.
+        # A surge task runs beside the task that it replaces, under another index.
         interchangeable = spec.type == "service" and not (
             spec.volumes or spec.waits_for_fence or state.target.references.lists_tasks
         )
         self.surges = interchangeable and share_of(spec.update.max_surge, state.job.count) > 0
-        # A controller may know tasks by their index, so it gets spares only if the job asks.
+        # A controller may know tasks by index, so its job surges only if it sets `max_surge`.
         self.moves_start_first = self.surges or (interchangeable and spec.controller is None)
 
     def of(self, task: Task) -> Intent | None:
@@ -91,7 +91,7 @@ class Needs:
             stop = Intent("stop", "failure", task.revision, gated=False)
             return stop if state.is_live(task) else None
         if state.spec.type == "batch" and state.rollout_failed and not state.is_live(task):
-            blocked = f"its rollout failed; `tw job restart {state.job.name}` runs it all the same"
+            blocked = f"its rollout failed; `tw job restart {state.job.name}` runs it anyway"
             return Intent("start", "rollout", task.revision, gated=False, blocked=blocked)
         if host is None:
             return self._first_start(task)
@@ -109,15 +109,15 @@ class Needs:
         return self._while_running(task)
 
     def _lost_its_host(self, task: Task, host: Host | None) -> bool:
-        """A system task has no say when its host goes, or goes to another pool."""
+        """Whether a system task's host is lost or has left the pool. Its stop needs no approval."""
         if task.home is None or host is None:
             return False
         spec = self.state.spec_of(task)
-        theirs = spec.placement.whole_fleet or host.pool == self.state.pools[spec.entitlement]
-        return host.lost or not theirs
+        in_pool = spec.placement.whole_fleet or host.pool == self.state.pools[spec.entitlement]
+        return host.lost or not in_pool
 
-    def _comeback(self, task: Task) -> int:
-        """The revision for a task that is down: its own, unless that is what keeps it down."""
+    def _revision_to_restart_with(self, task: Task) -> int:
+        """A task that is down keeps its revision, unless that cannot be placed or fetched."""
         state, op = self.state, self.state.operations.get(task.index)
         if not op or not self.rolls_freely or task.role != "regular" or state.spec.type == "batch":
             return task.revision
@@ -125,12 +125,15 @@ class Needs:
         return state.job.revision if stuck or state.is_current(op.revision) else task.revision
 
     def _revision_to_leave_with(self, task: Task, drain: DrainRequest) -> int:
-        """Its own, unless that finds no room: the rollout that would cure that waits behind it."""
+        """Moves the task at its current revision if that can be placed, and else at the new one.
+
+        Otherwise the move and the rollout would block each other.
+        """
         state, op = self.state, self.state.operations.get(task.index)
         if not op or op.drain != drain.id or not self.rolls_freely or task.role != "regular":
             return task.revision
-        seeker = op if op.surge_index is None else state.operations.get(op.surge_index, op)
-        updates = seeker.no_room or state.is_current(op.revision)
+        placing = op if op.surge_index is None else state.operations.get(op.surge_index, op)
+        updates = placing.no_room or state.is_current(op.revision)
         return state.job.revision if updates else task.revision
 
     def _start_cause(self, task: Task) -> Cause:
@@ -144,18 +147,20 @@ class Needs:
         only_host = task.home or (task.request or {}).get("to")
         gated = task.joining and task.role == "regular"
         cause = self._start_cause(task)
-        return Intent("start", cause, self._comeback(task), gated=gated, only_host=only_host)
+        return Intent(
+            "start", cause, self._revision_to_restart_with(task), gated=gated, only_host=only_host
+        )
 
     def _start_in_place(self, task: Task, host: Host) -> Intent:
         state = self.state
-        if task.request and task.request.get("discard"):
+        if task.discards_volume:
             return self._requested(task)
         if state.is_live(task):
-            # Its stop was given up on, and the host has come back since.
+            # Its host was lost during its stop and has come back, so it must be stopped first.
             return Intent("stop", "failure", task.revision, gated=False)
-        unsuited = state.spec.type == "service" and not suits(state, host)
-        revision = self._comeback(task)
-        if unsuited and state.is_current(revision) and state.may_move(task):
+        ruled_out = state.spec.type == "service" and not suits(state, host)
+        revision = self._revision_to_restart_with(task)
+        if ruled_out and state.is_current(revision) and state.may_move(task):
             return Intent("move", "rollout", revision)
         placement = state.placement_of(task)
         cause = "maintenance" if placement and placement.cleared_for else self._start_cause(task)
@@ -168,21 +173,26 @@ class Needs:
         state = self.state
         if state.spec.type == "system":
             return None
-        discard = bool(task.request and task.request.get("discard"))
-        blocked = ""
+        discard, blocked = task.discards_volume, ""
         if state.is_live(task) and state.spec_of(task).waits_for_fence and not host.fenced:
             blocked = fence_reason(host.name)
         elif not discard and not state.may_move(task):
             blocked = f"waits for {host.name} to return: {stuck_volume(state, task)}"
         if state.spec.type == "batch":
             return Intent("stop", "failure", task.revision, blocked=blocked)
-        return Intent("move", "failure", self._comeback(task), discard=discard, blocked=blocked)
+        return Intent(
+            "move",
+            "failure",
+            self._revision_to_restart_with(task),
+            discard=discard,
+            blocked=blocked,
+        )
 
     def _for_drain(self, task: Task, host: Host, drain: DrainRequest) -> Intent | None:
         state = self.state
         live, kind = state.is_live(task), state.spec.type
         stop = Intent("stop", drain.cause, task.revision, drain=drain.id)
-        discard = bool(task.request and task.request.get("discard"))
+        discard = task.discards_volume
         stuck = drain.evicts and not discard and not state.may_move(task)
         if kind == "system":
             if drain.impact == "network":
@@ -198,16 +208,15 @@ class Needs:
         # The drain's owner decides this for the whole host. See `planning/drains.py`.
         may_stay = any(each.stops_allowed for each in state.drains_of(host))
         if action != "move" and not discard:
-            blocked = (
-                f"waits until all of {host.name} can be emptied"
-                if task.serving and not may_stay
-                else ""
-            )
+            must_wait = task.serving and not may_stay
+            blocked = f"waits until all of {host.name} can be emptied" if must_wait else ""
             return replace(stop, leave=action == "leave", blocked=blocked) if live else None
         return replace(
             stop,
             kind="move",
-            revision=self._revision_to_leave_with(task, drain) if live else self._comeback(task),
+            revision=self._revision_to_leave_with(task, drain)
+            if live
+            else self._revision_to_restart_with(task),
             otherwise="stop" if live and may_stay and not drain.destroys_state else None,
             discard=discard,
             start_first=self.moves_start_first and live,
@@ -225,7 +234,7 @@ class Needs:
         if renewed != task.revision and (state.is_current(renewed) or not self.rolls_freely):
             # A secret has changed, and no rollout is about to bring the task its new value.
             return Intent("restart", "restart", renewed, start_first=self.surges)
-        roams = state.spec.type == "service" and not state.holds_volume(task)
+        may_relocate = state.spec.type == "service" and not state.holds_volume(task)
         if task.index in self.misplaced:
             blocked = ""
             if not state.may_move(task):
@@ -235,7 +244,7 @@ class Needs:
                 "move", "rollout", state.job.revision, start_first=start_first, blocked=blocked
             )
         if state.rolling_out and not state.is_current(task.revision):
-            otherwise: Kind | None = "move" if roams else None
+            otherwise: Kind | None = "move" if may_relocate else None
             return Intent(
                 "restart", "rollout", state.job.revision, otherwise, start_first=self.surges
             )
@@ -257,11 +266,8 @@ class Needs:
         state, request = self.state, task.request or {}
         revision = task.revision
         if request["cause"] == "rebalance":
-            start_first = self.moves_start_first
-            only_host = request["to"]
-            return Intent(
-                "move", "rebalance", revision, only_host=only_host, start_first=start_first
-            )
+            start_first, to = self.moves_start_first, request["to"]
+            return Intent("move", "rebalance", revision, only_host=to, start_first=start_first)
         if state.spec.type == "batch":
             return Intent("stop", "restart", revision)
         no_budget = self.surges and not state.max_unavailable

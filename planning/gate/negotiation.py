@@ -1,4 +1,4 @@
-"""The conversation with a job's controller: what to ask, when, and what an answer is worth."""
+"""TaskControl: when to call a job's controller, what to ask, and how to apply its answer."""
 
 import re
 from datetime import UTC, datetime
@@ -13,13 +13,13 @@ from .inputs import place_of
 from .readiness import needs_fetch
 from .state import JobState
 
-# Time on top of a call's own timeout, after which its answer is about a world that has moved on.
+# An answer that comes this long after the call's own timeout is out of date, and is ignored.
 _ANSWER_GRACE = 15.0
 _AFTER_FAULT = 2.0
-# How long to keep calling a failing controller when there is only news to tell it.
-_NEWS_PATIENCE = 60.0
+# How long to keep calling a failing controller only to report completed operations.
+_RESULTS_TIMEOUT = 60.0
 # How long an offer waits for slower hosts' images, so that the controller chooses among all.
-_FETCH_PATIENCE = 60.0
+_FETCH_TIMEOUT = 60.0
 _MAX_REASON = 500
 
 
@@ -37,7 +37,7 @@ def _current(state: JobState, answer: Answer) -> dict[str, Any] | None:
 
 
 def apply_choices(state: JobState, answer: Answer) -> None:
-    """Notes what the controller wants done about holds, before operations are derived from them."""
+    """Records the controller's choices for drains. Call it before operations are derived."""
     if not _current(state, answer) or not answer.response or not answer.response.actions:
         return
     actions = answer.response.actions
@@ -74,13 +74,13 @@ def commit_answer(state: JobState, answer: Answer) -> None:
     pause = _pause(state) if response.retry_after is None else min(response.retry_after, 300)
     job.offer = offer | {"open": False, "next_at": state.now + max(pause, 0.1)}
     if not offer["pending"]:
-        # It was asked about nothing, so it has held nothing that came up during the call.
+        # Nothing was offered, so the controller has not refused anything.
         job.gate_reason = ""
-    elif not set(state.unwell()) <= set(offer["down"]):
+    elif not set(state.unhealthy()) <= set(offer["down"]):
         job.gate_reason = f"a task went down while {who} was deciding; asking again"
     elif not approval.commit(state, acknowledged, who, reason):
         job.gate_reason = approval.budget_reason(state)
-    elif not acknowledged and _gist(earlier) != _gist(job.gate_reason):
+    elif not acknowledged and _without_numbers(earlier) != _without_numbers(job.gate_reason):
         state.note("controller.held", job.gate_reason, reason=reason)
 
 
@@ -88,12 +88,12 @@ def _is_text(character: str) -> bool:
     return character.isprintable() or character.isspace()
 
 
-def _gist(sentence: str) -> str:
+def _without_numbers(sentence: str) -> str:
     return re.sub("[0-9]+", "", sentence)
 
 
 def _acknowledged(state: JobState, response: tc.Response) -> tuple[list[Operation], int]:
-    """Those that were offered and are still ready, and how many ids were never ours."""
+    """Returns the acknowledged operations that are still ready, and the number of unknown ids."""
     actions = response.actions or {}
     by_id = {state.operation_id(op): op for op in state.operations.values()}
     # Choosing to leave a task running is consent to the maintenance.
@@ -116,7 +116,7 @@ def _notice_choice(state: JobState, op: Operation, actions: dict[str, tc.Action]
 
 
 def _pause(state: JobState) -> float:
-    """Asks less often about what has been held for long."""
+    """The longer the operations have waited, the less often the controller is asked."""
     newest = max((op.created_at for op in state.operations.values()), default=state.now)
     return min(max((state.now - newest) / 60, 1), 30)
 
@@ -125,19 +125,19 @@ def next_request(state: JobState, *, calling: bool) -> tc.Request | None:
     """The call to make now, if one is due."""
     job, offer = state.job, state.job.offer or {}
     offered = [] if _awaits_images(state) else [op for op in approval.ready(state) if op.gated]
-    notices, down = _notices(state), state.unwell()
-    gist = (
+    notices, down = _notices(state), state.unhealthy()
+    content = (
         [(op.number, op.ready_since) for op in offered],
         [op.number for op in state.ended],
         [notice.model_dump(mode="json") for notice in notices],
         down,
     )
-    digest = sha256(repr(gist).encode()).hexdigest()[:16]
+    digest = sha256(repr(content).encode()).hexdigest()[:16]
     undelivered = bool(job.controller_fault or offer.get("open"))
-    fresh_news = any(state.now - (op.ended_at or 0) < _NEWS_PATIENCE for op in state.ended)
-    insists = bool(offered) or (undelivered and (fresh_news or bool(notices)))
-    changed = digest != offer.get("digest") and (any(gist) or bool(offer.get("down")))
-    if calling or not (insists or changed):
+    fresh_results = any(state.now - (op.ended_at or 0) < _RESULTS_TIMEOUT for op in state.ended)
+    must_call = bool(offered) or (undelivered and (fresh_results or bool(notices)))
+    changed = digest != offer.get("digest") and (any(content) or bool(offer.get("down")))
+    if calling or not (must_call or changed):
         return None
     wait = offer.get("next_at", 0) - state.now
     if wait > 0 and (job.controller_fault or not changed):
@@ -171,7 +171,7 @@ def next_request(state: JobState, *, calling: bool) -> tc.Request | None:
 def _awaits_images(state: JobState) -> bool:
     for op in state.pending():
         if op.gated and not op.fetch_error and needs_fetch(state, op):
-            remaining = op.created_at + _FETCH_PATIENCE - state.now
+            remaining = op.created_at + _FETCH_TIMEOUT - state.now
             if remaining > 0:
                 state.check_within(remaining)
                 return True
@@ -221,7 +221,7 @@ def _members(state: JobState) -> list[tc.Task]:
 
 
 def _notices(state: JobState) -> list[tc.Notice]:
-    """One for each owner of holds on the job's hosts, named after that owner."""
+    """One notice for each owner of drain requests on the job's hosts. Its id is that owner."""
     affected: dict[str, list[tuple[int, DrainRequest]]] = {}
     for task in state.regular():
         for drain in state.hosts[task.host].drains if task.host else ():

@@ -17,7 +17,7 @@ def settle(state: JobState) -> None:
         if attempt.restarts > task.restarts_told:
             _report_crash(state, task, attempt)
         if attempt.state == "exited" and task.serving:
-            _exited_unasked(state, task, attempt)
+            _handle_unexpected_exit(state, task, attempt)
     advance(state, list(state.operations.values()))
 
 
@@ -35,7 +35,10 @@ def advance(state: JobState, operations: list[Operation]) -> None:
 
 
 def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
-    """Unhealthy past the progress deadline, by its host's own reports: silence proves nothing."""
+    """Whether the host has reported the task unhealthy past the progress deadline.
+
+    Only the host's reports count, so an outage of the control plane never fails a rollout.
+    """
     attempt, host = state.attempts.get(task.index), state.host_of(task)
     if not attempt or not host or not attempt.serial or attempt.healthy or not task.serving:
         return False
@@ -54,17 +57,17 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
 
 
 def _report_crash(state: JobState, task: Task, attempt: Attempt) -> None:
-    """The agent has started it again by itself. The controller hears of that once per call."""
+    """The agent has restarted the task. Each call tells the controller of one crash at most."""
     task.restarts_told = attempt.restarts
-    untold = any(op.index == task.index and op.cause == "failure" for op in state.ended)
-    if state.spec.controller and not untold:
+    already_pending = any(op.index == task.index and op.cause == "failure" for op in state.ended)
+    if state.spec.controller and not already_pending:
         op = state.new_operation(task, "start", "failure", task.revision)
         op.from_host = op.to_host = task.host
         op.state, op.outcome, op.ended_at = "starting", "done", state.now
         state.ended.append(op)
 
 
-def _exited_unasked(state: JobState, task: Task, attempt: Attempt) -> None:
+def _handle_unexpected_exit(state: JobState, task: Task, attempt: Attempt) -> None:
     task.serving = False
     op = state.operations.get(task.index)
     if op and op.state == "starting":
@@ -141,7 +144,7 @@ def _arrive(state: JobState, task: Task, op: Operation) -> None:
     assert op.to_host is not None
     destination = state.hosts[op.to_host]
     if destination.lost or destination.active_drain or not (op.discard or state.may_move(task)):
-        # The source is still whole, so nothing is lost by trying again.
+        # The task's data is still on its old host, so the move can safely be tried again.
         state.end(op, "failed")
         return
     if op.to_host != task.host:
@@ -172,9 +175,8 @@ def _advance_start(state: JobState, task: Task, op: Operation) -> None:
     elif host.silent:
         op.reason = f"waits for {host.name}, which is not answering"
     else:
-        op.reason = "waits for it to become healthy" + (
-            f": {attempt.reason}" if attempt.reason else ""
-        )
+        why = f": {attempt.reason}" if attempt.reason else ""
+        op.reason = f"waits for it to become healthy{why}"
     judged_by_rollout = state.rolling_out and state.is_current(task.revision)
     if host.lost or (not judged_by_rollout and overdue(state, task)):
         state.end(op, "failed")

@@ -11,18 +11,18 @@ from .surge import goes_alone
 _FETCH_RETRY = 3.0
 
 
-def review(state: JobState) -> None:
-    inputs, held_by_canary = Inputs(state), canary_allowance(state) == 0
+def check(state: JobState) -> None:
+    inputs, canary_is_full = Inputs(state), canary_allowance(state) == 0
     pending, give_way = state.pending(), giving_way(state)
     for op in pending:
-        op.reason = _why_held(state, op, held_by_canary) or _why_unprepared(state, op, inputs)
+        op.reason = _why_waiting(state, op, canary_is_full) or _why_unprepared(state, op, inputs)
         if op.index in give_way and not op.blocked:
             op.reason = "waits until the tasks that are down have found room"
     together = [op for op in pending if all_or_nothing(state, op)]
-    straggler = next((op for op in together if op.reason), None)
+    unready = next((op for op in together if op.reason), None)
     for op in together:
-        if straggler and not op.reason:
-            op.reason = f"starts together with task {straggler.index}, which {straggler.reason}"
+        if unready and not op.reason:
+            op.reason = f"starts together with task {unready.index}, which {unready.reason}"
     for op in pending:
         if op.reason:
             op.ready_since = None
@@ -30,14 +30,14 @@ def review(state: JobState) -> None:
             op.ready_since = state.job.sequence
 
 
-def _why_held(state: JobState, op: Operation, held_by_canary: bool) -> str:
+def _why_waiting(state: JobState, op: Operation, canary_is_full: bool) -> str:
     task, job = state.tasks[op.index], state.job.name
     host = state.host_of(task)
     if op.blocked:
         return op.blocked
     if is_paused(state, op):
         return f"the job is paused; run `tw job resume {job}`"
-    if held_by_canary and op.cause == "rollout" and op.kind != "start" and op.surge_index is None:
+    if canary_is_full and op.cause == "rollout" and op.kind != "start" and op.surge_index is None:
         return f"waits for the canary to be promoted with `tw job promote {job}`"
     if host and host.silent and not host.lost and (state.is_live(task) or op.kind != "move"):
         state.check_within(1)
@@ -49,7 +49,7 @@ def _why_held(state: JobState, op: Operation, held_by_canary: bool) -> str:
         up = state.is_up(state.tasks[op.surge_index])
         return "" if up else f"waits for its replacement, task {op.surge_index}, to be healthy"
     if not goes_alone(state, op):
-        return "waits for its turn to have a replacement started first"
+        return "waits for a surge task to start first"
     return ""
 
 

@@ -8,7 +8,7 @@ from ..records import Host, Task
 from .progress import overdue
 from .state import JobState
 
-# Starts in a row that found a fixed port in use.
+# A rollout fails after this many starts in a row find a fixed port in use.
 _MOST_PORT_CONFLICTS = 10
 
 
@@ -36,13 +36,13 @@ def revision_for_new_slots(state: JobState) -> int:
     if rollout is None or rollout.fallback_revision is None or state.spec.type == "batch":
         return job.revision
     fallback = state.renewed(rollout.fallback_revision)
-    on_trial = state.rolling_out and (job.paused or not rollout.promoted)
+    unproven = state.rolling_out and (job.paused or not rollout.promoted)
     same_team = state.revisions[fallback].spec.entitlement == job.entitlement
-    return fallback if (state.rollout_failed or on_trial) and same_team else job.revision
+    return fallback if (state.rollout_failed or unproven) and same_team else job.revision
 
 
 def suits(state: JobState, host: Host) -> bool:
-    """The target revision's hard rules allow this host."""
+    """Whether the target revision's placement rules allow this host."""
     spec = state.spec
     models = spec.resources.gpu_models if spec.resources.gpu else ()
     return (
@@ -101,7 +101,7 @@ def end_in_failure(state: JobState, reason: str) -> None:
 def judge_failure(state: JobState) -> None:
     if not state.rollout or not state.rolling_out or state.job.paused:
         return
-    for task in _on_trial(state):
+    for task in _started_by_rollout(state):
         attempt = state.attempts.get(task.index)
         if state.spec.type != "batch" and task.failures >= _MOST_PORT_CONFLICTS:
             fail(state, f"task {task.index} keeps finding its fixed port in use")
@@ -118,7 +118,7 @@ def judge_success(state: JobState) -> None:
     if state.spec.type == "batch":
         _judge_batch(state)
         return
-    unsettled = {task.index for task in _on_trial(state) if not state.is_up(task)}
+    unsettled = {task.index for task in _started_by_rollout(state) if not state.is_up(task)}
     rollout.updated = sum(
         state.is_current(task.revision) and task.generation > 0 and task.index not in unsettled
         for task in state.regular()
@@ -135,10 +135,10 @@ def judge_success(state: JobState) -> None:
     under_way = any(op.state != "pending" or op.surge_index is not None for op in unfinished)
     complete = canary_allowance(state) == 0 or not (outdated or unfinished)
     starting = any(op.kind == "start" and state.is_current(op.revision) for op in unfinished)
-    held = complete and not (unsettled or under_way or starting)
-    if held and rollout.state != "canary":
+    at_canary = complete and not (unsettled or under_way or starting)
+    if at_canary and rollout.state != "canary":
         state.note("rollout.canary", f"revision {job.revision}'s canary is healthy")
-    rollout.state = "canary" if held else "running"
+    rollout.state = "canary" if at_canary else "running"
 
 
 def _judge_batch(state: JobState) -> None:
@@ -163,7 +163,7 @@ def _succeed(state: JobState) -> None:
     state.note("rollout.succeeded", f"revision {state.job.revision} is rolled out")
 
 
-def _on_trial(state: JobState) -> list[Task]:
+def _started_by_rollout(state: JobState) -> list[Task]:
     """Tasks that have been started with the target revision since the job was last settled."""
     return [
         task

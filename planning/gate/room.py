@@ -12,7 +12,7 @@ from .rollout import canary_allowance
 from .state import ROLLING, JobState
 from .surge import goes_alone
 
-# Destinations that one job may hold for moves that are not approved yet.
+# How many destinations one job may reserve for moves that are not approved yet.
 MOVE_WINDOW = 200
 _RETRY = 1.0
 
@@ -26,7 +26,7 @@ def is_paused(state: JobState, op: Operation) -> bool:
 
 
 def giving_way(state: JobState) -> set[int]:
-    """Moves that wait for the budget, and so must not take the room that a repair is short of."""
+    """Moves that wait for the budget. They must leave room for the tasks that are down."""
     pending = state.pending()
     starved = {op.index for op in pending if op.no_room and not op.to_host and not op.only_host}
     down = state.down() if starved else []
@@ -42,8 +42,8 @@ def giving_way(state: JobState) -> set[int]:
     }
 
 
-def review_destinations(state: JobState) -> None:
-    """Gives up reservations that have gone bad, and uses the task's own place where it serves."""
+def check_destinations(state: JobState) -> None:
+    """Drops reservations that are no longer usable, and reuses a task's placement if it fits."""
     give_way = giving_way(state)
     for op in state.pending():
         task, revision = state.tasks[op.index], state.revisions[op.revision]
@@ -64,7 +64,7 @@ def review_destinations(state: JobState) -> None:
 def wanting_room(state: JobState) -> list[Operation]:
     """The operations for the allocator to try now, most pressing first."""
     pending = state.pending()
-    held_by_canary, give_way = canary_allowance(state) == 0, giving_way(state)
+    canary_is_full, give_way = canary_allowance(state) == 0, giving_way(state)
     wanting = [
         op
         for op in pending
@@ -73,7 +73,7 @@ def wanting_room(state: JobState) -> list[Operation]:
         and op.index not in give_way
         and needs_destination(state, op)
         and not is_paused(state, op)
-        and not (held_by_canary and op.cause == "rollout" and op.kind != "start")
+        and not (canary_is_full and op.cause == "rollout" and op.kind != "start")
     ]
     if state.spec.gang and any(state.is_live(task) for task in state.tasks.values()):
         return []
@@ -155,7 +155,7 @@ def all_or_nothing(state: JobState, op: Operation) -> bool:
 
 
 def present_placement(state: JobState, op: Operation, host: str) -> Placement:
-    """What the slot has on that host already: usually nothing."""
+    """The slot's placement on that host, or an empty one."""
     present = state.placements.get((op.index, host))
     if present:
         return present

@@ -1,4 +1,8 @@
-"""One round of the gate: settle, propose, prepare, commit, offer, carry out."""
+"""One round of the gate.
+
+It takes in what hosts have reported, derives each task's next operation and approves those that may
+run. It returns the commands for hosts, and the next question for the job's controller.
+"""
 
 from ...schemas.messages.job_control import Offer, RoundInput, RoundResult
 from ...schemas.names import controller_queue
@@ -12,7 +16,7 @@ from .slots import resize
 from .state import JobState, name_tasks
 
 _SLOWEST_POLL = 60.0
-_POLL_WHILE_HELD = 300.0
+_POLL_WHILE_PAUSED = 300.0
 
 
 def run_round(before: JobState, given: RoundInput) -> tuple[JobChanges, RoundResult]:
@@ -29,17 +33,17 @@ def run_round(before: JobState, given: RoundInput) -> tuple[JobChanges, RoundRes
 
     if answer:
         negotiation.commit_answer(state, answer)
-    _commit_the_rest(state)
+    _approve_without_controller(state)
     if state.approved:
         prepare(state)
-        _commit_the_rest(state)
+        _approve_without_controller(state)
         stamp_inputs(state)
     rollout.judge_success(state)
 
     wanting = room.wanting_room(state)
     result = RoundResult(allocate=bool(wanting))
     if state.spec.controller:
-        # What the allocator is about to make ready belongs in the same offer.
+        # Wait for the allocator, so that the operations it makes ready are in the same offer.
         incomplete = any(not op.no_room and op.gated for op in wanting)
         result.offer = _offer(state, calling=given.calling or incomplete)
     else:
@@ -58,23 +62,23 @@ def prepare(state: JobState) -> None:
     if surge.drop_unwanted(state):
         resize(state)
         propose(state)
-    if surge.add_spares(state):
+    if surge.add_tasks(state):
         propose(state)
-    room.review_destinations(state)
-    readiness.review(state)
+    room.check_destinations(state)
+    readiness.check(state)
 
 
-def _commit_the_rest(state: JobState) -> None:
-    """Everything that does not wait for a controller's answer."""
+def _approve_without_controller(state: JobState) -> None:
+    """Approves the operations that need no answer from a controller."""
     approval.enforce_deadlines(state)
     ready = approval.ready(state)
     approval.commit(state, [op for op in ready if not op.gated], by="")
     gated = [op for op in ready if op.gated]
     if state.spec.controller:
-        all_went = approval.commit(state, [op for op in gated if op.overridden], "an operator")
+        all_approved = approval.commit(state, [op for op in gated if op.overridden], "an operator")
     else:
-        all_went = approval.commit(state, gated, "the budget")
-    if not all_went:
+        all_approved = approval.commit(state, gated, "the budget")
+    if not all_approved:
         state.job.gate_reason = approval.budget_reason(state)
     elif all(op.state != "pending" for op in gated):
         state.job.gate_reason = ""
@@ -96,8 +100,8 @@ def _conclude(state: JobState) -> None:
     job = state.job
     if job.goal == "delete":
         unfinished = any(task.role != "retired" for task in state.tasks.values())
-        sweeping = any(not state.hosts[each.host].silent for each in state.cleanups)
-        if not job.gone and not unfinished and not sweeping:
+        cleaning_up = any(not state.hosts[each.host].silent for each in state.cleanups)
+        if not job.gone and not unfinished and not cleaning_up:
             job.gone = True
             state.note("job.deleted", "the job is deleted")
     waiting = _waiting(state)
@@ -107,7 +111,7 @@ def _conclude(state: JobState) -> None:
         job.waiting_since = state.now
     job.waiting = waiting
     if _waits_for_a_person(state):
-        state.check_within(_POLL_WHILE_HELD)
+        state.check_within(_POLL_WHILE_PAUSED)
     elif state.operations or state.rolling_out:
         # Poll in case a signal is lost, backing off from 2 s to 60 s.
         waited = state.now - (job.waiting_since or state.now)
@@ -134,7 +138,7 @@ def _waits_for_a_person(state: JobState) -> bool:
 
 
 def _report_cleared_drains(state: JobState) -> None:
-    """Tells the holds' owners, through the placements, which slots are out of their way."""
+    """Records in each placement which drain requests its slot no longer blocks."""
     for task in state.tasks.values():
         host, placement = state.host_of(task), state.placement_of(task)
         if not host or not placement or not (host.drains or placement.cleared_for):
@@ -142,10 +146,10 @@ def _report_cleared_drains(state: JobState) -> None:
         op, drain = state.operations.get(task.index), host.active_drain
         in_the_way = state.drains_of(host) if state.is_live(task) else []
         if op is not None and op.state == "left":
-            # Leaving it running was agreed for one hold. Another must wait for its own turn.
+            # It may keep running for one drain request only. Any other needs its own approval.
             in_the_way = [h for h in in_the_way if h.id != op.drain and h.impact != "network"]
         placement.cleared_for = [h.id for h in host.drains if h.is_active and h not in in_the_way]
-        # A task that a deadline stopped has no claim on a host that it will not come back to.
+        # A task that was stopped by a deadline gives up its place if it cannot return there.
         evicted = drain is not None and drain.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home
         if evicted and idle and state.may_move(task) and (op is None or op.to_host is None):
@@ -157,7 +161,7 @@ def _report_cleared_drains(state: JobState) -> None:
 
 
 def _waiting(state: JobState) -> str:
-    """The job's one sentence on what it waits for: what needs a person comes first."""
+    """One sentence on what the job waits for. Anything that needs a person comes first."""
     pending, job = state.pending(), state.job
     is_ready = any(op.ready_since is not None for op in pending)
     if is_ready and not job.gate_reason:
@@ -175,16 +179,16 @@ def _waiting(state: JobState) -> str:
             return f"{name_tasks(alike, most=3)}: {first.reason}"
     if state.rollout and state.rollout.state == "canary":
         return f"waits for the canary to be promoted with `tw job promote {job.name}`"
-    return _behind(state)
+    return _why_tasks_are_down(state)
 
 
-def _behind(state: JobState) -> str:
-    behind = [task for task in state.regular() if not state.is_up(task) and not task.outcome]
-    held = [
+def _why_tasks_are_down(state: JobState) -> str:
+    down = [task for task in state.regular() if not state.is_up(task) and not task.outcome]
+    drained = [
         f": {drain.owner} keeps task {task.index} down on {task.host}"
-        for task in behind
+        for task in down
         for drain in state.drains_of(state.host_of(task))
     ]
-    if not behind or not (held or state.rolling_out):
+    if not down or not (drained or state.rolling_out):
         return ""
-    return f"waits for {name_tasks(task.index for task in behind)} to be up{''.join(held[:1])}"
+    return f"waits for {name_tasks(task.index for task in down)} to be up{''.join(drained[:1])}"

@@ -25,7 +25,7 @@ def resize(state: JobState) -> None:
     _choose_revisions(state)
     for task in list(state.tasks.values()):
         if task.role not in ("regular", "spare"):
-            _clear_away(state, task)
+            _remove_if_idle(state, task)
         elif task.outcome and task.request and not state.is_live(task):
             # `tw job replace --discard-volume` frees the volume and does not run the task again.
             vacate(state, task, keep_volume=False)
@@ -56,7 +56,7 @@ def _match_count(state: JobState) -> None:
     job, regular = state.job, list(state.regular())
     surplus = len(regular) - (job.count if job.goal == "run" else 0)
     if surplus > 0:
-        for task in _first_to_go(state, regular)[:surplus]:
+        for task in _in_removal_order(state, regular)[:surplus]:
             # A finished task keeps its slot. Otherwise it would run again when the job grows.
             if not task.outcome or job.goal == "delete":
                 task.role = "leaving"
@@ -70,21 +70,21 @@ def add_slots(state: JobState) -> None:
     missing = max(0, state.job.count - regular) if state.job.goal == "run" else 0
     taken = {i for i, task in state.tasks.items() if task.role not in ("leaving", "retired")}
     taken |= {op.index for op in state.operations.values() if op.surge_index is not None}
-    # Slots that still run, or have a volume, come back before new ones are made.
+    # Reuse slots that still run or have a volume before making new ones.
     kept = sorted(state.tasks.keys() - taken)
     for index in (kept + list(islice(free_indexes(state), missing)))[:missing]:
         task = state.tasks.setdefault(index, Task(index, state.job.revision))
-        _enlist(state, task, joining=regular > 0 and state.spec.type == "service")
+        _make_regular(state, task, joining=regular > 0 and state.spec.type == "service")
 
 
-def _enlist(state: JobState, task: Task, *, joining: bool) -> None:
+def _make_regular(state: JobState, task: Task, *, joining: bool) -> None:
     task.role = "regular"
     if not task.serving:
         task.has_run, task.outcome, task.failures = False, None, 0
         task.replacement, task.joining = False, joining
 
 
-def _first_to_go(state: JobState, tasks: list[Task]) -> list[Task]:
+def _in_removal_order(state: JobState, tasks: list[Task]) -> list[Task]:
     if state.spec.volumes or state.spec.type == "batch":
         return sorted(tasks, key=lambda task: -task.index)
     spec = state.spec
@@ -95,7 +95,7 @@ def _first_to_go(state: JobState, tasks: list[Task]) -> list[Task]:
         return sorted(tasks, key=lambda task: (task.host is not None, -task.index))
     if not state.spec.autoscale:
         return sorted(tasks, key=lambda t: (t.host is not None, state.is_healthy(t), -t.index))
-    # Emptying the hosts that are nearest to empty gives whole hosts back.
+    # Remove tasks from the emptiest hosts first, so that whole hosts are freed.
     sharing = Counter(task.host for task in tasks)
 
     def order(task: Task) -> tuple[bool, int, int, str, int]:
@@ -113,9 +113,9 @@ def _follow_hosts(state: JobState) -> None:
         if task.home not in wanted and task.role == "regular":
             task.role = "leaving"
         elif task.home in wanted and task.role != "regular":
-            _enlist(state, task, joining=False)
-    homeless = sorted(wanted - {task.home for task in state.tasks.values()})
-    open_hosts = [name for name in homeless if not state.hosts[name].closed]
+            _make_regular(state, task, joining=False)
+    without_task = sorted(wanted - {task.home for task in state.tasks.values()})
+    open_hosts = [name for name in without_task if not state.hosts[name].closed]
     for home, index in zip(open_hosts, free_indexes(state), strict=False):
         state.tasks[index] = Task(index, state.job.revision, home=home)
     state.job.count = sum(1 for _ in state.regular())
@@ -129,14 +129,14 @@ def _runs_system_job(state: JobState, host: Host) -> bool:
     return belongs and spec.driver in host.drivers and host.matches(spec.placement.require)
 
 
-def _clear_away(state: JobState, task: Task) -> None:
-    """Removes at once an unwanted slot in which nothing runs and no controller has a say."""
+def _remove_if_idle(state: JobState, task: Task) -> None:
+    """Removes an unwanted slot if nothing runs in it and no controller has to approve."""
     op = state.operations.get(task.index)
     if task.role == "retired":
         host = state.host_of(task)
         drain = host.active_drain if host else None
-        doomed = bool(drain and drain.evicts and state.may_move(task))
-        if doomed or state.job.delete_volumes or (task.request and task.request.get("discard")):
+        evicted = bool(drain and drain.evicts and state.may_move(task))
+        if evicted or state.job.delete_volumes or task.discards_volume:
             vacate(state, task, keep_volume=False)
             del state.tasks[task.index]
     elif not state.is_live(task) and not (task.has_run and state.spec.type == "service"):

@@ -1,4 +1,4 @@
-"""One job at one moment, and the questions that every step asks of it."""
+"""A snapshot of one job, with the queries that the gate's steps share."""
 
 from collections.abc import Collection, Iterable, Iterator
 from copy import copy
@@ -24,7 +24,7 @@ from ..records import (
     Task,
 )
 
-# The causes that replace tasks at their owner's wish, and that pausing the job holds.
+# The causes that replace tasks at their owner's request. Pausing the job suspends them.
 ROLLING: tuple[Cause, ...] = ("rollout", "restart")
 
 
@@ -36,7 +36,7 @@ class JobState:
     now: float
     job: Job
     revisions: dict[int, Revision]
-    # The latest, open or not.
+    # The latest rollout, which may have ended.
     rollout: Rollout | None = None
     tasks: dict[int, Task] = field(default_factory=dict)
     # Each task's current attempt and open operation, by index.
@@ -112,10 +112,10 @@ class JobState:
         return self.hosts[task.host] if task.host else None
 
     def drains_of(self, host: Host | None) -> list[DrainRequest]:
-        """The holds that want this job's tasks off the host."""
+        """The drain requests that need this job's tasks off the host."""
         if host is None or not host.drains:
             return []
-        # A change of profile or of user does not take the machine away from its system tasks.
+        # System tasks leave only for a maintenance, not for a profile switch or a recall.
         is_system = self.spec.type == "system"
         return [
             h for h in host.drains if h.is_active and (h.cause == "maintenance" or not is_system)
@@ -132,7 +132,7 @@ class JobState:
         return self.revisions[revision].renewed_by or revision
 
     def is_live(self, task: Task) -> bool:
-        """A process of it may exist."""
+        """Whether a process of the task may exist."""
         attempt = self.attempts.get(task.index)
         # On a host without an agent a task has no attempt, and is only ever placed.
         return attempt.state != "exited" if attempt else task.serving
@@ -156,12 +156,13 @@ class JobState:
         )
 
     def is_member(self, task: Task) -> bool:
-        # A stopped job that starts again misses each slot that has data until it is back.
+        """Whether the task counts against the budget while it is down."""
+        # When a stopped job starts again, a slot with data counts as down until it is back.
         returning = task.generation > 0 and not task.joining and self.holds_volume(task)
         return task.has_run or returning
 
-    def unwell(self) -> list[int]:
-        """What a controller must reckon with: also tasks that fail while they wait to leave."""
+    def unhealthy(self) -> list[int]:
+        """The tasks that the controller is told are down, including failing ones that leave."""
         failing = [
             task.index
             for task in self.tasks.values()
@@ -214,7 +215,7 @@ def _copies(records: Collection[Record]) -> list[Record]:
 
 
 def generation_after(last: int, now: float) -> int:
-    """Tied to the clock, so that a database restored from a backup reuses no number."""
+    """Generations follow the clock, so that a restored database does not reuse one."""
     return max(last + 1, int(now * 1000))
 
 

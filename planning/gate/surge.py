@@ -1,4 +1,4 @@
-"""Start-first: a spare slot is brought up before the task that it replaces is stopped."""
+"""Surge: a new task is started before the task that it replaces is stopped."""
 
 from ...schemas.units import share_of
 from ..records import Operation, Task
@@ -8,7 +8,7 @@ from .state import ROLLING, JobState
 
 
 def goes_alone(state: JobState, op: Operation) -> bool:
-    """It may be carried out without a spare."""
+    """Whether the operation may run without a surge task."""
     if op.surge_index is not None:
         return False
     if not op.start_first or not state.is_up(state.tasks[op.index]):
@@ -17,36 +17,36 @@ def goes_alone(state: JobState, op: Operation) -> bool:
 
 
 def drop_unwanted(state: JobState) -> bool:
-    """Lets go of spares that have no operation, no host or no room. True if any changed."""
-    partners = {op.surge_index: op for op in state.pending() if op.surge_index is not None}
-    spares = [task for task in state.tasks.values() if task.role == "spare"]
-    if not spares:
+    """Drops surge tasks that are not needed, have lost their host or find no room. True if any."""
+    replaced_by = {op.surge_index: op for op in state.pending() if op.surge_index is not None}
+    surge_tasks = [task for task in state.tasks.values() if task.role == "spare"]
+    if not surge_tasks:
         return False
-    # While others come and go, a spare without room can wait for theirs.
+    # While other tasks are being replaced, a surge task can wait for the room that they free.
     room_is_coming = any(
         task.role in ("spare", "leaving") and task.host for task in state.tasks.values()
     )
     changed = False
-    for spare in spares:
-        op, own = partners.get(spare.index), state.operations.get(spare.index)
-        host = state.host_of(spare)
+    for surge_task in surge_tasks:
+        op, own = replaced_by.get(surge_task.index), state.operations.get(surge_task.index)
+        host = state.host_of(surge_task)
         no_room = bool(own and own.no_room and not own.to_host) and not room_is_coming
-        # Without a budget it could never go alone, so its spare goes on looking for room.
+        # With a budget of 0 the operation cannot run alone, so its surge task keeps trying.
         no_room &= op is not None and state.max_unavailable > 0
         if op and not no_room and not (host and (host.lost or host.active_drain)):
             continue
-        spare.role, changed = "dropped", True
+        surge_task.role, changed = "dropped", True
         if op:
             op.surge_index, op.ready_since = None, None
         if op and own and no_room:
-            state.note("rollout.no_spare", f"no spare can start first: {own.no_room}")
+            state.note("rollout.no_spare", f"no surge task can start first: {own.no_room}")
             for other in state.pending():
                 if other.cause == op.cause and other.surge_index is None:
                     other.start_first = False
     return changed
 
 
-def add_spares(state: JobState) -> bool:
+def add_tasks(state: JobState) -> bool:
     waiting = [op for op in state.pending() if op.start_first and op.surge_index is None]
     if not waiting:
         return False
@@ -63,7 +63,9 @@ def add_spares(state: JobState) -> bool:
         if op.cause == "rollout" and canary is not None:
             canary -= 1
         op.surge_index, op.to_host, op.ready_since, op.no_room = next(indexes), None, None, ""
-        wish = {"cause": op.cause, "to": op.only_host if op.cause == "rebalance" else None}
-        state.tasks[op.surge_index] = Task(op.surge_index, op.revision, role="spare", request=wish)
+        request = {"cause": op.cause, "to": op.only_host if op.cause == "rebalance" else None}
+        state.tasks[op.surge_index] = Task(
+            op.surge_index, op.revision, role="spare", request=request
+        )
         extra, added = extra + 1, True
     return added

@@ -140,7 +140,7 @@ def replace(state: JobState, context: Context, index: int, discard_volume: bool 
 
 
 def may_rebalance(state: JobState, task: Task) -> bool:
-    """Whether the task may be moved for the fleet's sake: it and its job are at rest."""
+    """Whether the rebalancer may move the task: nothing else is happening to it or its job."""
     job, rollout = state.job, state.rollout
     return (
         (job.goal, job.type, job.paused) == ("run", "service", False)
@@ -203,7 +203,7 @@ def delete(state: JobState, context: Context, volumes: bool = False) -> None:
 
 @command
 def pause(state: JobState, context: Context) -> None:
-    """Holds rollouts and restarts. Failover, maintenance and scaling go on."""
+    """Suspends rollouts and restarts. Failover, maintenance and scaling go on."""
     _require_living(state)
     state.job.paused = True
     announce(state, context, "job.paused", "paused the job")
@@ -233,7 +233,7 @@ def abort(state: JobState, context: Context) -> None:
 
 @command
 def approve(state: JobState, context: Context, ids: Sequence[str] = ()) -> list[str]:
-    """Stands in for the controller, for these or for all pending operations. The budget holds."""
+    """Overrides the controller for these or all pending operations. The budget still applies."""
     name = state.job.name
     gated = sorted((op for op in state.pending() if op.gated), key=lambda op: op.number)
     pending = {state.operation_id(op): op for op in gated}

@@ -39,7 +39,7 @@ class Context:
 class Decision(Generic[Result]):
     changes: JobChanges
     result: Result
-    # A workflow has asked for this, and follows any rollout that it begins.
+    # A `JobRollout` asked for this, so any new rollout has a workflow already.
     followed: bool
 
 

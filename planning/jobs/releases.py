@@ -59,7 +59,7 @@ def _require_prefix(context: Context, entitlement: str) -> None:
 
 
 def _forget(state: JobState) -> None:
-    """Whoever takes a free name gets none of its past."""
+    """Clears the history of a deleted job whose name is being used again."""
     job = state.job
     state.revisions, state.rollout, state.tasks, state.ended = {}, None, {}, []
     job.revision, job.stable_revision, job.rollout_id, job.refers_to = 0, None, None, []

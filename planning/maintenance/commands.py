@@ -12,7 +12,7 @@ from ..gate.state import JobState
 from ..records import Host
 from .model import FLAGGED, Maintenance, MaintenanceState, transition
 
-# What a maintenance that has begun can still take from its file.
+# The fields that can still change after a maintenance has begun.
 _ADJUSTABLE = {"deadline", "duration", "max_parallel"}
 
 
@@ -100,7 +100,7 @@ def pause(state: MaintenanceState) -> None:
 def resume(state: MaintenanceState) -> None:
     """Also tries again what has failed: the action, or else the check."""
     work, failed = state.maintenance, state.in_phase("failed")
-    if not work.is_held and not failed:
+    if not work.is_paused and not failed:
         raise Conflict(f"maintenance {work.name} is {work.state}, and no host of it has failed")
     work.state, work.failures = "running" if work.began_at else "scheduled", 0
     work.progress_at = state.now
@@ -131,7 +131,7 @@ def extend(state: MaintenanceState, request: Extend) -> None:
 def hand_back(state: MaintenanceState, names: Collection[str]) -> None:
     """A person says that the work is over. Without names: on every host that is handed over."""
     work = state.maintenance
-    # An action is taken over only once it has run past its time.
+    # A person can override a running action only once it has overrun.
     overrun = state.now - (work.time_away or 0)
     ready = {
         name: host

@@ -12,7 +12,7 @@ from .model import Maintenance
 def heaviest_waves(
     load: Mapping[str, float], domains: Mapping[str, str], max_parallel: int
 ) -> list[list[str]]:
-    """For each fault domain the hosts that, away together, take most with them. Heaviest first."""
+    """For each fault domain, its `max_parallel` most loaded hosts. The heaviest group is first."""
     by_domain: dict[str, list[str]] = defaultdict(list)
     for host in sorted(load, key=lambda host: (-load[host], host)):
         by_domain[domains[host]].append(host)

@@ -1,4 +1,4 @@
-"""One host's way through a maintenance. Each step leaves a host in another phase as it is."""
+"""The phases of one host. Each function does nothing to a host that is in another phase."""
 
 from collections.abc import Mapping, Sequence
 
@@ -43,7 +43,7 @@ def hand_over(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -> 
         return
     work, request = state.maintenance, state.request_for(host.name)
     if drains.obstacles(host, request, jobs):
-        request = state.requests[host.name] = drains.review(host.name, request, jobs, state.now)
+        request = state.requests[host.name] = drains.check(host.name, request, jobs, state.now)
         if not request.is_active:
             state.enter(progress, "waiting", request.note)
             return
@@ -57,7 +57,7 @@ def hand_over(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -> 
     elif obstacles:
         others = len(obstacles) - 1
         progress.reason = obstacles[0].reason + (f" (and {others} more)" if others else "")
-    elif work.is_held:
+    elif work.is_paused:
         progress.reason = "it is empty, and is handed over once the maintenance is resumed"
     else:
         progress.worked = False
@@ -66,7 +66,7 @@ def hand_over(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -> 
 
 
 def action_to_run(state: MaintenanceState, host: Host) -> RunAction | None:
-    """The same id again only asks how the action is going."""
+    """The agent runs an action once for each id. Sending it again only asks for the outcome."""
     work, progress = state.maintenance, state.hosts[host.name]
     if not work.action or progress.state != "away" or progress.worked or host.state != "healthy":
         return None
@@ -85,8 +85,8 @@ def record_action(
     if outcome.state == "succeeded":
         progress.worked = True
     elif outcome.state == "failed":
-        words = "".join(each if each.isprintable() else " " for each in outcome.detail)
-        _flag(state, progress, "failed", words or "its action failed")
+        detail = "".join(each if each.isprintable() else " " for each in outcome.detail)
+        _flag(state, progress, "failed", detail or "its action failed")
 
 
 @transition
@@ -134,7 +134,7 @@ def reopen(state: MaintenanceState, host: Host) -> None:
     if not (progress := _in_phase(state, host, "returning")):
         return
     work = state.maintenance
-    # A drained host was never told to do anything, so its last heartbeat will do.
+    # `tw host drain` runs nothing on the host, so an earlier heartbeat is enough.
     heard = host.agentless or work.drain or host.seen_at > progress.since
     if host.state == "expected" and work.drain:
         state.enter(progress, "done")
@@ -171,7 +171,7 @@ def confirm_tasks(state: MaintenanceState, host: Host, jobs: Mapping[str, JobSta
 def still_down(
     state: MaintenanceState, progress: HostProgress, jobs: Mapping[str, JobState]
 ) -> list[str]:
-    """A task that another owner's drain keeps down is that owner's concern."""
+    """The awaited tasks that are unhealthy, except those that another drain keeps down."""
     owner, down = state.request_for(progress.host).owner, []
     for slot in progress.awaited:
         name, _, index = slot.partition("/")
@@ -188,14 +188,14 @@ def take_back(state: MaintenanceState, host: Host) -> None:
     """For a flagged host. A missing one goes on once it turns up; a failed one needs a person."""
     progress = _in_phase(state, host, "missing", "failed")
     if progress and progress.state == "missing" and host.state == "healthy":
-        # Its tasks may run again by now, so work that was not seen to end needs a new drain.
-        # Otherwise it is closed again only if its profile does not hold.
+        # Tasks may have started there again, so unfinished work needs a new drain. After finished
+        # work, the host is cordoned again only if its profile has drifted.
         back: Phase = "returning" if host.profile_fault else "restarting"
         state.enter(progress, back if progress.worked else "waiting")
 
 
 def _is_missing(state: MaintenanceState, host: Host, due: float) -> bool:
-    # The host's state, unlike the time of its last heartbeat, allows for our own downtime.
+    # Use the host's state and not its last heartbeat, since the state allows for our own outages.
     return host.state != "healthy" and state.now > max(due, host.state_since) + state.timeout
 
 
@@ -217,5 +217,5 @@ def _flag(state: MaintenanceState, progress: HostProgress, phase: Phase, reason:
 
 
 def should_halt(failures: int, hosts_tried: int) -> bool:
-    """One bad host is chance. Several, and more than a few in a hundred, point to the work."""
+    """One failure may be chance. Two or more, and over 5% of hosts, point to the work itself."""
     return failures >= _HALT_FAILURES and failures > _HALT_SHARE * hosts_tried

@@ -65,7 +65,7 @@ class Maintenance:
     domain: str | None = None
     # Hosts that have been flagged since it began or was last resumed.
     failures: int = 0
-    # When anything last moved on. 0 until it has given notice.
+    # When it last made progress. 0 until it has given notice.
     progress_at: float = 0
     began_at: float | None = None
     ended_at: float | None = None
@@ -84,17 +84,17 @@ class Maintenance:
         return self.spec.get("run")
 
     @property
-    def is_held(self) -> bool:
-        """Hosts come back, but none is drained or handed over."""
+    def is_paused(self) -> bool:
+        """Paused by a person, or halted. Hosts come back, but none is drained or handed over."""
         return self.state in ("paused", "halted")
 
     @property
     def time_away(self) -> float | None:
-        """None: until a person hands the host back."""
+        """How long each host is handed over for. None means until a person hands it back."""
         return _ACTION_SECONDS if self.action and self.duration is None else self.duration
 
     def is_overdue(self, now: float) -> bool:
-        return self.deadline is not None and now >= self.deadline and not self.is_held
+        return self.deadline is not None and now >= self.deadline and not self.is_paused
 
 
 @dataclass(slots=True)
@@ -170,7 +170,7 @@ class MaintenanceState:
 def transition(
     change: Callable[Concatenate[MaintenanceState, Arguments], None],
 ) -> Callable[Concatenate[MaintenanceState, Arguments], MaintenanceState]:
-    """The function changes a draft, which is returned with its drain requests updated."""
+    """Gives the function a copy to change, and returns that with its drain requests updated."""
 
     @wraps(change)
     def run(
@@ -206,7 +206,7 @@ def _update_requests(state: MaintenanceState) -> None:
             ends_at = host.since + work.duration
         elif host.state == "waiting":
             ends_at = work.starts_at + work.duration * waves
-        deadline = None if work.is_held else work.deadline
+        deadline = None if work.is_paused else work.deadline
         state.requests[name] = replace(
             request, phase=phase, starts_at=work.starts_at, ends_at=ends_at, deadline=deadline
         )
@@ -226,7 +226,7 @@ def _request_phase(
         case "away" | "returning" | "failed":
             return "handed_over"
         case "missing":
-            # It is now judged like any silent host, so its tasks fail over.
+            # The host is now treated like any silent host, so its tasks fail over.
             return "closed"
     return None
 

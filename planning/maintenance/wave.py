@@ -21,8 +21,8 @@ from .model import (
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """What is known of a host's drain before it begins."""
+class Precheck:
+    """What can be found out about a host's drain before it begins."""
 
     # Why the rule for drains does not let it begin.
     refusal: str = ""
@@ -34,12 +34,12 @@ class Outlook:
     keeps_down: bool = False
 
 
-def outlook_of(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -> Outlook:
+def precheck_of(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -> Precheck:
     request, progress = state.request_for(host.name), state.hosts[host.name]
     immovable = drains.immovable_volumes(host.name, jobs) if request.destroys_state else []
     staying = ((job, len(drains.staying(job, host.name, request))) for job in jobs)
     by_name = {job.job.name: job for job in jobs}
-    return Outlook(
+    return Precheck(
         refusal=drains.why_not_begin(host.name, request, jobs, state.now),
         blocker=why_unreachable(state.maintenance, host) or next(iter(immovable), ""),
         stays={job.job.name: (count, job.max_unavailable) for job, count in staying if count},
@@ -48,30 +48,30 @@ def outlook_of(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) ->
 
 
 @transition
-def enlist(state: MaintenanceState, domains: Mapping[str, str]) -> None:
-    """Adds those of these hosts that it does not have."""
+def add_hosts(state: MaintenanceState, domains: Mapping[str, str]) -> None:
+    """Adds the hosts that the maintenance does not have yet."""
     for name, domain in domains.items():
         state.hosts.setdefault(name, HostProgress(name, domain, since=state.now))
 
 
 @transition
 def give_notice(state: MaintenanceState) -> None:
-    """Each host gets a drain request, which its jobs' controllers are told of."""
+    """Once `progress_at` is set, `transition` gives each host a request in the phase `notice`."""
     state.maintenance.progress_at = state.maintenance.progress_at or state.now
 
 
 @transition
-def note_outlooks(state: MaintenanceState, outlooks: Mapping[str, Outlook]) -> None:
+def note_prechecks(state: MaintenanceState, prechecks: Mapping[str, Precheck]) -> None:
     for host in state.in_phase("waiting"):
-        outlook = outlooks[host.host]
-        host.reason = outlook.refusal or outlook.blocker
+        precheck = prechecks[host.host]
+        host.reason = precheck.refusal or precheck.blocker
         is_resting = state.now < state.request_for(host.host).retry_at
-        host.blocked = bool(outlook.refusal) and not is_resting
+        host.blocked = bool(precheck.refusal) and not is_resting
 
 
 @transition
 def begin(state: MaintenanceState, overlapping: Sequence[Maintenance]) -> None:
-    """Begins it once its time has come and no other that shares a host is ahead of it."""
+    """Begins the maintenance once it is due, unless one that shares a host is ahead of it."""
     work = state.maintenance
     if work.state not in ("scheduled", "queued"):
         return
@@ -104,41 +104,43 @@ def has_room(state: MaintenanceState) -> bool:
     return work.state == "running" and len(_occupying(state)) < work.spec["max_parallel"]
 
 
-def pinned_domain(state: MaintenanceState, outlooks: Mapping[str, Outlook]) -> str | None:
+def pinned_domain(state: MaintenanceState, prechecks: Mapping[str, Precheck]) -> str | None:
     """The domain that must be finished before another begins."""
     for host in _occupying(state):
-        if host.state != "failed" or outlooks[host.host].keeps_down:
+        if host.state != "failed" or prechecks[host.host].keeps_down:
             return host.domain
     return None
 
 
-def next_hosts(state: MaintenanceState, outlooks: Mapping[str, Outlook]) -> list[HostProgress]:
+def next_hosts(state: MaintenanceState, prechecks: Mapping[str, Precheck]) -> list[HostProgress]:
     """The hosts to drain now, all of one domain. Those that are known to get stuck go last."""
     work, busy = state.maintenance, _occupying(state)
-    waiting = [host for host in state.in_phase("waiting") if not outlooks[host.host].refusal]
+    waiting = [host for host in state.in_phase("waiting") if not prechecks[host.host].refusal]
     if not has_room(state):
         return []
     if work.drain:
         return waiting
     overdue = work.is_overdue(state.now)
-    free = [host for host in waiting if not outlooks[host.host].blocker]
+    free = [host for host in waiting if not prechecks[host.host].blocker]
     queue = sorted(
         # Past the deadline a blocked host need not wait for the other domains.
         waiting if overdue or not free else free,
-        key=lambda h: (bool(outlooks[h.host].blocker), h.domain != work.domain, h.domain, h.host),
+        key=lambda h: (bool(prechecks[h.host].blocker), h.domain != work.domain, h.domain, h.host),
     )
-    domain = pinned_domain(state, outlooks)
+    domain = pinned_domain(state, prechecks)
     down: Counter[str] = Counter()
     for host in busy:
-        down.update({job: count for job, (count, _) in outlooks[host.host].stays.items()})
+        down.update({job: count for job, (count, _) in prechecks[host.host].stays.items()})
     chosen: list[HostProgress] = []
     for host in queue:
         if len(busy) + len(chosen) >= work.spec["max_parallel"]:
             break
-        stays = outlooks[host.host].stays
-        # It would take a place only to wait for a budget that the others have used.
-        clashes = any(down[job] and down[job] + n > budget for job, (n, budget) in stays.items())
-        if domain in (None, host.domain) and (overdue or not clashes):
+        stays = prechecks[host.host].stays
+        # Skip a host that would only wait for a budget which the other hosts have used up.
+        over_budget = any(
+            down[job] and down[job] + n > budget for job, (n, budget) in stays.items()
+        )
+        if domain in (None, host.domain) and (overdue or not over_budget):
             domain = host.domain
             down.update({job: count for job, (count, _) in stays.items()})
             chosen.append(host)
@@ -196,10 +198,10 @@ def summarize(state: MaintenanceState, *, may_admit: bool) -> None:
     if work.drain:
         # A drain has done its work only when all its hosts are empty.
         busy = working or [host for host in busy if host.blocked] or stuck or ready
-        work.needs_person = work.is_held or not goes_on
+        work.needs_person = work.is_paused or not goes_on
     else:
         busy = ready or working or busy or (stuck if not state.in_phase("failed") else [])
-        work.needs_person = work.is_held or bool(ready) or not (goes_on or is_complete(state))
+        work.needs_person = work.is_paused or bool(ready) or not (goes_on or is_complete(state))
     work.reason = _reason(state, busy)
 
 

@@ -31,7 +31,7 @@ AttemptState = Literal["preparing", "running", "backoff", "stopping", "exited"]
 
 class Join(Message):
     host: Name
-    # Made by the agent, which has saved it already: a lost answer then costs nothing.
+    # The agent generates and saves it first, so it can safely retry if the reply is lost.
     token: str = Field(repr=False)
 
 
@@ -78,7 +78,7 @@ class AttemptName(Message):
 
 
 class Description(AttemptName):
-    """As much of a `Launch` as a database that has lost the attempt needs to take it back."""
+    """The part of a `Launch` that is needed to adopt an attempt which the database has lost."""
 
     spec: TaskSpec
     job_fields: dict[str, Any] = Field(default_factory=dict)
@@ -136,14 +136,14 @@ class Heartbeat(_Versioned):
     # With `full`, every attempt that is not torn down; otherwise those that changed since the
     # last heartbeat that was answered. Full after a start, a failed heartbeat, or when asked.
     full: bool = False
-    # On the reports' scale. A heartbeat that was delayed says nothing about later attempts.
+    # Comparable with `AttemptReport.serial`, so that a delayed heartbeat cannot end later attempts.
     serial: Int64 = 2**63 - 1
     attempts: list[AttemptReport] = Field(default_factory=list)
     # At most once per interval.
     usage: Usage | None = None
     # Set while the applied profile has drifted and cannot be put back.
     profile_fault: Text | None = Field(default=None, max_length=2000)
-    # With `full`: the latest generation that any order has named. It shows up a restored database.
+    # With `full`: the newest generation in any command. The server detects a restore from it.
     newest_order: AttemptName | None = None
     # Those that the last reply asked for.
     descriptions: list[Description] = Field(default_factory=list, max_length=MOST_DESCRIPTIONS)

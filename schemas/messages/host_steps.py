@@ -20,7 +20,7 @@ TEAR_DOWN_TASKS = "TearDownTasks"  # TearDown -> TornDown
 APPLY_PROFILE = "ApplyProfile"  # ApplyProfile -> ProfileOutcome
 RUN_ACTION = "RunAction"  # RunAction -> ActionOutcome
 
-# A host's own words. PostgreSQL cannot store a NUL.
+# Text from a host. PostgreSQL cannot store a NUL.
 Remark = Annotated[str, Field(max_length=2000), AfterValidator(lambda text: text.replace("\0", ""))]
 
 
@@ -59,7 +59,7 @@ class StopAttempts(Attempts):
 
 
 class StepDone(Message):
-    """The intent is on the agent's disk. What comes of it is told in heartbeats."""
+    """The agent has saved the command to its disk. Heartbeats report the outcome."""
 
     error: Remark | None = None
 
@@ -85,7 +85,7 @@ class ApplyProfile(Message):
     generation: int
     # None restores the values from before any profile.
     profile: ProfileSpec | None = None
-    # The host changes hands: remove its earlier users' logs, images and scratch files.
+    # The host has a new pool, so remove earlier pools' logs, images and scratch files.
     clear: bool = False
 
 
@@ -93,7 +93,7 @@ class ProfileOutcome(Message):
     """`working` means "ask again": a reboot or a format is under way."""
 
     state: Literal["verified", "working", "failed"]
-    # For `failed`: what did not hold. The host has gone back to its earlier values.
+    # For `failed`: which setting failed. The host has gone back to its earlier values.
     detail: Remark = ""
     # Applied to a private copy of /proc/sys and /sys, as dev hosts do.
     private: bool = False

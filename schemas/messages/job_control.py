@@ -1,4 +1,4 @@
-"""What `JobControl` and its activities say to each other."""
+"""The messages between `JobControl` and its activities."""
 
 from pydantic import AliasChoices, Field
 
@@ -105,5 +105,5 @@ class RoundResult(Message):
     # Seconds until the next round, if nothing happens sooner. None: the job is idle.
     again: float | None = None
     history_limit: int | None = None
-    # How the job stands, for Temporal's UI.
+    # The job's status in a sentence, for Temporal's UI.
     details: str = ""

@@ -1,4 +1,4 @@
-"""Regions: peers, a rollout's way through them, and what one region asks of another."""
+"""Other regions, the progress of a global rollout, and the requests between regions."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -77,7 +77,7 @@ class RollGlobally(Spec):
 
 
 class RegionRequest(Spec):
-    """What a global rollout asks of one region. Without `spec` and `revert_to` it only looks."""
+    """A global rollout's request to a region. Without `spec` or `revert_to`, it asks for status."""
 
     job: Name
     entitlement: Name
@@ -99,7 +99,7 @@ class RegionStatus(Message):
     revision: int
     rollout: int | None = None
     changed: bool = False
-    # The revision that this order's rollout replaces, if it replaces one.
+    # The revision that this request's rollout replaces, if it replaces one.
     previous: int | None = None
     # `displaced`: somebody else has changed, stopped or deleted the job.
     state: Literal["rolling", "rolled_out", "failed", "reverted", "displaced"]

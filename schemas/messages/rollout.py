@@ -1,4 +1,4 @@
-"""What `JobRollout` takes, tells and returns."""
+"""The input, progress and result of `JobRollout`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Shards, and what `ShardMigration` takes and tells."""
+"""The API's models for shards, and for moves between them."""
 
 from datetime import datetime
 

@@ -1,4 +1,4 @@
-"""What a workflow tells each of its steps, and what it gets back."""
+"""The input and the result of every step of a procedure."""
 
 from typing import Any
 

@@ -53,7 +53,7 @@ class Shard(SQLModel, table=True):
 
 
 class OutboxEntry(SQLModel, table=True):
-    """A workflow that has work to do. `store/db/outbox.py` tells how it is signalled."""
+    """A workflow that has work to do. `store/db/outbox.py` explains how it is signalled."""
 
     __tablename__ = "outbox"
     __table_args__ = (Index("outbox_by_due", "due"),)

@@ -45,9 +45,9 @@ class Host(SQLModel, table=True):
     # expected (imported; its agent has not checked in), healthy, suspect, lost or retired.
     state: str = c.words("expected")
     state_since: float = c.time_of_insert()
-    # An operator has vouched that nothing runs there. Ends when the agent checks in.
+    # An operator has confirmed that nothing runs there. Ends when the agent checks in.
     fenced: bool = c.flag()
-    # Why nothing new may land here; empty when open. See `planning.hosts.why_closed`.
+    # Why the host is cordoned, or empty if it is not. See `planning.hosts.why_closed`.
     closed: str = c.words()
 
     # An entitlement that does not `share`. None: the free pool.
@@ -58,7 +58,7 @@ class Host(SQLModel, table=True):
     # The profile that was last verified here.
     profile: str | None = c.optional()
     profile_version: int = c.number()
-    # False from a change of hands until the host is set up for its new user.
+    # False from when it joins a pool until it is set up for that pool.
     ready: bool = c.flag(True)
     # The pool whose logs and images may be there.
     last_user: str | None = c.optional()
@@ -81,10 +81,10 @@ class Host(SQLModel, table=True):
 
 
 class Beat(SQLModel, table=True):
-    """A host's last heartbeat: apart from `hosts`, so that it does not stir the caches."""
+    """A host's last heartbeat. It is not in `hosts`, so that it does not invalidate the caches."""
 
     __tablename__ = "beats"
-    # None on `seen_at`: without one, PostgreSQL updates these rows in place.
+    # There is no index on `seen_at`, so that PostgreSQL can update these rows in place.
     __table_args__ = (Index("beats_by_datacenter", "datacenter"),)
 
     host: str = c.key()
@@ -96,7 +96,7 @@ class Beat(SQLModel, table=True):
 
 
 class HealthCheck(SQLModel, table=True):
-    """When a data center's hosts were last judged. Any server may take the next turn."""
+    """When a data center's hosts were last checked. Any server may run the next check."""
 
     __tablename__ = "health_checks"
 
@@ -113,7 +113,7 @@ class Listening(SQLModel, table=True):
     since: float = c.real()
     until: float = c.real()
     brake: str = c.words()
-    # Hosts that fell silent before this are let through the brake.
+    # The brake does not apply to hosts that fell silent before this.
     released_at: float = c.real()
 
 

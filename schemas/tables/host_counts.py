@@ -7,7 +7,7 @@ from . import columns as c
 
 
 class HostCount(SQLModel, table=True):
-    """What the last change of a minute left. A minute without a change has no row."""
+    """The count at the end of a minute. A minute without a change has no row."""
 
     __tablename__ = "host_counts"
 

@@ -87,7 +87,7 @@ class Rollout(SQLModel, table=True):
 
 
 class Receipt(SQLModel, table=True):
-    """What a run of `JobRollout` was told when it submitted its input."""
+    """The result of submitting a `JobRollout`'s input, kept so that a retry gets the same one."""
 
     __tablename__ = "submissions"
     __table_args__ = (Index("submissions_by_workflow", "workflow_id"),)

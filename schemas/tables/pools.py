@@ -26,7 +26,7 @@ class HostSetup(SQLModel, table=True):
     silences: int = c.number()
     # The host may have a profile's kernel arguments, so its next switch may reboot it.
     has_kernel_args: bool = c.flag()
-    # Until then its silence is taken for that reboot.
+    # Until then, missing heartbeats are put down to that reboot.
     quiet_until: float = c.real()
     private: bool = c.flag()
 
@@ -43,7 +43,7 @@ class ProfileSwitch(SQLModel, table=True):
 
 
 class ProfileFailure(SQLModel, table=True):
-    """A profile, as it is now, did not hold on a host. It is not tried there again."""
+    """This version of a profile failed on a host. It is not tried there again."""
 
     __tablename__ = "profile_failures"
 
@@ -54,7 +54,7 @@ class ProfileFailure(SQLModel, table=True):
     detail: str = c.words()
     # The drain request that quarantines the host, if one does. Ending it resets the failure.
     quarantine: int | None = c.optional(BigInteger)
-    # This failure was one too many.
+    # This failure halted the profile.
     halts: bool = c.flag()
     at: float = c.time_of_insert()
 

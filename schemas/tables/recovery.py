@@ -24,7 +24,7 @@ class Recovery(SQLModel, table=True):
     id: int = c.serial_key()
     open: bool = c.flag(True)
     reason: str = c.words()
-    # False if the only evidence is a host's word.
+    # False if the only evidence is an agent's report.
     certain: bool = c.flag()
     # Up to when the database knows what its hosts did. None: it knows no host.
     known_until: float | None = c.optional(Double)
@@ -52,6 +52,6 @@ class Stray(SQLModel, table=True):
     ports: dict[str, int] = c.mapping()
     # Found after a certain restore: discovery lists it.
     trusted: bool = c.flag()
-    # An operator has had it stopped.
+    # An operator has asked to stop it.
     doomed: bool = c.flag()
     found_at: float = c.time_of_insert()

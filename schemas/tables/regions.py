@@ -35,9 +35,9 @@ class GlobalRollout(SQLModel, table=True):
     spec: dict[str, Any] = c.mapping()
     author: str = c.words()
     by_admin: bool = c.flag()
-    # Lets a region tell a repeated order from a new one.
+    # Lets a region tell a repeated request from a new one.
     nonce: str = c.words()
-    # A `schemas.regions.Journey`.
+    # A `schemas.messages.regions.GlobalProgress`.
     journey: dict[str, Any] = c.mapping()
     started_at: float = c.time_of_insert()
     ended_at: float | None = c.optional(Double)

@@ -11,7 +11,7 @@ from . import host_state
 
 
 def lock(tx: Transaction) -> None:
-    """Take it before any row lock. Drains share budgets, so they are judged one at a time."""
+    """Take it before any row lock. Drains share budgets, so they are checked one at a time."""
     tx.lock("drains")
 
 
@@ -21,7 +21,7 @@ def of_owner(tx: Transaction, owner: str, hosts: Collection[str]) -> dict[str, D
 
 
 def put(tx: Transaction, owner: str, wanted: Mapping[str, DrainRequest | None]) -> dict[str, int]:
-    """Gives each host this request of the owner's, or none. Returns the requests' ids."""
+    """Sets the owner's request for each host, or ends it for None. Returns the requests' ids."""
     if not wanted:
         return {}
     host_state.lock(tx, wanted)
@@ -31,8 +31,11 @@ def put(tx: Transaction, owner: str, wanted: Mapping[str, DrainRequest | None]) 
         before = present.get(host)
         if before and request and not drains.needs_new_id(before, request):
             request = replace(request, id=before.id)
-            changed += [(before, request)] if request != before else []
-            touched += [host] if replace(request, note=before.note) != before else []
+            if request != before:
+                changed.append((before, request))
+            # A new note alone does not concern the jobs.
+            if replace(request, note=before.note) != before:
+                touched.append(host)
             continue
         if before:
             ended.append({"id": before.id, "phase": "ended", "ends_at": tx.now})

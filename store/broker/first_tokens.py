@@ -1,4 +1,4 @@
-"""Tokens for those who have none yet: the first admin, and a joining host."""
+"""Issues the tokens that no admin creates: the first admin's, and a joining host's."""
 
 import hmac
 
@@ -24,24 +24,32 @@ def bootstrap(tx: Transaction, name: str, author: str, *, again: bool) -> str:
     return tokens.create_token(tx, role="admin", name=name, author=author)
 
 
-def join(tx: Transaction, bearer: str, wish: Join) -> None:
-    """Makes the token that the agent brings that of its host. Safe to repeat."""
+def join(tx: Transaction, bearer: str, request: Join) -> None:
+    """Registers the token that the agent has generated as its host's token. Safe to repeat."""
     inviter = tokens.authenticate(tx, bearer, joining=True)
-    parts = tokens.FORM.fullmatch(wish.token)
+    parts = tokens.FORM.fullmatch(request.token)
     if parts is None:
-        raise BadInput("the host's new token is not in the form of one")
+        raise BadInput("the host's new token is malformed")
     token_id, secret_hash = parts[1], tokens.hash_secret(parts[2])
-    tx.lock(f"name of host {wish.host}")
+    tx.lock(f"name of host {request.host}")
     if known := tx.get(Token, token_id):
-        if known.host == wish.host and hmac.compare_digest(known.secret_hash, secret_hash):
+        if known.host == request.host and hmac.compare_digest(known.secret_hash, secret_hash):
             return
         raise Conflict("its new token is in use: delete token.pending in the agent's folder")
-    _require_free(tx, wish.host)
+    _require_free(tx, request.host)
     tx.insert(
         Token,
-        [Token(id=token_id, secret_hash=secret_hash, name=wish.host, role="host", host=wish.host)],
+        [
+            Token(
+                id=token_id,
+                secret_hash=secret_hash,
+                name=request.host,
+                role="host",
+                host=request.host,
+            )
+        ],
     )
-    tx.record("host.joined", f"{wish.host} joined", author=inviter.name, host=wish.host)
+    tx.record("host.joined", f"{request.host} joined", author=inviter.name, host=request.host)
 
 
 def _require_free(tx: Transaction, name: str) -> None:

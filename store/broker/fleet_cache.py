@@ -24,28 +24,29 @@ class FleetCache:
         self._lock = threading.Lock()
         self._fleet: Fleet | None = None
         self._snapshot = ""
-        self._server = 0.0
-        self._doubtful: set[str] = set()
+        self._server_started = 0.0
+        self._read_again: set[str] = set()
 
     @contextmanager
     def current(self, tx: Transaction, uncommitted: Collection[str] = ()) -> Iterator[Fleet]:
-        """The fleet as `tx` sees it, for this thread alone. Take no row lock while holding it.
+        """Lends the fleet, as `tx` sees it, to one thread at a time. Take no row lock inside.
 
-        `uncommitted` names the hosts that `tx` has written. The next user reads them again.
+        `uncommitted` names the hosts that `tx` has written. The next caller reads them again, in
+        case `tx` is rolled back.
         """
         with self._lock:
-            self._doubtful.update(uncommitted)
-            # A snapshot leaves its own transaction out of those that are running.
-            snapshot, server = tx.tuples(
+            self._read_again.update(uncommitted)
+            # A snapshot does not list its own transaction as running, so its id is added.
+            snapshot, started = tx.tuples(
                 "SELECT concat(pg_current_snapshot(), ',', pg_current_xact_id_if_assigned()), "
                 "extract(epoch FROM pg_postmaster_start_time())"
             )[0]
-            # After a failover or a restore, transaction ids say nothing about what was seen.
-            if self._fleet is None or server != self._server:
-                self._fleet, self._server = self._load(tx), server
+            # Reload after PostgreSQL restarts: a failover or a restore may reuse transaction ids.
+            if self._fleet is None or started != self._server_started:
+                self._fleet, self._server_started = self._load(tx), started
             else:
                 self._catch_up(tx, self._fleet)
-            self._snapshot, self._doubtful = snapshot, set(uncommitted)
+            self._snapshot, self._read_again = snapshot, set(uncommitted)
             yield self._fleet
 
     def _load(self, tx: Transaction) -> Fleet:
@@ -58,22 +59,22 @@ class FleetCache:
         return fleet
 
     def _catch_up(self, tx: Transaction, fleet: Fleet) -> None:
-        # Whatever the last snapshot could not see was written by a transaction that was either
-        # running then, or not yet begun.
-        _, first_unborn, running = self._snapshot.split(":")
+        # Read the rows written by transactions that were running at the last snapshot, or have
+        # begun since.
+        _, next_id, running = self._snapshot.split(":")
         rows = tx.tuples(
             f"{_SELECT} WHERE changed >= %(first)s OR changed = ANY(%(running)s::bigint[]) "
-            "OR name = ANY(%(doubtful)s::text[])",
-            first=int(first_unborn),
+            "OR name = ANY(%(again)s::text[])",
+            first=int(next_id),
             running=[int(each) for each in running.split(",") if each],
-            doubtful=list(self._doubtful),
+            again=list(self._read_again),
         )
         fleet.update(_host(row) for row in rows if row[-2] != "retired")
         fleet.remove([row[0] for row in rows if row[-2] == "retired" and row[0] in fleet])
 
 
 def read_hosts(tx: Transaction, condition: str, **parameters: Any) -> list[Host]:
-    """The hosts `h` that meet an SQL condition, past the cache."""
+    """Reads the hosts `h` that meet an SQL condition, without using the cache."""
     rows = tx.tuples(f"{_SELECT} WHERE {condition} ORDER BY name", **parameters)
     return [_host(row) for row in rows]
 
@@ -84,7 +85,7 @@ def _host(row: tuple[Any, ...]) -> Host:
 
 
 def _observe_workload(tx: Transaction, fleet: Fleet) -> None:
-    """The packing policy keeps GPUs usable for the kinds of task that the region runs."""
+    """Tells the allocator which GPU tasks the region runs, so that it leaves room for them."""
     for count, spec in tx.tuples(
         "SELECT j.count, r.spec FROM jobs j JOIN revisions r ON (r.job, r.number) = "
         "(j.name, j.revision) WHERE j.goal = 'run' AND (r.spec -> 'resources' ->> 'gpu')::float > 0"

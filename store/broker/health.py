@@ -1,4 +1,4 @@
-"""Judges hosts by their heartbeats: healthy, then suspect, then lost."""
+"""Tracks each host's state from its heartbeats: healthy, then suspect, then lost."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -15,18 +15,18 @@ from ..db import Transaction
 from ..directory import recovery
 from . import host_state, hosts, profiles
 
-# A host that has been handed over is expected to go quiet.
+# A host that is handed over for maintenance is expected to stop sending heartbeats.
 _NOT_HANDED_OVER = (
     "NOT EXISTS (SELECT FROM drain_requests WHERE host = h.name AND phase = 'handed_over')"
 )
 _EVENTS_PER_CHANGE = 100
-_QUIET_FIELDS = {"host", "agent_id", "boot_id", "profile_fault", "usage"}
+_BEAT_FIELDS = {"host", "agent_id", "boot_id", "profile_fault", "usage"}
 
 
 def record_beats(tx: Transaction, beats: Sequence[Heartbeat]) -> set[str]:
     """Returns the hosts whose state or boot id has changed. They must send a full report."""
     tx.skip_flush_to_disk()
-    believed = tx.values(
+    unchanged = tx.values(
         """UPDATE beats b SET seen_at = %(now)s, usage = coalesce(r.usage, b.usage)
         FROM json_to_recordset(%(beats)s::json)
             r(host text, agent_id text, boot_id text, profile_fault text, usage jsonb), hosts h
@@ -36,9 +36,9 @@ def record_beats(tx: Transaction, beats: Sequence[Heartbeat]) -> set[str]:
         RETURNING b.host""",
         now=tx.now,
         names=[beat.host for beat in beats],
-        beats=json.dumps([beat.model_dump(include=_QUIET_FIELDS) for beat in beats]),
+        beats=json.dumps([beat.model_dump(include=_BEAT_FIELDS) for beat in beats]),
     )
-    return {beat.host for beat in beats}.difference(believed)
+    return {beat.host for beat in beats}.difference(unchanged)
 
 
 def enrolled(tx: Transaction, names: Collection[str]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def enrolled(tx: Transaction, names: Collection[str]) -> dict[str, Any]:
 
 
 def check_in(tx: Transaction, beats: Sequence[Heartbeat], known: Mapping[str, Any]) -> None:
-    """For full heartbeats, of the hosts that `enrolled` has returned."""
+    """Records full heartbeats. `known` is what `enrolled` returned for their hosts."""
     profiles.note_faults(
         tx, {beat.host: beat.profile_fault for beat in beats if beat.profile_fault}
     )
@@ -95,8 +95,8 @@ def set_state(
         tx.record(f"host.{state}", f"{rest} more hosts are {state}: {why}", author=author)
 
 
-def keep_listening(tx: Transaction, settings: Settings) -> None:
-    """Each server calls this while it writes its heartbeats. A gap restarts every clock."""
+def note_listening(tx: Transaction, settings: Settings) -> None:
+    """Records that a server is receiving heartbeats. After a gap, every host's timeout restarts."""
     tx.skip_flush_to_disk()
     tx.execute(
         "UPDATE listening SET until = greatest(until, %(now)s), "
@@ -107,7 +107,7 @@ def keep_listening(tx: Transaction, settings: Settings) -> None:
 
 
 def find_suspects(tx: Transaction, settings: Settings) -> bool:
-    """Checks one data center whose turn it is. False if it was nobody's."""
+    """Checks the data center that is most overdue. Returns False if none is due."""
     datacenter = tx.value(
         """UPDATE health_checks SET checked_at = %(now)s WHERE datacenter = (
             SELECT datacenter FROM health_checks WHERE checked_at < %(now)s - %(period)s
@@ -139,7 +139,7 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
     if recovery.is_paused(tx):
         return
     listening = tx.row("SELECT * FROM listening FOR UPDATE")
-    # Locked before they are read, so that one which is checking in right now is not missed.
+    # Lock them first, so that a host which is checking in right now is not declared lost.
     host_state.lock(tx, suspects)
     silent = [
         failover.Silent(
@@ -160,7 +160,7 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
     verdict = failover.judge(
         silent,
         lately_lost=lately_lost,
-        fleet=_fleet_size(tx, settings, vanished=lately_lost + len(silent)),
+        fleet=_fleet_size(tx, settings, silent_hosts=lately_lost + len(silent)),
         allowance=settings.hosts_lost_per_minute - this_minute,
         lost_after=settings.lost_after,
         brake_share=settings.brake_share,
@@ -176,20 +176,20 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
             tx.record(kind, verdict.brake or "the failover brake is off")
 
 
-def _fleet_size(tx: Transaction, settings: Settings, vanished: int) -> int:
-    """Counts no further than the size at which that many hosts cannot set off the brake."""
+def _fleet_size(tx: Transaction, settings: Settings, silent_hosts: int) -> int:
+    """Stops counting once the fleet is too large for the silent hosts to trigger the brake."""
     return int(
         tx.value(
             "SELECT count(*) FROM (SELECT FROM beats b WHERE NOT (SELECT state_since < %(lately)s "
             "AND state IN ('lost', 'retired') FROM hosts WHERE name = b.host) LIMIT %(enough)s) f",
             lately=tx.now - settings.lost_after,
-            enough=int(vanished / settings.brake_share) + 1,
+            enough=int(silent_hosts / settings.brake_share) + 1,
         )
     )
 
 
 def release_brake(tx: Transaction, caller: Caller) -> None:
-    """The hosts that are silent now really are down: fail them over, within the rate limit."""
+    """An operator confirms that the silent hosts are down. They fail over, at the limited rate."""
     caller.require_fleet_operator("release the failover brake")
     if not tx.execute("UPDATE listening SET released_at = %(now)s WHERE brake != ''", now=tx.now):
         raise Conflict("the failover brake is not on")
@@ -197,7 +197,7 @@ def release_brake(tx: Transaction, caller: Caller) -> None:
 
 
 def fence(tx: Transaction, caller: Caller, name: str) -> None:
-    """An operator vouches that nothing runs on the host, so its tasks may start elsewhere."""
+    """An operator confirms that nothing runs on the host, so its tasks may start elsewhere."""
     caller.require_fleet_operator("fence a host")
     host = hosts.require_host(tx, name, lock=True)
     seen_at = tx.value("SELECT seen_at FROM beats WHERE host = %(name)s", name=name) or 0

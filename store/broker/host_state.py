@@ -1,4 +1,4 @@
-"""Reads hosts as the planners see them, and tells those who depend on a host of its changes."""
+"""Loads hosts for the planners, and signals the workflows that a host's change concerns."""
 
 from collections.abc import Collection
 
@@ -17,7 +17,7 @@ def matchable_labels(labels: dict[str, str], hardware_type: str) -> dict[str, st
 
 
 def lock(tx: Transaction, names: Collection[str]) -> list[str]:
-    """Returns those that exist."""
+    """Returns the names of the hosts that exist."""
     return tx.values(
         "SELECT name FROM hosts WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE",
         names=list(names),
@@ -112,7 +112,7 @@ def signal_jobs(tx: Transaction, names: Collection[str]) -> None:
 
 
 def signal_system_jobs(tx: Transaction) -> None:
-    """Their slots follow the hosts, so they must know when one comes, goes or changes hands."""
+    """System jobs have a task on each host, so any change to the set of hosts concerns them."""
     tx.signal(kinds.JOB, tx.values("SELECT name FROM jobs WHERE type = 'system' AND NOT gone"))
 
 

@@ -44,7 +44,7 @@ def require_host(tx: Transaction, name: str, *, lock: bool = False) -> Host:
 
 
 def import_hosts(tx: Transaction, hosts: Sequence[HostFacts], author: str) -> int:
-    """Adds hosts and updates known ones with what is said of them. Returns how many were new."""
+    """Adds new hosts and updates known ones. Returns how many were new."""
     ordered = sorted(hosts, key=lambda facts: facts.name)
     added = 0
     for start in range(0, len(ordered), _IMPORT_BATCH):
@@ -62,28 +62,28 @@ def _import_batch(tx: Transaction, hosts: Sequence[HostFacts]) -> int:
     for facts in hosts:
         if facts.name in known:
             host = require_host(tx, facts.name)
-            said = _said(facts)
+            given = _given_columns(facts)
             if host.agent_id:
-                # The agent knows better what the machine has.
+                # What the agent has measured overrides the inventory.
                 for measured in ("address", "cpu", "memory", "disk", "gpus_used", "gpu_model"):
-                    said.pop(measured, None)
-            _revise(tx, host, said)
+                    given.pop(measured, None)
+            _update_host(tx, host, given)
     return len(new)
 
 
-def _said(facts: HostFacts) -> dict[str, Any]:
-    said = {name: getattr(facts, name) for name in _PLAIN_FACTS}
-    said["cpu"] = facts.cpu_milli
-    said["gpus_used"] = None if facts.gpus is None else [0] * facts.gpus
-    said["labels"] = facts.labels
-    return {name: value for name, value in said.items() if value is not None}
+def _given_columns(facts: HostFacts) -> dict[str, Any]:
+    given = {name: getattr(facts, name) for name in _PLAIN_FACTS}
+    given["cpu"] = facts.cpu_milli
+    given["gpus_used"] = None if facts.gpus is None else [0] * facts.gpus
+    given["labels"] = facts.labels
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _new_row(facts: HostFacts) -> dict[str, Any]:
     agentless = facts.kind == "inventory"
     return {
         **_BLANK,
-        **_said(facts),
+        **_given_columns(facts),
         "name": facts.name,
         "kind": facts.kind,
         "state": "healthy" if agentless else "expected",
@@ -92,25 +92,25 @@ def _new_row(facts: HostFacts) -> dict[str, Any]:
     }
 
 
-def _revise(tx: Transaction, host: Host, said: dict[str, Any]) -> None:
-    """A host may shrink, but not below what its tasks have been promised."""
+def _update_host(tx: Transaction, host: Host, given: dict[str, Any]) -> None:
+    """A host's capacity may shrink, but not below what its tasks have reserved."""
     for field, used in (("cpu", host.cpu_used), ("memory", host.memory_used)):
-        if said.get(field, used) < used:
+        if given.get(field, used) < used:
             amount = f"{used / 1000:g} cores" if field == "cpu" else format_bytes(used)
             tx.record(
                 "host.short",
                 f"{host.name} now has less {field} than the {amount} that its tasks reserve",
                 host=host.name,
             )
-            said[field] = used
-    if "disk" in said:
-        said["disk"] = max(said["disk"], host.disk_used)
-    if "gpus_used" in said:
+            given[field] = used
+    if "disk" in given:
+        given["disk"] = max(given["disk"], host.disk_used)
+    if "gpus_used" in given:
         busy = max((at + 1 for at, share in enumerate(host.gpus_used) if share), default=0)
-        size = max(len(said["gpus_used"]), busy)
-        said["gpus_used"] = (host.gpus_used + [0] * size)[:size]
-    said["labels"] = host.labels | said["labels"]
-    for field, value in said.items():
+        size = max(len(given["gpus_used"]), busy)
+        given["gpus_used"] = (host.gpus_used + [0] * size)[:size]
+    given["labels"] = host.labels | given["labels"]
+    for field, value in given.items():
         setattr(host, field, value)
     tx.update(Host, [host])
 
@@ -129,23 +129,23 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
         host = require_host(tx, facts.name)
     if host.agent_id != enrolment.agent_id:
         tx.record("host.enrolled", f"{host.name} enrolled", author=host.name, host=host.name)
-        # Whatever an earlier agent had set up is not there any more.
+        # The new agent has not applied any profile.
         host.profile, host.profile_version = None, 0
         if host.state == "retired":
             host.state = "expected"
-    said = _said(facts) | {
+    given = _given_columns(facts) | {
         "kind": facts.kind,
         "agent_id": enrolment.agent_id,
         "agent_version": enrolment.version,
         "drivers": list(enrolment.drivers),
         "actions": list(enrolment.actions),
     }
-    said["region"] = said.get("region") or host.region or region
-    _revise(tx, host, said)
+    given["region"] = given.get("region") or host.region or region
+    _update_host(tx, host, given)
 
 
 def may_change_agent(tx: Transaction, host: Host) -> bool:
-    """Only where the earlier agent's tasks are known not to run."""
+    """A new agent may take the host's name only if the old agent's tasks cannot be running."""
     if host.fenced or host.state == "retired":
         return True
     reinstalled = tx.value(
@@ -157,7 +157,7 @@ def may_change_agent(tx: Transaction, host: Host) -> bool:
 
 
 def reserved_shares(tx: Transaction, names: Collection[str]) -> dict[str, float]:
-    """For each of these hosts that has tasks, the reserved shares of its CPU and memory, added."""
+    """For each of these hosts that has tasks: the reserved share of CPU plus that of memory."""
     rows = tx.tuples(
         "SELECT name, cpu_used::float / greatest(cpu, 1) + memory_used::float / greatest(memory, 1)"
         " FROM hosts WHERE name = ANY(%(names)s) AND tenants > 0",

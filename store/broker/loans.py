@@ -16,8 +16,8 @@ from .reservations import StoredReservations, batch_key
 
 # A loan is over once its borrower has gone and its recall, if it had one, is complete.
 _OPEN = "(l.ended_at IS NULL OR l.drain IS NOT NULL)"
-# How many lent hosts are weighed for one recall, beyond one for each task.
-_MOST_WEIGHED = 2000
+# How many lent hosts one recall considers, besides one for each task.
+_MOST_CONSIDERED = 2000
 
 
 def _select(tx: Transaction, condition: str, **parameters: object) -> list[Loan]:
@@ -34,17 +34,13 @@ def on_hosts(tx: Transaction, hosts: Collection[str]) -> list[Loan]:
 
 
 def recall(reservations: StoredReservations, loans: Sequence[Loan], how: Recall) -> list[str]:
-    """The hosts are locked. Returns those that were not recalled already."""
+    """The caller has locked the hosts. Returns those that were not recalled already."""
     tx = reservations.tx
     stored = {loan.id: loan for loan in on_hosts(tx, [loan.host for loan in loans])}
     tx.update(pools.Loan, [{"id": loan.id, "promised": loan.promised} for loan in loans])
     new = [loan for loan in stored.values() if loan.recalled_at is None]
     handoff = _handoff_for(tx, new) if new else ""
-    requests = dict(
-        each
-        for each in host_state.open_requests(tx, [loan.host for loan in loans])
-        if each[1].cause == "recall"
-    )
+    requests = _recall_requests(tx, loans)
     by_owner: dict[str, dict[str, tuple[Loan, DrainRequest]]] = {}
     for loan in stored.values():
         loan = lending.recall(reservations, loan, how, handoff)
@@ -61,18 +57,22 @@ def recall(reservations: StoredReservations, loans: Sequence[Loan], how: Recall)
 
 
 def _handoff_for(tx: Transaction, recalled: Sequence[Loan]) -> str:
-    """Hosts that are recalled without the rest of their batch go on in a workflow of their own."""
+    """Returns their batch's key if the whole batch is recalled, and otherwise a new key."""
     first = recalled[0].handoff
     whole = {loan.id for loan in of_handoff(tx, first)} == {loan.id for loan in recalled}
     return first if whole else batch_key(tx, [loan.host for loan in recalled])
 
 
+def _recall_requests(tx: Transaction, loans: Sequence[Loan]) -> dict[str, DrainRequest]:
+    found = host_state.open_requests(tx, [loan.host for loan in loans])
+    return {host: request for host, request in found if request.cause == "recall"}
+
+
 def complete_recalls(tx: Transaction, loans: Sequence[Loan]) -> None:
     tx.update(pools.Loan, [{"id": loan.id, "drain": None} for loan in loans])
     by_owner: dict[str, list[str]] = {}
-    for host, request in host_state.open_requests(tx, [loan.host for loan in loans]):
-        if request.cause == "recall":
-            by_owner.setdefault(request.owner, []).append(host)
+    for host, request in _recall_requests(tx, loans).items():
+        by_owner.setdefault(request.owner, []).append(host)
     for owner, hosts in by_owner.items():
         drain_requests.end(tx, owner, hosts)
 
@@ -100,8 +100,8 @@ def owners_of(tx: Transaction, hosts: Collection[str]) -> list[str]:
     return tx.values(query, hosts=list(hosts))
 
 
-def spare_hosts(tx: Transaction, pool: str, *, recalled: bool = True) -> list[str]:
-    """Hosts that it owns and does not use, those that it would miss least first."""
+def unused_hosts(tx: Transaction, pool: str, *, recalled: bool = True) -> list[str]:
+    """The hosts that the pool owns and does not use, the least useful first."""
     return tx.values(
         "SELECT name FROM hosts WHERE owner = %(pool)s AND (tenants = 0 OR lent_to IS NOT NULL) "
         "AND (%(recalled)s OR closed != 'recalled') "
@@ -111,8 +111,8 @@ def spare_hosts(tx: Transaction, pool: str, *, recalled: bool = True) -> list[st
     )
 
 
-def usable_spare_hosts(tx: Transaction, pool: str) -> list[str]:
-    """Spare hosts on which it could start tasks, those that it can have soonest first."""
+def usable_unused_hosts(tx: Transaction, pool: str) -> list[str]:
+    """The unused hosts on which the pool could start tasks, the soonest available first."""
     return tx.values(
         """SELECT name FROM hosts WHERE owner = %(pool)s AND (tenants = 0 OR lent_to IS NOT NULL)
         AND closed IN ('', 'recalled')
@@ -135,7 +135,7 @@ def lent_hosts(tx: Transaction, demand: Demand) -> list[LentHost]:
         ORDER BY l.drain IS NULL, h.owner IS NULL, h.cpu_used LIMIT %(most)s""",
         pool=demand.pool,
         may_claim=demand.claimable != 0,
-        most=_MOST_WEIGHED + demand.count,
+        most=_MOST_CONSIDERED + demand.count,
     )
     return [LentHost(Loan(*loan), owner, stays) for owner, stays, *loan in rows]
 

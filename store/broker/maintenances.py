@@ -24,8 +24,8 @@ from . import drain_requests
 
 _rules = attrgetter("state", "deadline", "duration")
 _work = attrgetter("state", "worked", "awaited")
-# A host's change of reason reaches its maintenance's summary after this long, with any others.
-_GATHER = 0.25
+# When only a host's reason changes, the signal is delayed, so that one signal covers several.
+_REASON_DELAY = 0.25
 
 
 def find(tx: Transaction, name: str) -> Maintenance | None:
@@ -46,7 +46,7 @@ def load(
     phases: Collection[str] = (),
     hosts: Collection[str] = (),
 ) -> MaintenanceState:
-    """With the hosts that are in these phases, and those that are named."""
+    """Loads the maintenance with its hosts that are in these phases or are named in `hosts`."""
     parameters = {"name": work.name, "phases": list(phases), "hosts": list(hosts)}
     wanted = "(state = ANY(%(phases)s) OR host = ANY(%(hosts)s))"
     source = "FROM maintenance_hosts WHERE maintenance = %(name)s"
@@ -63,7 +63,7 @@ def _owner(name: str) -> str:
 
 
 def save(tx: Transaction, before: MaintenanceState, after: MaintenanceState, by: str = "") -> None:
-    """Also signals the workflows that the change concerns. `by` is the key of the saver."""
+    """Also signals the workflows concerned, except the one that is saving, whose key is `by`."""
     work = after.maintenance
     if work != before.maintenance:
         tx.update(tables.Maintenance, [work])
@@ -77,11 +77,11 @@ def save(tx: Transaction, before: MaintenanceState, after: MaintenanceState, by:
     rules_changed = _rules(work) != _rules(before.maintenance)
     moved = any(old is None or new is None or old.state != new.state for old, new in changes)
     if by != work.name and (changes or not by):
-        tx.signal(names.MAINTENANCE, work.name, after=0 if moved or not by else _GATHER)
+        tx.signal(names.MAINTENANCE, work.name, after=0 if moved or not by else _REASON_DELAY)
     for name, host in after.hosts.items():
         old, key = before.hosts.get(name, host), f"{work.name}/{name}"
         if old.state == "waiting" and host.state == "draining":
-            # `Maintenance` starts this workflow as its child. The signal is in case it does not.
+            # `Maintenance` starts this workflow as its child. The signal is a fallback.
             tx.signal(names.MAINTAIN_HOST, key, after=outbox.REDELIVERY)
         elif key != by and old.state in BEGUN and (rules_changed or _work(old) != _work(host)):
             tx.signal(names.MAINTAIN_HOST, key)
@@ -91,7 +91,7 @@ def save(tx: Transaction, before: MaintenanceState, after: MaintenanceState, by:
 
 
 def add(tx: Transaction, work: Maintenance) -> None:
-    """Takes the place of any earlier one of its name, which must be over or not begun."""
+    """Replaces any earlier maintenance of that name, which must be over or not yet begun."""
     earlier = tx.values(
         "DELETE FROM maintenance_hosts WHERE maintenance = %(name)s RETURNING host", name=work.name
     )
@@ -129,7 +129,7 @@ def sharing_hosts_with(
 
 
 def open_drains(tx: Transaction, hosts: Collection[str]) -> list[Maintenance]:
-    """Those made by `tw host drain` that still have any of these hosts."""
+    """The maintenances made by `tw host drain` that still have any of these hosts."""
     return tx.select(
         Maintenance,
         f"""SELECT {columns(Maintenance)} FROM maintenances WHERE drain AND name IN (
@@ -146,7 +146,7 @@ def next_drain_name(tx: Transaction) -> str:
 
 
 def skip_retired(tx: Transaction, hosts: Collection[str]) -> None:
-    """A host that has begun is left to its `MaintainHost`, which may have tasks to wait for."""
+    """Marks waiting hosts as retired. `MaintainHost` deals with the hosts that have begun."""
     concerned = tx.values(
         "UPDATE maintenance_hosts SET state = 'retired', since = %(now)s, reason = '' "
         "WHERE host = ANY(%(hosts)s) AND state = 'waiting' RETURNING maintenance",
@@ -173,7 +173,7 @@ def matching_hosts(tx: Transaction, spec: MaintenanceSpec) -> dict[str, str]:
 
 
 def require_hosts(tx: Transaction, spec: MaintenanceSpec) -> dict[str, str]:
-    """`matching_hosts`, or a refusal that says what is wrong with them."""
+    """Like `matching_hosts`, but raises `BadInput` if a host is unknown or lacks the action."""
     found = matching_hosts(tx, spec)
     if absent := set(spec.hosts) - found.keys():
         known = tx.values("SELECT name FROM hosts WHERE name = ANY(%(n)s)", n=list(absent))

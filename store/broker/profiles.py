@@ -1,4 +1,4 @@
-"""Profiles, the switches that give hosts their profiles, and the failures of those."""
+"""Host profiles, the switches that apply them, and the switches' failures."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -30,7 +30,7 @@ def of_pool(tx: Transaction, pool: str) -> PoolProfile:
         "WHERE e.name = %(pool)s",
         pool=pool,
     )
-    # Nothing is known of a pool that has been deleted, so what it left on a host is cleared away.
+    # A deleted pool counts as a borrower, so that the files which it left on a host are removed.
     return PoolProfile(*found[0]) if found else PoolProfile(borrows=True)
 
 
@@ -40,7 +40,7 @@ def spec_of(tx: Transaction, profile: str | None) -> ProfileSpec | None:
 
 
 def new(tx: Transaction, name: str) -> fleet.Profile:
-    """A host may still have a deleted profile of this name, which must not pass for the new one."""
+    """Versions go on from those of any deleted profile of this name, which a host may have."""
     last = tx.value("SELECT max(version) FROM host_setups WHERE profile = %(name)s", name=name)
     return fleet.Profile(name=name, version=last or 0)
 
@@ -73,7 +73,7 @@ def behind(
 
 
 def to_choose_from(tx: Transaction, pool: str, most: int) -> list[str]:
-    """Hosts that are behind or have a drain request of the pool's, and are in no switch."""
+    """The hosts outside any switch that lack the pool's profile or have its drain request."""
     free = "NOT EXISTS (SELECT FROM profile_switches WHERE host = {})"
     requested = tx.values(
         "SELECT host FROM drain_requests d WHERE owner = %(owner)s "
@@ -140,7 +140,7 @@ def failures_of(tx: Transaction, profile: str | None) -> Failures:
 
 
 def record_failure(tx: Transaction, setup: Setup) -> None:
-    """Quarantines the locked host, unless that would cost the fleet too much."""
+    """Records a failure on a locked host, and quarantines it unless too many are quarantined."""
     host, profile = setup.host, setup.profile
     what = f"profile {profile}" if profile else "restoring its own settings"
     tx.record("profile.failed", f"{what} failed on {host}: {setup.detail}", host=host)
@@ -156,7 +156,7 @@ def record_failure(tx: Transaction, setup: Setup) -> None:
         version=setup.version,
         owner=QUARANTINE,
     )[0]
-    # The fleet is counted only as far as the answer depends on it.
+    # Stop counting at the size that would allow this quarantine.
     healthy = tx.value(
         "SELECT count(*) FROM (SELECT FROM hosts WHERE state = 'healthy' LIMIT %(enough)s) h",
         enough=3 * (quarantined + 1),
@@ -179,7 +179,7 @@ def record_failure(tx: Transaction, setup: Setup) -> None:
 def reset_failures(
     tx: Transaction, *, profile: str | None = None, hosts: Collection[str] = ()
 ) -> tuple[list[str], list[str]]:
-    """Has the profile tried again everywhere, or every profile on these hosts.
+    """Forgets the failures of this profile, or on these hosts, and ends their quarantines.
 
     Returns the hosts that had failed, and the entitlements that have those profiles.
     """
@@ -209,7 +209,7 @@ def signal_rollouts(tx: Transaction, hosts: Collection[str]) -> None:
 
 
 def forget_setup(tx: Transaction, host: str) -> None:
-    """The locked host has a new agent, so what the last one verified, or was asked, is void."""
+    """The locked host has a new agent, so its profile must be applied and verified again."""
     tx.execute("UPDATE host_setups SET state = 'void' WHERE host = %(host)s", host=host)
     concerned = tx.values(
         "UPDATE hosts SET ready = lent_to IS NULL AND offered WHERE name = %(host)s "
@@ -220,7 +220,7 @@ def forget_setup(tx: Transaction, host: str) -> None:
 
 
 def note_faults(tx: Transaction, faults: Mapping[str, str]) -> None:
-    """Has the profile applied again on hosts that newly report that it does not hold.
+    """Starts a new switch for each host that has just reported that its profile has drifted.
 
     Call this before their heartbeats are written.
     """

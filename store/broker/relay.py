@@ -16,8 +16,8 @@ from ..db.notifications import Notifications
 QUESTION_CHANNEL = "opentwine_question"
 ANSWER_CHANNEL = "opentwine_answer"
 # Agents say "still working" every 5 s.
-_SILENCE = 12.0
-_UNCOLLECTED = 8.0
+_ANSWER_TIMEOUT = 12.0
+_COLLECT_TIMEOUT = 8.0
 _ABANDONED = 60.0
 _MOST_UNREAD = 16
 
@@ -30,7 +30,7 @@ async def ask(
     try:
         with notifications.watch(ANSWER_CHANNEL, [question.id]) as watch:
             await database.call(_post, host, question)
-            deadline, waiting = time.monotonic() + _UNCOLLECTED, True
+            deadline, waiting = time.monotonic() + _COLLECT_TIMEOUT, True
             while True:
                 await watch.wait(1)
                 answers, uncollected = await database.call(_take_answers, question.id)
@@ -39,7 +39,7 @@ async def ask(
                     if answer.done:
                         return
                 if answers or waiting != uncollected:
-                    deadline, waiting = time.monotonic() + _SILENCE, uncollected
+                    deadline, waiting = time.monotonic() + _ANSWER_TIMEOUT, uncollected
                 elif time.monotonic() > deadline:
                     raise Unavailable(f"the agent on {host} is not answering")
     finally:
@@ -84,7 +84,7 @@ def collect(tx: Transaction, host: str) -> list[Question]:
 
 
 def deliver(tx: Transaction, answer: Answer) -> bool | None:
-    """Whether the answer was wanted. None: not delivered, since the asker is behind."""
+    """Returns whether the answer is still wanted, or None if the asker has too many unread."""
     unread = tx.value(
         "SELECT (SELECT count(*) FROM relay_answers WHERE question = q.id) FROM relay_questions q "
         "WHERE id = %(id)s AND host = %(host)s AND wanted_at > %(since)s",
@@ -102,6 +102,6 @@ def deliver(tx: Transaction, answer: Answer) -> bool | None:
 
 
 def sweep(tx: Transaction) -> None:
-    """Removes what askers that died have left."""
+    """Removes the questions and answers of askers that have died."""
     tx.execute("DELETE FROM relay_questions WHERE wanted_at < %(since)s", since=tx.now - _ABANDONED)
     tx.execute("DELETE FROM relay_answers WHERE question NOT IN (SELECT id FROM relay_questions)")

@@ -72,11 +72,11 @@ class StoredReservations(Reservations):
 
     def commit(self) -> None:
         """Writes what has been booked since the last call."""
-        rows, changed_hands = [], False
+        rows, pool_changed = [], False
         for name, host in self.hosts.items():
             before, now = self._stored_hosts[name], _as_stored(host)
             rows += [now[0]] if now != before else []
-            changed_hands |= now[1] != before[1]
+            pool_changed |= now[1] != before[1]
             self._stored_hosts[name] = now
         self.tx.update(fleet.Host, rows)
         self._write_transfers()
@@ -87,7 +87,7 @@ class StoredReservations(Reservations):
         ]
         self.tx.update(fleet.Entitlement, used)
         self._stored_entitlements = {name: copy(each) for name, each in self.entitlements.items()}
-        if changed_hands:
+        if pool_changed:
             host_state.signal_system_jobs(self.tx)
 
     def _write_transfers(self) -> None:

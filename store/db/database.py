@@ -40,7 +40,7 @@ class Database:
                 "the database's URL must look like postgresql://USER@HOST/NAME"
             ) from None
         self._conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
-        # The URL's own options come last, and so win.
+        # The URL's own options come last, so they override ours.
         options = " ".join([_SESSION_OPTIONS, *parsed.normalized_query.get("options", ())])
         defaults = {key: each for key, each in _CONNECT_OPTIONS.items() if key not in parsed.query}
         self._connect_options = {**defaults, "options": options}
@@ -53,7 +53,7 @@ class Database:
             pool_use_lifo=True,
             pool_pre_ping=True,
             json_deserializer=from_json,
-            # A plan that is kept from when a table was small would scan it once it is large.
+            # No prepared statements: a plan made for a small table would scan it once it is large.
             connect_args={**self._connect_options, "prepare_threshold": None},
         )
 
@@ -94,7 +94,7 @@ class Database:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        """`run`, off the event loop."""
+        """Like `run`, but in a thread, so that it does not block the event loop."""
         call = partial(self.run, work, *arguments, **keywords)
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 

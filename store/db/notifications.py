@@ -1,4 +1,4 @@
-"""PostgreSQL's LISTEN, shared by a process. A notification is a hint: waiters also poll."""
+"""PostgreSQL's LISTEN, shared by a process. Notifications can be lost, so waiters also poll."""
 
 import asyncio
 import logging
@@ -42,9 +42,9 @@ class Notifications:
             try:
                 async with await self._database.listen(self._channels) as connection:
                     for waiters in self._waiters.values():
-                        _wake(waiters)
+                        _notify(waiters)
                     async for notice in connection.notifies():
-                        _wake(self._waiters.get((notice.channel, notice.payload), ()))
+                        _notify(self._waiters.get((notice.channel, notice.payload), ()))
                         for handler in self._handlers[notice.channel]:
                             handler(notice.payload)
             except psycopg.Error as error:
@@ -66,6 +66,6 @@ class Watch:
         return notified
 
 
-def _wake(waiters: Iterable[asyncio.Event]) -> None:
+def _notify(waiters: Iterable[asyncio.Event]) -> None:
     for event in waiters:
         event.set()

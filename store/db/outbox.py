@@ -1,10 +1,10 @@
-"""The outbox: how a commit reaches its workflow, whatever fails in between.
+"""The outbox makes sure that a workflow hears of every committed change.
 
 `Transaction.signal` writes an entry in the same transaction as the change. A scheduler claims the
-entries that are due and signals each one's workflow, starting it if necessary. A claim only
-postpones the entry, so a lost signal, a terminated workflow and a wiped Temporal all lead to
-another signal. Each step of the workflow calls `begin_step` and `end_step`, and only the last step
-removes the entry.
+entries that are due and signals each one's workflow, starting it if necessary. Claiming an entry
+only postpones it, so it is delivered again if the signal is lost, the workflow is terminated or
+Temporal is wiped. Each step of the workflow calls `begin_step` and `end_step`, and only the last
+step removes the entry.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ...schemas import names
 from .transaction import Transaction
 
-# How long a workflow has to answer a signal, or its own timer, before it is signalled again.
+# A workflow is signalled again if it runs no step this long after a signal or its own timer.
 REDELIVERY = 8.0
 CLAIM_LIMIT = 100
 _STARVED_PER_SWEEP = 20
@@ -58,7 +58,7 @@ def claim_due(tx: Transaction, shard: str) -> list[Due]:
 
 
 def release_claim(tx: Transaction, kind: str, key: str, after: float) -> None:
-    """Has the signal sent again in `after` seconds."""
+    """Makes the entry due again in `after` seconds."""
     tx.execute(
         "UPDATE outbox SET signalled = false, due = %(due)s "
         "WHERE (kind, key) = (%(kind)s, %(key)s)",
@@ -89,7 +89,7 @@ def begin_step(tx: Transaction, kind: str, key: str) -> int:
 def end_step(
     tx: Transaction, kind: str, key: str, stamp: int, again: float | None, starved: bool = False
 ) -> None:
-    """The last statement of a step. `again` is when the next one runs, or None if none does."""
+    """Call this last in a step. `again` is the seconds until the next step, or None for none."""
     tx.flush()
     entry = {"kind": kind, "key": key, "stamp": stamp}
     unchanged = "(kind, key, stamp) = (%(kind)s, %(key)s, %(stamp)s)"

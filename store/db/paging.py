@@ -1,4 +1,4 @@
-"""Filters and keyset paging: a page costs the same however far into a table it lies."""
+"""Filters and keyset paging. A late page costs no more than the first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Model = TypeVar("Model", bound=BaseModel)
 @dataclass(frozen=True)
 class Page(Generic[Item]):
     items: list[Item]
-    # The `after` of the next page. None: this is the last.
+    # Pass this as `after` to get the next page. None on the last page.
     next: str | None = None
 
 
@@ -44,7 +44,7 @@ class Where:
 
 
 def take_snapshot(tx: Transaction) -> None:
-    """As a transaction's first statement: all that it reads is of one moment."""
+    """Makes every read see the same snapshot. It must be the transaction's first statement."""
     tx.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
 

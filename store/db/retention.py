@@ -9,7 +9,7 @@ _DAY = 86_400.0
 
 # Which rows `r` to delete from each table.
 _EXPIRED = {
-    # Ids grow with time, so only the first need be read.
+    # Ids grow with time, so only the lowest ids have to be read.
     "events": "id IN (SELECT id FROM events ORDER BY id LIMIT %(batch)s) AND at < %(events)s",
     "attempts": """state = 'exited' AND changed_at < %(history)s AND created_at < %(history)s
         AND NOT EXISTS (SELECT FROM tasks
@@ -25,7 +25,7 @@ _EXPIRED = {
 
 
 def prune(tx: Transaction, settings: Settings) -> bool:
-    """True if there may be more. Does nothing while another server is at it."""
+    """Returns True if more may be left. Does nothing while another server is pruning."""
     if not tx.value("SELECT pg_try_advisory_xact_lock(%(lock)s)", lock=_LOCK):
         return False
     tx.skip_flush_to_disk()
@@ -44,7 +44,7 @@ def prune(tx: Transaction, settings: Settings) -> bool:
 
 
 def _prune_loans(tx: Transaction, settings: Settings) -> int:
-    """Their hours stay in the entitlements' totals."""
+    """Deletes old loans, and adds their hours to the entitlements' totals."""
     return int(
         tx.value(
             """WITH gone AS (DELETE FROM loans WHERE id IN (SELECT id FROM loans

@@ -129,8 +129,8 @@ class Transaction:
     def _join(self, verb: str, table: Table, rows: Sequence[Any]) -> None:
         rows, key = [as_row(row) for row in rows], _key(table)
         same_key = " AND ".join(f"old.{name} = new.{name}" for name in key)
-        # PostgreSQL cannot estimate the rows in the JSON. Naming the leading key keeps its plan on
-        # the index, and a hash join keeps it linear.
+        # PostgreSQL cannot estimate how many rows the JSON has. The condition on the first key
+        # column makes it use the index, and ruling out nested loops avoids a quadratic plan.
         many = len(rows) > _ROWS_FOR_HASH_JOIN
         if many:
             self.execute("SET LOCAL enable_nestloop = off")
@@ -178,7 +178,7 @@ class Transaction:
         self.execute("SAVEPOINT dry_run")
         yield
         self.execute("ROLLBACK TO SAVEPOINT dry_run")
-        # If it stayed, it would hide the savepoint of an enclosing dry run.
+        # Otherwise an enclosing dry run would roll back to this savepoint, and not to its own.
         self.execute("RELEASE SAVEPOINT dry_run")
         self._signals, self._events = signals, events
 

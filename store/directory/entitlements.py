@@ -4,6 +4,7 @@ from ..db import Transaction
 
 
 def dependant(tx: Transaction, name: str, cpu_used: int) -> str | None:
+    """Says what still uses the entitlement, or returns None if nothing does."""
     found: str | None = tx.value(
         """SELECT 'job ' || name || ' is in it' FROM jobs j WHERE entitlement = %(name)s
             AND (NOT gone OR EXISTS (SELECT FROM tasks WHERE job = j.name))

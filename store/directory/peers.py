@@ -22,23 +22,23 @@ class Access:
 
 
 def add(
-    tx: Transaction, caller: Caller, settings: Settings, name: str, wish: AddPeer
+    tx: Transaction, caller: Caller, settings: Settings, name: str, request: AddPeer
 ) -> RegionView:
     """Adding it again replaces its address and token."""
     caller.require_admin("add a region")
     if name == settings.region:
         raise BadInput(f"{name} is this region's own name (TW_REGION), and needs no adding")
-    url = ",".join(_checked(each.strip(), settings) for each in wish.url.split(","))
-    token = wish.token.get_secret_value().strip()
+    url = ",".join(_checked(each.strip(), settings) for each in request.url.split(","))
+    token = request.token.get_secret_value().strip()
     if not tokens.FORM.fullmatch(token):
         raise BadInput(f"that is not a token: make one in {name} with `tw token create`")
-    if wish.authority:
+    if request.authority:
         try:
-            ssl.create_default_context(cadata=wish.authority)
+            ssl.create_default_context(cadata=request.authority)
         except (ssl.SSLError, TypeError, ValueError):
             raise BadInput("the authority is not a certificate in PEM form") from None
     sealed = encryption.seal(settings.secret_key, _label(name, url), token)
-    row = {"name": name, "url": url, "sealed_token": sealed, "authority": wish.authority}
+    row = {"name": name, "url": url, "sealed_token": sealed, "authority": request.authority}
     tx.upsert(Peer, [row | {"author": caller.name, "created_at": tx.now}])
     tx.record("region.added", f"added the region {name} at {url}", author=caller.name)
     return next(each for each in list_regions(tx, caller, settings.region) if each.name == name)
@@ -47,10 +47,10 @@ def add(
 def _checked(url: str, settings: Settings) -> str:
     try:
         parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.port != 0 and url.isprintable()
+        valid = parts.scheme in ("http", "https") and parts.port != 0 and url.isprintable()
     except ValueError:
-        sound = False
-    if not sound or not parts.hostname or parts.username or parts.query or parts.fragment:
+        valid = False
+    if not valid or not parts.hostname or parts.username or parts.query or parts.fragment:
         raise BadInput("a region's address looks like https://tw.west.example.com:7700")
     if parts.scheme == "http" and not settings.allow_plaintext and not is_loopback(parts.hostname):
         raise BadInput(
@@ -60,7 +60,7 @@ def _checked(url: str, settings: Settings) -> str:
 
 
 def _label(name: str, url: str) -> bytes:
-    # Bound into the encryption, so that the token cannot be sent to another address.
+    # The label is authenticated, so the token cannot be redirected to another address.
     return f"region {name} {url}".encode()
 
 

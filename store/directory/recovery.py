@@ -1,4 +1,4 @@
-"""What must stand still because the database may be older than the fleet."""
+"""Says what is blocked because the database may have been restored from a backup."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,7 @@ IS_COPY = "EXISTS (SELECT FROM lineage WHERE mark != tableoid || '/' || xmin)"
 _IS_PAUSED = f"(EXISTS (SELECT FROM recoveries WHERE open) OR {IS_COPY})"
 _PAUSED = "the region is paused after a restore of its database; see `tw recovery status`"
 
-# In place of a boot id: no heartbeat matches it, so the host is asked for a full one.
+# Stored as a host's boot id. No heartbeat matches it, so the host must send a full one.
 UNCONFIRMED = "(unconfirmed)"
 
 
@@ -18,8 +18,8 @@ def is_paused(tx: Transaction) -> bool:
     return bool(tx.value(f"SELECT {_IS_PAUSED}"))
 
 
-def why_job_is_held(tx: Transaction, job: str) -> str:
-    """Empty if the gate may work on it. A job waits for the jobs that it refers to as well."""
+def why_job_is_blocked(tx: Transaction, job: str) -> str:
+    """Empty if the gate may run. Strays of the jobs that this job refers to block it too."""
     paused, owner, strays = tx.tuples(
         f"""SELECT {_IS_PAUSED}, min(job), count(*) FROM strays WHERE job = %(job)s
             OR job IN (SELECT unnest(refers_to) FROM jobs WHERE name = %(job)s)""",
@@ -34,14 +34,14 @@ def why_job_is_held(tx: Transaction, job: str) -> str:
     return _PAUSED if paused else ""
 
 
-def why_fleet_is_held(tx: Transaction) -> str:
-    """Empty if a host can be trusted to be empty when the database says so."""
+def why_fleet_is_blocked(tx: Transaction) -> str:
+    """Empty unless hosts may be running tasks that the database does not know."""
     unknown = tx.value(f"SELECT {_IS_PAUSED} OR EXISTS (SELECT FROM strays)")
     return "it waits until the fleet is accounted for; see `tw recovery status`" if unknown else ""
 
 
 def require_known_fleet(tx: Transaction) -> None:
-    if why := why_fleet_is_held(tx):
+    if why := why_fleet_is_blocked(tx):
         raise Unavailable(why)
 
 

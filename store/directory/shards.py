@@ -1,7 +1,7 @@
 """Which scheduler serves which entitlement.
 
-A round holds its entitlement's lease, shared, until it commits. A move takes the lease alone and
-raises the epoch, so that nothing decided on the old shard is committed after the move.
+A round of the gate takes a shared lock on its entitlement's lease. A move takes that lock
+exclusively and raises the epoch, so the old shard can commit nothing after the move.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from ..db import Transaction, outbox
 
 # A shard that has not been heard from for this long gets no new entitlement.
 ALIVE = 15.0
-# A new entitlement counts with the hosts that it may grow to, or many would pile onto one shard.
+# An entitlement counts with its quota of hosts. Otherwise new ones would all go to one shard.
 LOAD = """coalesce(sum(1 + greatest(e.hosts_used, (e.spec -> 'quota' ->> 'hosts')::numeric))
     FILTER (WHERE e.name IS NOT NULL), 0)"""
 
@@ -45,16 +45,16 @@ def check_in(
         "SELECT name, pool FROM entitlements WHERE shard IS NULL ORDER BY name != pool, name "
         "FOR NO KEY UPDATE SKIP LOCKED"
     ):
-        tx.update(Entitlement, [{"name": name, "shard": _home(tx, name, pool)}])
+        tx.update(Entitlement, [{"name": name, "shard": _shard_for(tx, name, pool)}])
 
 
 def assign(tx: Transaction, entitlement: Entitlement) -> None:
-    """For one that is being applied: a new one gets a shard, and one that shares its pool's."""
+    """Gives a new entitlement a shard. One that shares a pool gets that pool's shard."""
     if entitlement.shard is None or entitlement.pool != entitlement.name:
-        entitlement.shard = _home(tx, entitlement.name, entitlement.pool)
+        entitlement.shard = _shard_for(tx, entitlement.name, entitlement.pool)
 
 
-def _home(tx: Transaction, name: str, pool: str) -> str | None:
+def _shard_for(tx: Transaction, name: str, pool: str) -> str | None:
     if pool == name:
         return least_loaded(tx)
     shard: str | None = tx.value(
@@ -81,7 +81,7 @@ def live_shards(tx: Transaction) -> list[str]:
 
 
 def lease(tx: Transaction, entitlement: str) -> tuple[str | None, int]:
-    """Its shard and epoch, which hold until the commit. Take it after the job's lock."""
+    """Returns its shard and epoch, which cannot change until the commit. Lock the job first."""
     tx.lock(f"shard of {entitlement}", shared=True)
     query = "SELECT shard, shard_epoch FROM entitlements WHERE name = %(name)s"
     shard, epoch = tx.tuples(query, name=entitlement)[0]
@@ -89,7 +89,7 @@ def lease(tx: Transaction, entitlement: str) -> tuple[str | None, int]:
 
 
 def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
-    """From this commit on only `target` serves it. `ShardMigration` brings the workflows over."""
+    """After this commit only `target` serves it. `ShardMigration` then moves the workflows."""
     caller.require_admin("move an entitlement to another shard")
     for member in tx.values(
         "SELECT name FROM entitlements WHERE pool = %(name)s ORDER BY 1", name=name
@@ -100,7 +100,7 @@ def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
     )
     entitlement = _require_movable(tx, name, target)
     if entitlement.shard == target:
-        # Asked again, it is the same move. One that never moved has an empty one to report.
+        # It is there already. If it has never moved, record an empty move for the reply to show.
         row = {"entitlement": name, "source": target, "target": target, "author": caller.name}
         times = {"started_at": tx.now, "ended_at": tx.now}
         tx.insert(ShardMove, [row | times], "ON CONFLICT DO NOTHING")
@@ -124,7 +124,7 @@ def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
     tx.upsert(ShardMove, [record.model_dump()])
     message = f"moved entitlement {name} from {record.source or 'no shard'} to {target}"
     tx.record("entitlement.moved", message, author=caller.name, entitlement=name)
-    tx.signal("job", busy)
+    tx.signal(names.JOB, busy)
     tx.signal(names.SHARD_MIGRATION, name)
 
 
@@ -173,7 +173,7 @@ def note_jobs_left(tx: Transaction, moving: ShardMove, left: int) -> float:
 
 
 def restart_jobs(tx: Transaction, jobs: list[str]) -> None:
-    """For jobs whose workflow has been terminated, perhaps with a signal that it had not read."""
+    """Signals jobs whose workflow has been terminated, even if they were signalled just before."""
     for job in sorted(jobs):
         outbox.release_claim(tx, names.JOB, job, 0)
     tx.signal(names.JOB, jobs)

@@ -81,7 +81,7 @@ def authenticate(tx: Transaction, bearer: str, *, joining: bool = False) -> Call
 
 
 def caller_by_id(tx: Transaction, token_id: str | None) -> Caller:
-    """For the id that the gateway stamps. Only the control plane can reach Temporal without one."""
+    """Looks up the token id that the gateway stamped. Only the control plane has no id."""
     if not token_id:
         return SYSTEM
     token = tx.get(Token, token_id)

@@ -12,7 +12,7 @@ RUNNING_WITH = (
     "jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) "
     "AND j.goal = 'run' AND r.spec ? '{}'"
 )
-# How long every decision stays on the chart. After that, one for each five minutes does.
+# The chart keeps every decision for this long, and after that one for every five minutes.
 DETAIL_SPAN = 3600.0
 _EXPECTING = """autoscalers a JOIN jobs j ON j.name = a.job AND j.goal = 'run' AND a.peak > j.count
     JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) AND r.spec ? 'autoscale'
@@ -22,7 +22,7 @@ _EXPECTING = """autoscalers a JOIN jobs j ON j.name = a.job AND j.goal = 'run' A
 def jobs_to_scale(
     tx: Transaction, after: str, limit: int
 ) -> list[tuple[str, PrometheusMetric | None]]:
-    """By name, each with the query that has to be made for it."""
+    """Returns jobs in order of name, each with its Prometheus query if it has one."""
     rows = tx.tuples(
         f"SELECT j.name, r.spec -> 'autoscale' -> 'metric' FROM {RUNNING_WITH.format('autoscale')} "
         "WHERE j.name > %(after)s ORDER BY j.name LIMIT %(limit)s",
@@ -40,7 +40,7 @@ def pools_expecting_peaks(tx: Transaction) -> list[str]:
 
 
 def expected_peaks(tx: Transaction, pool: str) -> list[tuple[JobSpec, int, list[str]]]:
-    """Each job of the pool that will grow, with its count then and the host of each task now."""
+    """For each job of the pool that will grow: its spec, its peak count and its tasks' hosts."""
     rows = tx.tuples(
         "SELECT r.spec, a.peak, ARRAY(SELECT host FROM placements WHERE job = j.name) "
         f"FROM {_EXPECTING} WHERE e.pool = %(pool)s ORDER BY j.name",
@@ -65,7 +65,7 @@ def warming_tasks(tx: Transaction, settings: Settings, spec: JobSpec) -> int:
 
 
 def power_domains(tx: Transaction, spec: JobSpec) -> int:
-    """How many power domains the job's tasks share out its demand over."""
+    """How many power domains the job's tasks are spread over."""
     if spec.autoscale is None or spec.autoscale.buffer == "none":
         return 1
     in_use = tx.tuples(
@@ -75,7 +75,7 @@ def power_domains(tx: Transaction, spec: JobSpec) -> int:
     )
     if len(in_use) != 1 or not {"datacenter", "power_domain"} & set(spec.placement.spread):
         return max(len(in_use), 1)
-    # More tasks would reach a second one, if there is one.
+    # New tasks would be spread to a second power domain, if there is one.
     elsewhere = tx.value(
         "SELECT true FROM hosts WHERE closed = '' "
         "AND (datacenter, power_domain) != (%(datacenter)s, %(domain)s) LIMIT 1",

@@ -7,8 +7,8 @@ from ...schemas.messages.agent_api import Endpoints, Peer
 from ...schemas.names import ENDPOINTS_CHANNEL
 from ..db import Transaction
 
-# The attempt `a` of the task `t`. As a plain join it would turn quadratic for a job that is newer
-# than the planner's statistics.
+# The attempt `a` of the task `t`. A plain join would be quadratic for a job that is newer than
+# PostgreSQL's statistics.
 CURRENT_ATTEMPT = """LATERAL (SELECT * FROM attempts WHERE (job, index, generation) =
     (t.job, t.index, t.generation) LIMIT 1) a"""
 
@@ -20,7 +20,7 @@ def announce(tx: Transaction, jobs: Collection[str]) -> None:
 
 
 def peers_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:
-    """Every placed slot, healthy or not: what references and templates see."""
+    """Every placed task, healthy or not. References and templates resolve to these."""
     peers: dict[str, list[Peer]] = {job: [] for job in jobs}
     if jobs:
         for job, index, place in tx.tuples(

@@ -25,10 +25,11 @@ JOB_CHANNEL = "opentwine_job"
 
 Slot = tuple[str, int]
 
-# A rollout's progress reaches its workflow at most this often. A change of its state does at once.
+# Progress is signalled to a rollout's workflow at most this often. A new state is signalled at
+# once.
 _PROGRESS_INTERVAL = 2.0
-# The tables that have a job's past, besides those that the planners change.
-_PAST = (
+# These tables are cleared when a deleted job's name is used again.
+_HISTORY_TABLES = (
     "revisions",
     "rollouts",
     "attempts",
@@ -195,7 +196,7 @@ def load_surroundings(
         state.pools, state.referenced = pools, referenced
         state.hosts = {name: hosts[name] for name in sorted(own)}
         if whole and state.spec.type == "system":
-            _note_who_remains(tx, state)
+            _set_others_remain(tx, state)
 
 
 def _hosts_of(tx: Transaction, state: JobState, pools: dict[str, str], *, whole: bool) -> set[str]:
@@ -207,7 +208,7 @@ def _hosts_of(tx: Transaction, state: JobState, pools: dict[str, str], *, whole:
     return found
 
 
-def _note_who_remains(tx: Transaction, state: JobState) -> None:
+def _set_others_remain(tx: Transaction, state: JobState) -> None:
     placed: dict[str, list[r.Placement]] = {n: [] for n, h in state.hosts.items() if h.active_drain}
     query = f"SELECT {columns(r.Placement)} FROM placements WHERE host = ANY(%(hosts)s)"
     for placement in tx.select(r.Placement, query, hosts=list(placed)):
@@ -220,8 +221,9 @@ def _note_who_remains(tx: Transaction, state: JobState) -> None:
 def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None = None) -> None:
     """With `booked`, the changes to placements have been booked there already."""
     before, after, name = changes.before, changes.after, changes.after.job.name
-    if before.job.revision and after.job.created_at != before.job.created_at:
-        for table in _PAST:
+    name_is_reused = before.job.revision and after.job.created_at != before.job.created_at
+    if name_is_reused:
+        for table in _HISTORY_TABLES:
             tx.execute(f"DELETE FROM {table} WHERE job = %(job)s", job=name)
         before = JobState(before.now, before.job, {})
     if after.job != before.job:

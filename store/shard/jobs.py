@@ -1,4 +1,4 @@
-"""Queries about jobs, other than a planner's state."""
+"""Queries about jobs. `job_state.py` loads and saves the state that planners work on."""
 
 from collections.abc import Collection
 
@@ -99,7 +99,7 @@ def reverted_rollout(tx: Transaction, job: str, revert: int) -> int | None:
 
 
 def earlier_submission(tx: Transaction, request_id: str, workflow_id: str) -> Submission | None:
-    """The answer that this request has had, if it has had one. Locks the request."""
+    """Locks the request, and returns its result if it has been carried out before."""
     row = {"request_id": request_id, "workflow_id": workflow_id}
     then = "ON CONFLICT (request_id) DO UPDATE SET result = submissions.result RETURNING result"
     result = tx.insert(Receipt, [row], then)[0].result

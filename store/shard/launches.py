@@ -1,4 +1,4 @@
-"""What an agent is told about the attempts that it is to run, and about no others."""
+"""Builds the `Launch` that an agent needs for each attempt. It gets none for other hosts."""
 
 from collections.abc import Collection
 
@@ -35,7 +35,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
         peers = peers_of(tx, wanted.jobs | ({request.job} if wanted.lists_tasks else set()))
         jobs = {name: job for name in wanted.jobs if (job := as_referenced(peers[name]))}
         if len(jobs) < len(wanted.jobs):
-            # A job that it refers to has just gone. The start is sent again until that is back.
+            # A job that it refers to has just gone. The start is retried until that job is back.
             continue
         for name in wanted.jobs - wanted.listed_jobs:
             jobs[name].tasks = []
@@ -45,7 +45,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
             for name, version in revision.secret_versions.items()
         }
         job_fields = {k: v for k, v in spec.document().items() if k not in TaskSpec.model_fields}
-        job_fields["on_host_lost"] = spec.on_host_lost  # As written: the task part spells it out.
+        job_fields["on_host_lost"] = spec.on_host_lost  # The task part has the default filled in.
         launches += [
             Launch(
                 **row,

@@ -71,7 +71,7 @@ def name_of(autoscale: Autoscale) -> str:
 
 
 def series_of(autoscale: Autoscale) -> str:
-    """Differs between two metrics whose pasts say nothing about each other."""
+    """The key under which a metric's history is kept. It changes when the metric does."""
     metric = autoscale.metric
     if isinstance(metric, PrometheusMetric):
         return f"query/{sha256(metric.query.encode()).hexdigest()[:16]}"
@@ -90,7 +90,7 @@ def push(tx: Transaction, caller: Caller, job_name: str, name: str, given: Push)
         raise Conflict(f"job {job_name}'s metric {name} is measured: only its past can be pushed")
     for sample in given.samples:
         if sample.at.timestamp() > tx.now + _CLOCK_SKEW:
-            raise BadInput(f"the sample of {sample.at.isoformat()} lies in the future")
+            raise BadInput(f"the sample of {sample.at.isoformat()} is in the future")
     samples = [(min(each.at.timestamp(), tx.now), each.value) for each in given.samples]
     samples = sorted(each for each in samples if each[0] > tx.now - HISTORY_SPAN)
     if samples:
@@ -133,7 +133,7 @@ def record_demand(
 
 
 def history(tx: Transaction, job: str, autoscale: Autoscale) -> History:
-    # As bytes, since five weeks of rows would cost several times what the forecast does.
+    # Read as bytes, since five weeks of rows would cost several times as much as the forecast.
     packed = tx.value(
         "SELECT string_agg(float8send(slot) || float8send(demand), '' ORDER BY slot) "
         "FROM demand_slots WHERE job = %(job)s AND series = %(series)s",

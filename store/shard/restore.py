@@ -1,4 +1,4 @@
-"""Notices that the database has gone back in time, and pauses the region until it has caught up."""
+"""Detects a restored database, and pauses the region until the database matches the fleet."""
 
 import json
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from ...schemas.views.recovery import RecoveryStatus
 from ..db import Transaction
 from ..directory import recovery
 
-# A longer gap may hide whole hosts, whose tokens the database does not know.
-_LONGEST_UNATTENDED_GAP = 3600.0
+# After a longer gap an operator must end the pause, since unknown hosts may have joined.
+_LONGEST_SAFE_GAP = 3600.0
 _MOST_NAMED = 20
 
 
@@ -49,27 +49,25 @@ def notice_restore(tx: Transaction) -> None:
 def notice_newer_commands(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     """If an agent reports a newer generation than the database has, the database was restored.
 
-    This catches what keeps the database's files: a snapshot, a replica that lagged, an empty one.
+    This detects what `notice_restore` cannot: a disk snapshot, a lagging replica or a new database.
     """
-    orders = [{"host": b.host, **b.newest_order.model_dump()} for b in beats if b.newest_order]
-    witness = orders and tx.row(
+    commands = [{"host": b.host, **b.newest_order.model_dump()} for b in beats if b.newest_order]
+    newer = commands and tx.row(
         """SELECT o.*
-        FROM json_to_recordset(%(orders)s::json) o(host text, job text, generation bigint)
+        FROM json_to_recordset(%(commands)s::json) o(host text, job text, generation bigint)
         WHERE o.generation > coalesce((SELECT generation FROM jobs WHERE name = o.job), 0)
             AND o.generation > 1000 * (SELECT coalesce(max(began_at), 0) FROM recoveries)
             AND o.generation < 1000 * (%(now)s + 3600) LIMIT 1""",
-        orders=json.dumps(orders),
+        commands=json.dumps(commands),
         now=tx.now,
     )
-    if witness:
-        reason = (
-            f"{witness.host} has had a command about job {witness.job} that it has no record of"
-        )
+    if newer:
+        reason = f"{newer.host} has had a command about job {newer.job} that it has no record of"
         begin(tx, f"the database is behind: {reason}", certain=False)
 
 
-def review(tx: Transaction) -> None:
-    """Ends the pause if nothing is left for a person to judge."""
+def end_if_safe(tx: Transaction) -> None:
+    """Ends the pause if there is nothing for an operator to check."""
     notice_restore(tx)
     if tx.value("SELECT true FROM recoveries WHERE open") and not _concerns(tx):
         _end(tx, SYSTEM.name, "every host has checked in, and no old work is under way")
@@ -94,13 +92,13 @@ def status(tx: Transaction, caller: Caller) -> RecoveryStatus:
     caller.require_reader()
     paused = recovery.is_paused(tx)
     row = tx.row("SELECT reason, began_at, known_until FROM recoveries WHERE open")
-    # The sentences name every team's jobs.
-    told = row is not None and caller.entitlement is None
+    # The concerns name every team's jobs, so a team's token does not see them.
+    shows_details = row is not None and caller.entitlement is None
     return RecoveryStatus(
         paused=paused,
-        concerns=_concerns(tx) if told else [],
+        concerns=_concerns(tx) if shows_details else [],
         strays=tx.value("SELECT count(*) FROM strays"),
-        **(row._asdict() if told else {}),
+        **(row._asdict() if shows_details else {}),
     )
 
 
@@ -119,7 +117,7 @@ def _concerns(tx: Transaction) -> list[str]:
 def _age(began_at: float, known_until: float | None) -> list[str]:
     if known_until is None:
         what = "the database knew no running host"
-    elif began_at - known_until > _LONGEST_UNATTENDED_GAP:
+    elif began_at - known_until > _LONGEST_SAFE_GAP:
         what = f"the database is {format_duration((began_at - known_until) // 60 * 60)} behind"
     else:
         return []
@@ -137,7 +135,7 @@ def _absent_hosts(tx: Transaction) -> list[str]:
 
 
 def _missing_tasks(tx: Transaction) -> list[str]:
-    """They were stopped since the backup, or run on a host that has not been heard."""
+    """Tasks that should run and are on no host: stopped since the backup, or on a silent host."""
     rows = tx.tuples(
         """SELECT t.job, array_agg(t.index ORDER BY t.index) FROM tasks t
         JOIN attempts a USING (job, index, generation) JOIN jobs j ON j.name = t.job
@@ -154,7 +152,7 @@ def _missing_tasks(tx: Transaction) -> list[str]:
 
 
 def _old_work(tx: Transaction, began_at: float) -> list[str]:
-    """What was under way at the backup may have been finished, or called off, since."""
+    """Work that was under way at the backup may have been finished or cancelled since."""
     jobs = tx.tuples(
         """SELECT * FROM (SELECT name, CASE
             WHEN goal != 'run' THEN CASE WHEN live > 0 OR (goal = 'delete' AND NOT gone)

@@ -8,7 +8,7 @@ from ...schemas.tables.elastic import CronFiring
 from ..db import Transaction
 from .autoscaling import RUNNING_WITH
 
-# Every schedule whose id begins so is ours to change and delete.
+# OpenTwine changes and deletes any schedule whose id has this prefix.
 PREFIX = "opentwine/"
 
 

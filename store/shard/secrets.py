@@ -15,7 +15,7 @@ MAX_SECRET_BYTES = 64 * 1024
 
 
 def _label(secret: Secret) -> bytes:
-    # Bound into the encryption, so that a value cannot be moved to another team's row.
+    # The label is authenticated, so a value cannot be copied to another team's row.
     return f"{secret.entitlement}/{secret.name}/{secret.version}".encode()
 
 
@@ -32,7 +32,7 @@ def read_secret(
 
 
 def lock(tx: Transaction, *, shared: bool = False) -> None:
-    """Take it before any job's lock. Commands share it, so none misses a secret's new value."""
+    """Take it before any job's lock. Commands hold it shared, so none misses a new value."""
     tx.lock("secrets", shared=shared)
 
 
@@ -49,7 +49,7 @@ def add_version(
         entitlement=entitlement,
         name=name,
     )
-    if latest and _holds(tx, key, entitlement, name, latest, value):
+    if latest and _has_value(tx, key, entitlement, name, latest, value):
         return False
     secret = Secret(
         entitlement=entitlement, name=name, version=(latest or 0) + 1, sealed="", author=caller.name
@@ -60,13 +60,13 @@ def add_version(
     return True
 
 
-def _holds(
+def _has_value(
     tx: Transaction, key: SecretStr | None, entitlement: str, name: str, version: int, value: str
 ) -> bool:
     try:
         return read_secret(tx, key, entitlement, name, version) == value
     except Unavailable:
-        # Setting it anew is how a lost key is recovered from.
+        # The key has changed. Setting the secret again must work, since that is how to recover.
         return False
 
 

@@ -1,10 +1,11 @@
-"""Live attempts that the database has no record of. None is touched until an operator decides."""
+"""Strays are running attempts that the database does not know. An operator decides on each."""
 
 import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ...schemas import names
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.messages.agent_api import MOST_DESCRIPTIONS, AttemptName, Heartbeat, HeartbeatReply
@@ -43,7 +44,7 @@ def key_of(row: Any) -> Key:
 
 
 def follow(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
-    """Brings the strays of these hosts in line with what they report."""
+    """Adds, updates and removes these hosts' strays according to their heartbeats."""
     reports = {
         (r.job, r.index, r.generation, beat.host): r
         for beat in sorted(beats, key=lambda beat: beat.serial)
@@ -123,13 +124,13 @@ def _refresh(tx: Transaction, keys: Sequence[Key]) -> None:
             "SELECT name FROM jobs WHERE name = ANY(%(jobs)s) OR refers_to && %(jobs)s",
             jobs=list({key[0] for key in keys}),
         )
-        tx.signal("job", concerned)
+        tx.signal(names.JOB, concerned)
 
 
 def forget_fenced(tx: Transaction) -> None:
-    """An operator has vouched that nothing runs on their hosts."""
+    """Removes the strays of fenced and retired hosts, on which nothing can be running."""
     rows = tx.rows(
-        # Not a join, which PostgreSQL would begin by reading every host. This runs each second.
+        # With a join, PostgreSQL would read every host, and this query runs every second.
         "SELECT * FROM strays s "
         "WHERE (SELECT fenced OR state = 'retired' FROM hosts WHERE name = s.host)"
     )
@@ -137,7 +138,7 @@ def forget_fenced(tx: Transaction) -> None:
 
 
 def add_commands(tx: Transaction, replies: dict[str, HeartbeatReply]) -> None:
-    """Asks each host to describe its strays, and to stop those that an operator has given up."""
+    """Asks each host to describe its strays, and to stop those that an operator chose to stop."""
     for row in tx.rows(
         "SELECT job, index, generation, host, doomed FROM strays "
         "WHERE host = ANY(%(names)s) AND (doomed OR description IS NULL) ORDER BY found_at",
@@ -173,7 +174,7 @@ def decided(tx: Transaction, count: int) -> Decided:
 
 
 def stop(tx: Transaction, caller: Caller, choice: StrayChoice) -> Decided:
-    """Gracefully, but at once: no budget or controller knows them. Their volumes stay."""
+    """Stops them gracefully, without asking a budget or a controller. Their volumes stay."""
     caller.require_fleet_operator("stop strays")
     rows = chosen(tx, choice)
     tx.update(Stray, [dict(zip(KEY, key_of(r), strict=True), doomed=True) for r in rows])

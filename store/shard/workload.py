@@ -37,7 +37,7 @@ def pool_of(tx: Transaction, entitlement: str) -> EntitlementSpec:
 
 
 def moves_this_hour(tx: Transaction, *, lock: bool = False) -> int:
-    """How many moves the rebalancer has asked for. Take its lock before any other."""
+    """Counts the rebalancer's moves in the last hour. With `lock`, call it before other locks."""
     if lock:
         tx.lock("rebalancing")
         tx.execute("DELETE FROM rebalance_moves WHERE at <= %(since)s", since=tx.now - 3600)

@@ -19,7 +19,7 @@ class Target(NamedTuple):
 
 class LogSources(NamedTuple):
     targets: list[Target]
-    # Further attempts are to be expected.
+    # More attempts may start.
     goes_on: bool
 
 

@@ -18,7 +18,7 @@ from ..shard.autoscaling import power_domains
 from ..shard.jobs import require_job, spec_of
 
 _POINTS = 300
-# The part of the chart's span that it adds for the forecast.
+# The forecast extends the chart by this fraction of its span.
 _AHEAD = 0.25
 
 
@@ -47,7 +47,7 @@ def _status(tx: Transaction, job: Job, autoscale: Autoscale) -> AutoscaleStatus:
 
 
 def scaling_chart(tx: Transaction, caller: Caller, name: str, span: float = 86400) -> ScalingChart:
-    """The last `span` seconds in about 300 points, each with the largest values of its stretch."""
+    """The last `span` seconds in about 300 points. Each has the highest values of its interval."""
     job = require_job(tx, caller, name)
     spec = spec_of(tx, job)
     if (autoscale := spec.autoscale) is None:
@@ -61,7 +61,7 @@ def scaling_chart(tx: Transaction, caller: Caller, name: str, span: float = 8640
         FROM (SELECT * FROM decided UNION ALL
             SELECT slot * %(slot)s, demand, NULL, NULL FROM demand_slots
             WHERE job = %(job)s AND series = %(series)s AND slot * %(slot)s > %(since)s
-                -- History that was loaded has no decisions; and a long stretch needs its peak.
+                -- Add demand that has no decision (loaded history), and long intervals' peaks.
                 AND (%(step)s >= %(slot)s OR slot NOT IN (
                     SELECT floor(at / %(slot)s)::bigint FROM decided))) points
         GROUP BY floor(at / %(step)s) ORDER BY 1""",

@@ -1,4 +1,4 @@
-"""`tw capacity`. `survey` reads; the rest computes, and holds no transaction open."""
+"""`tw capacity`. Only `survey` reads the database, so the slow part holds no transaction."""
 
 import math
 from collections import Counter
@@ -23,13 +23,13 @@ _USAGE_LIFE = 60.0
 
 @dataclass(frozen=True)
 class Survey:
-    # Those to report on.
+    # The entitlements to report on.
     entitlements: dict[str, EntitlementAccount]
     hosts: list[Host]
-    # The same, with every loan recalled: what owners can count on.
+    # The hosts as they would be with every loan recalled.
     recalled: list[Host]
     jobs: dict[str, Demand]
-    # Idle and peak, by host in use.
+    # Idle and peak watts of each host in use.
     watts: dict[str, tuple[float | None, float | None]]
     cpu_measured: dict[str, int]
     # (lender or None, borrower) to the number of hosts.
@@ -37,7 +37,7 @@ class Survey:
 
 
 def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> Survey:
-    """Of the region, or of one entitlement's jobs on its own hosts and the free pool."""
+    """Reads the whole region, or one entitlement's jobs, its hosts and the free pool."""
     caller.require_reader(entitlement)
     only = entitlement or caller.entitlement
     accounts = workload.entitlements(tx)

@@ -1,4 +1,4 @@
-"""Sums over all hosts. They read the whole table, so the pages keep them for a while."""
+"""Totals over all hosts. They read the whole table, so the pages cache them."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class _Paint(NamedTuple):
     joins: str = ""
 
 
-# A silent host's last reading says nothing about now.
+# A silent host's last reading is out of date, so it is left out.
 _BEATS = "LEFT JOIN beats b ON b.host = h.name AND h.state = 'healthy'"
 _CPU = "(b.usage ->> 'cpu_milli')::float"
 _IDLE = "coalesce(h.idle_watts, 0)"
@@ -78,7 +78,7 @@ def census(tx: Transaction, caller: Caller) -> list[Census]:
 
 
 def fleet_map(tx: Transaction, caller: Caller, place: Place, colouring: Colouring) -> FleetMap:
-    """In the finest unit that fits. If not even the place's own parts do, the first of those."""
+    """Uses the smallest unit whose tiles fit. If none does, only the first tiles are returned."""
     caller.require_reader()
     where = Where("h.state != 'retired'")
     for level, name in place._asdict().items():
@@ -90,7 +90,7 @@ def fleet_map(tx: Transaction, caller: Caller, place: Place, colouring: Colourin
         keys = _LEVELS[: depth + 1]
         query = _MAP.format(
             keys=", ".join(keys),
-            # By length first, so that rack-2 stands before rack-10.
+            # By length first, so that rack-2 comes before rack-10.
             order=", ".join(f"length({key}), {key}" for key in keys),
             paint=_PAINTS[colouring],
             where=where,

@@ -10,7 +10,7 @@ from . import switches
 from .strays import list_strays
 from .tasks import TASK_JOINS
 
-# A maintenance's hold shows in place of `healthy`. A host that is handed over may go quiet.
+# A host in a maintenance shows its phase, and not `healthy`. It may be silent while handed over.
 _STATE = """CASE WHEN closed = '' OR state IN ('lost', 'retired') THEN state ELSE coalesce((
     SELECT CASE WHEN phase = 'draining' THEN 'draining' WHEN m.drain THEN 'drained'
         ELSE 'maintenance' END
@@ -19,7 +19,7 @@ _STATE = """CASE WHEN closed = '' OR state IN ('lost', 'retired') THEN state ELS
     WHERE drain_requests.host = hosts.name AND cause = 'maintenance' AND phase != 'ended'
         AND (phase = 'handed_over' OR (phase = 'draining' AND hosts.state != 'suspect'))
     ORDER BY phase = 'draining', m.drain LIMIT 1), state) END"""
-_SHOWN_FOR_HOLDS = ("draining", "drained", "maintenance")
+_DRAIN_STATES = ("draining", "drained", "maintenance")
 _COLUMNS = f"""name, datacenter, power_domain, rack, {_STATE} AS state,
     owner AS entitlement, profile, lent_to,
     closed, fenced, kind, address, type, cpu, cpu_used, memory, memory_used, disk, disk_used,
@@ -64,12 +64,12 @@ def list_hosts(
     }
     for column, value in equal.items():
         where.given(f"{column} = {{}}", value)
-    # Implied by the above, but these can use an index.
+    # These conditions are redundant, but let PostgreSQL use an index.
     where.when(
-        state in _SHOWN_FOR_HOLDS,
+        state in _DRAIN_STATES,
         "name IN (SELECT host FROM drain_requests WHERE phase != 'ended')",
     )
-    where.when(state not in (None, "healthy", *_SHOWN_FOR_HOLDS), "state != 'healthy'")
+    where.when(state not in (None, "healthy", *_DRAIN_STATES), "state != 'healthy'")
     where.when(free, "owner IS NULL AND lent_to IS NULL")
     query = f"SELECT {_COLUMNS} FROM hosts"
     return select_page(tx, HostView, query, where, "name", limit, lambda host: host.name)
@@ -88,8 +88,8 @@ def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
         bool(private and host.profile),
         switches.of_host(tx, name),
     )
-    holds = "SELECT * FROM drain_requests WHERE host = %(name)s AND phase != 'ended' ORDER BY id"
-    host.holds = tx.select(HostHold, holds, name=name)
+    requests = "SELECT * FROM drain_requests WHERE host = %(name)s AND phase != 'ended' ORDER BY id"
+    host.holds = tx.select(HostHold, requests, name=name)
     where = Where().given("p.host = {}", name).given("p.entitlement = {}", caller.entitlement)
     tasks = f"{_TASKS} WHERE {where} ORDER BY p.job, p.index"
     host.tasks = tx.select(HostTask, tasks, **where.parameters)

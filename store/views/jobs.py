@@ -132,13 +132,13 @@ def job_totals(tx: Transaction, caller: Caller) -> list[JobTotals]:
     return tx.select(JobTotals, query, **where.parameters)
 
 
-_RESTARTS_AND_UNWELL = f"""SELECT coalesce(sum(a.restarts), 0), count(*) FILTER (
+_RESTARTS_AND_UNHEALTHY = f"""SELECT coalesce(sum(a.restarts), 0), count(*) FILTER (
         WHERE NOT s.healthy AND s.state IN ('running', 'restarting', 'failed') AND NOT EXISTS (
             SELECT FROM operations WHERE job = t.job AND index = t.index AND outcome IS NULL))
     FROM tasks t {TASK_JOINS} WHERE t.job = %(job)s AND t.role = 'regular'"""
 
 
-def restarts_and_unwell(tx: Transaction, job: str) -> tuple[int, int]:
+def restarts_and_unhealthy(tx: Transaction, job: str) -> tuple[int, int]:
     """How often its tasks have crashed, and how many are down with no operation under way."""
-    restarts, unwell = tx.tuples(_RESTARTS_AND_UNWELL, job=job)[0]
-    return restarts, unwell
+    restarts, unhealthy = tx.tuples(_RESTARTS_AND_UNHEALTHY, job=job)[0]
+    return restarts, unhealthy

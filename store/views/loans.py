@@ -22,16 +22,16 @@ def list_loans(
     after: int | None = None,
     limit: int = DEFAULT_PAGE,
 ) -> Page[LoanView]:
-    """Those in which it is the lender or the borrower, the latest first."""
+    """The loans in which the entitlement is the lender or the borrower, newest first."""
     caller.require_reader(entitlement)
     if not tx.value("SELECT true FROM entitlements WHERE name = %(name)s", name=entitlement):
         raise NotFound(f"there is no entitlement {entitlement}")
     where = Where(party=entitlement).when(True, "%(party)s IN (lender, borrower)")
     where.given("id < {}", after)
     page = select_page(tx, LoanView, _LOANS, where, "id DESC", limit, lambda loan: str(loan.id))
-    if held := recovery.why_fleet_is_held(tx):
+    if why := recovery.why_fleet_is_blocked(tx):
         for loan in page.items:
-            loan.reason += f"; {held}" if loan.state == "recalled" else ""
+            loan.reason += f"; {why}" if loan.state == "recalled" else ""
     return page
 
 

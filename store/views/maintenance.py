@@ -1,10 +1,9 @@
-"""Maintenances. What they wait for names jobs, so a team's token is not told that."""
+"""Maintenances. Their reasons may name any job, so a team's token does not see them."""
 
 from collections.abc import Sequence
 
 from ...planning.maintenance.model import OVER
 from ...schemas.access import Caller
-from ...schemas.settings import Settings
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.maintenance import HostTurn, MaintenanceStatus, MaintenanceView
 from ..broker import maintenances
@@ -38,18 +37,16 @@ def list_maintenances(
 
 
 def _amend_reasons(tx: Transaction, caller: Caller, views: Sequence[MaintenanceView]) -> None:
-    # While it is held nothing looks at it, so what it last waited for is out of date.
-    held = recovery.why_fleet_is_held(tx)
+    # No step runs during a recovery, so the stored reason is out of date.
+    why = recovery.why_fleet_is_blocked(tx)
     for each in views:
         if caller.entitlement:
             each.reason = ""
-        elif held and each.ended_at is None:
-            each.reason = held
+        elif why and each.ended_at is None:
+            each.reason = why
 
 
-def maintenance_status(
-    tx: Transaction, caller: Caller, name: str, settings: Settings
-) -> MaintenanceStatus:
+def maintenance_status(tx: Transaction, caller: Caller, name: str) -> MaintenanceStatus:
     caller.require_reader()
     maintenances.require(tx, name)
     query = f"SELECT {_COLUMNS}, spec, '[]'::json AS hosts FROM maintenances WHERE name = %(name)s"
@@ -63,9 +60,9 @@ def maintenance_status(
         most=DEFAULT_PAGE,
     )
     _amend_reasons(tx, caller, [status])
-    if caller.entitlement:
-        status.hosts = [turn.model_copy(update={"reason": ""}) for turn in status.hosts]
-    else:
-        for host in status.hosts:
-            host.reason = host.reason or "waits for its turn" * (host.state == "waiting")
+    for host in status.hosts:
+        if caller.entitlement:
+            host.reason = ""
+        elif host.state == "waiting":
+            host.reason = host.reason or "waits for its turn"
     return status

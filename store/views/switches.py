@@ -17,7 +17,7 @@ def of_pool(tx: Transaction, pool: str) -> str:
         return ""
     how_many = "1 host has" if len(behind) == 1 else f"{len(behind):,} hosts have"
     first = next(iter(profiles.in_switch(tx, pool=pool)), behind[0])
-    doing = recovery.why_fleet_is_held(tx) or of_host(tx, first) or "waits for its turn"
+    doing = recovery.why_fleet_is_blocked(tx) or of_host(tx, first) or "waits for its turn"
     return f"{how_many} yet to be given {target.title}; {first}: {doing}"
 
 

@@ -10,7 +10,7 @@ from ..db.paging import Page, Where, select_page
 from ..shard.jobs import require_job
 
 # For each slot `t`: its latest attempt `a`, its host `h`, and `s.state` and `s.healthy`.
-# The limits pin the plan to look-ups by key, whatever the planner believes of a table's size.
+# `LIMIT 1` forces look-ups by key, even if PostgreSQL's statistics are out of date.
 TASK_JOINS = """
     LEFT JOIN LATERAL (SELECT * FROM attempts WHERE t.generation > 0
         AND (job, index, generation) = (t.job, t.index, t.generation) LIMIT 1) a ON true
@@ -30,7 +30,7 @@ TASK_JOINS = """
         ELSE 'starting' END AS state) named
     CROSS JOIN LATERAL (SELECT named.state, named.state = 'running' AND a.healthy AS healthy) s
 """
-# Slots that are kept only for their volumes matter while the job does not run.
+# A slot that is kept only for its volume is listed only while the job is not running.
 IS_LISTED = "(t.role != 'retired' OR {goal} != 'run')"
 
 _TASKS = f"""SELECT t.index, h.name AS host, s.state, s.healthy, t.revision, t.role, t.generation,
@@ -68,7 +68,7 @@ def tasks_of(
 
 
 def _explain_idle(tx: Transaction, job: Job, tasks: list[TaskView]) -> None:
-    """What a task that does not run waits for is on its operation."""
+    """Gives each task that is not running the reason from its operation."""
     idle = {task.index: task for task in tasks if task.state in ("pending", "stopped", "lost")}
     if not idle:
         return
@@ -87,7 +87,7 @@ def operations_of(
     after: int | None = None,
     limit: int | None = None,
 ) -> Page[OperationView]:
-    """Those that have not ended, by task: a task has at most one."""
+    """The open operations, in order of task. A task has at most one."""
     reason = job.gate_reason or job.controller_fault
     where = Where("job = %(job)s", "outcome IS NULL", job=job.name, gate_reason=reason)
     where.given("index = ANY({}::integer[])", tasks).given("index > {}", after)

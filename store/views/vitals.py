@@ -25,7 +25,7 @@ class Figure:
 
 
 def of_region(tx: Transaction) -> list[Figure]:
-    """For anyone: they name no team, job or host."""
+    """These name no team, job or host, so anyone may read them."""
     return [*_work(tx), *_fleet(tx), *_shards(tx)]
 
 

@@ -25,7 +25,7 @@ _UNDER_WAY = f"""SELECT 'job' AS kind, j.name, r.started_at AS since, r.updated 
         'by ' || author, state
     FROM maintenances m, LATERAL (SELECT count(*) AS total, count(*) FILTER (
             WHERE state IN ('done', 'retired') OR (m.drain AND state = 'away')) AS done
-        FROM maintenance_hosts WHERE maintenance = m.name) turns
+        FROM maintenance_hosts WHERE maintenance = m.name) counted
     WHERE ended_at IS NULL AND state != 'scheduled'
     UNION ALL SELECT 'loan', borrower, min(started_at), 0, 0,
         count(*) || CASE count(*) WHEN 1 THEN ' host' ELSE ' hosts' END || ' of ' ||
@@ -50,7 +50,7 @@ def under_way(tx: Transaction, caller: Caller, limit: int) -> list[Work]:
 
 
 def silent_shards(tx: Transaction, caller: Caller) -> list[str]:
-    """Those that have an entitlement of the caller's and no scheduler."""
+    """The shards that have no live scheduler and serve an entitlement that the caller may read."""
     caller.require_reader()
     return tx.values(
         """SELECT name FROM shards s WHERE seen_at <= %(since)s AND EXISTS (SELECT FROM entitlements
@@ -61,7 +61,7 @@ def silent_shards(tx: Transaction, caller: Caller) -> list[str]:
 
 
 def is_drained(tx: Transaction, caller: Caller, host: str) -> bool:
-    """Whether a drain holds it, and has not been told to let go."""
+    """Whether `tw host drain` has this host, and it has not been undrained."""
     caller.require_reader()
     return bool(
         tx.value(

@@ -7,7 +7,7 @@ import pytest
 
 from opentwine.planning.maintenance import commands, hosts, wave
 from opentwine.planning.maintenance.model import HostProgress, Maintenance, MaintenanceState
-from opentwine.planning.maintenance.wave import Outlook
+from opentwine.planning.maintenance.wave import Precheck
 from opentwine.planning.records import Host
 from support.world import World
 
@@ -93,12 +93,12 @@ def test_a_host_goes_as_far_as_it_may(progress, host, rules, state, says):
     assert before == unchanged
 
 
-def choose(waiting, begun=(), rules=None, **outlooks):
+def choose(waiting, begun=(), rules=None, **prechecks):
     """A host's domain is the first letter of its name."""
     phases = dict.fromkeys(waiting.split(), "waiting") | dict(begun)
     progress = [HostProgress(name, name[0], phase) for name, phase in phases.items()]
     state = state_of(progress, **{"max_parallel": 2} | (rules or {}))
-    found = {name: Outlook(**outlooks.get(name, {})) for name in phases}
+    found = {name: Precheck(**prechecks.get(name, {})) for name in phases}
     return " ".join(each.host for each in wave.next_hosts(state, found))
 
 
@@ -144,8 +144,8 @@ def test_any_run_keeps_max_parallel_and_one_domain_and_finishes(seed):
     rng = random.Random(seed)
     progress = [HostProgress(f"h{n}", rng.choice("abc")) for n in range(15)]
     blocked = rng.sample([each.host for each in progress], 2)
-    outlooks = {
-        each.host: Outlook(
+    prechecks = {
+        each.host: Precheck(
             blocker="stuck" * (each.host in blocked),
             stays=rng.choice([{"x": (1, 1)}, {"y": (1, 2)}]),
         )
@@ -164,7 +164,7 @@ def test_any_run_keeps_max_parallel_and_one_domain_and_finishes(seed):
                 not (each.state == "draining" and remaining)
                 or state.hosts[each.host].state == "draining"
             )
-        chosen = wave.next_hosts(state, outlooks)
+        chosen = wave.next_hosts(state, prechecks)
         state = wave.admit(state, {each.host: [] for each in chosen})
         out = [each for each in state.hosts.values() if each.state not in ("waiting", "done")]
         assert len(out) <= most and len({each.domain for each in out}) <= 1

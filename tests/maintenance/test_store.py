@@ -119,7 +119,7 @@ class Region:
         self.settle()
 
     def status(self, name, caller=SYSTEM):
-        return self.run(views.maintenance_status, caller, name, self.settings)
+        return self.run(views.maintenance_status, caller, name)
 
     def turns(self, name):
         return {turn.host: turn.state for turn in self.status(name).hosts}

@@ -71,7 +71,7 @@ DRAINING = DrainRequest(1, "profile", stops_allowed=False, began_at=990)
 
 def test_a_stalled_drain_gives_way_only_where_it_does_harm_and_then_rests():
     def review(request, **options):
-        return drains.review("a", request, [], 1000, **options)
+        return drains.check("a", request, [], 1000, **options)
 
     stalled = replace(DRAINING, began_at=0)
     assert review(stalled).is_active
@@ -138,13 +138,13 @@ def test_a_returned_host_is_kept_longer_while_its_owner_still_waits_but_not_for_
         return lending.plan_offers([host], Lend(), starved=starved, now=NOON + late).offer
 
     assert offered(-1, False) == offered(1, True) == []
-    assert offered(1, False) == offered(lending.LONGEST_TURN, True) == ["a"]
+    assert offered(1, False) == offered(lending.LONGEST_EXTRA_KEEP, True) == ["a"]
 
 
 def test_a_window_across_midnight_turns_at_its_edges():
     lend = Lend(window="22:00-06:00")
-    assert lending.window_turns_at(lend, NOON) == 22 * 3600
-    assert lending.window_turns_at(lend, 22 * 3600) == 30 * 3600
+    assert lending.window_changes_at(lend, NOON) == 22 * 3600
+    assert lending.window_changes_at(lend, 22 * 3600) == 30 * 3600
 
 
 def test_a_borrower_cannot_lend():

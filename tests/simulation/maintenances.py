@@ -47,7 +47,7 @@ class Maintenances:
         )
         places = {name: region.hosts[name] for name in names}
         self._do(
-            wave.enlist,
+            wave.add_hosts,
             {n: fault_domain(h.datacenter, h.power_domain, h.rack) for n, h in places.items()},
         )
         self._do(wave.begin, [])
@@ -66,7 +66,7 @@ class Maintenances:
         self._do(commands.cancel)
 
     def heal(self):
-        if self.state and self.state.maintenance.is_held:
+        if self.state and self.state.maintenance.is_paused:
             self._do(commands.resume)
 
     def step(self):
@@ -74,9 +74,9 @@ class Maintenances:
             return
         for host in self.state.in_phase(*BEGUN):
             self._maintain(self.region.hosts[host.host])
-        outlooks = self._outlooks()
-        chosen = [host.host for host in wave.next_hosts(self.state, outlooks)]
-        self._do(wave.note_outlooks, outlooks)
+        prechecks = self._prechecks()
+        chosen = [host.host for host in wave.next_hosts(self.state, prechecks)]
+        self._do(wave.note_prechecks, prechecks)
         self._do(wave.admit, {name: self.region.states_on(name) for name in chosen})
         self._went_missing -= set(chosen)
         self._do(wave.summarize, may_admit=False)
@@ -84,10 +84,10 @@ class Maintenances:
         if wave.is_complete(self.state):
             self.state = None
 
-    def _outlooks(self):
+    def _prechecks(self):
         region, state = self.region, replace(self.state, now=self.region.now)
         return {
-            n: wave.outlook_of(state, region.hosts[n], region.states_on(n)) for n in state.hosts
+            n: wave.precheck_of(state, region.hosts[n], region.states_on(n)) for n in state.hosts
         }
 
     def _maintain(self, host):

@@ -88,7 +88,7 @@ class PooledPlacer(MemoryPlacer):
             or (owner is None and not loan.recalled_at and demand.claimable != 0)
         ]
 
-    def spare_hosts(self, pool):
+    def unused_hosts(self, pool):
         return [
             name
             for name, host in self.hosts.items()

@@ -10,7 +10,7 @@ SETTINGS = Settings(database_url="", suspect_after="10s", lost_after="20s")
 def lost_after(region, seconds):
     for _ in range(seconds // 2):
         region.wait(2)
-        region.run(health.keep_listening, SETTINGS)
+        region.run(health.note_listening, SETTINGS)
         region.run(health.find_suspects, SETTINGS)
         region.run(health.declare_lost, SETTINGS)
     return [name for (name,) in region.sql("SELECT name FROM hosts WHERE state = 'lost'")]

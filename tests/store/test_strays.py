@@ -130,7 +130,7 @@ def test_the_pause_waits_for_every_host_and_for_a_word_on_old_work(region):
     region.run(restore.begin, "restored", certain=True)
 
     def concerns():
-        region.run(restore.review)
+        region.run(restore.end_if_safe)
         return region.run(restore.status, SYSTEM).concerns
 
     assert concerns() == ["not heard from yet: a, b", "job job: its stop would go on"]
@@ -149,7 +149,7 @@ def test_a_workflow_of_a_job_that_the_database_lacks_ends(region):
 def test_a_host_with_a_stray_is_neither_called_drained_nor_retired(region):
     report(region, "a", 0)
     name = region.run(commands.drain, SYSTEM, DrainHosts(hosts=["a"]), region.settings)
-    status = region.run(maintenance_status, SYSTEM, name, region.settings)
+    status = region.run(maintenance_status, SYSTEM, name)
     assert [turn.state for turn in status.hosts] == ["waiting"]
     assert "tw recovery status" in status.reason
     with pytest.raises(Conflict, match="tw recovery status"):

@@ -167,7 +167,7 @@ class World:
         """What a drain's owner does at each of its steps. Returns the request as it then is."""
         request, states = self.hosts[host].drain_of(owner), self.states_on(host)
         if request.is_active:
-            request = drains.review(host, request, states, self.now)
+            request = drains.check(host, request, states, self.now)
         elif refusal := drains.why_not_begin(host, request, states, self.now):
             request = replace(request, note=refusal)
         else:
@@ -495,7 +495,7 @@ class MemoryPlacer(Placer):
     def lent_hosts(self, demand):
         return []
 
-    def spare_hosts(self, pool):
+    def unused_hosts(self, pool):
         return []
 
     def recall(self, wanted, how):

@@ -19,7 +19,6 @@ from opentwine.planning.gate.round import run_round
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.messages.job_control import RoundInput
-from opentwine.schemas.settings import Settings
 from opentwine.store.db import Database, migrate
 from opentwine.store.shard import job_state
 from opentwine.store.views import events, hosts, jobs, loans, maintenance, pools, rollouts, tasks
@@ -107,7 +106,6 @@ def upgraded(postgres, release):
 @every_release
 def test_a_stored_database_upgrades_and_reads_whole(upgraded):
     assert differences_from_the_tables(upgraded) == []
-    settings = Settings(database_url="")
     with upgraded.transaction() as tx:
         for mapper in SQLModel._sa_registry.mappers:
             Session(tx.connection).exec(select(mapper.class_)).all()
@@ -124,7 +122,7 @@ def test_a_stored_database_upgrades_and_reads_whole(upgraded):
         for each in pools.list_entitlements(tx, SYSTEM).items:
             assert pools.entitlement_status(tx, SYSTEM, each.name).shard
         for each in maintenance.list_maintenances(tx, SYSTEM).items:
-            assert maintenance.maintenance_status(tx, SYSTEM, each.name, settings).hosts
+            assert maintenance.maintenance_status(tx, SYSTEM, each.name).hosts
         assert pools.profile_status(tx, SYSTEM, "busy")
         assert loans.list_loans(tx, SYSTEM, "shop").items
         assert events.list_events(tx, SYSTEM).items

@@ -185,7 +185,7 @@ async def test_a_maintenance_goes_through_a_failed_action_to_its_end(rig):
     spec = MaintenanceSpec(name="patch", hosts=list(HOSTS), run="fix")
     rig.run(maintenance_commands.apply, SYSTEM, spec, rig.settings)
     await rig.until("SELECT count(*) FROM maintenance_hosts WHERE state = 'failed'", [(1,)])
-    await hit(rig, "HostIsTakenBack")
+    await hit(rig, "FlagIsCleared")
     rig.actions = ["succeeded"]
     rig.run(maintenance_commands.resume, SYSTEM, "patch", rig.settings)
     await rig.until("SELECT state FROM maintenances", [("done",)])

@@ -54,7 +54,7 @@ async def apply_maintenance(session: SessionDep, document: _Document) -> m.Maint
 
 @router.get("/maintenances/{maintenance}")
 async def maintenance_status(session: SessionDep, maintenance: NamePath) -> m.MaintenanceStatus:
-    return await session.read(views.maintenance_status, maintenance, session.services.settings)
+    return await session.read(views.maintenance_status, maintenance)
 
 
 @router.delete("/maintenances/{maintenance}")

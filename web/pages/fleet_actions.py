@@ -68,7 +68,7 @@ async def act_on_host(
 async def ask_about_maintenance(
     visit: VisitDep, name: NamePath, verb: _MaintenanceVerb
 ) -> Response:
-    await visit.read(maintenance.maintenance_status, name, visit.services.settings)
+    await visit.read(maintenance.maintenance_status, name)
     return _ask(visit, verb, f"maintenance {name}", f"/maintenance/{name}")
 
 

@@ -25,5 +25,5 @@ async def maintenance_list(
 
 @router.get("/{name}")
 async def maintenance_page(visit: VisitDep, name: NamePath) -> Response:
-    status = await visit.read(maintenance.maintenance_status, name, visit.services.settings)
+    status = await visit.read(maintenance.maintenance_status, name)
     return visit.show("maintenance", maintenance=status)
