@@ -24,7 +24,7 @@ def plan_job(tx: Transaction, caller: Caller, spec: JobSpec) -> JobPlan:
     with tx.dry_run():
         decision = job_commands.decide_apply(tx, job_commands.Origin(caller), spec)
         before, submission = decision.changes.before, job_commands.commit(tx, decision)
-        exists = before.job.revision > 0 and not before.job.gone
+        exists = before.job.exists
         present = before.spec.document() | {"count": before.job.count} if exists else {}
         plan = JobPlan(
             name=spec.name,

@@ -14,7 +14,7 @@ from ..store.broker import drain_requests, host_state, maintenances
 from ..store.db import Transaction
 from ..store.shard import job_state
 from . import retirement
-from .maintenance import LONGEST_WAIT, awaited_slots
+from .maintenance import LONGEST_WAIT
 from .steps import Wait, backoff, last_step, step
 
 _SLOWEST_POLL = 5.0
@@ -107,7 +107,7 @@ def host_is_back_and_uncordoned(tx: Transaction, settings: Settings, key: str) -
 @step
 def its_tasks_are_healthy(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     def decide(state: MaintenanceState, host: Host) -> MaintenanceState:
-        found = job_state.read_slots(tx, awaited_slots(state.hosts[host.name].awaited))
+        found = job_state.read_slots(tx, state.hosts[host.name].awaited_slots)
         return rules.confirm_tasks(state, host, {each.job.name: each for each in found})
 
     return _advance(tx, settings, key, ("restarting",), decide)

@@ -27,13 +27,9 @@ def _load(tx: Transaction, settings: Settings, name: str, *phases: str) -> Maint
 def prechecks(tx: Transaction, state: MaintenanceState) -> dict[str, wave.Precheck]:
     jobs = drains.by_host(job_state.read_on(tx, state.hosts, volumes_only=True))
     for host in state.in_phase("failed"):
-        jobs = {**jobs, host.host: job_state.read_slots(tx, awaited_slots(host.awaited))}
+        jobs = {**jobs, host.host: job_state.read_slots(tx, host.awaited_slots)}
     hosts = host_state.load(tx, state.hosts)
     return {name: wave.precheck_of(state, hosts[name], jobs.get(name, ())) for name in state.hosts}
-
-
-def awaited_slots(awaited: list[str]) -> list[tuple[str, int]]:
-    return [(job, int(index)) for job, _, index in (each.partition("/") for each in awaited)]
 
 
 @step

@@ -27,21 +27,26 @@ def begin(tx: Transaction, author: str, swap: Swap) -> bool:
     if not swaps.hosts_are_as_planned(swap, host_state.load(tx, pair)):
         return False
     key = "+".join(pair)
-    request = swaps.request(f"{names.HOST_SWAP}/{key}", swap, tx.now)
+    request = swaps.request(_owner(key), swap, tx.now)
     drain_requests.put(tx, request.owner, dict.fromkeys(pair, request))
     _record(tx, key, "swap.began", f"are drained to trade places: {swap.reason}", author)
     tx.signal(names.HOST_SWAP, key)
     return True
 
 
+def _owner(key: str) -> str:
+    """The owner of the swap's drain requests."""
+    return f"{names.HOST_SWAP}/{key}"
+
+
 def _is_open(tx: Transaction, key: str) -> bool:
-    return bool(drain_requests.of_owner(tx, f"{names.HOST_SWAP}/{key}", key.split("+")))
+    return bool(drain_requests.of_owner(tx, _owner(key), key.split("+")))
 
 
 @step
 def both_hosts_are_drained(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     """Raises `Conflict` if the swap cannot go on."""
-    pair, owner = key.split("+"), f"{names.HOST_SWAP}/{key}"
+    pair, owner = key.split("+"), _owner(key)
     if _is_open(tx, key) and not swaps.are_drained(
         owner, host_state.load(tx, pair), job_state.read_on(tx, pair), tx.now
     ):
@@ -51,7 +56,7 @@ def both_hosts_are_drained(tx: Transaction, settings: Settings, key: str) -> Wai
 
 @step
 def exchange_tasks(tx: Transaction, settings: Settings, key: str) -> None:
-    pair, owner = key.split("+"), f"{names.HOST_SWAP}/{key}"
+    pair, owner = key.split("+"), _owner(key)
     # The jobs are locked first, so that no round of the gate can start a task again from here on.
     states = [state for job in jobs.on_hosts(tx, pair) if (state := job_state.load(tx, job))]
     reservations = StoredReservations(tx)
@@ -80,7 +85,7 @@ def exchange_tasks(tx: Transaction, settings: Settings, key: str) -> None:
 def call_swap_off(tx: Transaction, settings: Settings, key: str, why: str) -> None:
     """The tasks then start again where they were."""
     if _is_open(tx, key):
-        drain_requests.end(tx, f"{names.HOST_SWAP}/{key}", key.split("+"))
+        drain_requests.end(tx, _owner(key), key.split("+"))
         _record(tx, key, "swap.called_off", f"stay as they are: {why}")
 
 

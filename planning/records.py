@@ -70,6 +70,11 @@ class Job:
     refers_to: list[str] = field(default_factory=list)
     created_at: float = 0
 
+    @property
+    def exists(self) -> bool:
+        """False for a name that is only reserved, and for a job that has been deleted."""
+        return self.revision > 0 and not self.gone
+
 
 @dataclass
 class Revision:

@@ -43,12 +43,11 @@ def apply(
 
 
 def count_after_apply(state: JobState, spec: JobSpec) -> int:
-    exists = state.job.revision > 0 and not state.job.gone
     if spec.type == "system":
-        return state.job.count if exists else 0
+        return state.job.count if state.job.exists else 0
     if spec.autoscale is None:
         return spec.count
-    count = state.job.count if exists else spec.count
+    count = state.job.count if state.job.exists else spec.count
     return min(max(count, spec.autoscale.min), spec.autoscale.max)
 
 

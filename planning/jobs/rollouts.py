@@ -44,7 +44,7 @@ def begin(
     state: JobState, context: Context, revision: Revision, *, is_revert: bool = False
 ) -> Submission:
     job, spec = state.job, revision.spec
-    changed = job.gone or not job.revision or state.target.task_version != revision.task_version
+    changed = not job.exists or state.target.task_version != revision.task_version
     if spec.type == "batch" and changed and not spec.schedule:
         job.restart_before = state.next_generation()
     fallback = _fallback(state, revision)
@@ -88,7 +88,7 @@ def make_current(state: JobState, revision: Revision) -> None:
 def _fallback(state: JobState, revision: Revision) -> int | None:
     """The last good revision. If no rollout has succeeded yet, the one that tasks started with."""
     job, earlier = state.job, state.rollout
-    if job.gone or not job.revision:
+    if not job.exists:
         return None
     started = any(task.has_run for task in state.tasks.values())
     number = job.stable_revision or (earlier and earlier.fallback_revision)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ...schemas.messages.host_steps import ActionOutcome, RunAction
 from .. import drains
+from ..diff import name_some
 from ..gate.state import JobState
 from ..records import Host
 from .model import BEGUN, OVER, HostProgress, Maintenance, MaintenanceState, Phase, transition
@@ -164,8 +165,7 @@ def confirm_tasks(state: MaintenanceState, host: Host, jobs: Mapping[str, JobSta
     elif not retiring and _is_missing(state, host, progress.since):
         _flag_missing(state, progress)
     else:
-        more = f" and {len(down) - 3} more" if len(down) > 3 else ""
-        progress.reason = f"waits for {', '.join(down[:3])}{more} to be healthy again"
+        progress.reason = f"waits for {name_some(down, 3)} to be healthy again"
 
 
 def still_down(
@@ -173,13 +173,12 @@ def still_down(
 ) -> list[str]:
     """The awaited tasks that are unhealthy, except those that another drain keeps down."""
     owner, down = state.request_for(progress.host).owner, []
-    for slot in progress.awaited:
-        name, _, index = slot.partition("/")
-        task = jobs[name].tasks.get(int(index)) if name in jobs else None
+    for name, index in progress.awaited_slots:
+        task = jobs[name].tasks.get(index) if name in jobs else None
         if task and task.role == "regular" and not jobs[name].is_healthy(task):
             host = jobs[name].host_of(task)
             if not host or not any(d.is_active and d.owner != owner for d in host.drains):
-                down.append(slot)
+                down.append(f"{name}/{index}")
     return down
 
 

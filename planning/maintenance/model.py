@@ -114,6 +114,11 @@ class HostProgress:
     # It cannot be emptied until a person acts.
     blocked: bool = False
 
+    @property
+    def awaited_slots(self) -> list[tuple[str, int]]:
+        parts = (each.partition("/") for each in self.awaited)
+        return [(job, int(index)) for job, _, index in parts]
+
 
 @dataclass
 class MaintenanceState:
