@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, Concatenate, Literal, ParamSpec
 
 from ..schemas.job import JobSpec, Region
-from ..schemas.messages.regions import GlobalProgress, RegionStatus, Stage
+from ..schemas.messages.regions import GlobalProgress, RegionRequest, RegionStatus, Stage
 from ..schemas.units import format_duration
 
 # Some task of a large job always crashes, so a bake tolerates one fault for this many tasks.
@@ -55,6 +55,34 @@ def is_in_phase(progress: GlobalProgress, region: str, phase: Phase) -> bool:
         return False
     must_revert = progress.state == "reverting" and stage.state != "reverting"
     return phase == ("to_revert" if must_revert else stage.state)
+
+
+def request_for(
+    progress: GlobalProgress,
+    spec: JobSpec,
+    region: str,
+    phase: Phase,
+    *,
+    author: str,
+    by_admin: bool,
+    nonce: str,
+) -> RegionRequest | None:
+    """What to ask of the region, if it is in this phase. `nonce` makes a repeat harmless."""
+    stage = current_stage(progress)
+    if stage is None or not is_in_phase(progress, region, phase):
+        return None
+    own = spec.regions[progress.regions.index(stage)]
+    return RegionRequest(
+        job=spec.name,
+        entitlement=spec.entitlement,
+        author=author,
+        by_admin=by_admin,
+        request_id=nonce + ("-revert" if phase == "to_revert" else ""),
+        spec=regional_spec(spec, own) if phase == "pending" else None,
+        revert_to=stage.previous if phase == "to_revert" else None,
+        revision=stage.revision,
+        rollout=stage.rollout,
+    )
 
 
 def _transition(

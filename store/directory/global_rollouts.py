@@ -38,23 +38,15 @@ def _by_id(tx: Transaction, id: int) -> GlobalRollout:
 def request_for(
     tx: Transaction, local: str, id: int, region: str, phase: planning.Phase
 ) -> RegionRequest | None:
-    """What to ask of the region, if it is in this phase."""
     row = _by_id(tx, id)
-    progress, spec = GlobalProgress.model_validate(row.journey), JobSpec.model_validate(row.spec)
-    stage = planning.current_stage(progress)
-    if stage is None or not planning.is_in_phase(progress, region, phase):
-        return None
-    own = spec.regions[progress.regions.index(stage)]
-    return RegionRequest(
-        job=row.job,
-        entitlement=row.entitlement,
+    return planning.request_for(
+        GlobalProgress.model_validate(row.journey),
+        JobSpec.model_validate(row.spec),
+        region,
+        phase,
         author=row.author if region == local else f"{row.author} in {local}",
         by_admin=row.by_admin,
-        request_id=row.nonce + ("-revert" if phase == "to_revert" else ""),
-        spec=planning.regional_spec(spec, own) if phase == "pending" else None,
-        revert_to=stage.previous if phase == "to_revert" else None,
-        revision=stage.revision,
-        rollout=stage.rollout,
+        nonce=row.nonce,
     )
 
 
