@@ -19,7 +19,7 @@ from ..schemas.access import Caller
 from ..schemas.errors import BadInput, NotFound
 from ..schemas.job import JobSpec
 from ..schemas.messages.rollout import Revert, RolloutInput, Submission
-from ..schemas.tables.jobs import Rollout
+from ..schemas.tables import jobs as tables
 from ..store.db import Transaction
 from ..store.shard import job_state, jobs, secrets
 
@@ -41,6 +41,12 @@ def context_for(tx: Transaction, origin: Origin, state: JobState, *also: str) ->
     return Context(origin.caller, entitlements, rollout_id, origin.workflow_id, origin.request_id)
 
 
+def lock(tx: Transaction, caller: Caller, name: str, *, even_if_gone: bool = False) -> tables.Job:
+    """Takes a command's locks in their order, and checks that the caller may change the job."""
+    secrets.lock(tx, shared=True)
+    return jobs.require_job(tx, caller, name, manage=True, even_if_gone=even_if_gone)
+
+
 def load(
     tx: Transaction,
     caller: Caller,
@@ -49,8 +55,7 @@ def load(
     even_if_gone: bool = False,
     revisions: Collection[int] = (),
 ) -> JobState:
-    secrets.lock(tx, shared=True)
-    jobs.require_job(tx, caller, name, manage=True, even_if_gone=even_if_gone)
+    lock(tx, caller, name, even_if_gone=even_if_gone)
     state = job_state.load(tx, name, revisions=revisions)
     assert state is not None
     return state
@@ -102,8 +107,7 @@ def apply(
 
 
 def decide_revert(tx: Transaction, origin: Origin, request: Revert) -> Decision[Submission]:
-    secrets.lock(tx, shared=True)
-    job = jobs.require_job(tx, origin.caller, request.job, manage=True)
+    job = lock(tx, origin.caller, request.job)
     number = request.to or jobs.last_rolled_out(tx, job.name, job.revision)
     state = load(tx, origin.caller, job.name, revisions=[number] if number else [])
     return commands.revert(state, context_for(tx, origin, state), number)
@@ -130,20 +134,20 @@ def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission
         raise BadInput('JobRollout takes one argument: {"spec": <the job as JSON>}')
     submission.workflow_id = origin.workflow_id
     if submission.rollout and not submission.changed:
-        rollout = tx.get(Rollout, submission.rollout)
+        rollout = tx.get(tables.Rollout, submission.rollout)
         submission.watches = rollout is None or rollout.workflow_id != origin.workflow_id
     jobs.keep_submission(tx, origin.request_id, submission)
     return submission
 
 
 def _resume(tx: Transaction, origin: Origin, rollout_id: int) -> Submission:
-    rollout = tx.get(Rollout, rollout_id)
+    rollout = tx.get(tables.Rollout, rollout_id)
     if rollout is None:
         raise NotFound(f"there is no rollout {rollout_id}")
     jobs.require_job(tx, origin.caller, rollout.job, manage=True, even_if_gone=True)
     # An automatic revert belongs to the workflow of the rollout that failed.
     failed = jobs.reverted_rollout(tx, rollout.job, rollout.id)
-    rollout = tx.get(Rollout, failed or rollout.id) or rollout
+    rollout = tx.get(tables.Rollout, failed or rollout.id) or rollout
     return Submission(
         job=rollout.job,
         revision=rollout.revision,

@@ -57,7 +57,7 @@ def _steer(tx: Transaction, given: r.SteerRollout) -> None:
     rollout, caller = tx.get(Rollout, given.rollout), tokens.caller_by_id(tx, given.caller)
     if rollout is None:
         raise NotFound("the rollout's job has been deleted")
-    current = job_commands.load(tx, caller, rollout.job).job.rollout_id
+    current = job_commands.lock(tx, caller, rollout.job).rollout_id
     if current not in (rollout.id, rollout.reverted_by):
         raise Conflict("this rollout has been superseded")
     command = {"pause": commands.pause, "resume": commands.resume, "promote": commands.promote}
