@@ -86,4 +86,4 @@ Timeout = Annotated[
         help="Give up waiting after this long, such as 90s or 10m. The work continues.",
     ),
 ]
-Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at limit this many.")]
+Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at most this many.")]
