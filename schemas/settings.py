@@ -15,6 +15,8 @@ class Settings(BaseSettings):
     )
 
     database_url: str
+    # JSON: the URL of each shard that has a database of its own. The rest use the region's.
+    shard_databases: dict[Name, str] = {}
     database_connections: int = Field(default=16, ge=2)
     region: Name = "local"
     # Encrypts secrets and signs task tokens and sessions. The same on every server.

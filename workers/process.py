@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 
 async def open_database(settings: Settings) -> Database:
     """Waits for PostgreSQL, so that processes can be started in any order."""
-    database = Database(settings.database_url, settings.database_connections)
+    database = Database(
+        settings.database_url, settings.database_connections, settings.shard_databases
+    )
     while True:
         try:
             await asyncio.to_thread(migrate.require_current, database)

@@ -1,11 +1,11 @@
-"""A pool of connections to PostgreSQL."""
+"""Pools of connections to the region's database, and to those that shards have of their own."""
 
 import asyncio
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -15,7 +15,7 @@ import sqlalchemy.exc
 from pydantic_core import from_json
 
 from ...schemas.errors import BadInput, Unavailable
-from .transaction import Transaction
+from .transaction import REGION, Group, Transaction
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
@@ -29,10 +29,25 @@ _CONNECT_OPTIONS: dict[str, Any] = {
     "tcp_user_timeout": 30_000,
 }
 _DEADLOCK_RETRIES = 4
+# A shard's database that has not answered is not tried again for this long, so that lists which
+# leave it out do not each wait for it.
+_DOWN_FOR = 2.0
 
 
 class Database:
-    def __init__(self, url: str, connections: int = 16) -> None:
+    """One store. `stores` has the region's and every shard's, by name."""
+
+    def __init__(
+        self,
+        url: str,
+        connections: int = 16,
+        shards: Mapping[str, str] | None = None,
+        store: str = REGION,
+    ) -> None:
+        self.store, self.stores, self._down_until = store, {store: self}, 0.0
+        for name, its_url in (shards or {}).items():
+            self.stores[name] = Database(its_url, connections, store=name)
+            self.stores[name].stores = self.stores
         try:
             parsed = sqlalchemy.make_url(url).set(drivername="postgresql+psycopg")
         except (sqlalchemy.exc.ArgumentError, ValueError):
@@ -48,7 +63,8 @@ class Database:
         self.engine = sqlalchemy.create_engine(
             parsed,
             pool_size=connections,
-            max_overflow=0,
+            # Work that holds a connection to one store must not wait for one to another.
+            max_overflow=-1 if shards or store else 0,
             pool_timeout=15,
             pool_use_lifo=True,
             pool_pre_ping=True,
@@ -57,18 +73,38 @@ class Database:
             connect_args={**self._connect_options, "prepare_threshold": None},
         )
 
+    def of_shard(self, shard: str) -> "Database":
+        return self.stores.get(shard) or self.stores[REGION]
+
+    def connect(self) -> sqlalchemy.Connection:
+        if time.monotonic() < self._down_until:
+            raise Unavailable(f"{title_of(self.store)} is unavailable")
+        try:
+            return self.engine.connect()
+        except sqlalchemy.exc.OperationalError as error:
+            self._down_until = time.monotonic() + _DOWN_FOR * (self.store != REGION)
+            cause = _first_line(error.orig)
+            raise Unavailable(f"{title_of(self.store)} is unavailable: {cause}") from error
+
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
+        def begin(store: str) -> sqlalchemy.Connection:
+            if store not in self.stores:
+                raise Unavailable(f"TW_SHARD_DATABASES lacks {title_of(store)}")
+            connection = opened.enter_context(self.stores[store].connect())
+            connection.begin()
+            return connection
+
         try:
-            with self.engine.begin() as connection:
-                transaction = Transaction(connection)
-                yield transaction
-                transaction.flush()
+            with ExitStack() as opened:
+                group = Group(list(self.stores), begin)
+                yield group.at(self.store)
+                group.commit()
         except sqlalchemy.exc.TimeoutError as error:
             raise Unavailable("every connection to the database is busy") from error
         except (sqlalchemy.exc.OperationalError, psycopg.OperationalError) as error:
             cause = getattr(error, "orig", error)
-            if isinstance(cause, psycopg.errors.DeadlockDetected):
+            if isinstance(cause, psycopg.errors.DeadlockDetected | psycopg.errors.LockNotAvailable):
                 raise Deadlock("the database is busy; try again") from error
             raise Unavailable(f"the database is unavailable: {_first_line(cause)}") from error
 
@@ -107,11 +143,16 @@ class Database:
         return connection
 
     def close(self) -> None:
-        self.engine.dispose()
+        for each in self.stores.values():
+            each.engine.dispose()
 
 
 class Deadlock(Unavailable):
     pass
+
+
+def title_of(store: str) -> str:
+    return f"the database of {store}" if store else "the database"
 
 
 def _first_line(error: object) -> str:

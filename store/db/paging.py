@@ -45,7 +45,9 @@ class Where:
 
 def take_snapshot(tx: Transaction) -> None:
     """Makes every read see the same snapshot. It must be the transaction's first statement."""
-    tx.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+    statement = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+    tx.group.preamble.append(statement)
+    tx.execute(statement)
 
 
 def select_page(

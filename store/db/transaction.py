@@ -6,9 +6,13 @@ mapping, a planner's record or an instance of that class.
 
 Locks are taken in one order everywhere: jobs, entitlements, hosts, the outbox. Within a table they
 are taken by name.
+
+A transaction runs in one store, which is the region's database or a shard's own. `region`, `at` and
+`each_store` give a transaction in another store. In a region with one database they all give the
+transaction itself. See `Group` for how such transactions commit.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache, cached_property
@@ -22,6 +26,7 @@ from pydantic_core import to_json
 from sqlmodel import SQLModel
 
 from ...planning.records import Event
+from ...schemas.errors import Unavailable
 from ...schemas.tables import control
 from ...schemas.tables.columns import NOW
 
@@ -30,18 +35,77 @@ Record = TypeVar("Record")
 Table = type[SQLModel]
 
 OUTBOX_CHANNEL = "opentwine_outbox"
+# The name of the region's store. A shard's own store has the shard's name.
+REGION = ""
 
 _ROWS_FOR_HASH_JOIN = 32
 
 
+class Group:
+    """The transactions that one piece of work has begun, at most one in each store.
+
+    They commit one after another, the region's first. So a failure can leave the region's part
+    committed without a shard's, and work that writes to both must be safe when that happens.
+    """
+
+    def __init__(self, stores: list[str], begin: Callable[[str], sqlalchemy.Connection]) -> None:
+        self.stores, self._begin = stores, begin
+        self.members: dict[str, Transaction] = {}
+        # The statements that each new member runs first.
+        self.preamble: list[str] = []
+        # The stores that `each_store` has left out.
+        self.missing: set[str] = set()
+
+    def at(self, store: str) -> "Transaction":
+        if store not in self.members:
+            member = self.members[store] = Transaction(self._begin(store), store, self)
+            for statement in self.preamble:
+                member.execute(statement)
+            if len(self.members) > 1:
+                # No PostgreSQL can see a deadlock that spans databases, so a timeout ends it.
+                for each in self.members.values():
+                    each.execute("SET LOCAL lock_timeout = '5s'")
+        return self.members[store]
+
+    def run_everywhere(self, statement: str) -> None:
+        for member in self.members.values():
+            member.execute(statement)
+
+    def commit(self) -> None:
+        for member in self.members.values():
+            member.flush()
+        for store in sorted(self.members):
+            self.members[store].connection.commit()
+
+
 class Transaction:
-    def __init__(self, connection: sqlalchemy.Connection) -> None:
-        self.connection = connection
+    def __init__(self, connection: sqlalchemy.Connection, store: str, group: Group) -> None:
+        self.connection, self.store, self.group = connection, store, group
         driver = connection.connection.driver_connection
         assert isinstance(driver, psycopg.Connection)
         self.driver: psycopg.Connection[Any] = driver
         self._signals: dict[tuple[str, str], float] = {}
         self._events: list[Event] = []
+
+    @property
+    def region(self) -> "Transaction":
+        return self.group.at(REGION)
+
+    @property
+    def has_other_stores(self) -> bool:
+        return len(self.group.stores) > 1
+
+    def at(self, store: str) -> "Transaction":
+        """Raises `Unavailable` if that store is down."""
+        return self.group.at(store)
+
+    def each_store(self, stores: Iterable[str] | None = None) -> Iterator["Transaction"]:
+        """Leaves out the stores that are down, and notes them in `group.missing`."""
+        for store in self.group.stores if stores is None else stores:
+            try:
+                yield self.at(store)
+            except Unavailable:
+                self.group.missing.add(store)
 
     @cached_property
     def now(self) -> float:
@@ -174,13 +238,17 @@ class Transaction:
     @contextmanager
     def dry_run(self) -> Iterator[None]:
         """Rolls back whatever is done inside, signals and events included."""
-        signals, events = dict(self._signals), list(self._events)
-        self.execute("SAVEPOINT dry_run")
+        group = self.group
+        kept = {store: (dict(tx._signals), list(tx._events)) for store, tx in group.members.items()}
+        group.preamble.append("SAVEPOINT dry_run")
+        group.run_everywhere("SAVEPOINT dry_run")
         yield
-        self.execute("ROLLBACK TO SAVEPOINT dry_run")
+        group.preamble.pop()
+        group.run_everywhere("ROLLBACK TO SAVEPOINT dry_run")
         # Otherwise an enclosing dry run would roll back to this savepoint, and not to its own.
-        self.execute("RELEASE SAVEPOINT dry_run")
-        self._signals, self._events = signals, events
+        group.run_everywhere("RELEASE SAVEPOINT dry_run")
+        for store, tx in group.members.items():
+            tx._signals, tx._events = kept.get(store, ({}, []))
 
     def flush(self) -> None:
         """Writes the events and signals gathered so far. No other lock may be taken after it."""
