@@ -37,6 +37,8 @@ class Processes:
         self._record = folder / "pids.json"
         self._running: dict[str, subprocess.Popen[bytes]] = {}
         self._identities: dict[str, tuple[int, str | None]] = {}
+        # Hold it while waiting for any other child, or `reap` may take the child's exit code.
+        self.reaping = threading.Lock()
         self._lock = threading.Lock()
         self._logs.mkdir(parents=True, exist_ok=True)
 
@@ -123,7 +125,7 @@ class Processes:
 
     def reap(self) -> list[str]:
         """Reaps adopted orphans. Returns the names of our processes that exited by themselves."""
-        with self._lock, contextlib.suppress(ChildProcessError):
+        with self.reaping, self._lock, contextlib.suppress(ChildProcessError):
             while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 own = [c for c in list(self._running.values()) if c.pid == exited.si_pid]
                 if own and own[0].returncode is None:

@@ -106,7 +106,8 @@ class DevStack:
         was_running = self.processes.pid(name) is not None
         self.processes.kill(name, with_children=name not in self.agents)
         if power_off:
-            cut_power(self.folder / "hosts" / name)
+            with self.processes.reaping:
+                cut_power(self.folder / "hosts" / name)
             return f"{name} is powered off"
         return f"{name} is killed" if was_running else f"{name} was not running"
 
