@@ -15,7 +15,7 @@ from ..store.broker import loans, profiles
 from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
 from ..store.directory import entitlements, shards
-from ..store.shard import jobs
+from ..store.shard import discovery, jobs
 
 _MOST_NAMED = 8
 
@@ -131,6 +131,8 @@ def apply_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) ->
     if before.profile != spec.profile:
         tx.signal(names.PROFILE_ROLLOUT, spec.name)
         _reset_if_unused(tx, before.profile)
+    if before.private != spec.private:
+        discovery.announce_names(tx, [spec.name])
     if before.lend != spec.lend:
         tx.signal(names.OFFER_HOSTS, spec.name)
         loans.signal_handoffs_of(tx, spec.name)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pydantic import SecretStr
@@ -21,7 +21,7 @@ from ..schemas.job import JobSpec
 from ..schemas.messages.rollout import Revert, RolloutInput, Submission
 from ..schemas.tables import jobs as tables
 from ..store.db import Transaction
-from ..store.shard import job_state, jobs, secrets
+from ..store.shard import job_names, job_state, jobs, secrets
 
 Result = TypeVar("Result")
 
@@ -95,9 +95,9 @@ def decide_apply(
     jobs.reserve_name(tx, spec.name, spec.entitlement)
     state = job_state.load(tx, spec.name)
     assert state is not None
-    return commands.apply(
-        state, context_for(tx, origin, state, spec.entitlement), spec, if_revision
-    )
+    context = context_for(tx, origin, state, spec.entitlement)
+    context = replace(context, taken_names=job_names.taken_from(tx, spec))
+    return commands.apply(state, context, spec, if_revision)
 
 
 def apply(
@@ -117,7 +117,11 @@ def check_apply(tx: Transaction, caller: Caller, spec: JobSpec) -> None:
     """Raises whatever applying the spec would raise, but changes nothing."""
     state = next(iter(job_state.read_volumes(tx, spec.name)), JobState(tx.now, Job(spec.name), {}))
     entitlements = jobs.entitlements(tx, {*state.pools, spec.entitlement})
-    admit(state, Context(caller, entitlements, rollout_id=0), spec)
+    admit(
+        state,
+        Context(caller, entitlements, rollout_id=0, taken_names=job_names.taken_from(tx, spec)),
+        spec,
+    )
 
 
 def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission:

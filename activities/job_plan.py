@@ -30,7 +30,8 @@ def plan_job(tx: Transaction, caller: Caller, spec: JobSpec) -> JobPlan:
             name=spec.name,
             action="none",
             changes=changed_fields(
-                present, spec.document() | {"count": count_after_apply(before, spec)}
+                present,
+                decision.changes.after.spec.document() | {"count": count_after_apply(before, spec)},
             ),
             revision=before.job.revision if exists else 0,
             notes=[submission.note] if submission.note else [],

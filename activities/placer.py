@@ -28,7 +28,7 @@ class StoredPlacer(StoredReservations, Placer):
         return self._cache.current(self.tx, uncommitted=self.hosts)
 
     def ruled_out(self, revision: Revision, *, borrows: bool) -> Mapping[str, Collection[str]]:
-        ports = [port for port in revision.spec.ports.values() if port != "auto"]
+        ports = revision.spec.fixed_ports
         taken = {f"port {port} is taken": jobs.hosts_with_port(self.tx, port) for port in ports}
         return taken | (
             {"recalled a moment ago": loans.recently_recalled(self.tx)} if borrows else {}

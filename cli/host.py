@@ -95,6 +95,7 @@ def status(host: HostName, as_json: Json = False) -> None:
             "Disk": f"{size(found.disk_used)} of {size(found.disk)} reserved",
             "GPUs": f"{found.gpus} {found.gpu_model}" if found.gpus else None,
             "Drivers": found.drivers,
+            "Features": found.features,
             "Agent": found.agent_version,
         }
     )

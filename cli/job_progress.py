@@ -71,7 +71,9 @@ def _rollout_step(job: "JobSummary", rollout: "RolloutView", revert: "RolloutVie
     revision = f"revision {rollout.revision}"
     failure = f"{revision} failed: {rollout.reason}"
     if rollout.state == "succeeded":
-        return Step(f"{revision} is rolled out ({tally(job)})", True, result=rollout)
+        warning = rollout.warning and f"warning: {rollout.warning}"
+        text = _joined(f"{revision} is rolled out ({tally(job)})", warning)
+        return Step(text, True, result=rollout)
     if rollout.state == "superseded":
         return Step(f"{revision} was superseded: {rollout.reason}", False, result=rollout)
     if revert and revert.ended_at:

@@ -19,6 +19,7 @@ kind: entitlement
 name: reports
 share: shop
 quota: {cpu: 32, memory: 128Gi}
+private: true
 ---
 kind: entitlement
 name: research
@@ -96,6 +97,20 @@ autoscale:
 regions:
   - {name: europe, count: 6, bake: 30m}
   - {name: america}
+---
+kind: job
+name: dashboard
+entitlement: reports
+aliases: [charts]
+image: registry.example.com/dashboard:8
+network: private
+ports: {https: {to: 443, host: 8443}}
+workdir: /srv/dashboard
+hostname: dashboard-${task.index}
+read_only: true
+capabilities: {drop: [ALL], add: [IPC_LOCK]}
+health: {https: /ready, headers: {Host: reports.example.com}}
+liveness: {tcp: https, failures: 10}
 ---
 kind: job
 name: recommender

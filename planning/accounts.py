@@ -167,7 +167,7 @@ def _pick_ports(
     host: HostAccount, revision: Revision, present: Placement, random: Random
 ) -> dict[str, int]:
     others = host.ports.difference(present.taken_ports)
-    picked = {name: port for name, port in revision.spec.ports.items() if port != "auto"}
+    picked = {name: port for name, port in revision.spec.host_ports.items() if port != "auto"}
     for port in picked.values():
         if port in others:
             raise DoesNotFit(f"port {port} is taken on {host.name}")

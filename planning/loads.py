@@ -31,10 +31,6 @@ class PlacedJob:
     def require(self) -> dict[str, str]:
         return self.pool.spec.require | self.spec.placement.require
 
-    @property
-    def fixed_ports(self) -> list[int]:
-        return [port for port in self.spec.ports.values() if port != "auto"]
-
     def demand(self, places: Counter[str]) -> Demand:
         """For as many tasks as it has on these hosts."""
         rules = self.spec.placement
@@ -45,9 +41,10 @@ class PlacedJob:
             claimable=self.pool.claimable,
             opportunistic=self.pool.spec.opportunistic,
             driver=self.spec.driver,
+            features=self.spec.features,
             require=self.require,
             spread=rules.spread,
-            max_per_host=1 if self.fixed_ports else rules.max_per_host,
+            max_per_host=1 if self.spec.fixed_ports else rules.max_per_host,
             max_per_rack=rules.max_per_rack,
             staying=places,
         )
@@ -181,9 +178,9 @@ def _rules(jobs: dict[str, PlacedJob], hosts: Sequence[Host]) -> list[JobRules]:
     rules = []
     for name, job in jobs.items():
         spec, placement = job.spec, job.spec.placement
-        needs = (spec.driver, tuple(sorted(job.require.items())))
+        needs = (spec.driver, spec.features, tuple(sorted(job.require.items())))
         if needs not in eligible:
-            names = frozenset(h.name for h in hosts if _suits(h, spec.driver, needs[1]))
+            names = frozenset(h.name for h in hosts if _suits(h, *needs))
             eligible[needs] = None if len(names) == len(hosts) else names
         rules.append(
             JobRules(
@@ -193,15 +190,19 @@ def _rules(jobs: dict[str, PlacedJob], hosts: Sequence[Host]) -> list[JobRules]:
                 placement.max_per_host,
                 placement.max_per_rack,
                 eligible[needs],
-                job.fixed_ports,
+                spec.fixed_ports,
                 system=spec.type == "system",
             )
         )
     return rules
 
 
-def _suits(host: Host, driver: str, require: tuple[tuple[str, str], ...]) -> bool:
+def _suits(
+    host: Host, driver: str, features: frozenset[str], require: tuple[tuple[str, str], ...]
+) -> bool:
     place = {"datacenter": host.datacenter, "power_domain": host.power_domain, "rack": host.rack}
-    return driver in host.drivers and all(
-        place.get(label, host.labels.get(label)) == value for label, value in require
+    return (
+        driver in host.drivers
+        and features.issubset(host.features)
+        and all(place.get(label, host.labels.get(label)) == value for label, value in require)
     )

@@ -109,6 +109,9 @@ def _reserve_in_place(state: JobState, placer: Placer, operations: list[Operatio
     )
     for op in operations:
         assert op.only_host is not None
+        if feature := state.hosts[op.only_host].lacks_for(state.revisions[op.revision]):
+            room.refuse(state, op, f"{op.only_host} lacks {feature}")
+            continue
         try:
             _reserve(state, placer, op, op.only_host)
         except DoesNotFit as refusal:

@@ -4,12 +4,13 @@ A planner changes only its own copies. The copies are shallow, so a list or a di
 is replaced, and never changed in place.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, Literal
 
+from ..schemas.features import ALL_FEATURES, missing_feature
 from ..schemas.job import JobSpec
 from ..schemas.messages.agent_api import AttemptState
 from ..schemas.references import References, references
@@ -94,12 +95,16 @@ class Revision:
         return references(self.spec)
 
     @cached_property
+    def features(self) -> frozenset[str]:
+        return self.spec.features
+
+    @cached_property
     def shape(self) -> str:
         """Equal for two revisions if a placement made for one serves the other."""
         spec, resources = self.spec, self.spec.resources
         needs = (
             (spec.entitlement, resources.cpu_milli, resources.memory, spec.disk),
-            (resources.gpu_milli, sorted(spec.ports.items()), bool(spec.volumes)),
+            (resources.gpu_milli, sorted(spec.host_ports.items()), bool(spec.volumes)),
         )
         return sha256(repr(needs).encode()).hexdigest()[:12]
 
@@ -123,6 +128,7 @@ class Rollout:
     reason: str = ""
     updated: int = 0
     ended_at: float | None = None
+    warning: str = ""
 
     @property
     def is_open(self) -> bool:
@@ -344,6 +350,7 @@ class Host:
     drains: list[DrainRequest] = field(default_factory=list)
     # Loaded for system jobs only: other jobs have yet to leave this draining host.
     others_remain: bool = False
+    features: Collection[str] = ALL_FEATURES
 
     @property
     def active_drain(self) -> DrainRequest | None:
@@ -354,6 +361,10 @@ class Host:
 
     def drain_of(self, owner: str) -> DrainRequest | None:
         return next((drain for drain in self.drains if drain.owner == owner), None)
+
+    def lacks_for(self, revision: Revision) -> str:
+        """Describes a feature that the revision uses and this host lacks, if there is one."""
+        return missing_feature(revision.features, self.features)
 
     def matches(self, required: dict[str, str]) -> bool:
         place = {"datacenter": self.datacenter, "power_domain": self.power_domain}

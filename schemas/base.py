@@ -1,8 +1,9 @@
 """The two kinds of model: strict for what people write, tolerant for what programs exchange."""
 
+from copy import copy
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Spec(BaseModel):
@@ -13,6 +14,18 @@ class Spec(BaseModel):
     def document(self) -> dict[str, Any]:
         """JSON that validates back to an equal model."""
         return self.model_dump(mode="json", exclude_none=True)
+
+
+def added(default: Any = None, **limits: Any) -> Any:
+    """A field that release 0.1.0 lacks. It is written out only if it differs from its default.
+
+    Older agents and clients refuse unknown keys, and can so still read a spec that does not use it.
+    """
+    if isinstance(default, list | dict):
+        limits["default_factory"] = lambda: copy(default)
+    else:
+        limits["default"] = default
+    return Field(exclude_if=lambda value: value == default, **limits)
 
 
 class Message(BaseModel):

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from .base import Spec
+from .base import Spec, added
 from .controller import Controller
 from .cron import check_cron
 from .job_rules import job_mistakes
 from .mistakes import quoted, refuse, repeats
 from .task import TaskSpec
-from .text_fields import Labels
+from .text_fields import Alias, Labels
 from .units import Duration, Name, Share, Text, Timeout, share_of
 
 MAX_COUNT = 100_000
@@ -117,6 +117,7 @@ class Region(Spec):
 class JobSpec(TaskSpec):
     kind: Literal["job"] = "job"
     name: Name
+    aliases: list[Alias] = added([], max_length=32)
     count: int = Field(default=1, ge=0, le=MAX_COUNT)
     update: Update = Field(default_factory=Update)
     placement: Placement = Field(default_factory=Placement)

@@ -17,6 +17,10 @@ def job_mistakes(job: "JobSpec") -> Iterator[Mistake]:
     yield from _type(job)
     yield from _surge(job)
     yield from _controller(job)
+    for position, _ in repeats(enumerate(job.aliases)):
+        yield ("aliases", position), "is listed twice"
+    if "localhost" in job.aliases:
+        yield ("aliases", job.aliases.index("localhost")), "localhost always means the task itself"
     for position, _ in repeats(enumerate(region.name for region in job.regions)):
         yield ("regions", position, "name"), "is listed twice"
 

@@ -43,3 +43,8 @@ def controller_queue(entitlement: str, name: str) -> str:
 
 def rollout_prefix(entitlement: str) -> str:
     return f"rollout/{entitlement}/"
+
+
+def names_topic(entitlement: str) -> str:
+    """On `ENDPOINTS_CHANNEL`, where every other payload is a job's name."""
+    return f"entitlement/{entitlement}"

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from .base import Spec
+from .base import Spec, added
 from .mistakes import Mistake, quoted, refuse, repeats
 from .text_fields import Governor, KernelArgument, Labels, Line, PageSize, SysctlName
 from .units import Bytes, Cores, Duration, Name, Text, parse_bytes
@@ -69,6 +69,7 @@ class EntitlementSpec(Spec):
     lend: Lend | None = None
     opportunistic: bool = False
     share: Name | None = None
+    private: bool = added(False)
 
     @model_validator(mode="after")
     def _sharing_owns_no_hosts(self) -> Self:

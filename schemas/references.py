@@ -63,8 +63,9 @@ def _placeholder_texts(spec: "TaskSpec") -> Iterator[str]:
     yield from spec.command
     yield from spec.args
     yield from spec.env.values()
-    if spec.health:
-        yield from spec.health.command or ()
+    yield spec.hostname or ""
+    for check in spec.checks.values():
+        yield from check.command or ()
     if controller := getattr(spec, "controller", None):
         for words in controller_commands(controller).values():
             yield from words

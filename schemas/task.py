@@ -1,16 +1,20 @@
 """The fields of a job that define its tasks. Changing any of them restarts the tasks."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
-from .base import Spec
+from .base import Spec, added
+from .checks import Check, Health
+from .features import features_of
 from .mistakes import quoted, refuse
 from .references import template_paths
 from .task_rules import port_name, task_mistakes
 from .text_fields import (
     Argument,
+    Capability,
     EnvName,
     FileMode,
     FilePath,
@@ -19,7 +23,6 @@ from .text_fields import (
     Line,
     MountPath,
     Signal,
-    UrlPath,
     User,
 )
 from .units import (
@@ -32,24 +35,35 @@ from .units import (
     Duration,
     Name,
     Text,
-    Timeout,
     format_bytes,
-    format_duration,
     within,
 )
 
 
-def _parse_port(value: Any) -> int | str:
+def _parse_number(value: Any, advice: str = "use") -> int:
     text = str(value)
-    if text == "auto":
-        return text
     if not re.fullmatch("[0-9]{1,5}", text) or not 1 <= int(text) <= 65535:
-        raise ValueError(f"{quoted(text)} is not a port: use auto, or a number from 1 to 65535")
+        raise ValueError(f"{quoted(text)} is not a port: {advice} a number from 1 to 65535")
     return int(text)
 
 
 Port = Annotated[int, Field(ge=1, le=65535)]
-_PortChoice = Annotated[Literal["auto"] | Port, BeforeValidator(_parse_port)]
+
+
+class PortMapping(Spec):
+    to: Annotated[Port, BeforeValidator(lambda value: _parse_number(value))]
+    # Default: any free port.
+    host: Annotated[Port, BeforeValidator(lambda value: _parse_number(value))] | None = None
+
+
+def _parse_port(value: Any) -> PortMapping | int | str:
+    """Left to itself, a union would report the mistakes of all three forms."""
+    if isinstance(value, dict | PortMapping):
+        return PortMapping.model_validate(value)
+    return "auto" if value == "auto" else _parse_number(value, "use auto, or")
+
+
+_PortChoice = Annotated[Literal["auto"] | Port | PortMapping, BeforeValidator(_parse_port)]
 # Small enough that a task's disk and volumes add up within a 64-bit column.
 _Size = Annotated[Bytes, within(0, PIB, format_bytes)]
 
@@ -119,28 +133,15 @@ class Volume(Spec):
     movable: bool = False
 
 
-class Health(Spec):
-    http: UrlPath | None = None
-    port: Text | None = None
-    tcp: Text | None = None
-    command: list[Argument] | None = Field(default=None, min_length=1)
-    interval: Annotated[Duration, within(0.01, 86400, format_duration)] = 2.0
-    timeout: Timeout = 1.0
-    # Failed checks are ignored for this long after a start. A passed check counts at once.
-    grace: Duration = 10.0
-    # Failed checks in a row that make a healthy task unhealthy.
-    failures: int = Field(default=2, ge=1, le=100)
-    # A task that stays unhealthy this long is restarted by its agent. Default: never.
-    restart_after: Duration | None = None
+class Capabilities(Spec):
+    add: list[Capability] = Field(default_factory=list, max_length=64)
+    drop: list[Capability] = Field(default_factory=list, max_length=64)
 
     @model_validator(mode="after")
-    def _is_of_one_kind(self) -> Self:
-        kinds = [kind for kind in ("http", "tcp", "command") if getattr(self, kind) is not None]
-        if len(kinds) != 1:
-            given = f", not {' and '.join(kinds)}" if kinds else ""
-            raise ValueError(f"a check needs exactly one of http, tcp and command{given}")
-        if self.port is not None and self.http is None:
-            refuse([(("port",), "goes with http only; a TCP check is written {tcp: PORT}")])
+    def _adds_by_name(self) -> Self:
+        if "ALL" in self.add:
+            refuse([(("add",), "cannot hold ALL: name the capabilities that the task needs")])
+        refuse((("drop",), f"{name} is added too") for name in self.drop if name in self.add)
         return self
 
 
@@ -148,6 +149,11 @@ class Stop(Spec):
     signal: Signal = "TERM"
     timeout: Duration = 30.0
     delay: Duration = 0.0
+
+    @property
+    def names_signal(self) -> bool:
+        """If not, an image's STOPSIGNAL applies. Equality ignores this, as 0.1.0 stored TERM."""
+        return "signal" in self.model_fields_set
 
 
 class Logs(Spec):
@@ -162,10 +168,15 @@ class TaskSpec(Spec):
     command: list[Argument] = Field(default_factory=list)
     args: list[Argument] = Field(default_factory=list)
     user: User | None = None
+    workdir: HostPath | None = added()
+    hostname: Line | None = added()
+    read_only: bool = added(False)
+    capabilities: Capabilities | None = added()
     env: dict[EnvName, Argument] = Field(default_factory=dict)
     files: dict[FilePath, File] = Field(default_factory=dict)
     secrets: dict[Name, SecretUse] = Field(default_factory=dict)
     resources: Resources = Field(default_factory=Resources)
+    network: Literal["host", "private"] = added("host")
     ports: dict[Name, _PortChoice] = Field(default_factory=dict, max_length=256)
     volumes: dict[Name, Volume] = Field(default_factory=dict, max_length=64)
     # Path in the container to path on the host, read-only. For admins' system jobs only.
@@ -173,6 +184,7 @@ class TaskSpec(Spec):
     # Jobs whose healthy endpoints are kept in the file $TW_ENDPOINTS_FILE, besides referenced ones.
     discover: list[Name] = Field(default_factory=list)
     health: Health | None = None
+    liveness: Check | None = added()
     stop: Stop = Field(default_factory=Stop)
     logs: Logs = Field(default_factory=Logs)
     on_host_lost: Literal["replace", "wait"] | None = None
@@ -180,12 +192,45 @@ class TaskSpec(Spec):
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
         refuse(task_mistakes(self))
-        if self.health and self.health.command is None:
-            field = "port" if self.health.http else "tcp"
-            name = port_name(self.ports, getattr(self.health, field))
-            # The model is frozen, but it is safe to change while it is still being built.
-            self.__dict__["health"] = self.health.model_copy(update={field: name})
+        for field, check in self.checks.items():
+            if check.command is None:
+                name = port_name(self, getattr(check, check.port_field))
+                # The model is frozen, but it is safe to change while it is still being built.
+                self.__dict__[field] = check.model_copy(update={check.port_field: name})
         return self
+
+    @field_serializer("stop", mode="wrap")
+    def _leave_signal_to_the_image(self, stop: Stop, write: Any) -> Any:
+        written = write(stop)
+        if self.image and not stop.names_signal:
+            written.pop("signal", None)
+        return written
+
+    @property
+    def checks(self) -> dict[str, Check]:
+        both = {"health": self.health, "liveness": self.liveness}
+        return {field: check for field, check in both.items() if check}
+
+    @property
+    def host_ports(self) -> dict[str, int | Literal["auto"]]:
+        """The ports that a task takes on its host."""
+        return {
+            name: (port.host or "auto") if isinstance(port, PortMapping) else port
+            for name, port in self.ports.items()
+        }
+
+    @property
+    def fixed_ports(self) -> list[int]:
+        return [port for port in self.host_ports.values() if port != "auto"]
+
+    def inner_ports(self, on_host: Mapping[str, int]) -> dict[str, int]:
+        """The ports on which a task listens, given those that it has on its host."""
+        mapped = {n: port.to for n, port in self.ports.items() if isinstance(port, PortMapping)}
+        return {name: mapped.get(name, port) for name, port in on_host.items()}
+
+    @property
+    def features(self) -> frozenset[str]:
+        return features_of(self)
 
     @property
     def waits_for_fence(self) -> bool:

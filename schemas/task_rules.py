@@ -1,11 +1,12 @@
 """Validation rules that involve several fields of a task."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from .mistakes import Location, Mistake, quoted, repeats, suggest
-from .references import Path, placeholder_paths, template_paths
-from .text_fields import path_parts
+from .references import PLACEHOLDER, Path, placeholder_paths, template_paths
+from .text_fields import HOST_NAME, path_parts
 
 if TYPE_CHECKING:
     from .task import TaskSpec
@@ -13,14 +14,16 @@ if TYPE_CHECKING:
 
 def task_mistakes(spec: "TaskSpec") -> Iterator[Mistake]:
     yield from _program(spec)
+    yield from _hostname(spec)
     yield from _ports(spec)
     yield from _references(spec)
     yield from _variables(spec)
     yield from _paths(spec)
 
 
-def port_name(ports: Mapping[str, int | str], given: str | None) -> str:
+def port_name(spec: "TaskSpec", given: str | None) -> str:
     """Returns the name of the port given by name or number. None selects the job's only port."""
+    ports = spec.ports
     if given is None:
         if len(ports) == 1:
             return next(iter(ports))
@@ -29,10 +32,15 @@ def port_name(ports: Mapping[str, int | str], given: str | None) -> str:
         raise ValueError(f"say which port to check: {', '.join(ports)}")
     if given in ports:
         return given
-    for name, number in ports.items():
+    for name, number in (*_fixed_inner_ports(spec), *spec.host_ports.items()):
         if number != "auto" and str(number) == given:
             return name
     raise ValueError(_undeclared("ports", given, ports))
+
+
+def _fixed_inner_ports(spec: "TaskSpec") -> list[tuple[str, int]]:
+    fixed = ((name, port) for name, port in spec.ports.items() if port != "auto")
+    return [(name, port if isinstance(port, int) else port.to) for name, port in fixed]
 
 
 def undeclared_in(spec: "TaskSpec", location: Location, paths: Iterable[Path]) -> Iterator[Mistake]:
@@ -62,27 +70,47 @@ def _program(spec: "TaskSpec") -> Iterator[Mistake]:
         yield ("user",), "needs an image: a plain process runs as the user that its agent chooses"
     if spec.host_mounts:
         yield ("host_mounts",), "needs an image: a plain process sees the host's files already"
+    if spec.network == "private":
+        yield ("network",), "private needs an image: a plain process uses the host's network"
+    for field in ("workdir", "hostname", "read_only", "capabilities"):
+        if getattr(spec, field):
+            yield (field,), "needs an image"
     for name in spec.files:
         if name.startswith("/"):
             yield ("files", name), "an absolute path needs an image: leave out the first /"
 
 
+def _hostname(spec: "TaskSpec") -> Iterator[Mistake]:
+    if spec.hostname is not None:
+        sample = PLACEHOLDER.sub("0", spec.hostname)
+        if len(sample) > 63 or not re.fullmatch(HOST_NAME, sample.lower()):
+            advice = "use up to 63 letters, digits, _ . and -"
+            yield ("hostname",), f"{quoted(spec.hostname)} is not a host name: {advice}"
+
+
 def _ports(spec: "TaskSpec") -> Iterator[Mistake]:
-    fixed = ((name, number) for name, number in spec.ports.items() if number != "auto")
-    for name, first in repeats(fixed):
-        yield ("ports", name), f"{spec.ports[name]} is already the port {first}"
-    if spec.health and spec.health.command is None:
-        field = "port" if spec.health.http else "tcp"
-        try:
-            port_name(spec.ports, getattr(spec.health, field))
-        except ValueError as error:
-            yield ("health", field), str(error)
+    for name, port in spec.ports.items():
+        if spec.network != "private" and not isinstance(port, int | str):
+            yield ("ports", name), "`to` needs network: private; otherwise use auto or a number"
+    on_host = [(name, port) for name, port in spec.host_ports.items() if port != "auto"]
+    repeated = {
+        name: f"{dict(numbers)[name]} is already the port {first}"
+        for numbers in (on_host, _fixed_inner_ports(spec))
+        for name, first in repeats(numbers)
+    }
+    yield from ((("ports", name), cause) for name, cause in repeated.items())
+    for field, check in spec.checks.items():
+        if check.command is None:
+            try:
+                port_name(spec, getattr(check, check.port_field))
+            except ValueError as error:
+                yield (field, check.port_field), str(error)
 
 
 def _references(spec: "TaskSpec") -> Iterator[Mistake]:
     commands: dict[Location, list[str]] = {("command",): spec.command, ("args",): spec.args}
-    if spec.health and spec.health.command:
-        commands["health", "command"] = spec.health.command
+    commands |= {(field, "command"): check.command or [] for field, check in spec.checks.items()}
+    yield from undeclared_in(spec, ("hostname",), placeholder_paths(spec.hostname or ""))
     for location, words in commands.items():
         for position, word in enumerate(words):
             yield from undeclared_in(spec, (*location, position), placeholder_paths(word))

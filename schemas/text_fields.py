@@ -11,6 +11,16 @@ from .units import KIB, Text, parse_bytes
 
 SIGNALS = ("TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "WINCH", "ALRM", "ABRT", "PWR", "KILL")
 
+CAPABILITIES = (
+    *("AUDIT_CONTROL", "AUDIT_READ", "AUDIT_WRITE", "BLOCK_SUSPEND", "BPF", "CHECKPOINT_RESTORE"),
+    *("CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "IPC_LOCK", "IPC_OWNER"),
+    *("KILL", "LEASE", "LINUX_IMMUTABLE", "MAC_ADMIN", "MAC_OVERRIDE", "MKNOD", "NET_ADMIN"),
+    *("NET_BIND_SERVICE", "NET_BROADCAST", "NET_RAW", "PERFMON", "SETFCAP", "SETGID", "SETPCAP"),
+    *("SETUID", "SYSLOG", "SYS_ADMIN", "SYS_BOOT", "SYS_CHROOT", "SYS_MODULE", "SYS_NICE"),
+    *("SYS_PACCT", "SYS_PTRACE", "SYS_RAWIO", "SYS_RESOURCE", "SYS_TIME", "SYS_TTY_CONFIG"),
+    "WAKE_ALARM",
+)
+
 _CONTROL = re.compile("[\x00-\x1f\x7f]")
 _KERNEL_FOLDERS = ("proc", "sys", "dev")
 # Linux refuses to start a program with an argument or a variable of 128 KiB.
@@ -58,6 +68,13 @@ def _check_signal(text: str) -> str:
     name = text.upper().removeprefix("SIG")
     if name not in SIGNALS:
         raise ValueError(f"{quoted(text)} is not a signal's name: {suggest(name, SIGNALS)}")
+    return name
+
+
+def _check_capability(text: str) -> str:
+    name = text.upper().removeprefix("CAP_")
+    if name not in ("ALL", *CAPABILITIES):
+        raise ValueError(f"{quoted(text)} is not a capability: {suggest(name, CAPABILITIES)}")
     return name
 
 
@@ -148,6 +165,17 @@ Address = Annotated[
     ),
 ]
 Signal = Annotated[Text, AfterValidator(_check_signal)]
+Capability = Annotated[Text, AfterValidator(_check_capability)]
+HOST_NAME = r"[a-z0-9_][a-z0-9_-]*(\.[a-z0-9_][a-z0-9_-]*)*"
+Alias = Annotated[
+    Text,
+    _form(
+        rf"(?![0-9.]*$){HOST_NAME}",
+        "is not a host name: use lower-case letters, digits, _ . and -, and not only digits",
+        200,
+    ),
+]
+HeaderName = Annotated[Text, _form(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", "is not a header's name")]
 Image = Annotated[Text, AfterValidator(_check_image)]
 UrlPath = Annotated[
     Text,

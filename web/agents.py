@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request
 from ..schemas.messages import agent_api as api
 from ..schemas.messages import relay as messages
 from ..store.broker import hosts, relay
-from ..store.shard import launches
+from ..store.shard import job_names, launches
 from .context import CallerDep, ServicesDep
-from .discovery import watch_endpoints
+from .discovery import watch_for_host
 from .heartbeats import HeartbeatBatcher
 
 router = APIRouter(include_in_schema=False)
@@ -46,12 +46,14 @@ async def launch(services: ServicesDep, caller: CallerDep, body: api.LaunchReque
 
 @router.post(api.ENDPOINTS_PATH)
 async def endpoints(
-    services: ServicesDep, caller: CallerDep, body: api.EndpointsWatch
+    request: Request, services: ServicesDep, caller: CallerDep, body: api.EndpointsWatch
 ) -> api.EndpointsUpdate:
     caller.require_host(body.host)
     allowed = await services.run(launches.discoverable_from, body.host, body.known)
     known = {job: body.known[job] for job in allowed}
-    return api.EndpointsUpdate(changed=await watch_endpoints(services, known, _LONG_POLL))
+    teams = await services.run(job_names.entitlements_on, body.host) if body.names else set()
+    names = {team: body.names[team] for team in teams if team in body.names}
+    return await watch_for_host(services, request.app.state.names, known, names, _LONG_POLL)
 
 
 @router.post(messages.POLL_PATH)

@@ -28,6 +28,9 @@ _SYNONYMS = {
     "mem": "memory",
     "ram": "memory",
     "content": "text",
+    "workingdir": "workdir",
+    "livenessprobe": "liveness",
+    "networkmode": "network",
 }
 
 

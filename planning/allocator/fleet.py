@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from ...schemas.features import ALL_FEATURES
 from .index import Index
 from .model import Choice, Demand, Host, Shape
 from .packing import Waste, Workload
@@ -94,6 +95,7 @@ class Fleet:
             profile=self.profiles.values[profile],
             drivers=tuple(sorted(kind.drivers)),
             closed=self.closures.values[closed],
+            features=tuple(name for name in ALL_FEATURES if name in kind.features),
         )
 
     def take(self, demand: Demand, choices: Sequence[Choice]) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ...schemas.features import ALL_FEATURES
+
 
 @dataclass(frozen=True, slots=True)
 class Host:
@@ -29,6 +31,7 @@ class Host:
     drivers: Collection[str] = ("process", "container")
     # Why the host takes no new tasks, such as "lost" or "in maintenance". Empty if it takes them.
     closed: str = ""
+    features: Collection[str] = ALL_FEATURES
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,8 @@ class Demand:
     failing: Collection[str] = ()
     # When given, the only hosts to consider.
     only: Collection[str] | None = None
+    # What a host must have of `schemas.features`.
+    features: Collection[str] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...schemas.features import describe_feature
 from .fleet import Fleet
 from .model import Demand
 from .packing import gpus_needed
@@ -144,6 +145,9 @@ class Rules:
             closed = candidates.traits[:, CLOSED]
             for code in sorted(set(closed[closed > 0].tolist())):
                 yield f"are {fleet.closures.values[code]}", closed != code
+        # Before the driver, because a feature's message says what a host needs.
+        for feature in sorted(demand.features):
+            yield f"lack {describe_feature(feature)}", fleet.kinds.with_feature(feature).take(kind)
         if demand.driver is not None:
             yield (
                 f"lack the {demand.driver} driver",

@@ -19,10 +19,11 @@ class Kind(NamedTuple):
     drivers: frozenset[str]
     gpu_model: str
     gpus: int
+    features: frozenset[str]
 
 
 class Kinds:
-    """Hosts' labels, drivers and GPU models. Rare label values are kept by row."""
+    """Hosts' labels, drivers, features and GPU models. Rare label values are kept by row."""
 
     def __init__(self) -> None:
         self.codes: Codes[Kind] = Codes()
@@ -36,7 +37,13 @@ class Kinds:
         distinct: Codes[Hashable] = Codes()
         alike = distinct.encode(
             [
-                (tuple(h.labels.items()), tuple(h.drivers), h.gpu_model, len(h.gpus_used))
+                (
+                    tuple(h.labels.items()),
+                    tuple(h.drivers),
+                    h.gpu_model,
+                    len(h.gpus_used),
+                    *h.features,
+                )
                 for h in hosts
             ]
         )
@@ -68,6 +75,9 @@ class Kinds:
     def with_driver(self, driver: str) -> Mask:
         return self._where(("driver", driver), lambda kind: driver in kind.drivers)
 
+    def with_feature(self, feature: str) -> Mask:
+        return self._where(("feature", feature), lambda kind: feature in kind.features)
+
     def with_gpus(self, models: Sequence[str] = ()) -> Mask:
         return self._where(
             ("gpus", *models),
@@ -88,9 +98,9 @@ class Kinds:
                 common.append((key, value))
             elif key not in self._rare:
                 self._rare[key] = np.zeros(0, np.int32)
-        drivers = frozenset(host.drivers)
+        drivers, features = frozenset(host.drivers), frozenset(host.features)
         return self.codes.code(
-            Kind(frozenset(common), drivers, host.gpu_model, len(host.gpus_used))
+            Kind(frozenset(common), drivers, host.gpu_model, len(host.gpus_used), features)
         )
 
     def _rare_code(self, key: str, labels: Mapping[str, str]) -> int:

@@ -76,8 +76,10 @@ class Needs:
             spec.volumes or spec.waits_for_fence or state.target.references.lists_tasks
         )
         self.surges = interchangeable and share_of(spec.update.max_surge, state.job.count) > 0
-        # A controller may know tasks by index, so its job surges only if it sets `max_surge`.
-        self.moves_start_first = self.surges or (interchangeable and spec.controller is None)
+        # A controller, or a client of JOB-INDEX, may know tasks by index. Such a job surges only
+        # if it sets `max_surge`.
+        keeps_indexes = spec.controller is not None or spec.network == "private"
+        self.moves_start_first = self.surges or (interchangeable and not keeps_indexes)
 
     def of(self, task: Task) -> Intent | None:
         """The most pressing need that can be met, or else the most pressing one."""

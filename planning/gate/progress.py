@@ -88,7 +88,7 @@ def _avoid_ports(state: JobState, task: Task, attempt: Attempt) -> None:
         "task.port_in_use",
         f"something else uses port {numbers} on {attempt.host}; task {task.index} will try again",
     )
-    if any(spec.ports.get(name) != "auto" for name in attempt.ports_in_use):
+    if any(spec.host_ports.get(name) != "auto" for name in attempt.ports_in_use):
         task.not_before = state.now + _PORT_RETRY
         if spec.type != "batch":
             task.failures += 1

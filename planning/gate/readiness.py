@@ -1,6 +1,8 @@
 """Which pending operations could run now, and for each of the others, why not."""
 
 from ...schemas.messages.job_control import Fetched
+from ...schemas.mistakes import quoted
+from ...schemas.text_fields import path_parts
 from ..records import Operation
 from .inputs import Inputs
 from .rollout import canary_allowance, fail
@@ -86,6 +88,8 @@ def record_fetches(state: JobState, fetches: list[Fetched]) -> None:
         for revision in alike.values():
             if not error and revision.image_digest is None:
                 revision.image_digest = result.digest
+        if not error and state.is_current(asked.number):
+            _warn_of_volumes(state, result.volumes)
         since = state.now
         for op in state.pending():
             if op.to_host == fetched.host and op.revision in alike:
@@ -98,3 +102,19 @@ def record_fetches(state: JobState, fetches: list[Fetched]) -> None:
             late = state.now - since > state.spec.update.progress_deadline
             if result.permanent or (late and fetched.answered):
                 fail(state, f"{fetched.host} cannot fetch {asked.spec.image}: {error}")
+
+
+def _warn_of_volumes(state: JobState, declared: list[str]) -> None:
+    """Docker keeps the data at an image's VOLUME paths. Here only the job's volumes keep data."""
+    kept = [path_parts(volume.path) for volume in state.spec.volumes.values()]
+    lost = [
+        quoted(path)
+        for path in declared
+        if not any(path_parts(path)[: len(parts)] == parts for parts in kept)
+    ]
+    if lost and state.rollout and state.rollout.is_open and not state.rollout.warning:
+        state.rollout.warning = (
+            f"the image declares VOLUME {', '.join(lost)}, and the job has no volume there, "
+            "so that data is lost whenever a task restarts"
+        )
+        state.note("rollout.warning", state.rollout.warning)

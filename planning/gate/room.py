@@ -54,11 +54,14 @@ def check_destinations(state: JobState) -> None:
         elif op.to_host and op.to_host != task.host:
             host = state.hosts[op.to_host]
             taken = not task.home and host.pool != state.pools[revision.spec.entitlement]
-            if host.closed or taken:
+            if host.closed or taken or host.lacks_for(revision):
                 op.to_host, op.fetched, op.ready_since = None, False, None
         elif op.only_host and op.only_host == task.host:
             placement = state.placement_of(task)
-            op.to_host = task.host if placement and placement.shape == revision.shape else None
+            fits = placement is not None and placement.shape == revision.shape
+            op.to_host = (
+                task.host if fits and not state.hosts[task.host].lacks_for(revision) else None
+            )
 
 
 def wanting_room(state: JobState) -> list[Operation]:
@@ -113,7 +116,6 @@ def demand_for(
         if placement.shape or task.role == "regular":
             (leaving if outgoing else staying)[host] += 1
     only_host = operations[0].only_host
-    has_fixed_port = any(port != "auto" for port in spec.ports.values())
     return Demand(
         shape=shape_of(spec),
         count=len(operations),
@@ -122,10 +124,11 @@ def demand_for(
         opportunistic=pool.spec.opportunistic,
         profile=pool.spec.profile,
         driver=spec.driver,
+        features=revision.features,
         require=pool.spec.require | rules.require,
         prefer=rules.prefer,
         spread=rules.spread,
-        max_per_host=1 if has_fixed_port else rules.max_per_host,
+        max_per_host=1 if spec.fixed_ports else rules.max_per_host,
         max_per_rack=rules.max_per_rack,
         gang=all_or_nothing(state, operations[0]),
         staying=staying,

@@ -36,6 +36,13 @@ def _check_spec(context: Context, spec: JobSpec) -> None:
         )
     if spec.host_mounts or spec.placement.whole_fleet:
         context.caller.require_admin("run a job on the whole fleet or mount a host's folders")
+    if spec.capabilities and spec.capabilities.add:
+        context.caller.require_admin("add a capability to a job")
+    for name, job in sorted(context.taken_names.items()):
+        raise Conflict(
+            f"job {spec.name}: in entitlement {spec.entitlement}, {name} is already a name of "
+            f"job {job}. Choose another, or take it from that job first"
+        )
     if spec.entitlement not in context.entitlements:
         raise BadInput(f"job {spec.name}: there is no entitlement {spec.entitlement}")
     if spec.volumes and not spec.movable and context.entitlements[spec.entitlement].borrows:

@@ -33,6 +33,8 @@ class Context:
     # The `JobRollout` that asks. Without one, a new rollout gets a workflow of its own.
     workflow_id: str = ""
     request_id: str = ""
+    # Of the name and the aliases being applied, those that another job of the entitlement has.
+    taken_names: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

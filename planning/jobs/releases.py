@@ -25,7 +25,7 @@ def apply(
     if if_revision not in (None, present):
         raise Conflict(f"job {job.name} is at revision {present}, not {if_revision}: plan again")
     count, rollout = count_after_apply(state, spec), state.rollout
-    if not present or (state.spec, state.target.secret_versions) != (spec, secrets):
+    if not present or state.target.secret_versions != secrets or _differs(state.spec, spec):
         job.count = count
         return begin(state, context, add_revision(state, context, spec, secrets))
     unfinished = rollout is not None and rollout.state in ("failed", "superseded")
@@ -40,6 +40,11 @@ def apply(
         has_canary=rollout is not None and not rollout.promoted,
         note=f"it is stopped; `tw job start {job.name}` starts it" if job.goal == "stop" else "",
     )
+
+
+def _differs(present: JobSpec, spec: JobSpec) -> bool:
+    """Naming TERM is a change. Leaving it out is not, because 0.1.0 stored it in every spec."""
+    return present != spec or (spec.stop.names_signal and not present.stop.names_signal)
 
 
 def count_after_apply(state: JobState, spec: JobSpec) -> int:

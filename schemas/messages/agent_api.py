@@ -62,6 +62,8 @@ class Enrolment(_Versioned):
     facts: HostFacts
     drivers: list[Literal["process", "container"]]
     actions: list[Name] = Field(default_factory=list)
+    # See `schemas/features.py`. Agents of 0.1.0 report none.
+    features: list[Name] = Field(default_factory=list, max_length=256)
 
 
 class Enrolled(Message):
@@ -219,11 +221,49 @@ class Endpoints(Message):
     endpoints: list[Peer]
 
 
+class Member(Message):
+    """A placed task, as tasks with `network: private` reach it."""
+
+    index: int
+    address: str
+    # Pairs of the port inside the task and the port on its host.
+    ports: list[tuple[int, int]]
+    # It is in discovery.
+    healthy: bool
+
+
+class NamedJob(Message):
+    job: str
+    # Changes whenever another field does.
+    version: str
+    aliases: list[str]
+    # Each index below this has a name, also while it has no task.
+    count: int
+    members: list[Member]
+
+
+class KnownNames(Message):
+    # None until the agent has had an answer about this entitlement.
+    private: bool | None = None
+    # Job to the version that the agent has.
+    jobs: dict[Name, Text] = Field(default_factory=dict)
+
+
+class NamesUpdate(Message):
+    entitlement: str
+    private: bool
+    changed: list[NamedJob]
+    removed: list[str]
+
+
 class EndpointsWatch(Message):
     host: Name
     # Job to the version that the agent has, or "".
     known: dict[Name, Text]
+    # For each entitlement that has a task with `network: private` on this host.
+    names: dict[Name, KnownNames] = Field(default_factory=dict)
 
 
 class EndpointsUpdate(Message):
     changed: list[Endpoints]
+    names: list[NamesUpdate] = Field(default_factory=list)

@@ -20,6 +20,8 @@ TEAR_DOWN_TASKS = "TearDownTasks"  # TearDown -> TornDown
 APPLY_PROFILE = "ApplyProfile"  # ApplyProfile -> ProfileOutcome
 RUN_ACTION = "RunAction"  # RunAction -> ActionOutcome
 
+MOST_IMAGE_VOLUMES = 16
+
 # Text from a host. PostgreSQL cannot store a NUL.
 Remark = Annotated[str, Field(max_length=2000), AfterValidator(lambda text: text.replace("\0", ""))]
 
@@ -36,6 +38,8 @@ class FetchedImage(Message):
     error: Remark | None = None
     # Trying again cannot help: no such image, a wrong digest, a corrupt layer, a refused login.
     permanent: bool = False
+    # The paths that the image declares with VOLUME.
+    volumes: list[Remark] = Field(default_factory=list, max_length=MOST_IMAGE_VOLUMES)
 
 
 class AttemptId(Message):

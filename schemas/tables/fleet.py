@@ -38,6 +38,8 @@ class Host(SQLModel, table=True):
     idle_watts: float | None = c.optional(Double)
     peak_watts: float | None = c.optional(Double)
     drivers: list[str] = c.array()
+    # Those of `schemas.features` that its agent reported.
+    features: list[str] = c.array()
     actions: list[str] = c.array()
     agent_id: str | None = c.optional()
     agent_version: str = c.words()

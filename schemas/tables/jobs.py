@@ -48,6 +48,7 @@ class Revision(SQLModel, table=True):
     __tablename__ = "revisions"
     __table_args__ = (
         Index("revisions_autoscaled", "job", "number", postgresql_where=text("spec ? 'autoscale'")),
+        Index("revisions_aliased", "job", "number", postgresql_where=text("spec ? 'aliases'")),
         Index("revisions_scheduled", "job", "number", postgresql_where=text("spec ? 'schedule'")),
     )
 
@@ -82,6 +83,7 @@ class Rollout(SQLModel, table=True):
     reverted_by: int | None = c.optional(BigInteger)
     reason: str = c.words()
     updated: int = c.number()
+    warning: str = c.words()
     started_at: float = c.time_of_insert()
     ended_at: float | None = c.optional(Double)
 

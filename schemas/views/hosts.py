@@ -81,6 +81,7 @@ class HostStatus(HostView):
     labels: dict[str, str]
     gpu_model: str
     drivers: list[str]
+    features: list[str] = Field(default_factory=list)
     actions: list[str]
     agent_version: str
     state_since: datetime

@@ -59,6 +59,8 @@ class RolloutView(Message):
     workflow_id: str
     started_at: datetime
     ended_at: datetime | None
+    # Something that does not stop the rollout, and that its author should know.
+    warning: str = ""
 
 
 class JobSummary(Message):

@@ -15,8 +15,8 @@ from . import host_state
 _CHUNK = 20_000
 _SELECT = f"""SELECT name, cpu, memory, disk, datacenter, power_domain, rack, labels, type,
     gpu_model, gpus_used, cpu_used, memory_used, disk_used, {host_state.POOL},
-    CASE WHEN offered AND lent_to IS NULL THEN owner END, profile, drivers, closed, state, changed
-    FROM hosts h"""
+    CASE WHEN offered AND lent_to IS NULL THEN owner END, profile, drivers, closed,
+    kind, features, state, changed FROM hosts h"""
 
 
 class FleetCache:
@@ -80,7 +80,9 @@ def read_hosts(tx: Transaction, condition: str, **parameters: Any) -> list[Host]
 
 
 def _host(row: tuple[Any, ...]) -> Host:
-    fields: tuple[Any, ...] = (*row[:7], host_state.matchable_labels(row[7], row[8]), *row[9:-2])
+    *plain, kind, features, _, _ = row[9:]
+    labels = host_state.matchable_labels(row[7], row[8])
+    fields: tuple[Any, ...] = (*row[:7], labels, *plain, host_state.usable_features(kind, features))
     return Host(*fields)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ...planning import hosts as rules
 from ...planning.records import DrainRequest, Host
 from ...schemas import names as kinds
+from ...schemas.features import ALL_FEATURES
 from ...schemas.tables import fleet
 from ..db import Transaction, columns
 
@@ -14,6 +15,11 @@ POOL = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
 
 def matchable_labels(labels: dict[str, str], hardware_type: str) -> dict[str, str]:
     return labels | {"type": hardware_type} if hardware_type else labels
+
+
+def usable_features(kind: str, reported: list[str]) -> Collection[str]:
+    """An inventory-only host runs nothing, so it counts as having every feature."""
+    return ALL_FEATURES if kind == "inventory" else reported
 
 
 def lock(tx: Transaction, names: Collection[str]) -> list[str]:
@@ -33,7 +39,8 @@ def load(
     found = {}
     for row in tx.rows(
         "SELECT h.name, h.address, h.datacenter, h.power_domain, h.rack, h.type, h.labels, "
-        "h.drivers, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, h.tenants, "
+        "h.drivers, h.features, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, "
+        "h.tenants, "
         f"h.closed, {POOL} AS pool, b.seen_at, b.profile_fault FROM hosts h LEFT JOIN LATERAL "
         "(SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true WHERE h.name = ANY(%(names)s)",
         names=list(names),
@@ -61,6 +68,7 @@ def load(
             state=row.state,
             state_since=row.state_since,
             profile_fault=row.profile_fault or "",
+            features=usable_features(row.kind, row.features),
         )
     for host, request in open_requests(tx, found):
         found[host].drains.append(request)

@@ -138,6 +138,7 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
         "agent_id": enrolment.agent_id,
         "agent_version": enrolment.version,
         "drivers": list(enrolment.drivers),
+        "features": list(enrolment.features),
         "actions": list(enrolment.actions),
     }
     given["region"] = given.get("region") or host.region or region

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from hashlib import sha256
 
 from ...schemas.messages.agent_api import Endpoints, Peer
-from ...schemas.names import ENDPOINTS_CHANNEL
+from ...schemas.names import ENDPOINTS_CHANNEL, names_topic
 from ..db import Transaction
 
 # The attempt `a` of the task `t`. A plain join would be quadratic for a job that is newer than
@@ -17,6 +17,11 @@ def announce(tx: Transaction, jobs: Collection[str]) -> None:
     """Tells those who watch these jobs' endpoints to read them again."""
     if jobs:
         tx.notify(ENDPOINTS_CHANNEL, jobs)
+
+
+def announce_names(tx: Transaction, entitlements: Collection[str]) -> None:
+    """For a change that adds names to these entitlements, or affects all of their names."""
+    announce(tx, [names_topic(name) for name in entitlements])
 
 
 def peers_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:

@@ -28,6 +28,8 @@ Slot = tuple[str, int]
 # Progress is signalled to a rollout's workflow at most this often. A new state is signalled at
 # once.
 _PROGRESS_INTERVAL = 2.0
+# The names that private tasks have for a job depend on these fields.
+_NAMED_BY = attrgetter("revision", "count", "gone")
 # These tables are cleared when a deleted job's name is used again.
 _HISTORY_TABLES = (
     "revisions",
@@ -175,7 +177,7 @@ def read_revisions(tx: Transaction, wanted: Collection[Slot]) -> list[tuple[str,
 @lru_cache(maxsize=512)
 def _parsed(spec: str) -> r.Revision:
     revision = r.Revision(0, JobSpec.model_validate(json.loads(spec)), 0)
-    revision.references, revision.shape  # noqa: B018 (computed once, for every copy)
+    revision.references, revision.shape, revision.features  # noqa: B018 (computed once, for every copy)
     return revision
 
 
@@ -236,9 +238,12 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
     _save_placements(tx, changes, booked)
     _save_cleanups(tx, changes)
     tx.record_all(after.events)
-    if changes.alters("serving", "generation"):
+    has_moved = changes.alters("place")
+    if has_moved or changes.alters("serving", "generation"):
         discovery.announce(tx, [name])
-    if changes.alters("place"):
+    if _NAMED_BY(after.job) != _NAMED_BY(before.job):
+        discovery.announce_names(tx, {before.job.entitlement, after.job.entitlement})
+    if has_moved:
         query = "SELECT name FROM jobs WHERE refers_to @> ARRAY[%(name)s] AND name != %(name)s"
         tx.signal(names.JOB, tx.values(query, name=name))
     if (

@@ -24,7 +24,7 @@ _COLUMNS = f"""name, datacenter, power_domain, rack, {_STATE} AS state,
     owner AS entitlement, profile, lent_to,
     closed, fenced, kind, address, type, cpu, cpu_used, memory, memory_used, disk, disk_used,
     cardinality(gpus_used) AS gpus, tenants"""
-_DETAILS = """region, labels, gpu_model, drivers, actions, agent_version, state_since,
+_DETAILS = """region, labels, gpu_model, drivers, features, actions, agent_version, state_since,
     nullif(seen_at, 0) AS seen_at, nullif(usage, '{}') AS usage,
     coalesce(profile_fault, '') AS profile_fault, '[]'::json AS holds, '[]'::json AS tasks"""
 _TASKS = f"""SELECT p.job, p.index, p.entitlement, p.cpu, p.memory, p.disk, p.ports,

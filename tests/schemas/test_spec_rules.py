@@ -235,3 +235,70 @@ def test_only_the_documented_forms_are_placeholders():
 )
 def test_references_are_found_without_rendering(fields, expected):
     assert references(job(fields)) == expected
+
+
+PRIVATE = "image: a, network: private"
+
+
+@pytest.mark.parametrize(
+    ("fields", "field", "words"),
+    [
+        ("network: private", "network", "needs an image"),
+        ("image: a, network: bridge", "network", "private"),
+        ("image: a, ports: {a: {to: 80}}", "ports.a", "needs network: private"),
+        (f"{PRIVATE}, ports: {{a: {{host: 80}}}}", "ports.a.to", "required"),
+        (f"{PRIVATE}, ports: {{a: {{to: 0}}}}", "ports.a.to", "from 1 to 65535"),
+        (f"{PRIVATE}, ports: {{a: {{to: 80}}, b: 80}}", "ports.b", "already the port a"),
+        (f"{PRIVATE}, ports: {{a: {{to: 1, host: 9}}, b: 9}}", "ports.b", "already the port a"),
+        ("aliases: [db, db]", "aliases[1]", "twice"),
+        ("aliases: ['my db']", "aliases[0]", "not a host name"),
+        ("aliases: [10.0.0.1]", "aliases[0]", "not a host name"),
+        ("aliases: [localhost]", "aliases[0]", "the task itself"),
+        ("workdir: /app", "workdir", "needs an image"),
+        ("image: a, workdir: app", "workdir", "absolute"),
+        ("image: a, hostname: 'a b'", "hostname", "not a host name"),
+        ("image: a, hostname: 'a-${ports.x}'", "hostname", "not among"),
+        ("image: a, capabilities: {add: [NET_ADMN]}", "capabilities.add[0]", "NET_ADMIN?"),
+        ("image: a, capabilities: {add: [ALL]}", "capabilities.add", "name the capabilities"),
+        ("image: a, capabilities: {add: [KILL], drop: [kill]}", "capabilities.drop", "added too"),
+        ("ports: {a: 1}, health: {tcp: a, headers: {A: b}}", "health.headers", "http and https"),
+        ("ports: {a: 1}, health: {https: /, headers: {'A B': c}}", "health.headers", "header"),
+        (
+            'ports: {a: 1}, health: {https: /, headers: {A: "b\\nC: d"}}',
+            "health.headers",
+            "one line",
+        ),
+        ("liveness: {tcp: a}", "liveness.tcp", "not among"),
+        ("liveness: {command: [a], restart_after: 1m}", "liveness.restart_after", "not a field"),
+    ],
+)
+def test_mistakes_in_networks_checks_and_container_options(fields, field, words):
+    assert_refused(lambda: job(fields), field, words)
+
+
+@pytest.mark.parametrize(
+    ("fields", "features"),
+    [
+        ("aliases: [db], network: host, read_only: false, ports: {a: 1}, health: {http: /}", []),
+        (PRIVATE, ["private-network"]),
+        ("ports: {a: 1}, health: {http: /, headers: {A: b}}", ["https-checks"]),
+        ("ports: {a: 1}, liveness: {https: /}", ["https-checks", "liveness"]),
+        ("image: a, capabilities: {drop: [ALL]}", ["container-options"]),
+    ],
+)
+def test_a_job_needs_the_features_that_it_uses(fields, features):
+    assert sorted(job(fields).features) == features
+
+
+def test_a_task_that_needs_no_feature_is_written_with_the_keys_that_release_0_1_0_knows():
+    used = job("image: a, aliases: [b], network: host, ports: {a: 1}, health: {http: /}")
+    written = used.task_part().model_dump(mode="json")
+    assert set(written) == {
+        *("entitlement", "type", "image", "command", "args", "user", "env", "files", "secrets"),
+        *("resources", "ports", "volumes", "host_mounts", "discover", "health", "stop", "logs"),
+        "on_host_lost",
+    }
+    assert set(written["health"]) == {
+        *("http", "port", "tcp", "command", "interval", "timeout", "grace", "failures"),
+        "restart_after",
+    }

@@ -54,7 +54,7 @@ class BareRegion:
     def sql(self, query, **parameters):
         return self.run(lambda tx: tx.tuples(query, **parameters))
 
-    def add_host(self, name, **facts):
+    def add_host(self, name, *, drivers=("process",), features=(), **facts):
         usual = {"cpu_milli": 10_000, "memory": 64 * GIB, "disk": 500 * GIB, "rack": f"{name}-rack"}
         place = {"datacenter": "dc", "power_domain": "pd", "address": "127.0.0.1"}
         watts = {"idle_watts": 100, "peak_watts": 300}
@@ -63,7 +63,8 @@ class BareRegion:
             version="0",
             agent_id=name,
             facts=HostFacts(name=name, **usual | place | watts | facts),
-            drivers=["process"],
+            drivers=list(drivers),
+            features=list(features),
         )
         self.run(hosts.enrol, enrolment, "local")
         self.hosts.append(name)

@@ -472,12 +472,13 @@ class MemoryPlacer(Placer):
             lender=own.owner if own.offered and not own.lent_to else None,
             profile=own.profile,
             closed=view.closed,
+            features=view.features,
         )
 
     def ruled_out(self, revision, *, borrows):
         taken = {
             f"port {port} is taken": [n for n, h in self.hosts.items() if port in h.account.ports]
-            for port in revision.spec.ports.values()
+            for port in revision.spec.host_ports.values()
             if port != "auto"
         }
         kept = [name for name, host in self.hosts.items() if host.ownership.kept_until > self.now]

@@ -1,0 +1,52 @@
+"""What a job may use that not every host can do.
+
+An agent reports its features when it enrols, and a task runs only where its features are reported.
+To add one, add a row to `FEATURES`. If it also needs something on the host, have
+`host/features.py` check for that.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .task import TaskSpec
+
+PRIVATE_NETWORK = "private-network"
+
+
+@dataclass(frozen=True)
+class Feature:
+    is_used_by: Callable[["TaskSpec"], object]
+    # What a host must have, for the message of a task that waits for one.
+    needs: str = "a newer agent"
+
+
+FEATURES: dict[str, Feature] = {
+    PRIVATE_NETWORK: Feature(
+        lambda spec: spec.network == "private",
+        "a current agent that runs as root, with nftables and the CNI plugins; "
+        "`tw agent --check` says what is missing",
+    ),
+    "https-checks": Feature(lambda spec: any(c.https or c.headers for c in spec.checks.values())),
+    "liveness": Feature(lambda spec: spec.liveness),
+    "container-options": Feature(
+        lambda spec: spec.workdir or spec.hostname or spec.read_only or spec.capabilities
+    ),
+}
+
+
+ALL_FEATURES = tuple(FEATURES)
+
+
+def features_of(spec: "TaskSpec") -> frozenset[str]:
+    return frozenset(name for name, feature in FEATURES.items() if feature.is_used_by(spec))
+
+
+def describe_feature(name: str) -> str:
+    return f"the feature {name} (it needs {FEATURES[name].needs})"
+
+
+def missing_feature(wanted: Collection[str], offered: Collection[str]) -> str:
+    """Describes one wanted feature that is not offered. Empty if there is none."""
+    return next((describe_feature(name) for name in sorted(wanted) if name not in offered), "")
