@@ -132,9 +132,14 @@ def _show(readiness: "Readiness", as_json: bool) -> None:
         f"{memory:.1f} GiB of memory, {disk:.0f} GiB of disk, {facts.gpus} GPUs"
     )
     print(f"Drivers: {', '.join(readiness.drivers) or 'none'}")
+    print(f"Features: {', '.join(readiness.features) or 'none'}")
     print(f"Actions: {', '.join(readiness.actions) or 'none'}")
     for lack in readiness.containers_lack:
         print(f"No containers: {lack}")
+    for feature, lacks in readiness.features_lack.items():
+        print(f"No {feature}: {'; '.join(lacks)}")
+    for warning in readiness.warnings:
+        print(f"Warning: {warning}")
     for problem in readiness.problems:
         print(f"Problem: {problem}")
     print("This host is not ready." if readiness.problems else "This host is ready.")

@@ -9,15 +9,17 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from ..schemas.checks import Check
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.messages.agent_api import AttemptReport, Launch
 from ..schemas.messages.host_steps import AttemptId, Attempts
 from .driver import Driver, ExecCommand, Exit, Handle, SetupError, TaskPlan
 from .endpoints import EndpointFiles
 from .folder import AgentFolder, describe, remove_tree
-from .health import probe_command, probe_http, probe_tcp, watch_health
+from .health import Probe, probe_of, watch_health, watch_liveness
 from .heartbeat import Session, next_serial, wait_for_event
 from .logs import mark_end_of_run
+from .network.tasks import PrivateNetwork
 from .plans import context_of, discovered_jobs, files_of, make_folders, plan_of, substitute
 from .ports import ports_in_use
 from .records import AttemptRecord, Intent
@@ -40,6 +42,7 @@ class AgentParts:
     session: Session
     drivers: Mapping[str, Driver]
     endpoints: EndpointFiles
+    network: PrivateNetwork
     templates: Templates
 
 
@@ -169,6 +172,7 @@ class Attempt:
                 await self._tear_down()
             elif not inherited or await self._adopt():
                 await self._keep_running()
+            await self._agent.network.release(self.folders)
             # It ended by itself. "exited" promises that older attempts have stopped too.
             if not self._may_not_start():
                 self._slot.stop_up_to(self.generation)
@@ -305,6 +309,8 @@ class Attempt:
         make_folders(plan)
         if plan.endpoints_folder:
             await agent.endpoints.provide(plan.endpoints_folder, discovered_jobs(launch))
+        if plan.network:
+            await agent.network.prepare(launch, plan)
         if launch.spec.image and self.record.report.state == "preparing":
             self._report(reason="Making its root filesystem.")
         await driver.prepare(plan)
@@ -330,6 +336,8 @@ class Attempt:
                 raise SetupError(f"something else on the host uses port {ports}")
             self._report(ports_in_use=busy, reason=f"Something else on the host uses port {ports}.")
             return False
+        if self.plan.network:
+            await self._agent.network.connect(self.folders)
         if self.launch.spec.type == "batch" and not self._may_not_start():
             record.has_run = True  # Saved before the start, so that it never runs twice.
             await self._slot.save()
@@ -357,27 +365,32 @@ class Attempt:
         record = self.record
         assert record.handle
         ended = asyncio.create_task(self.driver.wait(self.plan, record.handle))
-        checks = asyncio.create_task(self._check_health())
-        for task in (ended, checks):
+        checks = [asyncio.create_task(self._check_health())]
+        if liveness := self.launch.spec.liveness:
+            watching = watch_liveness(liveness, self._probe(liveness), record.started_at)
+            checks.append(asyncio.create_task(watching))
+        tasks: list[asyncio.Task[Any]] = [ended, *checks]
+        for task in tasks:
             task.add_done_callback(lambda _: self.notify())
         try:
-            await self._until(lambda: ended.done() or checks.done() or self._stopping())
-            unhealthy = checks.done()
-            if unhealthy:
-                checks.result()
-            checks.cancel()
+            await self._until(lambda: any(task.done() for task in tasks) or self._stopping())
+            fault = next((check.result() for check in checks if check.done()), None)
+            for check in checks:
+                check.cancel()
+            if fault:
+                self._report(healthy=False, reason=fault)
             stopped = not ended.done()
             if stopped:
                 await self._stop(record.handle, ended.done)
             result = await ended
         finally:
-            ended.cancel()
-            checks.cancel()
+            for task in tasks:
+                task.cancel()
         self.run_ended.set()
         self.run_ended = asyncio.Event()
         reason = _describe_exit(result)
-        if unhealthy:
-            reason = f"{record.report.reason} It was therefore restarted."
+        if fault:
+            reason = f"{fault} It was therefore restarted."
         elif stopped:
             reason = "It was stopped."
         lasted = self._run_seconds()
@@ -407,34 +420,34 @@ class Attempt:
         # Under a deadline, leave the task at least half of the time to shut down.
         await wait_until(lambda: min(began + stop.delay, (began + kill_by()) / 2))
         if record.signalled_at is None:
-            await self.driver.signal(self.plan, handle, signal.Signals[f"SIG{stop.signal}"])
+            of_image = None if stop.names_signal else handle.get("stop_signal")
+            number = int(of_image or signal.Signals[f"SIG{stop.signal}"])
+            await self.driver.signal(self.plan, handle, number)
         signalled = record.signalled_at = record.signalled_at or time.monotonic()
         self._slot.save_soon()
         await wait_until(lambda: min(signalled + stop.timeout, kill_by()))
         if not ended():
             await self.driver.kill(self.folders)
 
-    async def _check_health(self) -> None:
-        """Reports the task's health. Returns only when the task must be restarted."""
-        launch, record = self.launch, self.record
-        health = launch.spec.health
+    def _probe(self, check: Check) -> Probe:
+        context = context_of(self.launch, self._agent.folder)
+
+        async def in_task(command: list[str]) -> ExecCommand:
+            return await self.exec_command([substitute(word, context) for word in command])
+
+        return probe_of(check, self.launch, in_task)
+
+    async def _check_health(self) -> str:
+        """Reports the task's health. Returns only when the task must be restarted, and says why."""
+        record, health = self.record, self.launch.spec.health
         if health is None:
             await asyncio.sleep(MIN_UPTIME_SECONDS)
             self._report(healthy=True, reason="")
-            await asyncio.Event().wait()
-            return
-        context = context_of(launch, self._agent.folder)
-
-        async def probe() -> str | None:
-            if health.command:
-                words = [substitute(word, context) for word in health.command]
-                return await probe_command(await self.exec_command(words))
-            port = launch.ports[health.tcp or health.port or ""]
-            if health.http is None:
-                return await probe_tcp(launch.address, port)
-            return await probe_http(launch.address, port, health.http)
+            return await asyncio.Future[str]()
 
         def report(healthy: bool, reason: str) -> None:
             self._report(healthy=healthy, reason=reason)
 
+        probe = self._probe(health)
         await watch_health(health, probe, record.started_at, record.report.healthy, report)
+        return record.report.reason

@@ -35,7 +35,7 @@ class TaskFolders:
     # Unique on the machine, even if several agents share it. Uses only [a-z0-9._-].
     id: str
     # The supervisor creates this folder and removes it after `tear_down`. The driver owns its
-    # contents.
+    # contents, except for `network`.
     root: Path
     # The supervisor creates this folder, and keeps it after the attempt is removed.
     logs: Path
@@ -43,6 +43,26 @@ class TaskFolders:
     @property
     def log_file(self) -> Path:
         return self.logs / LOG_NAME
+
+    @property
+    def network(self) -> "NetworkFolder":
+        return NetworkFolder(self.root / "network")
+
+
+@dataclass(frozen=True)
+class NetworkFolder:
+    """What a task with `network: private` is given. It is ready when the driver starts the task."""
+
+    root: Path
+
+    @property
+    def namespace(self) -> Path:
+        return self.root / "namespace"
+
+    @property
+    def etc(self) -> Path:
+        """Has `hosts` and `resolv.conf`. They are replaced by a rename, so mount the folder."""
+        return self.root / "etc"
 
 
 @dataclass(frozen=True)
@@ -72,7 +92,7 @@ class TaskPlan:
     """One attempt, with every placeholder and template resolved."""
 
     folders: TaskFolders
-    # Drivers read only `image`, `user`, `ports`, `resources`, `host_mounts` and `logs`.
+    # For the fields that have no placeholders.
     spec: TaskSpec
     image_digest: str | None
     command: list[str]
@@ -86,6 +106,9 @@ class TaskPlan:
     gpus: list[int]
     # The endpoints file is replaced by a rename, so mount its folder and not the file.
     endpoints_folder: Path | None
+    # The default is the host's own.
+    hostname: str | None = None
+    network: NetworkFolder | None = None
 
 
 @dataclass(frozen=True)
@@ -130,8 +153,9 @@ class Driver(Protocol):
     async def start(self, plan: TaskPlan) -> Handle:
         """Starts the task, detached from the agent. Raises `SetupError` or `OSError`.
 
-        `handle["pid"]` is the task's first process as the host sees it. It is never called while
-        an earlier run is alive, and `kill` is called first if the agent died during a start.
+        `handle["pid"]` is the task's first process as the host sees it. `handle["stop_signal"]`,
+        if set, is the number of its image's STOPSIGNAL. This is never called while an earlier run
+        is alive, and `kill` is called first if the agent died during a start.
         """
 
     async def recover(self, folders: TaskFolders) -> Handle | None:

@@ -1,9 +1,14 @@
-"""Keeps each task's `$TW_ENDPOINTS_FILE` current: a JSON object from job to healthy endpoints."""
+"""Watches the endpoints that this host's tasks need, in one long poll.
+
+It keeps each task's `$TW_ENDPOINTS_FILE` current: a JSON object from job to healthy endpoints.
+It also keeps the directory current, from which tasks with `network: private` get their names.
+"""
 
 import asyncio
 import contextlib
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +18,7 @@ from .driver import ENDPOINTS_NAME
 from .folder import describe, write_atomically
 from .heartbeat import Session
 from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE
+from .network.directory import Directory
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +27,9 @@ _FIRST_LIST_SECONDS = 2.0
 
 
 class EndpointFiles:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, directory: Directory) -> None:
         self._session = session
+        self._directory = directory
         self._readers: dict[Path, list[str]] = {}
         self._known: dict[str, Endpoints] = {}
         self._stale: set[Path] = set()
@@ -38,11 +45,20 @@ class EndpointFiles:
     async def provide(self, folder: Path, jobs: list[str]) -> None:
         """Like `track`, but also writes the file now, for a task that is about to start."""
         self.track(folder, jobs)
+        await self._wait_briefly(lambda: self._known.keys() >= set(jobs))
+        self._write(folder)
+
+    async def fetch_names(self, entitlement: str) -> None:
+        """For an entitlement that was just added to the directory."""
+        if not self._directory.has_heard_of(entitlement):
+            self._more_wanted.set()
+            await self._wait_briefly(lambda: self._directory.has_heard_of(entitlement))
+
+    async def _wait_briefly(self, has_arrived: Callable[[], bool]) -> None:
         if self._session.connected:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_LIST_SECONDS), self._arrived:
-                    await self._arrived.wait_for(lambda: self._known.keys() >= set(jobs))
-        self._write(folder)
+                    await self._arrived.wait_for(has_arrived)
 
     def forget(self, folder: Path) -> None:
         self._readers.pop(folder, None)
@@ -70,7 +86,7 @@ class EndpointFiles:
             wanted = {job for jobs in self._readers.values() for job in jobs}
             self._known = {job: known for job, known in self._known.items() if job in wanted}
             waits: list[asyncio.Future[Any]] = [asyncio.ensure_future(self._more_wanted.wait())]
-            if wanted:
+            if wanted or self._directory.books:
                 waits.append(asyncio.ensure_future(self._refresh(wanted)))
             try:
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -80,13 +96,16 @@ class EndpointFiles:
 
     async def _refresh(self, wanted: set[str]) -> None:
         versions = {job: self._known[job].version if job in self._known else "" for job in wanted}
-        watch = EndpointsWatch(host=self._session.host, known=versions)
+        watch = EndpointsWatch(
+            host=self._session.host, known=versions, names=self._directory.known()
+        )
         try:
             link = self._session.link
             update = await link.call(ENDPOINTS_PATH, watch, EndpointsUpdate, LONG_POLL_TIMEOUT)
         except Refusal:
             await asyncio.sleep(RETRY_PAUSE)
             return
+        self._directory.update(update.names)
         changed = {endpoints.job: endpoints for endpoints in update.changed}
         self._known |= changed
         self._stale |= {path for path, jobs in self._readers.items() if changed.keys() & jobs}
@@ -97,5 +116,5 @@ class EndpointFiles:
                 log.warning("cannot update %s: %s", folder / ENDPOINTS_NAME, describe(error))
         async with self._arrived:
             self._arrived.notify_all()
-        if not changed:
+        if not changed and not update.names:
             await asyncio.sleep(RETRY_PAUSE)

@@ -68,6 +68,8 @@ def describe(error: BaseException) -> str:
 class AgentFolder:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
+        # Agents that share a machine need distinct names for cgroups, containers and interfaces.
+        self.tag = uuid.uuid5(uuid.NAMESPACE_URL, str(self.root)).hex[:8]
         self.slots = self.root / "slots"
         self.attempts = self.root / "attempts"
         self.logs = self.root / "logs"
@@ -75,6 +77,7 @@ class AgentFolder:
         self.endpoints = self.root / "endpoints"
         self.actions = self.root / "action-runs"
         self.images = self.root / "images"
+        self.network = self.root / "network"
         self.profile = self.root / "profile"
         self._lock: int | None = None
 
@@ -126,9 +129,7 @@ class AgentFolder:
 
     def of_attempt(self, job: str, index: int, generation: int) -> TaskFolders:
         name = f"{job}.{index}.{generation}"
-        # Agents that share a machine need distinct cgroup and container names.
-        tag = uuid.uuid5(uuid.NAMESPACE_URL, str(self.root)).hex[:8]
-        return TaskFolders(f"{name}.{tag}", self.attempts / name, self.logs / name)
+        return TaskFolders(f"{name}.{self.tag}", self.attempts / name, self.logs / name)
 
     def of_volumes(self, job: str, index: int, volume_id: int) -> Path:
         return self.volumes / f"{job}.{index}.{volume_id}"

@@ -1,17 +1,19 @@
-"""Runs HTTP, TCP and command health checks, and decides whether a task is healthy."""
+"""Runs HTTP, TCP and command checks, and decides whether a task is healthy or must restart."""
 
 import asyncio
 import contextlib
 import os
+import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from subprocess import DEVNULL, STDOUT
 from urllib.parse import quote
 
 import aiohttp
 from yarl import URL
 
-from ..schemas.task import Health
+from ..schemas.checks import Check, Health
+from ..schemas.messages.agent_api import Launch
 from ..schemas.units import format_duration
 from .commands import exit_code, running
 from .driver import ExecCommand, SetupError
@@ -36,15 +38,27 @@ def request_target(path: str) -> str:
 
 @contextlib.asynccontextmanager
 async def request_to_task(
-    method: str, address: str, port: int, path: str, body: str = ""
+    method: str,
+    address: str,
+    port: int,
+    path: str,
+    body: str = "",
+    scheme: str = "http",
+    own_headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Sends one request on a new connection. Follows no redirect, and has no timeout."""
-    url = URL(f"http://{authority(address, port)}{request_target(path)}", encoded=True)
+    """Sends one request on a new connection. Follows no redirect, and has no timeout.
+
+    It verifies no certificate: the task is on this host, and its certificate names its service.
+    """
+    url = URL(f"{scheme}://{authority(address, port)}{request_target(path)}", encoded=True)
     headers = {"User-Agent": "opentwine-health", "Accept-Encoding": "identity"}
     if body.lstrip().startswith(("{", "[")):
         headers["Content-Type"] = "application/json"
+    headers |= {name.title(): value for name, value in (own_headers or {}).items()}
+    names_server = scheme == "https" and "Host" in headers
+    server_name = URL(f"//{headers['Host']}").raw_host if names_server else None
     http = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(force_close=True),
+        connector=aiohttp.TCPConnector(force_close=True, ssl=False),
         timeout=aiohttp.ClientTimeout(),
         skip_auto_headers=["Content-Type"],
         auto_decompress=False,
@@ -55,7 +69,12 @@ async def request_to_task(
     async with (
         http,
         http.request(
-            method, url, data=body.encode() or None, headers=headers, allow_redirects=False
+            method,
+            url,
+            data=body.encode() or None,
+            headers=headers,
+            allow_redirects=False,
+            server_hostname=server_name,
         ) as response,
     ):
         yield response
@@ -67,9 +86,15 @@ async def probe_tcp(address: str, port: int) -> str | None:
     return None
 
 
-async def probe_http(address: str, port: int, path: str) -> str | None:
+async def probe_http(
+    address: str,
+    port: int,
+    path: str,
+    scheme: str = "http",
+    headers: Mapping[str, str] | None = None,
+) -> str | None:
     try:
-        async with request_to_task("GET", address, port, path) as response:
+        async with request_to_task("GET", address, port, path, "", scheme, headers) as response:
             status = response.status
             # Only the status counts, but closing mid-reply would make the task log broken pipes.
             with contextlib.suppress(OSError, EOFError, aiohttp.ClientError):
@@ -93,12 +118,32 @@ async def probe_command(command: ExecCommand) -> str | None:
     return f"the command exited with code {code}" if code else None
 
 
+def probe_of(
+    check: Check, launch: Launch, in_task: Callable[[list[str]], Awaitable[ExecCommand]]
+) -> Probe:
+    """A private task is checked at its host's port too, which is the way that its clients take."""
+
+    async def probe() -> str | None:
+        if check.command:
+            return await probe_command(await in_task(check.command))
+        port = launch.ports[check.tcp or check.port or ""]
+        if check.path is None:
+            return await probe_tcp(launch.address, port)
+        scheme = "https" if check.https else "http"
+        return await probe_http(launch.address, port, check.path, scheme, check.headers)
+
+    return probe
+
+
 async def _run_probe(probe: Probe, timeout: float) -> str | None:
     try:
         async with asyncio.timeout(timeout):
             return await probe()
     except TimeoutError:
         return f"no answer within {format_duration(timeout)}"
+    except ssl.SSLError as error:
+        cause = getattr(error, "os_error", error)
+        return f"TLS failed ({str(cause.reason).lower().replace('_', ' ')})"
     except OSError as error:
         return os.strerror(error.errno).lower() if error.errno and error.errno > 0 else str(error)
     except (SetupError, ValueError, aiohttp.ClientError) as error:
@@ -134,3 +179,17 @@ async def watch_health(
         report(False, f"Its health check fails: {fault}.")
         if health.restart_after is not None and now - failing_since >= health.restart_after:
             return
+
+
+async def watch_liveness(check: Check, probe: Probe, started_at: float) -> str:
+    """Returns why the check fails, once it has failed `failures` times in a row."""
+    failures, has_passed = 0, False
+    while True:
+        await asyncio.sleep(check.interval)
+        fault = await _run_probe(probe, check.timeout)
+        if fault is None:
+            failures, has_passed = 0, True
+        elif has_passed or time.monotonic() >= started_at + check.grace:
+            failures += 1
+            if failures >= check.failures:
+                return f"Its liveness check fails: {fault}."

@@ -16,11 +16,14 @@ from .containers.images import ImageStore
 from .driver import Driver
 from .endpoints import EndpointFiles
 from .facts import with_detected
+from .features import missing_for_features, usable_features
 from .folder import AgentFolder, describe
 from .heartbeat import Session
 from .link import ServerLink
 from .logs import KEEP_SECONDS, collect_logs
 from .monitored import kernel_boot_id
+from .network.directory import Directory
+from .network.tasks import PrivateNetwork
 from .process_driver import STANDARD_PATH, DisabledProcessDriver, ProcessDriver
 from .profiles.manager import Mode, ProfileManager
 from .relay import TaskAnswers, serve_questions
@@ -57,9 +60,13 @@ class Machine:
         boot_id = folder.simulated_boot_id if settings.dev else kernel_boot_id()
         self._images = ImageStore(folder.images, settings.containers)
         self._missing = missing_for_containers(folder.root, settings.containers)
+        directory = Directory(folder.network / "names")
+        self._network = PrivateNetwork(
+            folder, settings.network, facts.address or "", directory, self._fetch_names
+        )
         # Load both drivers even if they cannot start tasks, because running ones must be watched.
         drivers: dict[str, Driver] = {
-            "container": ContainerDriver(self._images, settings.containers),
+            "container": ContainerDriver(self._images, settings.containers, self._network.admit),
             "process": DisabledProcessDriver(),
         }
         usable = {"container": not self._missing, "process": settings.process_driver}
@@ -87,11 +94,14 @@ class Machine:
                 "facts": facts,
                 "drivers": [kind for kind in drivers if usable[kind]],
                 "actions": list(actions.available()),
+                "features": usable_features(missing_for_features(settings, facts, self._missing)),
             }
         )
         self.session = Session(link, enrolment, boot_id)
-        self._endpoints = EndpointFiles(self.session)
-        agent = AgentParts(folder, self.session, drivers, self._endpoints, Templates())
+        self._endpoints = EndpointFiles(self.session, directory)
+        agent = AgentParts(
+            folder, self.session, drivers, self._endpoints, self._network, Templates()
+        )
         self.tasks = Supervisor(agent)
         self.run_action = actions.run
         self.apply_profile = self._profiles.apply
@@ -100,6 +110,11 @@ class Machine:
         """Resumes tasks without a server. After a reboot, the profile must be applied first."""
         await self._maintain_profile()
         self.tasks.resume()
+        records = ((attempt.folders, attempt.record) for attempt in self.tasks.attempts())
+        self._network.resume(records)
+
+    async def _fetch_names(self, entitlement: str) -> None:
+        await self._endpoints.fetch_names(entitlement)
 
     async def fetch_image(self, request: FetchImage) -> FetchedImage:
         if self._missing:
@@ -120,6 +135,7 @@ class Machine:
         await asyncio.gather(
             _every(_DRIFT_SECONDS, self._maintain_profile),
             _every(_CLEANUP_SECONDS, self._collect_garbage),
+            self._network.run(),
         )
 
     async def _maintain_profile(self) -> None:

@@ -10,6 +10,8 @@ from .driver import SetupError, TaskFile, TaskPlan, VolumeMount
 from .folder import TRAVERSE_ONLY, AgentFolder, make_folder
 from .templates import Templates
 
+_LONGEST_HOSTNAME = 63
+
 
 def discovered_jobs(launch: Launch) -> list[str]:
     return sorted({*launch.spec.discover, *launch.jobs})
@@ -31,7 +33,8 @@ def context_of(launch: Launch, folder: AgentFolder) -> dict[str, Any]:
             volume.name: volume.path if launch.spec.image else str(volume.source)
             for volume in _volumes(launch, folder)
         },
-        **launch.model_dump(include={"ports", "tasks", "jobs"}),
+        "ports": launch.spec.inner_ports(launch.ports),
+        **launch.model_dump(include={"tasks", "jobs"}),
     }
 
 
@@ -53,6 +56,13 @@ def _secret(launch: Launch, name: str) -> str:
     return launch.secrets[name]
 
 
+def _hostname(launch: Launch, context: dict[str, Any]) -> str | None:
+    spec = launch.spec
+    default = f"{launch.job}-{launch.index}" if spec.network == "private" else None
+    name = substitute(spec.hostname, context) if spec.hostname else default
+    return name and name[:_LONGEST_HOSTNAME]
+
+
 def plan_of(launch: Launch, folder: AgentFolder) -> TaskPlan:
     """Builds the plan without its files, which only `prepare` needs. Does no I/O."""
     spec, context = launch.spec, context_of(launch, folder)
@@ -70,6 +80,8 @@ def plan_of(launch: Launch, folder: AgentFolder) -> TaskPlan:
         volumes=_volumes(launch, folder),
         gpus=launch.gpus,
         endpoints_folder=folder.endpoints / folders.root.name if discovered_jobs(launch) else None,
+        hostname=_hostname(launch, context),
+        network=folders.network if spec.network == "private" else None,
     )
 
 

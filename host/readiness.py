@@ -1,14 +1,18 @@
 """`tw agent --check`: reports whether this host can run tasks, without calling a server."""
 
 import os
+import shutil
 from dataclasses import dataclass
 
 from ..schemas.errors import BadInput
+from ..schemas.features import PRIVATE_NETWORK
 from ..schemas.inventory import HostFacts
 from .actions import Actions
 from .containers.check import missing_for_containers
 from .facts import with_detected
+from .features import missing_for_features, usable_features
 from .folder import AgentFolder
+from .network.check import NO_CONNTRACK
 from .settings import AgentSettings
 
 
@@ -20,6 +24,10 @@ class Readiness:
     # Anything that would stop the agent from working with these settings.
     problems: list[str]
     containers_lack: list[str]
+    features: list[str]
+    # For each of the other features, what the host lacks.
+    features_lack: dict[str, list[str]]
+    warnings: list[str]
 
 
 def check_host(settings: AgentSettings) -> Readiness:
@@ -43,6 +51,10 @@ def check_host(settings: AgentSettings) -> Readiness:
             f"the user {settings.process_user} has no permission to enter {p}" for p in blocked
         ]
     actions = Actions(settings.actions, AgentFolder(folder).actions, boot_id="").available()
-    return Readiness(
-        with_detected(settings.facts, folder), drivers, list(actions), problems, missing
+    facts = with_detected(settings.facts, folder)
+    lacks = missing_for_features(settings, facts, missing)
+    features = usable_features(lacks)
+    warnings = (
+        [NO_CONNTRACK] if PRIVATE_NETWORK in features and not shutil.which("conntrack") else []
     )
+    return Readiness(facts, drivers, list(actions), problems, missing, features, lacks, warnings)

@@ -1,5 +1,6 @@
 """The agent's settings, read from environment variables. `tw agent` turns its flags into these."""
 
+import contextlib
 import json
 import os
 import pwd
@@ -7,6 +8,7 @@ import shlex
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -16,6 +18,7 @@ from pydantic import ValidationError
 from ..schemas.errors import BadInput
 from ..schemas.inventory import HostFacts
 from .containers.settings import ContainerSettings
+from .network.settings import DEFAULT_SUBNET, NetworkSettings
 
 DEFAULT_FOLDER = "/var/lib/opentwine-agent"
 TOKEN_FILE = "token"
@@ -54,6 +57,15 @@ def _path(env: Mapping[str, str], name: str) -> Path | None:
     if not Path(env[name]).exists():
         raise BadInput(f"{name}: {env[name]} does not exist")
     return Path(env[name]).absolute()
+
+
+def _task_subnet(env: Mapping[str, str]) -> IPv4Network:
+    text = env.get("TW_AGENT_TASK_SUBNET", str(DEFAULT_SUBNET))
+    with contextlib.suppress(ValueError):
+        subnet = IPv4Network(text)
+        if 8 <= subnet.prefixlen <= 29 and not (subnet.is_loopback or subnet.is_reserved):
+            return subnet
+    raise BadInput(f"TW_AGENT_TASK_SUBNET: {text!r} is not an IPv4 subnet like {DEFAULT_SUBNET}")
 
 
 def _facts(env: Mapping[str, str], flags: Mapping[str, Any]) -> HostFacts:
@@ -97,6 +109,7 @@ class AgentSettings:
     # A dev host in a network namespace of its own, where profiles really set `net.*`.
     own_network: bool
     containers: ContainerSettings
+    network: NetworkSettings
     # The block device for volumes. A profile may format it.
     data_device: Path | None
     # Installs a profile's kernel arguments, and reboots.
@@ -120,6 +133,8 @@ class AgentSettings:
             dev=dev,
             protected=tuple(path for path in (folder, _CONFIGURATION, logins) if path),
         )
+        own_network = _boolean(env, "TW_AGENT_OWN_NETWORK")
+        network = NetworkSettings(subnet=_task_subnet(env), shares_machine=dev and not own_network)
         try:
             reboot_command = shlex.split(env.get("TW_AGENT_REBOOT_COMMAND", ""))
         except ValueError as error:
@@ -136,8 +151,9 @@ class AgentSettings:
             process_user=env.get("TW_AGENT_PROCESS_USER", "nobody"),
             actions=_path(env, "TW_AGENT_ACTIONS"),
             dev=dev,
-            own_network=_boolean(env, "TW_AGENT_OWN_NETWORK"),
+            own_network=own_network,
             containers=containers,
+            network=network,
             data_device=_path(env, "TW_AGENT_DATA_DEVICE"),
             reboot_command=reboot_command,
         )

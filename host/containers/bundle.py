@@ -1,6 +1,5 @@
 """Builds the OCI runtime configuration of one task."""
 
-import os
 import resource
 from pathlib import Path
 from typing import Any
@@ -8,21 +7,15 @@ from typing import Any
 from ...schemas.units import MIB
 from ..driver import SetupError, TaskPlan
 from . import cgroups
-from .contents import Contents
+from .capabilities import capability_sets
+from .contents import Contents, hostname_of
 from .gpus import DRIVER_FOLDER, GpuAccess
-from .paths import ROOT, Account, View, find_account
+from .paths import ROOT, View, find_account
 from .pull import ImageConfig
 from .seccomp import default_filter
 from .settings import ContainerSettings
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_BIND_LOW_PORTS = "CAP_NET_BIND_SERVICE"
-# What an entrypoint needs to set up its files and then switch to another user. CAP_NET_RAW is left
-# out, because the task shares the host's network.
-_CAPABILITIES = [
-    *("CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_KILL"),
-    *("CAP_SETGID", "CAP_SETUID", "CAP_SETPCAP", _BIND_LOW_PORTS),
-]
 _MASKED = [
     *("/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kcore", "/proc/keys"),
     *("/proc/latency_stats", "/proc/sched_debug", "/proc/scsi", "/proc/timer_list"),
@@ -30,6 +23,8 @@ _MASKED = [
 ]
 _READ_ONLY = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]
 _MOST_OPEN_FILES = 2**20
+# In a network namespace of its own, any user may listen on any port, as under Docker.
+_PRIVATE_SYSCTLS = {"net.ipv4.ip_unprivileged_port_start": "0"}
 
 
 def build_bundle(
@@ -44,7 +39,7 @@ def build_bundle(
     view = View(rootfs)
     view.check_kernel_folders()
     account = find_account(view, plan.spec.user or image.user or "")
-    workdir = image.workdir or "/"
+    workdir = plan.spec.workdir or image.workdir or "/"
     contents = Contents(view, account, workdir, tmpfs)
     logins = [settings.auth_file] if settings.auth_file else []
     contents.place(plan, gpus.files, [*settings.protected, *logins])
@@ -66,17 +61,20 @@ def build_bundle(
         {"allow": True, "access": "rw"} | {key: node[key] for key in ("type", "major", "minor")}
         for node in gpus.devices
     ]
+    namespaces = [{"type": kind} for kind in ("pid", "ipc", "uts", "mount", "cgroup")]
+    if plan.network:
+        namespaces.append({"type": "network", "path": str(plan.network.namespace)})
     return {
         "ociVersion": "1.0.2",
-        "root": {"path": str(rootfs)},
-        "hostname": os.uname().nodename,
+        "root": {"path": str(rootfs), "readonly": plan.spec.read_only},
+        "hostname": hostname_of(plan),
         "annotations": cgroups.scope_properties(),
         "process": {
             "args": command_line(plan.command, plan.args, image),
             "env": [f"{name}={value}" for name, value in env.items()],
             "cwd": str(view.resolve(ROOT / workdir)),
             "user": {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups},
-            "capabilities": _capabilities(plan, account),
+            "capabilities": capability_sets(plan.spec, account.uid),
             "noNewPrivileges": True,
             "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
             # Tasks must not inherit the agent's protection from the out-of-memory killer.
@@ -84,12 +82,13 @@ def build_bundle(
         },
         "mounts": [*_kernel_mounts(plan.spec.resources.memory or 64 * MIB), *contents.mounts],
         "linux": {
-            "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount", "cgroup")],
+            "namespaces": namespaces,
+            "sysctl": _PRIVATE_SYSCTLS if plan.network else {},
             "cgroupsPath": cgroups.cgroups_path(plan.folders.id),
             "resources": cgroups.limits(plan.spec.resources)
             | {"devices": [{"allow": False, "access": "rwm"}, *allowed_devices]},
             "devices": gpus.devices,
-            "seccomp": default_filter(),
+            "seccomp": default_filter(plan.spec.capabilities.add if plan.spec.capabilities else ()),
             "maskedPaths": [*_MASKED, *contents.masked],
             "readonlyPaths": _READ_ONLY,
         },
@@ -102,14 +101,6 @@ def command_line(command: list[str], args: list[str], image: ImageConfig) -> lis
     if not line:
         raise SetupError("the image has no entrypoint, and the job has no command")
     return line
-
-
-def _capabilities(plan: TaskPlan, account: Account) -> dict[str, list[str]]:
-    if account.uid == 0:
-        return dict.fromkeys(("bounding", "permitted", "effective"), _CAPABILITIES)
-    low_port = any(port != "auto" and port < 1024 for port in plan.spec.ports.values())
-    kept = [_BIND_LOW_PORTS] if low_port else []
-    return dict.fromkeys(("bounding", "permitted", "effective", "inheritable", "ambient"), kept)
 
 
 def _kernel_mounts(shared_memory: int) -> list[dict[str, Any]]:

@@ -70,6 +70,12 @@ def cgroup_of(pid: int, controller: str) -> Path:
     raise FileNotFoundError(f"this host has no {controller} cgroup")
 
 
+def unified_cgroup_of(pid: int) -> tuple[str, int]:
+    """Its cgroup v2 as a path from `CGROUP_ROOT`, and the cgroup's depth in its hierarchy."""
+    path = Path(f"/proc/{pid}/cgroup").read_text().partition("0::/")[2].partition("\n")[0]
+    return path if is_unified() else f"unified/{path}", path.count("/") + 1
+
+
 def consumption(cpu: Path, memory: Path) -> Consumption:
     """Reports memory as the working set, which leaves out inactive file cache."""
     statistics = counters(memory / "memory.stat")

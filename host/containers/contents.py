@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..driver import ENDPOINTS_NAME, SetupError, TaskFile, TaskPlan, VolumeMount
+from ..driver import ENDPOINTS_NAME, NetworkFolder, SetupError, TaskFile, TaskPlan, VolumeMount
 from .paths import ROOT, Account, View, find_account
 
 _ENDPOINTS_FOLDER = "/run/opentwine"
+_NETWORK_FOLDER = "/run/opentwine-network"
 _NAME_FILES = ("/etc/hosts", "/etc/resolv.conf")
+# Without this file, older versions of Go and glibc ask DNS before they read /etc/hosts.
+_NSSWITCH = TaskFile("/etc/nsswitch.conf", b"hosts: files dns\n")
+
+
+def hostname_of(plan: TaskPlan) -> str:
+    return plan.hostname or os.uname().nodename
 
 
 class Contents:
@@ -28,8 +35,13 @@ class Contents:
         self._make_folder(self._view.resolve(self._workdir), self._account)
         root = Account(0, 0, [], "/")
         for path in filter(os.path.exists, _NAME_FILES):
-            self._place_file(TaskFile(path, Path(path).read_bytes()), root)
-        self._place_file(TaskFile("/etc/hostname", f"{os.uname().nodename}\n".encode()), root)
+            content = Path(path).read_bytes()
+            if plan.hostname and path == "/etc/hosts":
+                content += f"\n127.0.1.1 {plan.hostname}\n".encode()
+            self._place_file(TaskFile(path, content), root)
+        self._place_file(TaskFile("/etc/hostname", f"{hostname_of(plan)}\n".encode()), root)
+        if plan.network and not self._view.on_host(self._target(_NSSWITCH.path)).exists():
+            self._place_file(_NSSWITCH, root)
 
         # Look up owners before mounting, so that a volume at /etc cannot redefine them.
         owners = {volume.name: self._owner(volume) for volume in plan.volumes}
@@ -46,6 +58,19 @@ class Contents:
         if plan.endpoints_folder:
             self._bind(plan.endpoints_folder, self._target(_ENDPOINTS_FOLDER), "ro")
             self.env["TW_ENDPOINTS_FILE"] = f"{_ENDPOINTS_FOLDER}/{ENDPOINTS_NAME}"
+        if plan.network:
+            self._link_name_files(plan.network, {self._target(file.path) for file in plan.files})
+
+    def _link_name_files(self, network: NetworkFolder, job_files: set[PurePosixPath]) -> None:
+        """Links, unlike mounted files, follow the agent's updates. The job's own files win."""
+        folder = self._target(_NETWORK_FOLDER)
+        self._bind(network.etc, folder, "ro")
+        for name in _NAME_FILES:
+            target = self._target(name)
+            if target not in job_files and not self._view.is_mounted(target):
+                link = self._view.on_host(target)
+                link.unlink(missing_ok=True)
+                link.symlink_to(folder / PurePosixPath(name).name)
 
     def _owner(self, volume: VolumeMount) -> Account:
         return find_account(self._view, volume.owner) if volume.owner else self._account

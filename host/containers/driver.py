@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from ...schemas.units import KIB, MIB
@@ -30,7 +30,14 @@ _SMALLEST_LOG = 16 * KIB
 class ContainerDriver:
     """Gives every run a fresh root filesystem, so only volumes keep their data after a crash."""
 
-    def __init__(self, images: ImageStore, settings: ContainerSettings | None = None) -> None:
+    def __init__(
+        self,
+        images: ImageStore,
+        settings: ContainerSettings | None = None,
+        before_command: Callable[[TaskPlan, int], Awaitable[None]] | None = None,
+    ) -> None:
+        """`before_command` gets the pid of each container that is about to run its command."""
+        self._before_command = before_command
         self._images = images
         self._settings = settings or ContainerSettings()
         self._renames = RenameWatcher()
@@ -56,7 +63,10 @@ class ContainerDriver:
                 "started": _start_time(pid),
                 "cpu": str(cgroups.cgroup_of(pid, "cpuacct")),
                 "memory": str(cgroups.cgroup_of(pid, "memory")),
+                "stop_signal": image.config.stop_signal_number,
             }
+            if self._before_command:
+                await self._before_command(plan, pid)
             container.handle_file.write_text(json.dumps(handle))
             await container.begin()
         except (SetupError, OSError):

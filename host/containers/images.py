@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...schemas.messages.host_steps import FetchedImage, FetchImage
+from ...schemas.messages.host_steps import MOST_IMAGE_VOLUMES, FetchedImage, FetchImage
 from ...schemas.units import GIB, MIB
 from .mounts import on_btrfs, remove_tree
 from .pull import ImageConfig, Pull
@@ -53,9 +53,11 @@ class ImageStore:
 
     async def fetch(self, request: FetchImage) -> FetchedImage:
         try:
-            return FetchedImage(digest=(await self.get(request.image, request.digest)).digest)
+            image = await self.get(request.image, request.digest)
         except ImageError as error:
             return FetchedImage(error=str(error)[:2000], permanent=isinstance(error, BadImage))
+        volumes = [path[:255] for path in sorted(image.config.volumes or ())]
+        return FetchedImage(digest=image.digest, volumes=volumes[:MOST_IMAGE_VOLUMES])
 
     async def get(self, name: str, digest: str | None = None) -> Image:
         """Fetches the image unless `digest` is already cached. Raises `ImageError`."""

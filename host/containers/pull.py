@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import re
+import signal
 from pathlib import Path
 
 from pydantic import Field, ValidationError
@@ -37,6 +39,19 @@ class ImageConfig(Message):
     entrypoint: list[str] | None = Field(default=None, alias="Entrypoint")
     cmd: list[str] | None = Field(default=None, alias="Cmd")
     workdir: str | None = Field(default=None, alias="WorkingDir")
+    stop_signal: str | None = Field(default=None, alias="StopSignal")
+    volumes: dict[str, object] | None = Field(default=None, alias="Volumes")
+
+    @property
+    def stop_signal_number(self) -> int | None:
+        """Images write it as `SIGQUIT`, `QUIT`, `3` or `SIGRTMIN+3`. None if it is no signal."""
+        text = (self.stop_signal or "").upper().removeprefix("SIG")
+        numbers = {name.removeprefix("SIG"): n for name, n in signal.Signals.__members__.items()}
+        parts = re.fullmatch(r"([A-Z0-9]{1,9})([+-][0-9]{1,2})?", text)
+        if parts is None or not (parts[1].isdigit() or parts[1] in numbers):
+            return None
+        number = int(numbers.get(parts[1], parts[1])) + int(parts[2] or 0)
+        return number if number in signal.valid_signals() else None
 
 
 class _Configuration(Platform):

@@ -2,11 +2,12 @@
 
 Left out are those that change the machine (modules, mounts, clocks, swap), those that make or enter
 namespaces, and large parts of the kernel that services can do without (bpf, io_uring, keyrings,
-perf events, userfaultfd).
+perf events, userfaultfd). A capability that a job adds brings the calls that it is for.
 """
 
 import errno
 import socket
+from collections.abc import Collection
 from typing import Any
 
 _FILES = """
@@ -62,21 +63,45 @@ _MESSAGES = """
     mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv msgsnd semctl semget semop
     semtimedop shmat shmctl shmdt shmget
 """
+_FOR_CAPABILITY = {
+    "BPF": "bpf",
+    "DAC_READ_SEARCH": "name_to_handle_at open_by_handle_at",
+    # Any family of socket, for packet sockets.
+    "NET_RAW": "socket",
+    "PERFMON": "perf_event_open",
+    "SYSLOG": "syslog",
+    "SYS_ADMIN": """bpf clone fanotify_init fanotify_mark fsconfig fsmount fsopen fspick mount
+        mount_setattr move_mount open_tree perf_event_open pivot_root quotactl setdomainname
+        sethostname setns umount2 unshare""",
+    "SYS_BOOT": "reboot",
+    "SYS_MODULE": "delete_module finit_module init_module",
+    "SYS_NICE": "migrate_pages move_pages",
+    "SYS_PACCT": "acct",
+    "SYS_PTRACE": "kcmp pidfd_getfd process_madvise",
+    "SYS_RAWIO": "ioperm iopl",
+    "SYS_TIME": "clock_settime settimeofday",
+    "SYS_TTY_CONFIG": "vhangup",
+}
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 # Plain Linux, Linux without address randomisation, and the query for the current personality.
 _PERSONALITIES = (0, 0x40000, 0xFFFFFFFF)
 
 
-def default_filter() -> dict[str, Any]:
-    groups = (_FILES, _WAITING, _MEMORY, _PROCESSES, _IDENTITY, _SIGNALS, _TIME, _MESSAGES)
+def default_filter(added_capabilities: Collection[str] = ()) -> dict[str, Any]:
+    groups = [_FILES, _WAITING, _MEMORY, _PROCESSES, _IDENTITY, _SIGNALS, _TIME, _MESSAGES]
+    groups += [_FOR_CAPABILITY.get(name, "") for name in added_capabilities]
+    allowed = sorted(set(" ".join(groups).split()))
+    conditional = [
+        _allow("clone", op="SCMP_CMP_MASKED_EQ", value=_NEW_NAMESPACE_FLAGS, valueTwo=0),
+        *(_allow("socket", op="SCMP_CMP_EQ", value=family) for family in _SOCKET_FAMILIES),
+        *(_allow("personality", op="SCMP_CMP_EQ", value=value) for value in _PERSONALITIES),
+    ]
     return {
         "defaultAction": "SCMP_ACT_ERRNO",
         "syscalls": [
-            {"names": " ".join(groups).split(), "action": "SCMP_ACT_ALLOW"},
-            _allow("clone", op="SCMP_CMP_MASKED_EQ", value=_NEW_NAMESPACE_FLAGS, valueTwo=0),
-            *(_allow("socket", op="SCMP_CMP_EQ", value=family) for family in _SOCKET_FAMILIES),
-            *(_allow("personality", op="SCMP_CMP_EQ", value=value) for value in _PERSONALITIES),
+            {"names": allowed, "action": "SCMP_ACT_ALLOW"},
+            *(rule for rule in conditional if rule["names"][0] not in allowed),
             # A filter cannot see clone3's flags. On ENOSYS the C library falls back to clone.
             {"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS},
         ],

@@ -1,4 +1,4 @@
-"""Runs the container tools: runc, skopeo, umoci and btrfs."""
+"""Runs the programs that containers need, such as runc, skopeo and nft."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,10 @@ from ..driver import ExecCommand, SetupError
 
 class ToolError(SetupError):
     """A tool failed. The text is the end of what it printed."""
+
+    def __init__(self, text: str, output: bytes = b"", errors: bytes = b"") -> None:
+        super().__init__(text)
+        self.output, self.errors = output, errors
 
 
 def tool_environment() -> dict[str, str]:
@@ -44,7 +48,11 @@ async def _running_directly(command: ExecCommand, stdin: int) -> AsyncIterator[P
 
 
 async def run_tool(
-    *argv: str | Path, cwd: Path = Path(), timeout: float = 120, monitored: bool = False
+    *argv: str | Path,
+    cwd: Path = Path(),
+    timeout: float = 120,
+    monitored: bool = False,
+    input: str | None = None,
 ) -> bytes:
     """Returns the standard output. Kills the tool on a timeout or a cancellation.
 
@@ -55,14 +63,16 @@ async def run_tool(
         raise ToolError(f"{argv[0]} is not installed on this host")
     # The umask applies to parent folders that an image's layers do not list.
     command = ExecCommand([*map(str, argv)], tool_environment(), cwd, umask=0o022)
-    started = running(command, DEVNULL) if monitored else _running_directly(command, DEVNULL)
+    stdin = DEVNULL if input is None else PIPE
+    started = running(command, stdin) if monitored else _running_directly(command, stdin)
     try:
         async with asyncio.timeout(timeout), started as process:
-            output, errors = await process.communicate()
+            output, errors = await process.communicate(None if input is None else input.encode())
     except TimeoutError:
         raise ToolError(f"{argv[0]} did not finish in {timeout:.0f} s") from None
     if process.returncode:
-        raise ToolError(last_error_line(errors) or f"{argv[0]} exited with {process.returncode}")
+        cause = last_error_line(errors) or f"{argv[0]} exited with {process.returncode}"
+        raise ToolError(cause, output, errors)
     return output
 
 

@@ -36,6 +36,17 @@ class Roster:
     # The member id that each answering task gave.
     ids: dict[int, int] = field(default_factory=dict)
 
+    def url_by_name(self, request: Request, leader: int | None, index: int) -> str | None:
+        """A task's peer URL if members use the names JOB-INDEX, which a move does not change."""
+        if any(task.host == f"{request.job}-{leader}" for task in request.tasks):
+            return None  # That is a host's name.
+        leader_id = None if leader is None else self.ids.get(leader)
+        for url in (url for m in self.members if m.id == leader_id for url in m.peer_urls):
+            scheme, name, port = url.partition(f"://{request.job}-{leader}:")
+            if name:
+                return f"{scheme}://{request.job}-{index}:{port}"
+        return None
+
     def slots(self, request: Request, leader: int | None) -> dict[int, int]:
         """Maps each member id to its task index. Members from outside the job are left out."""
         places: list[tuple[int, Task | Destination]] = [(t.index, t) for t in request.tasks]
@@ -43,10 +54,12 @@ class Roster:
         answered = {member_id: index for index, member_id in self.ids.items()}
         leader_name = next((m.name for m in self.members if answered.get(m.id) == leader), "")
         stem = leader_name.removesuffix(str(leader))
+        urls = {index: self.url_by_name(request, leader, index) for index, _ in places}
         slots = {}
         for member in self.members:
             found = [answered[member.id]] if member.id in answered else []
             found += [index for index, place in places if _peer_port(member, place)]
+            found += [index for index, _ in places if member.peer_urls == [urls.get(index)]]
             if stem != leader_name:
                 # A member that moved without the controller's approval can be identified only by
                 # name.
@@ -75,6 +88,9 @@ def overdue_changes(request: Request, view: View, roster: Roster) -> list[Change
             return [Change("promote", {"ID": str(member.id)})]
     if view.leader is None or len(request.tasks) > request.count:
         return []
+    # A name shows no sign of a move, so no member is ever replaced unasked.
+    if roster.url_by_name(request, view.leader, view.leader):
+        return []
     decided = {op.task for op in request.pending if op.kind == "move" or leaves(op)}
     for task in request.tasks:
         if task.index in decided or any(_peer_port(member, task) for member in roster.members):
@@ -97,7 +113,11 @@ def _replace_member(
 ) -> list[Change]:
     """Returns the changes that give the task one unstarted member at `place`, or no member."""
     slots = roster.slots(request, view.leader)
-    url = _peer_url(request, view, roster, place) if place else None
+    url = None
+    if place:
+        url = roster.url_by_name(request, view.leader, index) or _peer_url(
+            request, view, roster, place
+        )
     waiting = {op.task for op in request.pending if op.kind in ("start", "move") or leaves(op)}
     staying, leaving = [], []
     for member in roster.members:

@@ -25,6 +25,8 @@ import pytest
 
 from opentwine.host.containers.check import missing_for_containers
 from opentwine.host.containers.platforms import ARCHITECTURE
+from opentwine.host.network.check import missing_for_network
+from opentwine.host.network.settings import NetworkSettings
 from support.waiting import wait_until
 
 OCI = "application/vnd.oci.image"
@@ -44,6 +46,13 @@ def needs_containers():
     """A mark that skips where containers cannot run."""
     lacks = missing_for_containers(Path(os.environ.get("TMPDIR", "/tmp")))
     lacks += ["busybox-static is not installed"] * (not shutil.which("busybox"))
+    return pytest.mark.skipif(bool(lacks), reason="; ".join(lacks))
+
+
+def needs_private_network():
+    """A mark that skips where tasks with `network: private` cannot run."""
+    lacks = missing_for_network("127.0.0.1", NetworkSettings())
+    lacks += ["conntrack is not installed"] * (not shutil.which("conntrack"))
     return pytest.mark.skipif(bool(lacks), reason="; ".join(lacks))
 
 

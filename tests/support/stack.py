@@ -25,14 +25,18 @@ def clean_environment():
 
 
 class Stack:
-    """`options` become those of `tw dev`, such as hosts=3. `env` is added to its environment."""
+    """`options` become those of `tw dev`, such as hosts=3. `env` is added to its environment.
 
-    def __init__(self, folder, *, env=None, network=None, **options):
+    `launcher` is a command that is given `tw dev` as its arguments, and must exec it.
+    """
+
+    def __init__(self, folder, *, env=None, network=None, launcher=(), **options):
         self.folder = Path(folder)
         self.network = network
         self.options = options
         self.process = None
         self.env = {}
+        self._launcher = launcher
         self._settings = env or {}
         self._output = self.folder / "logs/dev.log"
 
@@ -47,7 +51,14 @@ class Stack:
         (self.folder / "env").unlink(missing_ok=True)
         with self._output.open("ab") as output:
             self.process = subprocess.Popen(
-                [TW, "dev", "--dir", self.folder, *(f"--{k}={v}" for k, v in options.items())],
+                [
+                    *self._launcher,
+                    TW,
+                    "dev",
+                    "--dir",
+                    self.folder,
+                    *(f"--{k}={v}" for k, v in options.items()),
+                ],
                 env=clean_environment() | self._settings,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

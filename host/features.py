@@ -1,0 +1,19 @@
+"""Which of the features in `schemas/features.py` this host has."""
+
+from ..schemas.features import FEATURES, PRIVATE_NETWORK
+from ..schemas.inventory import HostFacts
+from .network.check import missing_for_network
+from .settings import AgentSettings
+
+
+def missing_for_features(
+    settings: AgentSettings, facts: HostFacts, containers_lack: list[str]
+) -> dict[str, list[str]]:
+    """For each feature that cannot work here, a sentence for each unmet requirement."""
+    network_lacks = missing_for_network(facts.address or "", settings.network)
+    lacks = {PRIVATE_NETWORK: containers_lack + network_lacks}
+    return {feature: missing for feature, missing in lacks.items() if missing}
+
+
+def usable_features(missing: dict[str, list[str]]) -> list[str]:
+    return [feature for feature in FEATURES if feature not in missing]

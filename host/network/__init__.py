@@ -1,0 +1,1 @@
+"""The network of tasks with `network: private`. docs/networking.md has the design."""
