@@ -1,116 +1,119 @@
 """`tw validate`, `tw plan` and `tw apply`."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..schemas.errors import BadInput, Refusal
-from .common import Detach, Json, Timeout, client, input_name, read_input
+from .common import Detach, Json, Timeout, client
 from .kinds import KINDS, Applied
-from .output import note, plural, print_json, print_json_list, say
+from .output import note, print_json, print_json_list, say
 from .progress import exit_unless, follow
 
 if TYPE_CHECKING:
     from ..formats.documents import Document
     from ..schemas.plan import Plan
+    from .documents import Documents
 
 Files = Annotated[
-    list[str], typer.Argument(metavar="FILE...", help="YAML or JSON; - is standard input.")
+    list[str],
+    typer.Argument(
+        metavar="FILE|FOLDER...", help="YAML or JSON, or a folder of them; - is standard input."
+    ),
 ]
+Variables = Annotated[
+    list[str] | None,
+    typer.Option("--var", metavar="NAME=VALUE", help="Set a variable. Wins over --var-file."),
+]
+VariableFiles = Annotated[
+    list[str] | None,
+    typer.Option("--var-file", metavar="FILE", help="Variables, as YAML, JSON or NAME=VALUE."),
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Make warnings errors.")]
 _PARALLEL_REQUESTS = 8
-_MAX_VALUE_LENGTH = 200
-_MAX_INDEXES_SHOWN = 12
+_WOULD_CHANGE = 3
 
 
-def _read(paths: Sequence[str]) -> list["Document"]:
-    from ..formats.documents import MAX_FILE_BYTES, read_documents
+def _read(files: Files, var: Variables, var_file: VariableFiles, strict: bool) -> "Documents":
+    from .documents import Documents
 
-    documents: list[Document] = []
-    sources: dict[tuple[str, str], str] = {}
-    problems = []
-    for path in dict.fromkeys(paths):
-        try:
-            found = read_documents(read_input(path, MAX_FILE_BYTES), input_name(path))
-        except BadInput as error:
-            problems.append(str(error))
-            continue
-        for each in found:
-            if (first := sources.setdefault((each.kind, each.name), path)) != path:
-                problems.append(f"{path}: the {each.kind} {each.name} is also in {first}")
-        documents += found
-    if problems:
-        raise BadInput("\n".join(problems))
+    documents = Documents(files, var or [], var_file or [], strict)
+    documents.refuse_warnings()
     return documents
 
 
-def validate(files: Files, as_json: Json = False) -> None:
+def validate(
+    files: Files,
+    var: Variables = None,
+    var_file: VariableFiles = None,
+    strict: Strict = False,
+    as_json: Json = False,
+) -> None:
     """Check files, without a server.
 
-    Example: tw validate web.yaml
+    Example: tw validate web.yaml --strict
     """
-    documents = _read(files)
+    documents = _read(files, var, var_file, strict)
     if as_json:
-        print_json_list({"kind": each.kind, "name": each.name} for each in documents)
+        print_json_list(_named(each, documents) for each in documents.all)
         return
-    for each in documents:
+    for each in documents.all:
         say(f"{each.kind} {each.name}: valid")
 
 
-def plan(files: Files, as_json: Json = False) -> None:
+def _named(document: "Document", documents: "Documents") -> dict[str, Any]:
+    key = (document.kind, document.name)
+    warnings = [each for each in documents.warnings if (each.kind, each.name) == key]
+    return {"kind": key[0], "name": key[1]} | ({"warnings": warnings} if warnings else {})
+
+
+def plan(
+    files: Files,
+    var: Variables = None,
+    var_file: VariableFiles = None,
+    strict: Strict = False,
+    detailed_exitcode: Annotated[
+        bool, typer.Option("--detailed-exitcode", help="Exit with 3 if something would change.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Show what `tw apply` would do, and whether it fits.
 
-    Example: tw plan web.yaml
+    Example: tw plan web.yaml --var env=production
     """
-    documents = _read(files)
-    plans = client().documents.plan(documents)
+    documents = _read(files, var, var_file, strict)
+    plans = client().documents.plan(documents.all)
+    documents.warn(warning for each in plans for warning in each.warnings)
+    documents.refuse_warnings()
     if as_json:
         print_json(plans)
-        return
+    else:
+        _print_plans(plans, documents.all)
+    if detailed_exitcode and any(each.action != "none" for each in plans):
+        raise typer.Exit(_WOULD_CHANGE)
+
+
+def _print_plans(plans: Sequence["Plan"], documents: Sequence["Document"]) -> None:
+    from .plans import describe_plan
+
     written = {(str(each.kind), each.name): each.model_fields_set for each in documents}
     for each in plans:
         if each.action == "create":
             # Show only the fields that the file sets, not every default.
             fields = written[each.kind, each.name] - {"kind", "name"}
             each.changes = [change for change in each.changes if change.path in fields]
-        for line in _describe(each):
+        for line in describe_plan(each):
             say(line)
     if len(plans) == 1 and plans[0].action != "none" and hasattr(plans[0], "revision"):
         say(f"To apply it only if nobody changes it first: --if-revision {plans[0].revision}")
 
 
-def _describe(plan: "Plan") -> Iterator[str]:
-    from ..schemas.plan import JobPlan
-
-    yield f"{plan.kind} {plan.name}: {'no change' if plan.action == 'none' else plan.action}"
-    for change in plan.changes:
-        if change.before is None:
-            yield f"  + {change.path}: {_value(change.after)}"
-        elif change.after is None:
-            yield f"  - {change.path}: {_value(change.before)}"
-        else:
-            yield f"  ~ {change.path}: {_value(change.before)} -> {_value(change.after)}"
-    if isinstance(plan, JobPlan) and plan.action != "none":
-        effects = {"start": plan.start, "restart": plan.restart, "move": plan.move}
-        for verb, indexes in (effects | {"stop": plan.stop}).items():
-            if indexes:
-                more = ", ..." if len(indexes) > _MAX_INDEXES_SHOWN else ""
-                listed = ", ".join(map(str, indexes[:_MAX_INDEXES_SHOWN])) + more
-                yield f"  would {verb} {plural(len(indexes), 'task')}: {listed}"
-        if plan.action == "update" and not (plan.restart or plan.move):
-            yield "  no task restarts"
-        yield "  it fits" if plan.fits else f"  it does not fit: {plan.reason}"
-    yield from (f"  {each}" for each in plan.notes)
-
-
-def _value(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}... (see --json)"
-
-
 def apply(
     files: Files,
+    var: Variables = None,
+    var_file: VariableFiles = None,
+    strict: Strict = False,
     detach: Detach = False,
     if_revision: Annotated[
         int | None,
@@ -131,27 +134,31 @@ def apply(
     """
     from ..formats.documents import in_apply_order
 
-    documents = in_apply_order(_read(files), KINDS)
-    _check(documents, if_revision)
+    documents = _read(files, var, var_file, strict)
+    _check(documents, if_revision, strict)
     applied: list[tuple[Document, Applied]] = []
-    for document, outcome in _submit(documents, if_revision):
+    for document, outcome in _submit(in_apply_order(documents.all, KINDS), if_revision):
+        documents.warn(outcome.warnings)
         (note if as_json else say)(f"{document.kind} {document.name}: {outcome.text}")
         applied.append((document, outcome))
     watched = [] if detach else [outcome.watched for _, outcome in applied if outcome.watched]
     succeeded = not watched or follow(watched, as_json=as_json, timeout=timeout)
     if as_json:
-        print_json([_result(document, outcome) for document, outcome in applied])
+        print_json(
+            [_named(document, documents) | _result(outcome) for document, outcome in applied]
+        )
     exit_unless(succeeded)
 
 
-def _check(documents: Sequence["Document"], if_revision: int | None) -> None:
-    jobs = [each for each in documents if each.kind == "job"]
+def _check(documents: "Documents", if_revision: int | None, strict: bool) -> None:
+    jobs = [each for each in documents.all if each.kind == "job"]
     if if_revision is not None and len(jobs) != 1:
         raise BadInput(f"--if-revision needs exactly one job, not {len(jobs)}")
-    # A single document needs no separate check, because applying it is atomic.
-    if len(documents) > 1:
+    # Applying a single document is atomic and returns its warnings, so it needs no separate check.
+    if len(documents.all) > 1 or strict:
         revisions = {} if if_revision is None else {jobs[0].name: if_revision}
-        client().documents.check(documents, if_revisions=revisions)
+        documents.warn(client().documents.check(documents.all, if_revisions=revisions))
+        documents.refuse_warnings()
 
 
 def _submit(
@@ -181,8 +188,8 @@ def _submit(
             raise refusals[0][1] if len(batch) == 1 else type(refusals[0][1])(named)
 
 
-def _result(document: "Document", applied: Applied) -> dict[str, Any]:
-    result = {"kind": document.kind, "name": document.name, **applied.result}
+def _result(applied: Applied) -> dict[str, Any]:
+    result = dict(applied.result)
     if applied.watched:
         last = applied.watched.last
         result |= {"succeeded": last.succeeded, "message": last.text, "status": last.result}

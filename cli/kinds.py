@@ -1,6 +1,6 @@
 """How each kind of document is applied. To add a kind, add a row to `KINDS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from .progress import Watched
 from .region import watch_regions
 
 if TYPE_CHECKING:
-    from ..schemas.plan import Plan
+    from ..schemas.plan import DocumentWarning, Plan
 
 _DONE = {"create": "created", "update": "updated", "none": "unchanged"}
 
@@ -24,6 +24,7 @@ class Applied:
     result: dict[str, Any]
     # What to wait for, if anything.
     watched: Watched | None = None
+    warnings: Sequence["DocumentWarning"] = ()
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ def _job(spec: Any, if_revision: int | None) -> Applied:
     if spec.regions:
         return _globally(spec, if_revision)
     submission = client().jobs.apply(spec, if_revision=if_revision)
-    result = submission.model_dump(mode="json")
-    return Applied(describe_submission(submission), result, watch_rollout(submission))
+    text, result = describe_submission(submission), submission.model_dump(exclude={"warnings"})
+    return Applied(text, result, watch_rollout(submission), submission.warnings)
 
 
 def _globally(spec: Any, if_revision: int | None) -> Applied:
@@ -62,8 +63,8 @@ def _maintenance(spec: Any, _: int | None) -> Applied:
 
 
 def _applied_immediately(plan: "Plan") -> Applied:
-    result = plan.model_dump(mode="json") | {"changed": plan.action != "none"}
-    return Applied("; ".join([_DONE[plan.action], *plan.notes]), result)
+    result = plan.model_dump(mode="json", exclude={"warnings"}) | {"changed": plan.action != "none"}
+    return Applied("; ".join([_DONE[plan.action], *plan.notes]), result, None, plan.warnings)
 
 
 # In the order in which they are applied.

@@ -118,6 +118,8 @@ class JobSpec(TaskSpec):
     kind: Literal["job"] = "job"
     name: Name
     aliases: list[Alias] = added([], max_length=32)
+    labels: Labels = added({}, max_length=64)
+    after: list[Name] = added([], max_length=64)
     count: int = Field(default=1, ge=0, le=MAX_COUNT)
     update: Update = Field(default_factory=Update)
     placement: Placement = Field(default_factory=Placement)

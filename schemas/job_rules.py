@@ -23,6 +23,10 @@ def job_mistakes(job: "JobSpec") -> Iterator[Mistake]:
         yield ("aliases", job.aliases.index("localhost")), "localhost always means the task itself"
     for position, _ in repeats(enumerate(region.name for region in job.regions)):
         yield ("regions", position, "name"), "is listed twice"
+    for position, _ in repeats(enumerate(job.after)):
+        yield ("after", position), "is listed twice"
+    if job.name in job.after:
+        yield ("after", job.after.index(job.name)), "is a cycle: a job cannot wait for itself"
 
 
 def _resources(job: "JobSpec") -> Iterator[Mistake]:

@@ -125,6 +125,18 @@ def template_paths(text: str) -> tuple[Path, ...]:
     return tuple(paths)
 
 
+def template_names(text: str) -> set[str]:
+    """The names that a valid template defines for itself, and those that Jinja provides."""
+    from jinja2 import Environment, nodes
+
+    environment = Environment()
+    tree = environment.parse(text)
+    names = {node.name for node in tree.find_all(nodes.Name) if node.ctx != "load"}
+    names |= {node.name for node in tree.find_all(nodes.Macro)}
+    names |= {node.name for node in tree.find_all(nodes.NSRef)}
+    return names | {*environment.globals, "loop", "caller", "varargs", "kwargs", "self"}
+
+
 def _is_cut_at_hyphen(subtraction: "nodes.Sub") -> bool:
     """Jinja reads `jobs.my-db` as `jobs.my - db`, and the task would wait for a job `my`."""
     base, keys = _split_keys(subtraction.left)

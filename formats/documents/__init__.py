@@ -4,31 +4,38 @@ Invalid input raises `BadInput`, with one line for each problem: `file:line: fie
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ...schemas.base import Spec
 from ...schemas.errors import BadInput
 from ...schemas.job import JobSpec
 from ...schemas.maintenance import MaintenanceSpec
-from ...schemas.mistakes import MAX_MISTAKES, Mistakes, describe, quoted, suggest
+from ...schemas.mistakes import MAX_MISTAKES, Location, Mistakes, closest, describe, quoted, suggest
 from ...schemas.pool import EntitlementSpec, ProfileSpec
 from ...schemas.units import KIB, MIB
 from ..encoding import check_size
 from ..problems import Problems
 from ..syntax import MAX_DEPTH, TOO_DEEP
 from ..trees import Limits, Tree, read_trees
+from .sources import inline_sources
 from .validation import validate
+from .variables import Given, Substitution, is_declaration, read_variables_file
 
 __all__ = [
     "MAX_DOCUMENTS",
     "MAX_DOCUMENT_BYTES",
     "MAX_FILE_BYTES",
     "Document",
+    "Reader",
+    "Written",
     "in_apply_order",
     "parse_document",
     "parse_job",
     "read_documents",
+    "read_variables",
 ]
 
 Document = JobSpec | EntitlementSpec | ProfileSpec | MaintenanceSpec
@@ -53,32 +60,82 @@ _TOO_LARGE = (
 _Model = TypeVar("_Model", bound=Spec)
 
 
+@dataclass(frozen=True)
+class Written:
+    """A document, and where it was written."""
+
+    document: Document
+    filename: str
+    tree: Tree
+
+    def where(self, location: Location) -> str:
+        return f"{self.filename}:{self.tree.line_of(location)}"
+
+
+class Reader:
+    """Reads files with the same given variables, and remembers what they refer to."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self._given = given
+        # The variables that any file declares or uses.
+        self.variables: set[str] = set()
+        # The files and folders that any job takes as a `source`.
+        self.sources: set[Path] = set()
+
+    def read(self, data: bytes, filename: str, folder: Path) -> list[Written]:
+        """Returns a file's documents in order. Raises BadInput if any is invalid."""
+        check_size(len(data), MAX_FILE_BYTES, filename)
+        problems = Problems(filename)
+        trees = list(_flatten_lists(read_trees(data, problems, _LIMITS)))
+        if not trees:
+            problems.stop(1, "there is no document in the file: start with kind: job")
+        if len(trees) > MAX_DOCUMENTS:
+            problems.stop(
+                trees[MAX_DOCUMENTS].line, f"more than the limit of {MAX_DOCUMENTS:,} documents"
+            )
+        written: dict[tuple[str, str], Written] = {}
+        for tree in self._with_variables(trees, problems):
+            inline_sources(tree, folder, problems, MAX_DOCUMENT_BYTES, self.sources)
+            try:
+                document = _validated(tree.value, _model_of(tree.value))
+            except Mistakes as mistakes:
+                for mistake in mistakes.found:
+                    problems.add(tree.line_of(mistake[0]), describe(mistake))
+                continue
+            key = (document.kind, document.name)
+            first = written.setdefault(key, Written(document, filename, tree)).tree
+            if first is not tree:
+                cause = f"the {' '.join(key)} is already defined on line {first.line_of(('name',))}"
+                problems.add(tree.line_of(("name",)), f"name: {cause}")
+        problems.check()
+        return list(written.values())
+
+    def _with_variables(self, trees: list[Tree], problems: Problems) -> list[Tree]:
+        documents = [tree for tree in trees if not is_declaration(tree)]
+        if len(documents) == len(trees):
+            return trees
+        if not documents:
+            cause = "variables apply only to their own file: add its jobs, or use --var-file"
+            problems.stop(trees[0].line, cause)
+        substitution = Substitution(self._given, problems, _LIMITS)
+        for tree in filter(is_declaration, trees):
+            substitution.declare(tree)
+        for tree in documents:
+            substitution.apply(tree)
+        self.variables |= substitution.names
+        # A missing value would also be reported as an invalid field.
+        problems.check()
+        return documents
+
+
 def read_documents(data: bytes, filename: str) -> list[Document]:
-    """Returns a YAML or JSON file's documents in order. Raises BadInput if any is invalid."""
+    """Reads one YAML or JSON file, with its variables at their defaults."""
+    return [each.document for each in Reader({}).read(data, filename, Path(filename).parent)]
+
+
+def read_variables(data: bytes, filename: str) -> dict[str, Given]:
     check_size(len(data), MAX_FILE_BYTES, filename)
-    problems = Problems(filename)
-    trees = list(_flatten_lists(read_trees(data, problems, _LIMITS)))
-    if not trees:
-        problems.stop(1, "there is no document in the file: start with kind: job")
-    if len(trees) > MAX_DOCUMENTS:
-        problems.stop(
-            trees[MAX_DOCUMENTS].line, f"more than the limit of {MAX_DOCUMENTS:,} documents"
-        )
-    documents: dict[tuple[str, str], tuple[Document, int]] = {}
-    for tree in trees:
-        try:
-            document = _validated(tree.value, _model_of(tree.value))
-        except Mistakes as mistakes:
-            for mistake in mistakes.found:
-                problems.add(tree.line_of(mistake[0]), describe(mistake))
-            continue
-        key, line = (document.kind, document.name), tree.line_of(("name",))
-        if key in documents:
-            first = documents[key][1]
-            problems.add(line, f"name: the {' '.join(key)} is already defined on line {first}")
-        documents.setdefault(key, (document, line))
-    problems.check()
-    return [document for document, _ in documents.values()]
+    return read_variables_file(data, filename, _LIMITS)
 
 
 def parse_document(value: object) -> Document:
@@ -114,6 +171,9 @@ def _model_of(value: object) -> type[Document]:
     kind = value.get("kind")
     if not isinstance(kind, str):
         raise Mistakes([(("kind",), f"is required: use one of {', '.join(_KINDS)}")])
+    if kind == "variables" or closest(kind, ["variables"]):
+        cause = "only `tw` replaces variables" if kind == "variables" else "did you mean variables?"
+        raise Mistakes([(("kind",), f"{quoted(kind)} is not a kind here: {cause}")])
     if kind not in _KINDS:
         raise Mistakes([(("kind",), f"{quoted(kind)} is not a kind: {suggest(kind, _KINDS)}")])
     return _KINDS[kind]

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from ...schemas.base import Spec
 from ...schemas.mistakes import MAX_MISTAKES, Location, Mistake, Mistakes, closest, quoted, suggest
+from ...schemas.task import File
 from ..problems import cause_of
 from ..trees import Blank, JsonNull
 
@@ -31,6 +32,7 @@ _SYNONYMS = {
     "workingdir": "workdir",
     "livenessprobe": "liveness",
     "networkmode": "network",
+    "dependson": "after",
 }
 
 
@@ -136,6 +138,10 @@ def _sections(model: type[Spec]) -> dict[str, list[str]]:
 def _unknown(key: str, model: type[Spec]) -> str:
     fields = model.model_fields
     plain = re.sub("[^a-z]", "", key[:80].lower())
+    if model is File and closest(key, ["source"]):
+        if key == "source":
+            return "only `tw` reads a source: send the file's content as text"
+        return "is not a field: did you mean source?"
     if re.match(r"\w+[:=]\S", key):
         return f"is not a field: put a colon and a space after the key in {quoted(key)}"
     if _SYNONYMS.get(plain) in fields:

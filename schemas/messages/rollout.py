@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from ..base import Message, Spec
+from ..plan import DocumentWarning
 from ..units import Name
 
 WORKFLOW = "JobRollout"
@@ -44,6 +45,7 @@ class Submission(Message):
     rollout: int | None
     changed: bool
     note: str = ""
+    warnings: list[DocumentWarning] = Field(default_factory=list)
     workflow_id: str = ""
     # It waits for `tw job promote` after its first tasks.
     has_canary: bool = False

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from ..base import Message, Spec
+from ..plan import DocumentWarning
 from ..units import Name
 from .common import Id
 
@@ -22,3 +23,4 @@ class DocumentSet(Spec):
 
 class Checked(Message):
     documents: int
+    warnings: list[DocumentWarning] = Field(default_factory=list)

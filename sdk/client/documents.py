@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...schemas.base import Spec
-from ...schemas.plan import JobPlan, Plan
+from ...schemas.plan import DocumentWarning, JobPlan, Plan
 from ...schemas.views.documents import Checked
 from ...schemas.views.maintenance import MaintenancePlan
 from .transport import Resource
@@ -20,10 +20,10 @@ def as_json(document: AnyDocument) -> dict[str, Any]:
 class Documents(Resource):
     def check(
         self, documents: Iterable[AnyDocument], *, if_revisions: Mapping[str, int] | None = None
-    ) -> None:
-        """Raises what applying them would raise. Changes nothing."""
+    ) -> list[DocumentWarning]:
+        """Raises what applying them would raise, and returns the warnings. Changes nothing."""
         body = {"documents": [*map(as_json, documents)], "if_revisions": dict(if_revisions or {})}
-        self._api.post(Checked, "/documents/check", body)
+        return self._api.post(Checked, "/documents/check", body).warnings
 
     def plan(self, documents: Iterable[AnyDocument]) -> list[Plan]:
         """What applying them would do. Jobs get a `JobPlan`, maintenances a `MaintenancePlan`."""
