@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,6 +46,15 @@ def read_input(path: str, limit: int) -> bytes:
 
 def input_name(path: str) -> str:
     return "<stdin>" if path == "-" else path
+
+
+def assignments(option: str, given: Iterable[str], form: str = "NAME=VALUE") -> dict[str, str]:
+    pairs = {}
+    for text in given:
+        name, equals, pairs[name] = text.partition("=")
+        if not (name and equals):
+            raise BadInput(f"{option} {name or text}: write it as {form}")
+    return pairs
 
 
 def seconds(text: str) -> float:

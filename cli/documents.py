@@ -8,9 +8,9 @@ from ..formats.documents import MAX_FILE_BYTES, Document, Reader, Written, read_
 from ..schemas.errors import BadInput
 from ..schemas.job import JobSpec
 from ..schemas.job_warnings import job_warnings
-from ..schemas.mistakes import describe, quoted, suggest
+from ..schemas.mistakes import describe, suggest
 from ..schemas.plan import DocumentWarning
-from .common import input_name, read_input
+from .common import assignments, input_name, read_input
 from .output import note, plural
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -32,7 +32,7 @@ class Documents:
             for path in files
             for name, (value, line) in read_variables(_content(path), input_name(path)).items()
         }
-        from_options = dict(map(_assignment, variables))
+        from_options = assignments("--var", variables)
         reader = Reader({name: value for name, (value, _) in from_files.items()} | from_options)
         self._written = _read(paths, reader, not_documents=files)
         self.all: list[Document] = [each.document for each in self._written.values()]
@@ -67,13 +67,6 @@ class Documents:
 
 def _content(path: str) -> bytes:
     return read_input(path, MAX_FILE_BYTES)
-
-
-def _assignment(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise BadInput(f"--var {quoted(text)}: write it as NAME=VALUE")
-    return name, value
 
 
 def _unused(name: str, reader: Reader) -> str:

@@ -16,6 +16,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "validate": ("apply:validate",),
     "plan": ("apply:plan",),
     "apply": ("apply:apply",),
+    "import": ("importing:app",),
     "job": ("job:app", "job_commands:app"),
     "logs": ("tasks:logs",),
     "exec": ("tasks:execute",),

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 from ..schemas.mistakes import quoted
@@ -13,7 +13,8 @@ MAX_DEPTH = 32
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 # Kind, line, text (a scalar's, or an alias's name) and anchor. `bare` is a scalar without quotes.
-Kind = Literal["map", "list", "end", "bare", "quoted", "null", "alias"]
+# A `tag` comes before the value that it marks.
+Kind = Literal["map", "list", "end", "bare", "quoted", "null", "alias", "tag"]
 Event = tuple[Kind, int, str, str | None]
 
 _JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[\[\]{}\n]|[^\s,:\[\]{}"]+')
@@ -39,9 +40,10 @@ _HARMLESS_TAGS = {
 }
 
 
-def read_events(data: bytes, problems: Problems) -> Iterator[Event]:
+def read_events(data: bytes, problems: Problems, tags: Collection[str]) -> Iterator[Event]:
+    """`tags` are the YAML tags that this kind of file may use."""
     text, damaged = decode(data, problems.filename)
-    events = _json_events(text) if _is_json(text, problems) else _yaml_events(text, problems)
+    events = _json_events(text) if _is_json(text, problems) else _yaml_events(text, problems, tags)
     return _refusing_damage(events, problems) if damaged else events
 
 
@@ -101,14 +103,16 @@ def _json_events(text: str) -> Iterator[Event]:
             yield _JSON_KINDS.get(token, "bare"), line, token, None
 
 
-def _yaml_events(text: str, problems: Problems) -> Iterator[Event]:
+def _yaml_events(text: str, problems: Problems, tags: Collection[str]) -> Iterator[Event]:
     import yaml
 
     try:
         for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
             line = event.start_mark.line + 1 if event.start_mark else 1
             tag = getattr(event, "tag", None)
-            if tag is not None and tag not in _HARMLESS_TAGS:
+            if tag is not None and tag in tags:
+                yield "tag", line, tag, None
+            elif tag is not None and tag not in _HARMLESS_TAGS:
                 problems.add(line, f"{quoted(tag)} reads as a YAML tag: put the value in quotes")
             if isinstance(event, yaml.ScalarEvent):
                 bare = not event.style and tag is None

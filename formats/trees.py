@@ -1,6 +1,6 @@
 """Builds mappings, lists and text from YAML or JSON, within limits, and remembers their lines."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,14 @@ class Blank(str):
 
 class JsonNull(Blank):
     """JSON's `null`. It usually means "no value", so it is text only inside a list or a mapping."""
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A value with a YAML tag, such as Compose's `!override`."""
+
+    tag: str
+    value: Any
 
 
 class _Map(dict[str, Any]):
@@ -61,9 +69,11 @@ class Tree:
         return tree.line
 
 
-def read_trees(data: bytes, problems: Problems, limits: Limits) -> list[Tree]:
+def read_trees(
+    data: bytes, problems: Problems, limits: Limits, tags: Collection[str] = ()
+) -> list[Tree]:
     """One tree for each document that is not empty."""
-    events = _expanded(read_events(data, problems), problems, limits)
+    events = _expanded(read_events(data, problems, tags), problems, limits)
     builder = _Builder(events, problems)
     trees = [Tree(builder.build(event, event[1], ()), event[1]) for event in events]
     return [tree for tree in trees if not isinstance(tree.value, Blank)]
@@ -117,6 +127,8 @@ class _Builder:
             return self._map(line, location)
         if kind == "list":
             return self._list(line, location)
+        if kind == "tag":
+            return Tagged(text, self.build(next(self._events), line, location))
         if kind == "null":
             return JsonNull(text)
         if kind == "bare" and text in _NULLS:
@@ -138,7 +150,7 @@ class _Builder:
         merged: list[tuple[Any, int]] = []
         while (event := next(self._events))[0] != "end":
             kind, line, key, _ = event
-            if kind in ("map", "list"):
+            if kind in ("map", "list", "tag"):
                 cause = "a key must be text: put a value such as {{ x }} in quotes"
                 self._problems.stop(line, describe((location, cause)))
             value = self.build(next(self._events), line, (*location, key))
