@@ -19,6 +19,10 @@ class JsonNull(Blank):
     """JSON's `null`. It usually means "no value", so it is text only inside a list or a mapping."""
 
 
+class Bare(str):
+    """A scalar without quotes, for a format in which `True` and `"True"` differ."""
+
+
 @dataclass(frozen=True)
 class Tagged:
     """A value with a YAML tag, such as Compose's `!override`."""
@@ -70,11 +74,15 @@ class Tree:
 
 
 def read_trees(
-    data: bytes, problems: Problems, limits: Limits, tags: Collection[str] = ()
+    data: bytes,
+    problems: Problems,
+    limits: Limits,
+    tags: Collection[str] = (),
+    mark_bare: bool = False,
 ) -> list[Tree]:
     """One tree for each document that is not empty."""
     events = _expanded(read_events(data, problems, tags), problems, limits)
-    builder = _Builder(events, problems)
+    builder = _Builder(events, problems, mark_bare)
     trees = [Tree(builder.build(event, event[1], ()), event[1]) for event in events]
     return [tree for tree in trees if not isinstance(tree.value, Blank)]
 
@@ -115,7 +123,8 @@ def _expanded(events: Iterator[Event], problems: Problems, limits: Limits) -> It
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Event], problems: Problems) -> None:
+    def __init__(self, events: Iterator[Event], problems: Problems, mark_bare: bool) -> None:
+        self._mark_bare = mark_bare
         self._events = events
         self._problems = problems
         # Equal strings share one object: a fleet file repeats the same few a million times.
@@ -133,6 +142,8 @@ class _Builder:
             return JsonNull(text)
         if kind == "bare" and text in _NULLS:
             return Blank(text)
+        if kind == "bare" and self._mark_bare:
+            return Bare(text)
         return self._words.setdefault(text, text)
 
     def _list(self, start: int, location: Location) -> _List:

@@ -127,8 +127,6 @@ def _add_bind(job: Job, mount: _Mount) -> None:
             job.notes.drop(node, f"a task cannot see the host's {mount.source}: {advice}")
         else:
             _replace_by_volume(job, mount, f"{mount.source} is a folder of the Docker host")
-    elif _is_built_from(job.service, path):
-        job.notes.drop(node, f"{mount.source} is part of the build: see that the image has it")
     else:
         _copy_bind(job, mount, path)
 
@@ -138,10 +136,12 @@ def _copy_bind(job: Job, mount: _Mount, path: Path) -> None:
         files = [each for each in _read(job, path) if each.name not in _PLACEHOLDER_FILES]
         why = f"{path} is empty"
     except Unreadable as error:
-        files, why = [], str(error)
+        files, why = [], str(error) if os.path.exists(path) else f"{path} is missing"
     is_file = os.path.isfile(path) or (not os.path.exists(path) and _names_a_file(mount))
-    if not os.path.exists(path):
-        why = f"{path} is missing"
+    if not is_file and _is_source_code(job.service, path, copied=bool(files)):
+        cause = f"{path} is {'' if os.path.exists(path) else 'missing, and is '}part of the build"
+        job.notes.drop(mount.node, f"{cause}: see that the image has {mount.target}")
+        return
     if not files and (is_file or mount.read_only):
         job.notes.drop(mount.node, f"{why}: add {mount.target} to files, or to the image")
     elif not files:
@@ -164,15 +164,16 @@ def _names_a_file(mount: _Mount) -> bool:
     return bool(re.search(r".\.[A-Za-z]{2,}$|file$|rc$|^(\.env|localtime|timezone|hosts)$", name))
 
 
-def _is_built_from(service: Node, path: Path) -> bool:
-    """A folder of source code that is mounted for development, over the image's own copy."""
+def _is_source_code(service: Node, path: Path, copied: bool) -> bool:
+    """For development, a folder is often mounted over the copy that the build put in the image."""
     build = service["build"]
-    if not build or os.path.isfile(path):
+    if not build:
         return False
     context = build.path() if isinstance(build.value, str) else build["context"].path()
     real, real_context = Path(os.path.realpath(path)), Path(os.path.realpath(context))
     is_data = re.search("data|storage|upload|media|logs?$|db$", real.name, re.IGNORECASE)
-    return real_context.is_relative_to(real) or (real.is_relative_to(real_context) and not is_data)
+    is_code = real.name == "src" or not (copied or is_data)
+    return real_context.is_relative_to(real) or (real.is_relative_to(real_context) and is_code)
 
 
 def _read(job: Job, path: Path) -> list[LocalFile]:
@@ -221,10 +222,9 @@ def _add_config(job: Job, use: Node, config: Node, target: str) -> None:
 
 
 def _mode(node: Node) -> str:
-    """YAML reads 0440 as octal and 288 as decimal."""
+    """YAML reads 0440 as octal and 288 as decimal. In quotes, a mode is always octal."""
     text = node.text().replace("0o", "0")
-    is_decimal = text.isdecimal() and len(text) <= 3 and text[0] != "0" and int(text) <= 0o777
-    return f"{int(text):04o}" if is_decimal else text.zfill(4)
+    return f"{node.integer():04o}" if node.bare and re.match("[1-9]", text) else text.zfill(4)
 
 
 def add_secrets(job: Job) -> None:

@@ -54,7 +54,9 @@ def _closing_brace(text: str, use: re.Match[str]) -> int:
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
             return brace.start()
-    raise ValueError(_malformed(text[use.start() :]))
+    if "}" not in text[use.end() :]:
+        raise ValueError(_malformed(text[use.start() :]))
+    return text.rindex("}")
 
 
 def _malformed(rest: str) -> str:

@@ -92,9 +92,10 @@ class Job:
                 return {name: self.fields[name] for name in names if self.fields[name] != {}}
 
     def _leave_out(self, location: Location, cause: str) -> None:
-        field = location
-        while field and field not in self._origins:
-            field = field[:-1]
+        around = [each for each in self._origins if each == location[: len(each)]]
+        # If a whole section is refused, as for having too many entries, its last entry goes.
+        inside = [each for each in self._origins if location and location == each[: len(location)]]
+        field = max(around, key=len) if around else inside[-1] if inside else ()
         origin = self._origins.pop(field, self.service)
         if not field or field[0] in _ESSENTIAL:
             origin.fail(f"cannot become a job: {describe((location, cause))}")
@@ -102,4 +103,5 @@ class Job:
         for key in field[:-1]:
             section = section[str(key)]
         del section[str(field[-1])]
+        self._origins = {k: v for k, v in self._origins.items() if k[: len(field)] != field}
         self.notes.drop(origin, f"in a job, {describe((location, cause))}")

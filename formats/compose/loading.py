@@ -5,6 +5,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 from ...schemas.errors import BadInput
@@ -13,7 +14,7 @@ from ..documents import MAX_FILE_BYTES
 from ..encoding import check_size
 from ..env_file import read_env_file
 from ..problems import Problems
-from ..trees import Blank, Limits, Tagged, Tree, read_trees
+from ..trees import Bare, Blank, Limits, Tagged, Tree, read_trees
 from .interpolation import interpolate
 from .merging import TAGS, in_long_form, merge, without_tags
 from .nodes import Node, Notes, Origin
@@ -72,6 +73,10 @@ def read_variables(
             found[entry.name] = outer[entry.name]
 
 
+def _shown(file: Path) -> str:
+    return "<stdin>" if str(file) == "-" else str(file)
+
+
 def _files_of(path: Path) -> list[Path]:
     if not os.path.isdir(path):
         return [path]
@@ -115,20 +120,23 @@ class _Loader:
             read_variables(path, own, outer, self._notes)
         variables = {"PWD": os.path.abspath(folder)} | own | dict(outer)
         chain = (*chain, *map(os.path.realpath, files))
-        root = Node(None, Origin(str(files[0]), folder, variables), 1)
+        root = Node({}, Origin(_shown(files[0]), folder, variables), 1)
+        includes: list[Node] = []
         for file in files:
             for document in self._documents(file, folder, variables):
                 self._extend_services(document)
-                for entry in document.entries().pop("include", document["include"]).items():
-                    root = merge(root, self._include(entry, chain))
+                includes += document.entries().pop("include", document["include"]).items()
                 root = merge(root, document)
-        return root
+        included = [self._include(entry, chain) for entry in includes]
+        # Where two define the same thing, the file itself wins, and then the earlier include.
+        merged = reduce(merge, [*reversed(included), root])
+        return replace(root, value=merged.value)
 
     def _documents(
         self, file: Path, folder: Path, variables: Mapping[str, str], named_by: Node | None = None
     ) -> list[Node]:
-        problems = Problems("<stdin>" if str(file) == "-" else str(file))
-        trees = read_trees(read_file(file, named_by), problems, _LIMITS, TAGS)
+        problems = Problems(_shown(file))
+        trees = read_trees(read_file(file, named_by), problems, _LIMITS, TAGS, mark_bare=True)
         problems.check()
         origin = Origin(problems.filename, folder, variables)
         name = next((t.value.get("name") for t in trees if isinstance(t.value, dict)), None)
@@ -145,10 +153,13 @@ class _Loader:
             node.value = {key: self._node(tree.child(key), origin, (*at, key)) for key in value}
         elif isinstance(value, list):
             node.value = [self._node(t, origin, (*at, i)) for i, t in enumerate(tree.items())]
+        elif isinstance(value, Bare) and value in ("True", "TRUE", "False", "FALSE"):
+            node.value = value.lower()
         elif not isinstance(value, Blank):
+            node.bare = isinstance(value, Bare)
             # An extension only holds anchors, whose values are replaced where they are used.
             is_extension = len(at) > 0 and str(at[0]).startswith("x-")
-            node.value = value if is_extension else _interpolated(value, node, self._notes)
+            node.value = str(value) if is_extension else _interpolated(value, node, self._notes)
         return node
 
     def _include(self, entry: Node, chain: tuple[str, ...]) -> Node:

@@ -34,22 +34,23 @@ def _pair(item: Node) -> tuple[str, Node]:
     return name, replace(item, value=value if equals else None)
 
 
-def merge(base: Node, over: Node, key: str = "", *, keep_line: bool = True) -> Node:
+def merge(base: Node, over: Node, path: tuple[str, ...] = (), *, keep_line: bool = True) -> Node:
     """Changes neither argument. The result keeps the tags, for a merge that follows."""
     if over.tag or base.tag == "!reset":
         return over
     if isinstance(base.value, dict) and isinstance(over.value, dict):
         entries = dict(base.value)
         for name, each in over.value.items():
-            entries[name] = merge(entries[name], each, name) if name in entries else each
+            entries[name] = merge(entries[name], each, (*path, name)) if name in entries else each
         return replace(base if keep_line else over, value=entries)
-    if key in _REPLACED and not isinstance(base.value, dict):
+    in_pairs = len(path) > 1 and path[-2] in _PAIRS
+    if path and path[-1] in _REPLACED and not isinstance(base.value, dict):
         return over
     if isinstance(base.value, list) and isinstance(over.value, list):
         texts = {each.value for each in over.value if isinstance(each.value, str)}
         kept = [n for n in base.value if not (isinstance(n.value, str) and n.value in texts)]
         return replace(base, value=kept + over.value)
-    return base if over.value is None and isinstance(base.value, dict | list) else over
+    return base if over.value is None and not in_pairs else over
 
 
 def without_tags(node: Node) -> Node:

@@ -12,8 +12,18 @@ from ...schemas.mistakes import Location, describe, quoted
 
 _TRUE, _FALSE = ("true", "yes", "y", "on"), ("false", "no", "n", "off", "")
 _NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
-_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "ns": 1e-9}
-_DURATION_PART = re.compile(f"{_NUMBER}(h|ms|m|s|us|\u00b5s|ns)")
+_SECONDS = {
+    "w": 604800,
+    "d": 86400,
+    "h": 3600,
+    "m": 60,
+    "s": 1,
+    "ms": 1e-3,
+    "us": 1e-6,
+    "\u00b5s": 1e-6,
+    "ns": 1e-9,
+}
+_DURATION_PART = re.compile(f"{_NUMBER}(w|d|h|ms|m|s|us|\u00b5s|ns)")
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Node:
     location: Location = ()
     # `!reset` or `!override`.
     tag: str = ""
+    # It was written without quotes.
+    bare: bool = False
     # All of it has been carried over or reported.
     read: bool = False
     # Some of its keys or items have been looked up.

@@ -2,17 +2,21 @@
 
 import os
 import re
-import shlex
 
+from ...schemas.mistakes import quoted
 from ...schemas.units import format_bytes, format_duration
 from .job import Job
 from .loading import read_variables
-from .nodes import Node
+from .nodes import Node, Notes
 
 _LOOKS_SECRET = re.compile("(PASSWORD|PASSWD|_PASS|_PW|SECRET|TOKEN|_KEY)$", re.IGNORECASE)
+_PART = r"""(?s:'[^']*'|"(?:\\.|[^"\\])*+"|`[^`]*`|\$\([^)]*\)|\\.|[^ \t\n'"\\;&|<>])"""
+_WORD = re.compile(rf"({_PART}++)[ \t\n]*")
+_ESCAPES = {"n": "\n", "t": "\t"}
 # Docker's defaults, which its health commands are written for.
 _HEALTH_TIMEOUT = 30.0
 _HEALTH_RETRIES = 3
+_MAX_RETRIES = 100
 
 
 def add_process(job: Job) -> None:
@@ -36,19 +40,32 @@ def add_process(job: Job) -> None:
     _add_labels(job)
 
 
-def _words(node: Node) -> list[str]:
+def _words(node: Node, notes: Notes) -> list[str]:
+    """Splits a command as Compose does, which is not quite as a shell does."""
     if not isinstance(node.value, str):
         return [each.text() for each in node.items()]
-    try:
-        # YAML keeps the line breaks of a command that is continued with backslashes.
-        return shlex.split(node.text().replace("\\\n", ""))
-    except ValueError as error:
-        node.fail(f"cannot be split into words: {str(error).lower()}")
+    words, rest = [], node.text().strip()
+    while word := _WORD.match(rest):
+        words.append(re.sub(_PART, _unquoted, word[1]))
+        rest = rest[word.end() :]
+    if rest[:1] in tuple(";&|<>"):
+        advice = "Compose runs no shell, and ignores it too: to run it, use [sh, -c, COMMAND]"
+        notes.add(node, f"{quoted(rest)} is not carried over: {advice}")
+    elif rest:
+        node.fail(f"cannot be split into words: close the quote in {quoted(rest)}")
+    return words
+
+
+def _unquoted(part: re.Match[str]) -> str:
+    if part[0][0] == "'":
+        return part[0][1:-1]
+    text = part[0][1:-1] if part[0][0] == '"' else part[0]
+    return re.sub(r"(?s)\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), text)
 
 
 def _add_command(job: Job) -> None:
     entrypoint, command = job.service["entrypoint"], job.service["command"]
-    program, arguments = _words(entrypoint), _words(command)
+    program, arguments = _words(entrypoint, job.notes), _words(command, job.notes)
     if program:
         job.set(("command",), program, entrypoint)
     # An empty entrypoint removes the image's, so the command's first word is the program.
@@ -64,8 +81,10 @@ def _add_command(job: Job) -> None:
 
 
 def _add_environment(job: Job) -> None:
-    _add_pairs_from_files(job, "env", job.service["env_file"])
-    for name, node in job.service["environment"].entries().items():
+    written = job.service["environment"].entries()
+    own = {name: node.text() for name, node in written.items() if node}
+    _add_pairs_from_files(job, "env", job.service["env_file"], own)
+    for name, node in written.items():
         if node or name in node.origin.variables:
             job.set(("env", name), node.text() if node else node.origin.variables[name], node)
             node.read = True
@@ -78,7 +97,7 @@ def _add_environment(job: Job) -> None:
         job.notes.add(job.service, f"has credentials in {', '.join(names)}, and {advice}")
 
 
-def _add_pairs_from_files(job: Job, field: str, files: Node) -> None:
+def _add_pairs_from_files(job: Job, field: str, files: Node, own: dict[str, str]) -> None:
     found: dict[str, str] = {}
     for entry in files.items():
         is_short = isinstance(entry.value, str)
@@ -86,7 +105,7 @@ def _add_pairs_from_files(job: Job, field: str, files: Node) -> None:
         required = is_short or entry["required"].flag(default=True)
         raw = not is_short and entry["format"].text() == "raw"
         if os.path.isfile(path):
-            read_variables(path, found, entry.origin.variables, job.notes, raw=raw)
+            read_variables(path, found, {**own, **entry.origin.variables}, job.notes, raw=raw)
         elif required:
             job.notes.drop(entry, f"there is no file {path}: create it, and import again")
     for name, value in found.items():
@@ -94,7 +113,7 @@ def _add_pairs_from_files(job: Job, field: str, files: Node) -> None:
 
 
 def _add_labels(job: Job) -> None:
-    _add_pairs_from_files(job, "labels", job.service["label_file"])
+    _add_pairs_from_files(job, "labels", job.service["label_file"], {})
     for labels in (job.service["labels"], job.service["deploy"]["labels"]):
         for name, node in labels.entries().items():
             job.set(("labels", name), node.text(), node)
@@ -118,7 +137,7 @@ def _add_logs(job: Job) -> None:
 def add_health(job: Job) -> None:
     check = job.service["healthcheck"]
     test = check["test"]
-    words = ["CMD-SHELL", test.text()] if isinstance(test.value, str) else _words(test)
+    words = ["CMD-SHELL", test.text()] if isinstance(test.value, str) else _words(test, job.notes)
     if not check or check["disable"].flag() or words[:1] == ["NONE"]:
         check.read = True
         return
@@ -134,4 +153,6 @@ def add_health(job: Job) -> None:
         if seconds := check[key].seconds() or (_HEALTH_TIMEOUT if key == "timeout" else 0):
             job.set(("health", field), format_duration(seconds), check[key])
     failures = check["retries"].integer() or _HEALTH_RETRIES
-    job.set(("health", "failures"), failures, check["retries"])
+    if failures > _MAX_RETRIES:
+        job.notes.add(check["retries"], f"is lowered to {_MAX_RETRIES}: raise health.grace instead")
+    job.set(("health", "failures"), min(failures, _MAX_RETRIES), check["retries"])

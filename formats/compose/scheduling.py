@@ -84,9 +84,12 @@ def add_resources(job: Job) -> None:
     job.set(("resources", "cpu"), int(cores) if cores == int(cores) else cores, cpu or service)
     size = format_bytes(memory.size()) if memory else _MEMORY
     job.set(("resources", "memory"), size, memory or service)
-    if unset := [f"cpu: {_CPU}"] * (not cpu) + [f"memory: {_MEMORY}"] * (not memory):
-        advice = "a task cannot use more, so set resources to what it needs"
-        job.notes.add(service, f"has no limit, and gets {' and '.join(unset)}: {advice}")
+    if not (cpu and memory):
+        job.notes.add(
+            job.project.root,
+            f"a task always has limits, so a service without them gets cpu: {_CPU} and "
+            f"memory: {_MEMORY}: set each job's resources to what it needs",
+        )
     for node in (service["pids_limit"], limits["pids"]):
         if node.integer() > 0:
             job.set(("resources", "pids"), node.integer(), node)

@@ -1,5 +1,6 @@
 """`tw` without a server."""
 
+import json
 import subprocess
 import sys
 
@@ -92,3 +93,24 @@ def test_a_command_that_only_talks_to_the_api_loads_nothing_heavy():
 )
 def test_control_characters_are_shown_as_text(text, shown):
     assert printable(text) == shown
+
+
+def test_a_warning_names_its_line_and_fails_only_a_strict_run(tw):
+    text = JOB + "env:\n  BIND: ${host.adress}\n"
+    lenient, strict = (
+        tw("validate", "-", "--json", input=text),
+        tw("apply", "-", "--strict", input=text),
+    )
+    assert (lenient.returncode, strict.returncode, strict.stdout) == (0, 2, "")
+    assert json.loads(lenient.stdout)[0]["warnings"][0]["field"] == ["env", "BIND"]
+    for done in (lenient, strict):
+        assert done.stderr.startswith("warning: <stdin>:5: env.BIND: '${host.adress}' stays")
+
+
+def test_an_import_prints_jobs_that_validate_and_its_notes_apart(tw):
+    compose = "services: {web: {build: ., tty: true}}"
+    refused = tw("import", "compose", "-", input=compose)
+    assert (refused.returncode, refused.stdout) == (2, "") and "--image web=" in refused.stderr
+    done = tw("import", "compose", "-", "--image", "web=web:1", "--prefix", "shop", input=compose)
+    assert "services.web.tty: is not carried over" in done.stderr
+    assert tw("validate", "-", "--strict", input=done.stdout).stdout == "job shop-web: valid\n"

@@ -18,12 +18,12 @@ from opentwine.schemas.errors import Unavailable
 from opentwine.sdk.client import Client
 from opentwine.workers.dev.postgres import Postgres
 from opentwine.workers.dev.processes import START_TIMEOUT, Processes
-from opentwine.workers.dev.tools import POSTGRES, TEMPORAL, Tool, find_tool
+from opentwine.workers.dev.tools import POSTGRES, TEMPORAL, find_tool
+from support.docker_compose import COMPOSE
 from support.stack import TW, clean_environment
 from support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
-COMPOSE = Tool("docker-compose", "5.5.1", ("docker-compose",))
 
 
 def run(*command, env=None, cwd=None, check=True):

@@ -1,0 +1,5 @@
+services:
+  search:
+    image: registry.example.com/search:${SEARCH_TAG}-${TAG}
+    network_mode: host
+    expose: [7700]
