@@ -27,11 +27,12 @@ class Documents:
         self.warnings: list[DocumentWarning] = []
         if [*dict.fromkeys(paths), *files].count("-") > 1:
             raise BadInput("standard input can be read only once")
-        from_files = {
-            name: (value, f"{input_name(path)}:{line}")
-            for path in files
-            for name, (value, line) in read_variables(_content(path), input_name(path)).items()
-        }
+        from_files: dict[str, tuple[str, str]] = {}
+        for path in files:
+            if not (values := read_variables(_content(path), input_name(path))):
+                self._say(f"{input_name(path)}: the file sets no variable, so defaults are used")
+            for name, (value, line) in values.items():
+                from_files[name] = (value, f"{input_name(path)}:{line}")
         from_options = assignments("--var", variables)
         reader = Reader({name: value for name, (value, _) in from_files.items()} | from_options)
         self._written = _read(paths, reader, not_documents=files)
