@@ -13,15 +13,18 @@ from ..planning.gate.state import JobState
 from ..planning.jobs import Context, Decision
 from ..planning.jobs.admission import admit
 from ..planning.jobs.model import Arguments, Command
+from ..planning.jobs.order import check_order
+from ..planning.jobs.warnings import warnings_for
 from ..planning.records import Job
 from ..schemas import names
-from ..schemas.access import Caller
+from ..schemas.access import SYSTEM, Caller
 from ..schemas.errors import BadInput, NotFound
 from ..schemas.job import JobSpec
 from ..schemas.messages.rollout import Revert, RolloutInput, Submission
+from ..schemas.plan import DocumentWarning
 from ..schemas.tables import jobs as tables
 from ..store.db import Transaction
-from ..store.shard import job_names, job_state, jobs, secrets
+from ..store.shard import job_names, job_state, jobs, prerequisites, secrets
 
 Result = TypeVar("Result")
 
@@ -38,7 +41,18 @@ class Origin:
 def context_for(tx: Transaction, origin: Origin, state: JobState, *also: str) -> Context:
     entitlements = jobs.entitlements(tx, {*state.pools, *also})
     rollout_id = jobs.next_rollout_id(tx)
-    return Context(origin.caller, entitlements, rollout_id, origin.workflow_id, origin.request_id)
+    context = Context(
+        origin.caller, entitlements, rollout_id, origin.workflow_id, origin.request_id
+    )
+    return replace(context, last_revision=jobs.last_revision(tx, state.job.name))
+
+
+def with_other_jobs(
+    tx: Transaction, context: Context, spec: JobSpec, together: Mapping[str, JobSpec] | None = None
+) -> Context:
+    """Adds what must be known of other jobs to apply this spec. See `prerequisites.load`."""
+    followed = prerequisites.load(tx, spec, together or {})
+    return replace(context, taken_names=job_names.taken_from(tx, spec), prerequisites=followed)
 
 
 def lock(tx: Transaction, caller: Caller, name: str, *, even_if_gone: bool = False) -> tables.Job:
@@ -66,9 +80,11 @@ def commit(tx: Transaction, decision: Decision[Result]) -> Result:
     job_state.save(tx, decision.changes)
     if after.events:
         tx.signal(names.JOB, after.job.name)
-    if after.rollout and after.rollout.id != before.job.rollout_id and not decision.followed:
-        # No workflow has asked for this rollout, so the outbox starts one.
-        tx.signal(names.ROLLOUT, str(after.rollout.id))
+    known = (before.job.rollout_id, before.job.queued_id)
+    for rollout in (after.rollout, after.queued):
+        if rollout and rollout.id not in known and not decision.followed:
+            # No workflow has asked for this rollout, so the outbox starts one.
+            tx.signal(names.ROLLOUT, str(rollout.id))
     return decision.result
 
 
@@ -87,23 +103,32 @@ def run(
     return commit(tx, command(state, context, *arguments, **keywords))
 
 
-def decide_apply(
-    tx: Transaction, origin: Origin, spec: JobSpec, if_revision: int | None = None
-) -> Decision[Submission]:
+def load_for_apply(
+    tx: Transaction, origin: Origin, spec: JobSpec, together: Mapping[str, JobSpec] | None = None
+) -> tuple[JobState, Context]:
     origin.caller.require_manager(spec.entitlement)
     secrets.lock(tx, shared=True)
+    prerequisites.lock_order(tx, spec)
     jobs.reserve_name(tx, spec.name, spec.entitlement)
     state = job_state.load(tx, spec.name)
     assert state is not None
     context = context_for(tx, origin, state, spec.entitlement)
-    context = replace(context, taken_names=job_names.taken_from(tx, spec))
-    return commands.apply(state, context, spec, if_revision)
+    return state, with_other_jobs(tx, context, spec, together)
 
 
 def apply(
     tx: Transaction, origin: Origin, spec: JobSpec, if_revision: int | None = None
 ) -> Submission:
-    return commit(tx, decide_apply(tx, origin, spec, if_revision))
+    return commit(tx, commands.apply(*load_for_apply(tx, origin, spec), spec, if_revision))
+
+
+def begin_queued(tx: Transaction, job: str, rollout_id: int) -> None:
+    state = load(tx, SYSTEM, job)
+    if waiting := state.waiting_rollout:
+        spec = state.revisions[waiting.revision].spec
+        prerequisites.await_changes(tx, spec.after)
+        context = with_other_jobs(tx, context_for(tx, Origin(SYSTEM), state), spec)
+        commit(tx, commands.begin_queued(state, context, rollout_id))
 
 
 def decide_revert(tx: Transaction, origin: Origin, request: Revert) -> Decision[Submission]:
@@ -113,15 +138,16 @@ def decide_revert(tx: Transaction, origin: Origin, request: Revert) -> Decision[
     return commands.revert(state, context_for(tx, origin, state), number)
 
 
-def check_apply(tx: Transaction, caller: Caller, spec: JobSpec) -> None:
+def check_apply(
+    tx: Transaction, caller: Caller, spec: JobSpec, together: Mapping[str, JobSpec] | None = None
+) -> list[DocumentWarning]:
     """Raises whatever applying the spec would raise, but changes nothing."""
     state = next(iter(job_state.read_volumes(tx, spec.name)), JobState(tx.now, Job(spec.name), {}))
     entitlements = jobs.entitlements(tx, {*state.pools, spec.entitlement})
-    admit(
-        state,
-        Context(caller, entitlements, rollout_id=0, taken_names=job_names.taken_from(tx, spec)),
-        spec,
-    )
+    context = with_other_jobs(tx, Context(caller, entitlements, rollout_id=0), spec, together)
+    admit(state, context, spec)
+    check_order(context, spec)
+    return warnings_for(context, spec)
 
 
 def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission:
@@ -158,6 +184,7 @@ def _resume(tx: Transaction, origin: Origin, rollout_id: int) -> Submission:
         rollout=rollout.id,
         changed=False,
         has_canary=not rollout.promoted,
+        is_queued=rollout.state == "waiting",
     )
 
 

@@ -1,10 +1,14 @@
 """What applying a job would do, found by doing it in a transaction that is then rolled back."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..planning import jobs as commands
 from ..planning.diff import changed_fields
 from ..planning.gate import round as gate
 from ..planning.gate.room import wanting_room
 from ..planning.gate.state import JobState
-from ..planning.jobs.releases import count_after_apply
+from ..planning.jobs.rollouts import count_after_apply
 from ..planning.placement import PartlyPlaced, reserve_room
 from ..schemas.access import Caller
 from ..schemas.job import JobSpec
@@ -20,10 +24,15 @@ from .placer import DryRunPlacer
 _ALLOCATIONS = 3
 
 
-def plan_job(tx: Transaction, caller: Caller, spec: JobSpec) -> JobPlan:
+def plan_job(
+    tx: Transaction, caller: Caller, spec: JobSpec, together: Mapping[str, JobSpec] | None = None
+) -> JobPlan:
     with tx.dry_run():
-        decision = job_commands.decide_apply(tx, job_commands.Origin(caller), spec)
-        before, submission = decision.changes.before, job_commands.commit(tx, decision)
+        before, context = job_commands.load_for_apply(
+            tx, job_commands.Origin(caller), spec, together
+        )
+        decision = commands.apply(before, replace(context, skips_waiting=True), spec)
+        submission = job_commands.commit(tx, decision)
         exists = before.job.exists
         present = before.spec.document() | {"count": before.job.count} if exists else {}
         plan = JobPlan(
@@ -33,13 +42,21 @@ def plan_job(tx: Transaction, caller: Caller, spec: JobSpec) -> JobPlan:
                 present,
                 decision.changes.after.spec.document() | {"count": count_after_apply(before, spec)},
             ),
-            revision=before.job.revision if exists else 0,
+            revision=before.applied_revision,
             notes=[submission.note] if submission.note else [],
+            warnings=submission.warnings,
         )
+        if submission.is_queued and before.queued:
+            plan.changes = []
+            plan.notes.append(f"revision {submission.revision} {before.queued.reason}")
+        elif before.waiting_rollout:
+            plan.action = "update"
         if submission.changed:
             plan.action = "update" if exists else "create"
-            if before.job.goal == "stop":
+            if before.job.goal == "stop" and not before.never_began:
                 plan.notes.append("it is stopped, and applying this starts it")
+            if spec.after:
+                plan.notes.append(f"it begins after {', '.join(spec.after)}")
             _run_the_gate(tx, plan)
     return plan
 

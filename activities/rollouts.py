@@ -57,10 +57,14 @@ def _steer(tx: Transaction, given: r.SteerRollout) -> None:
     rollout, caller = tx.get(Rollout, given.rollout), tokens.caller_by_id(tx, given.caller)
     if rollout is None:
         raise NotFound("the rollout's job has been deleted")
-    current = job_commands.lock(tx, caller, rollout.job).rollout_id
-    if current not in (rollout.id, rollout.reverted_by):
-        raise Conflict("this rollout has been superseded")
+    job = job_commands.lock(tx, caller, rollout.job)
     command = {"pause": commands.pause, "resume": commands.resume, "promote": commands.promote}
+    if rollout.id == job.queued_id:
+        if given.action == "promote":
+            raise Conflict("this rollout has not begun")
+        command["abort"] = commands.abort_queued
+    elif job.rollout_id not in (rollout.id, rollout.reverted_by) or job.rollout_id is None:
+        raise Conflict("this rollout has been superseded")
     job_commands.run(tx, caller, rollout.job, command.get(given.action, commands.abort))
 
 
@@ -70,7 +74,7 @@ def _follow(tx: Transaction, key: str, is_done: Callable[[Rollout], bool]) -> Pr
     job = tx.get(Job, rollout.job) if rollout else None
     if rollout is None or job is None:
         return Progress(job="", revision=0, state="superseded", reason="the job was deleted")
-    is_open = rollout.state in ("running", "canary")
+    is_open = rollout.state in ("waiting", "running", "canary")
     progress = Progress(
         job=job.name,
         revision=rollout.revision,
@@ -82,8 +86,17 @@ def _follow(tx: Transaction, key: str, is_done: Callable[[Rollout], bool]) -> Pr
     )
     if not is_open or is_done(rollout):
         return progress
-    summary = f"{progress.updated} of {progress.count} updated"
+    summary = f"{progress.updated} of {progress.count} updated" * (rollout.state != "waiting")
     return Wait("; ".join(filter(None, (summary, progress.reason))), _POLL, progress)
+
+
+@step
+def earlier_jobs_are_ready(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
+    """Begins the rollout once the jobs in its `after` are ready, and fails it if one has failed."""
+    rollout = tx.get(Rollout, int(key))
+    if rollout and rollout.state == "waiting":
+        job_commands.begin_queued(tx, rollout.job, rollout.id)
+    return _follow(tx, key, lambda rollout: rollout.state != "waiting")
 
 
 @step

@@ -161,6 +161,16 @@ def _check(documents: "Documents", if_revision: int | None, strict: bool) -> Non
         documents.refuse_warnings()
 
 
+def _batches(documents: Sequence["Document"]) -> Iterator[list["Document"]]:
+    """A job is recorded after those that it follows, so that it waits for their new revisions."""
+    from ..schemas.job_order import in_stages
+
+    for kind in KINDS:
+        named = {each.name: each for each in documents if each.kind == kind}
+        after = {name: getattr(each, "after", ()) for name, each in named.items()}
+        yield from ([named[name] for name in stage] for stage in in_stages(after))
+
+
 def _submit(
     documents: Sequence["Document"], if_revision: int | None
 ) -> Iterator[tuple["Document", Applied]]:
@@ -168,8 +178,9 @@ def _submit(
     from concurrent.futures import ThreadPoolExecutor
 
     client()
-    for name, kind in KINDS.items():
-        batch = [each for each in documents if each.kind == name]
+    for batch in _batches(documents):
+        name = batch[0].kind
+        kind = KINDS[name]
         if not kind.concurrent:
             yield from ((each, kind.submit(each, if_revision)) for each in batch)
             continue

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..formats.documents import MAX_FILE_BYTES, Document, Reader, Written, read_variables
 from ..schemas.errors import BadInput
 from ..schemas.job import JobSpec
+from ..schemas.job_order import find_cycle
 from ..schemas.job_warnings import job_warnings
 from ..schemas.mistakes import describe, suggest
 from ..schemas.plan import DocumentWarning
@@ -115,6 +116,10 @@ def _read(
         raise BadInput("\n".join(problems))
     if not written:
         raise BadInput(f"{', '.join(paths)}: there is no .yaml, .yml or .json file with documents")
+    jobs = [each.document for each in written.values() if isinstance(each.document, JobSpec)]
+    if cycle := find_cycle({job.name: job.after for job in jobs}):
+        where = written["job", cycle[0]].where(("after",))
+        raise BadInput(f"{where}: after: is a cycle: {' waits for '.join(cycle)}")
     return written
 
 

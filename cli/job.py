@@ -1,5 +1,6 @@
 """`tw job`: the commands that change nothing."""
 
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +12,7 @@ from .job_progress import tally, waits_for, watch_job, when_done
 from .progress import wait_and_report
 
 if TYPE_CHECKING:
-    from ..schemas.views.jobs import JobStatus
+    from ..schemas.views.jobs import JobStatus, JobSummary
 
 app = group("Show and change jobs.")
 
@@ -21,6 +22,10 @@ def list_jobs(
     entitlement: Annotated[str | None, typer.Option(help="Only this entitlement's.")] = None,
     state: Annotated[str | None, typer.Option(help="Such as degraded or deploying.")] = None,
     type: Annotated[str | None, typer.Option(help="service, batch or system.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option("--label", "-l", metavar="NAME[=VALUE]", help="Only those with this label."),
+    ] = None,
     waiting: Annotated[bool, typer.Option("--waiting", help="Only those that wait.")] = False,
     deleted: Annotated[
         bool, typer.Option("--all", help="Also deleted jobs that keep volumes.")
@@ -33,18 +38,21 @@ def list_jobs(
     Example: tw job list --state degraded
     """
     limit, most = output.rows_wanted(as_json, limit)
-    jobs = client().jobs.list(
+    jobs: Iterable[JobSummary] = client().jobs.list(
         entitlement=entitlement,
         state=state,
         type=type,
+        labels=label or (),
         waiting=waiting,
         deleted=deleted,
         limit=limit,
     )
     columns = output.fields("name", "entitlement", "type", "state", "revision")
-    output.print_list(
-        as_json, jobs, columns | {"tasks": tally, "waiting": waits_for}, "No jobs.", most
-    )
+    columns["tasks"] = tally
+    if not as_json:
+        jobs = list(jobs)
+        columns |= output.fields("labels") if any(job.labels for job in jobs) else {}
+    output.print_list(as_json, jobs, columns | {"waiting": waits_for}, "No jobs.", most)
 
 
 @app.command()
@@ -60,6 +68,7 @@ def status(job: JobName, limit: Limit = None, as_json: Json = False) -> None:
     output.print_fields(
         {
             "Job": f"{found.name} ({found.type}, entitlement {found.entitlement})",
+            "Labels": found.labels,
             "State": f"{found.state}: {tally(found)}",
             "Revision": found.revision,
             "Rollout": _rollout(found),
@@ -84,6 +93,8 @@ def _rollout(job: "JobStatus") -> str:
         return ""
     what = "an automatic revert" if rollout.reverts else "a revert" if rollout.is_revert else ""
     progress = "" if rollout.ended_at else f"{rollout.updated:,}/{job.count:,} updated"
+    if rollout.state == "waiting" or rollout.revision > job.revision:
+        progress = f"revision {rollout.revision}"
     started = f"started {output.age(rollout.started_at)} ago by {rollout.author}"
     return ", ".join(filter(None, [rollout.state, what, progress, started, rollout.reason]))
 

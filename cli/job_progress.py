@@ -83,6 +83,8 @@ def _rollout_step(job: "JobSummary", rollout: "RolloutView", revert: "RolloutVie
         return Step(_joined(failure, ending), False, result=rollout)
     if rollout.state == "failed" and not revert:
         return Step(failure, False, result=rollout)
+    if rollout.state == "waiting":
+        return Step(f"{revision} {rollout.reason}", None, result=rollout)
     moving = revert or rollout
     doing = f"{failure}; reverting" if revert or rollout.state == "reverting" else revision
     text = _joined(f"{doing}: {moving.updated:,}/{job.count:,} updated", waits_for(job))

@@ -129,7 +129,8 @@ class Machine:
         async with asyncio.TaskGroup() as loops:
             loops.create_task(self.session.send_heartbeats(self.tasks, meter.measure))
             loops.create_task(self._endpoints.run())
-            loops.create_task(serve_questions(self.session, TaskAnswers(self.tasks, self._folder)))
+            answers = TaskAnswers(self.tasks, self._folder, self._images)
+            loops.create_task(serve_questions(self.session, answers))
 
     async def run_periodic_checks(self) -> None:
         await asyncio.gather(

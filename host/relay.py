@@ -20,6 +20,7 @@ from ..schemas.messages.relay import (
     Exec,
     Heard,
     HttpProbe,
+    LookUpImage,
     Poll,
     Question,
     Questions,
@@ -29,6 +30,7 @@ from ..schemas.messages.relay import (
 from ..schemas.units import check_name, format_duration
 from .attempt import Attempt
 from .commands import exit_code, running
+from .containers.images import ImageStore
 from .driver import SetupError
 from .folder import AgentFolder, describe
 from .health import request_to_task
@@ -130,11 +132,15 @@ async def _answer(session: Session, question: Question, answerer: Answerer) -> N
 
 
 class TaskAnswers:
-    def __init__(self, supervisor: Supervisor, folder: AgentFolder) -> None:
+    def __init__(self, supervisor: Supervisor, folder: AgentFolder, images: ImageStore) -> None:
+        self._images = images
         self._supervisor = supervisor
         self._folder = folder
 
     async def __call__(self, ask: Ask, emit: Emit) -> int | None:
+        if isinstance(ask, LookUpImage):
+            await emit("stdout", (await self._images.look_up(ask.image)).encode())
+            return None
         attempt = self._supervisor.find(ask.job, ask.index, ask.generation)
         if isinstance(ask, ReadLogs):
             await self._logs(ask, attempt, emit)

@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from .. import __version__
-from ..schemas.features import FEATURES
+from ..schemas.features import FEATURES, IMAGE_LOOKUP
 from ..schemas.inventory import HostFacts
 from ..schemas.messages.agent_api import PROTOCOL, AttemptName, AttemptReport, Enrolment, Launch
 from ..schemas.messages.host_steps import (
@@ -114,7 +114,7 @@ class SimulatedHost:
                 update={"kind": "simulated", "address": facts.address or "127.0.0.1"}
             ),
             drivers=["process", "container"],
-            features=list(FEATURES),
+            features=[each for each in FEATURES if each != IMAGE_LOOKUP],
         )
         # Simulated tasks exist only in memory, so each new host object counts as a reboot.
         self.session = Session(link, enrolment, boot_id=str(next_serial(0)))

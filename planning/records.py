@@ -47,6 +47,8 @@ class Job:
     # The newest revision. 0 until the job is first applied.
     revision: int = 0
     rollout_id: int | None = None
+    # A later rollout that has not begun, because of `after`. It waits, or has failed.
+    queued_id: int | None = None
     # The last revision whose rollout succeeded, and the generation that had been reached by then.
     stable_revision: int | None = None
     settled_generation: int = 0
@@ -112,8 +114,9 @@ class Revision:
 @dataclass(slots=True)
 class Rollout:
     id: int
+    # waiting: it is queued until the jobs in its `after` are ready.
     # canary: it waits to be promoted. reverting: it has failed, and its revert has not begun.
-    state: Literal["running", "canary", "reverting", "succeeded", "failed", "superseded"]
+    state: Literal["waiting", "running", "canary", "reverting", "succeeded", "failed", "superseded"]
     started_at: float
     revision: int = 0
     workflow_id: str = ""
@@ -132,7 +135,7 @@ class Rollout:
 
     @property
     def is_open(self) -> bool:
-        return self.state in ("running", "canary", "reverting")
+        return self.state in ("waiting", "running", "canary", "reverting")
 
 
 @dataclass(slots=True)

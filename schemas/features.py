@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .task import TaskSpec
 
 PRIVATE_NETWORK = "private-network"
+IMAGE_LOOKUP = "image-lookup"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ FEATURES: dict[str, Feature] = {
         "`tw agent --check` says what is missing",
     ),
     "https-checks": Feature(lambda spec: any(c.https or c.headers for c in spec.checks.values())),
+    # No job needs it. The server asks only such agents which image a tag points at.
+    IMAGE_LOOKUP: Feature(lambda spec: False),
     "liveness": Feature(lambda spec: spec.liveness),
     "container-options": Feature(
         lambda spec: spec.workdir or spec.hostname or spec.read_only or spec.capabilities

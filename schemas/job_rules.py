@@ -25,6 +25,8 @@ def job_mistakes(job: "JobSpec") -> Iterator[Mistake]:
         yield ("regions", position, "name"), "is listed twice"
     for position, _ in repeats(enumerate(job.after)):
         yield ("after", position), "is listed twice"
+    if job.after and job.regions:
+        yield ("after",), "cannot go with regions: apply the jobs one after another"
     if job.name in job.after:
         yield ("after", job.after.index(job.name)), "is a cycle: a job cannot wait for itself"
 

@@ -1,7 +1,8 @@
 """Starting `JobRollout` with a job's spec deploys that job.
 
-This workflow records the revision, waits for it to roll out, and reverts it if it fails. The job's
-`JobControl` replaces the tasks, and marks the rollout as succeeded or failed.
+This workflow records the revision, waits for the jobs in its `after`, waits for it to roll out, and
+reverts it if it fails. The job's `JobControl` replaces the tasks, and marks the rollout as
+succeeded or failed.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,13 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
-from ..activities.rollouts import all_tasks_updated, begin_revert, canary_is_healthy, promoted
+from ..activities.rollouts import (
+    all_tasks_updated,
+    begin_revert,
+    canary_is_healthy,
+    earlier_jobs_are_ready,
+    promoted,
+)
 from ..activities.steps import Step
 from ..schemas import names
 from ..schemas.messages import rollout as r
@@ -23,7 +30,7 @@ _FIRST_CHECK = 5.0
 
 
 class RolloutFailed(Exception):
-    """A task was not healthy in time, a person aborted it, or a newer revision took its place."""
+    """A task or an earlier job failed, a person aborted it, or a newer revision took its place."""
 
 
 @workflow.defn
@@ -40,9 +47,11 @@ class JobRollout(Procedure):
         submission = await self.record_revision(request)
         if submission.rollout is None:
             return await self.result()  # The job already runs this spec.
-        if submission.changed:
-            await self.wait(_FIRST_CHECK, "the first tasks are being updated")
         try:
+            if submission.is_queued:
+                await self._follow(earlier_jobs_are_ready)
+            elif submission.changed:
+                await self.wait(_FIRST_CHECK, "the first tasks are being updated")
             if submission.has_canary:
                 await self._follow(canary_is_healthy)
                 await self._follow(promoted)
@@ -68,7 +77,11 @@ class JobRollout(Procedure):
             job=submission.job,
             revision=submission.revision,
             rollout=submission.rollout,
-            state="running" if submission.rollout else "succeeded",
+            state="waiting"
+            if submission.is_queued
+            else "running"
+            if submission.rollout
+            else "succeeded",
             reason=submission.note,
         )
         calls.set_details(f"recorded {self.subject(())}")
@@ -141,7 +154,7 @@ class JobRollout(Procedure):
     async def keep_waiting(self, result: StepResult, value: Any) -> None:
         self.latest = self.latest if self._reverting else value
         # A second workflow for the same spec gets no signals, so it has to poll.
-        poll = 30.0 if value.state in ("canary", "paused") else 1.0
+        poll = 30.0 if value.state in ("waiting", "canary", "paused") else 1.0
         await self.wait(poll if self._is_duplicate else result.wait or 0, result.reason)
 
     async def start_again(self) -> NoReturn:

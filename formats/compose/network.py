@@ -122,9 +122,9 @@ def _numbers(text: str, node: Node) -> range:
 
 
 def _is_carried(job: Job, node: Node, numbers: range, protocol: str) -> bool:
-    if protocol.lower() not in ("", "tcp") and _is_private(job):
+    if protocol.lower() not in ("", "tcp", "udp") and _is_private(job):
         job.notes.drop(
-            node, f"a private network forwards only TCP: for {protocol} use network: host"
+            node, f"a private network forwards TCP and UDP: for {protocol} use network: host"
         )
     elif len(job.fields.get("ports", ())) + len(numbers) > _MAX_PORTS:
         job.notes.drop(node, f"a job has at most {_MAX_PORTS} ports: use network: host")

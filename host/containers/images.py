@@ -67,6 +67,14 @@ class ImageStore:
             kind = BadImage if isinstance(error, BadImage) else ImageError
             raise kind(f"cannot fetch the image {name[:300]}: {error}") from None
 
+    async def look_up(self, name: str) -> str:
+        """The digest that the tag points at now. Raises `ImageError`."""
+        return await self._resolve(parse_reference(name, self._settings))
+
+    async def _resolve(self, reference: Reference) -> str:
+        async with self._scratch() as scratch:
+            return await Pull(reference, scratch, self._settings).resolve()
+
     def retain(self, image: Image, user: str, container: Path) -> None:
         """Keeps the image until `release`, or until the folder `container` is gone."""
         with contextlib.suppress(FileExistsError):
@@ -110,10 +118,7 @@ class ImageStore:
             raise BadImage(f"{digest[:80]!r} is not a digest")
         if digest and reference.digest not in (None, digest):
             raise BadImage(f"its digest is not the revision's, {digest}")
-        digest = digest or reference.digest
-        if digest is None:
-            async with self._scratch() as scratch:
-                digest = await Pull(reference, scratch, self._settings).resolve()
+        digest = digest or reference.digest or await self._resolve(reference)
 
         folder = self.folder / digest.removeprefix("sha256:")
         key = (reference, digest)

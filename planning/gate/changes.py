@@ -38,6 +38,16 @@ class JobChanges:
         key = attrgetter("index", "generation", "host")
         return compare(self.before.cleanups, self.after.cleanups, key)
 
+    @property
+    def concerns_followers(self) -> bool:
+        """Whether a job that names this one in `after` may now have to begin, or to fail."""
+        if _standing(self.before) != _standing(self.after):
+            return True
+        if self.after.job.type != "batch" or not self.alters("outcome"):
+            return False
+        outcomes = {task.outcome for task in self.after.regular()}
+        return "failed" in outcomes or None not in outcomes
+
     def alters(self, *fields: str) -> bool:
         """Whether any task has another value in one of these fields."""
         return any(
@@ -45,6 +55,11 @@ class JobChanges:
             for before, after in self.tasks
             for field in fields
         )
+
+
+def _standing(state: JobState) -> object:
+    rollouts = [(each.id, each.state) for each in (state.rollout, state.queued) if each]
+    return state.job.goal, state.job.count, rollouts
 
 
 def compare(

@@ -38,6 +38,8 @@ class JobState:
     revisions: dict[int, Revision]
     # The latest rollout, which may have ended.
     rollout: Rollout | None = None
+    # See `Job.queued_id`. Only the commands look at it.
+    queued: Rollout | None = None
     tasks: dict[int, Task] = field(default_factory=dict)
     # Each task's current attempt and open operation, by index.
     attempts: dict[int, Attempt] = field(default_factory=dict)
@@ -56,8 +58,8 @@ class JobState:
     begun: list[Attempt] = field(default_factory=list)
     approved: list[Operation] = field(default_factory=list)
     again: float | None = None
-    # The rollout that a command has replaced with a new one.
-    replaced_rollout: Rollout | None = None
+    # The rollouts that a command has replaced.
+    replaced_rollouts: list[Rollout] = field(default_factory=list)
 
     def draft(self) -> "JobState":
         """A copy for a planner to change. No planner changes hosts, so those are shared."""
@@ -66,6 +68,7 @@ class JobState:
             job=copy(self.job),
             revisions={number: copy(each) for number, each in self.revisions.items()},
             rollout=copy(self.rollout),
+            queued=copy(self.queued),
             tasks=dict(zip(self.tasks, _copies(self.tasks.values()), strict=True)),
             attempts=dict(self.attempts),
             operations=dict(zip(self.operations, _copies(self.operations.values()), strict=True)),
@@ -76,7 +79,7 @@ class JobState:
             begun=[],
             approved=[],
             again=None,
-            replaced_rollout=None,
+            replaced_rollouts=[],
         )
 
     @property
@@ -94,6 +97,21 @@ class JobState:
     @property
     def rollout_failed(self) -> bool:
         return self.rollout is not None and self.rollout.state in ("failed", "reverting")
+
+    @property
+    def waiting_rollout(self) -> Rollout | None:
+        return self.queued if self.queued and self.queued.state == "waiting" else None
+
+    @property
+    def applied_revision(self) -> int:
+        """The revision that `--if-revision` is compared with. 0 if there is no such job."""
+        waiting = self.waiting_rollout
+        return 0 if self.job.gone else max(self.job.revision, waiting.revision if waiting else 0)
+
+    @property
+    def never_began(self) -> bool:
+        """Its first revision has had to wait for other jobs, so it has never run."""
+        return self.rollout is None and self.job.goal == "stop" and bool(self.spec.after)
 
     @property
     def max_unavailable(self) -> int:

@@ -7,6 +7,7 @@
    retry, or by `restart`.
 4. No command turns a job that serves into one that does not, unless that is what it asks for.
 5. Every new revision passes the same admission check.
+6. An applied revision changes no task before the jobs in its `after` are ready.
 
 A command takes the job's state and returns a `Decision`, or raises a `Refusal`. It only records
 what is wanted: the gate then starts and stops the tasks.
@@ -14,6 +15,7 @@ what is wanted: the gate then starts and stops the tasks.
 
 from .commands import (
     abort,
+    abort_queued,
     approve,
     autoscale,
     delete,
@@ -28,17 +30,21 @@ from .commands import (
     start,
     stop,
 )
-from .model import Context, Decision, Entitlement
+from .model import Context, Decision, Entitlement, Prerequisite
+from .order import begin_queued
 from .releases import apply, renew_secrets, revert, revert_automatically
 
 __all__ = [
     "Context",
     "Decision",
     "Entitlement",
+    "Prerequisite",
     "abort",
+    "abort_queued",
     "apply",
     "approve",
     "autoscale",
+    "begin_queued",
     "delete",
     "pause",
     "promote",

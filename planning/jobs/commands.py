@@ -11,6 +11,7 @@ from ..gate.state import JobState
 from ..rebalance import Move
 from ..records import Rollout, Task
 from .model import Context, announce, command
+from .order import fail_queued, withdraw_queued
 from .rollouts import begin, supersede
 
 # How long a controller has to approve a move by the rebalancer before it is dropped.
@@ -22,8 +23,16 @@ def _require_living(state: JobState) -> None:
         raise Conflict(f"job {state.job.name} is being deleted")
 
 
-def _require_running(state: JobState) -> None:
+def _require_begun(state: JobState) -> None:
     _require_living(state)
+    if state.never_began:
+        waiting = state.waiting_rollout
+        why = f"it {waiting.reason}" if waiting else "apply it again"
+        raise Conflict(f"job {state.job.name} has not begun yet: {why}")
+
+
+def _require_running(state: JobState) -> None:
+    _require_begun(state)
     if state.job.goal == "stop":
         raise Conflict(
             f"job {state.job.name} is stopped; `tw job start {state.job.name}` starts it"
@@ -172,6 +181,7 @@ def rebalance(state: JobState, context: Context, moves: Sequence[Move], most: in
 def stop(state: JobState, context: Context) -> None:
     _require_living(state)
     supersede(state, "the job was stopped")
+    withdraw_queued(state, "the job was stopped")
     state.job.goal = "stop"
     if state.spec.schedule:
         # The run ends here. Once it is started again, the job waits for its schedule.
@@ -181,7 +191,7 @@ def stop(state: JobState, context: Context) -> None:
 
 @command
 def start(state: JobState, context: Context) -> None:
-    _require_living(state)
+    _require_begun(state)
     state.job.goal = "run"
     announce(state, context, "job.started", "started the job")
     if state.rollout and state.rollout.state == "superseded":
@@ -195,6 +205,7 @@ def delete(state: JobState, context: Context, volumes: bool = False) -> None:
     if job.gone and not state.tasks:
         raise NotFound(f"there is no job {job.name}")
     supersede(state, "the job was deleted")
+    withdraw_queued(state, "the job was deleted")
     job.goal, job.gone, job.refers_to = "delete", False, []
     job.delete_volumes = job.delete_volumes or volumes
     what = "asked to delete the job" + (" and its volumes" if volumes else "")
@@ -226,9 +237,20 @@ def promote(state: JobState, context: Context) -> None:
 @command
 def abort(state: JobState, context: Context) -> None:
     """Fails the rollout, which is then reverted if its spec says so."""
+    if state.waiting_rollout and not state.rolling_out:
+        fail_queued(state, context, f"aborted by {context.caller.name}")
+        return
     _require_rollout(state)
     gate_rollout.end_in_failure(state, f"aborted by {context.caller.name}")
     announce(state, context, "rollout.aborted", f"aborted revision {state.job.revision}")
+
+
+@command
+def abort_queued(state: JobState, context: Context) -> None:
+    """Leaves alone an earlier rollout that is still under way."""
+    if not state.waiting_rollout:
+        raise Conflict(f"job {state.job.name} has no rollout that waits")
+    fail_queued(state, context, f"aborted by {context.caller.name}")
 
 
 @command

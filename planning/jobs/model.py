@@ -1,6 +1,6 @@
 """What a command is given, and what it returns."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Concatenate, Generic, ParamSpec, TypeVar
@@ -8,6 +8,7 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 from ...schemas.access import Caller
 from ..gate.changes import JobChanges
 from ..gate.state import JobState
+from ..records import Rollout
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -23,6 +24,22 @@ class Entitlement:
 
 
 @dataclass(frozen=True)
+class Prerequisite:
+    """A job that another's `after` names."""
+
+    entitlement: str
+    after: Sequence[str] = ()
+    type: str = "service"
+    count: int = 0
+    stopped: bool = False
+    # Its newest, which may be queued.
+    rollout: Rollout | None = None
+    # Tasks of a batch job's latest run.
+    succeeded: int = 0
+    failed: int = 0
+
+
+@dataclass(frozen=True)
 class Context:
     """What a command needs to know besides the job."""
 
@@ -35,6 +52,12 @@ class Context:
     request_id: str = ""
     # Of the name and the aliases being applied, those that another job of the entitlement has.
     taken_names: Mapping[str, str] = field(default_factory=dict)
+    # The jobs that the spec being applied follows, directly or through others.
+    prerequisites: Mapping[str, Prerequisite] = field(default_factory=dict)
+    # For a dry run, which shows what happens once the waiting is over.
+    skips_waiting: bool = False
+    # The job's highest revision. One that never began may not be loaded.
+    last_revision: int = 0
 
 
 @dataclass(frozen=True)

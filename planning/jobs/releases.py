@@ -10,7 +10,9 @@ from ..gate.state import JobState
 from ..records import Revision
 from .admission import admit, is_forgotten
 from .model import Context, announce, command
-from .rollouts import add_revision, begin, supersede
+from .order import begin_or_queue, check_order, queued_submission, withdraw_queued
+from .rollouts import add_revision, begin, count_after_apply, supersede
+from .warnings import warnings_for
 
 
 @command
@@ -19,41 +21,48 @@ def apply(
 ) -> Submission:
     job, secrets = state.job, admit(state, context, spec)
     _require_prefix(context, spec.entitlement)
+    check_order(context, spec)
     if is_forgotten(state):
         _forget(state)
-    present = 0 if job.gone else job.revision
-    if if_revision not in (None, present):
+    if if_revision not in (None, present := state.applied_revision):
         raise Conflict(f"job {job.name} is at revision {present}, not {if_revision}: plan again")
-    count, rollout = count_after_apply(state, spec), state.rollout
-    if not present or state.target.secret_versions != secrets or _differs(state.spec, spec):
-        job.count = count
-        return begin(state, context, add_revision(state, context, spec, secrets))
+    submission = _apply(state, context, spec, secrets)
+    submission.warnings = warnings_for(context, spec)
+    return submission
+
+
+def _apply(state: JobState, context: Context, spec: JobSpec, secrets: dict[str, int]) -> Submission:
+    job, rollout, waiting = state.job, state.rollout, state.waiting_rollout
+    if waiting and not _differs(state.revisions[waiting.revision].spec, spec):
+        return queued_submission(state, changed=False)
+    withdraw_queued(state, "another spec was applied")
+    if (
+        not state.applied_revision
+        or state.target.secret_versions != secrets
+        or _differs(state.spec, spec)
+    ):
+        return begin_or_queue(state, context, add_revision(state, context, spec, secrets))
     unfinished = rollout is not None and rollout.state in ("failed", "superseded")
-    if job.goal == "run" and (job.count != count or unfinished):
-        job.count = count
-        return begin(state, context, state.target)
+    resized = job.count != count_after_apply(state, spec)
+    if state.never_began or (job.goal == "run" and (resized or unfinished)):
+        return begin_or_queue(state, context, state.target)
+    note = f"it is stopped; `tw job start {job.name}` starts it" if job.goal == "stop" else ""
+    if waiting:
+        note = f"revision {waiting.revision}, which was waiting, is withdrawn"
+        announce(state, context, "rollout.withdrawn", note)
     return Submission(
         job=job.name,
-        revision=present,
+        revision=job.revision,
         rollout=rollout.id if rollout and rollout.is_open else None,
         changed=False,
         has_canary=rollout is not None and not rollout.promoted,
-        note=f"it is stopped; `tw job start {job.name}` starts it" if job.goal == "stop" else "",
+        note=note,
     )
 
 
 def _differs(present: JobSpec, spec: JobSpec) -> bool:
     """Naming TERM is a change. Leaving it out is not, because 0.1.0 stored it in every spec."""
     return present != spec or (spec.stop.names_signal and not present.stop.names_signal)
-
-
-def count_after_apply(state: JobState, spec: JobSpec) -> int:
-    if spec.type == "system":
-        return state.job.count if state.job.exists else 0
-    if spec.autoscale is None:
-        return spec.count
-    count = state.job.count if state.job.exists else spec.count
-    return min(max(count, spec.autoscale.min), spec.autoscale.max)
 
 
 def _require_prefix(context: Context, entitlement: str) -> None:
@@ -83,6 +92,8 @@ def revert(state: JobState, context: Context, number: int | None) -> Submission:
         )
     if number not in state.revisions:
         raise NotFound(f"job {job.name} has no revision {number}")
+    # A revert is a remedy, so it does not wait for the jobs in `after`.
+    withdraw_queued(state, "the job was reverted")
     return _revert_to(state, context, state.revisions[number])
 
 

@@ -9,6 +9,15 @@ from ..records import Revision, Rollout
 from .model import Context, announce
 
 
+def count_after_apply(state: JobState, spec: JobSpec) -> int:
+    if spec.type == "system":
+        return state.job.count if state.job.exists else 0
+    if spec.autoscale is None:
+        return spec.count
+    count = state.job.count if state.job.exists else spec.count
+    return min(max(count, spec.autoscale.min), spec.autoscale.max)
+
+
 def add_revision(
     state: JobState,
     context: Context,
@@ -26,7 +35,8 @@ def add_revision(
     same = (
         r for r in candidates if (r.spec.task_part(), r.secret_versions) == (task_part, secrets)
     )
-    twin, number = next(same, None), max(state.revisions, default=0) + 1
+    twin = next(same, None)
+    number = max(*state.revisions, context.last_revision) + 1 if state.revisions else 1
     source = twin or like
     state.revisions[number] = Revision(
         number,
@@ -44,27 +54,18 @@ def begin(
     state: JobState, context: Context, revision: Revision, *, is_revert: bool = False
 ) -> Submission:
     job, spec = state.job, revision.spec
-    changed = not job.exists or state.target.task_version != revision.task_version
+    is_first = not job.exists or state.never_began
+    changed = is_first or state.target.task_version != revision.task_version
     if spec.type == "batch" and changed and not spec.schedule:
         job.restart_before = state.next_generation()
-    fallback = _fallback(state, revision)
+    fallback = None if is_first else _fallback(state, revision)
     was_promoted = not changed and state.rollout is not None and state.rollout.promoted
     has_canary = fallback and share_of(spec.update.canary, 1) and spec.type != "batch"
     promoted = not has_canary or is_revert or (was_promoted and not state.rollout_failed)
     supersede(state, f"revision {revision.number} was applied")
-    own_id = f"{rollout_prefix(spec.entitlement)}{job.name}/{context.request_id}"
-    state.replaced_rollout = state.rollout
-    state.rollout = Rollout(
-        context.rollout_id,
-        "running",
-        state.now,
-        revision.number,
-        context.workflow_id or own_id,
-        context.caller.name,
-        promoted=promoted,
-        is_revert=is_revert,
-        fallback_revision=fallback,
-    )
+    state.replaced_rollouts += filter(None, [state.rollout])
+    state.rollout = rollout = new_rollout(state, context, revision)
+    rollout.promoted, rollout.is_revert, rollout.fallback_revision = promoted, is_revert, fallback
     make_current(state, revision)
     job.rollout_id = context.rollout_id
     announce(state, context, "rollout.started", revision.note or f"applied revision {job.revision}")
@@ -78,6 +79,12 @@ def begin(
     )
 
 
+def new_rollout(state: JobState, context: Context, revision: Revision) -> Rollout:
+    own_id = f"{rollout_prefix(revision.spec.entitlement)}{state.job.name}/{context.request_id}"
+    workflow_id, author = context.workflow_id or own_id, context.caller.name
+    return Rollout(context.rollout_id, "running", state.now, revision.number, workflow_id, author)
+
+
 def make_current(state: JobState, revision: Revision) -> None:
     job = state.job
     job.revision, job.entitlement = revision.number, revision.spec.entitlement
@@ -88,8 +95,6 @@ def make_current(state: JobState, revision: Revision) -> None:
 def _fallback(state: JobState, revision: Revision) -> int | None:
     """The last good revision. If no rollout has succeeded yet, the one that tasks started with."""
     job, earlier = state.job, state.rollout
-    if not job.exists:
-        return None
     started = any(task.has_run for task in state.tasks.values())
     number = job.stable_revision or (earlier and earlier.fallback_revision)
     number = number or (job.revision if started and not state.rollout_failed else None)

@@ -54,7 +54,15 @@ class HttpProbe(_AboutAttempt):
     timeout: float = 5.0
 
 
-Ask = Annotated[ReadLogs | Exec | HttpProbe, Field(discriminator="kind")]
+class LookUpImage(Message):
+    """Answered with the digest that the image's tag points at now. Nothing is downloaded."""
+
+    kind: Literal["image"] = "image"
+    job: str
+    image: str
+
+
+Ask = Annotated[ReadLogs | Exec | HttpProbe | LookUpImage, Field(discriminator="kind")]
 
 
 class Question(Message):

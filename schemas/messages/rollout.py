@@ -49,6 +49,8 @@ class Submission(Message):
     workflow_id: str = ""
     # It waits for `tw job promote` after its first tasks.
     has_canary: bool = False
+    # It waits for the jobs in its `after` before it begins.
+    is_queued: bool = False
     # The rollout belongs to the workflow of an earlier request for the same spec.
     watches: bool = False
 
@@ -57,7 +59,7 @@ class Progress(Message):
     job: str
     revision: int
     rollout: int | None = None
-    # running, canary, paused, reverting, succeeded, failed or superseded.
+    # waiting, running, canary, paused, reverting, succeeded, failed or superseded.
     state: str
     updated: int = 0
     count: int = 0

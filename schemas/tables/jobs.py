@@ -25,6 +25,7 @@ class Job(SQLModel, table=True):
     revision: int = c.number()
     stable_revision: int | None = c.optional(BigInteger)
     rollout_id: int | None = c.optional(BigInteger)
+    queued_id: int | None = c.optional(BigInteger)
     count: int = c.number()
     goal: str = c.words("run")
     paused: bool = c.flag()

@@ -11,6 +11,7 @@ from .common import Id, Index
 from .metrics import AutoscaleStatus
 
 JobState = Literal[
+    "waiting",
     "deploying",
     "canary",
     "paused",
@@ -45,7 +46,7 @@ class RolloutView(Message):
     id: int
     job: str
     revision: int
-    # running, canary, reverting, succeeded, failed or superseded.
+    # waiting, running, canary, reverting, succeeded, failed or superseded.
     state: str
     # Tasks that are up with this revision.
     updated: int
@@ -67,6 +68,7 @@ class JobSummary(Message):
     name: str
     entitlement: str
     type: str
+    labels: dict[str, str] = Field(default_factory=dict)
     revision: int
     count: int
     state: str

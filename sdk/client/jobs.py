@@ -43,10 +43,12 @@ class Jobs(Resource):
         type: str | None = None,
         state: str | None = None,
         prefix: str | None = None,
+        labels: Sequence[str] = (),
         waiting: bool = False,
         deleted: bool = False,
         limit: int | None = None,
     ) -> Iterator[JobSummary]:
+        """Each of `labels` is `NAME` or `NAME=VALUE`, and all must match."""
         return self._api.pages(
             JobSummary,
             "/jobs",
@@ -55,6 +57,7 @@ class Jobs(Resource):
             type=type,
             state=state,
             prefix=prefix,
+            label=[*labels] or None,
             waiting=waiting,
             deleted=deleted,
         )

@@ -18,7 +18,7 @@ from ...schemas.tables import jobs as tables
 from ..broker import host_state
 from ..broker.reservations import StoredReservations
 from ..db import Transaction, as_row, columns, outbox
-from . import discovery
+from . import discovery, prerequisites
 from .discovery import CURRENT_ATTEMPT
 
 JOB_CHANNEL = "opentwine_job"
@@ -138,8 +138,13 @@ def _load_slots(
     for state, attempt in select(r.Attempt, attached, "a."):
         state.attempts[attempt.index] = attempt
     query = f"SELECT job, {columns(r.Rollout)} FROM rollouts WHERE id = ANY(%(ids)s::bigint[])"
-    for job, *rollout in tx.tuples(query, ids=[s.job.rollout_id for s in states.values()]):
-        states[job].rollout = r.Rollout(*rollout)
+    ids = [each for s in states.values() for each in (s.job.rollout_id, s.job.queued_id)]
+    for job, *fields in tx.tuples(query, ids=ids):
+        state, rollout = states[job], r.Rollout(*fields)
+        if rollout.id == state.job.queued_id:
+            state.queued = rollout
+        else:
+            state.rollout = rollout
 
 
 def _load_revisions(tx: Transaction, states: dict[str, JobState], also: Collection[int]) -> None:
@@ -147,6 +152,7 @@ def _load_revisions(tx: Transaction, states: dict[str, JobState], also: Collecti
     for name, state in states.items():
         job, rollout = state.job, state.rollout
         numbers = {job.revision, job.stable_revision, rollout and rollout.fallback_revision, *also}
+        numbers.add(state.queued and state.queued.revision)
         numbers |= {task.revision for task in state.tasks.values()}
         numbers |= {op.revision for op in state.operations.values()}
         wanted += [(name, number) for number in numbers if number]
@@ -249,9 +255,11 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
     if (
         changes.tasks
         or changes.operations
-        or (after.job, after.rollout) != (before.job, before.rollout)
+        or (after.job, after.rollout, after.queued) != (before.job, before.rollout, before.queued)
     ):
         tx.notify(JOB_CHANNEL, [name])
+    if changes.concerns_followers:
+        prerequisites.signal_followers(tx, name)
 
 
 def _save_revisions(tx: Transaction, before: JobState, after: JobState) -> None:
@@ -280,22 +288,21 @@ def _save_revisions(tx: Transaction, before: JobState, after: JobState) -> None:
 
 
 def _save_rollouts(tx: Transaction, before: JobState, after: JobState) -> None:
-    old, new = before.rollout, after.rollout
-    if new and (old is None or old.id != new.id):
-        tx.insert(tables.Rollout, [as_row(new) | {"job": after.job.name}])
-        tx.signal(names.ROLLOUT, str(new.id), after=outbox.REDELIVERY)
-        new = after.replaced_rollout
-    if old is None or new is None:
-        return
-    if new != old:
-        tx.write(tables.Rollout, [(old, new)])
+    stored = {each.id: each for each in (before.rollout, before.queued) if each}
     progress = attrgetter("waiting", "count")
-    if (new.state, new.promoted) != (old.state, old.promoted) or (
-        new.is_open and after.job.paused != before.job.paused
-    ):
-        tx.signal(names.ROLLOUT, str(new.id))
-    elif new.is_open and (new != old or progress(after.job) != progress(before.job)):
-        tx.signal(names.ROLLOUT, str(new.id), after=_PROGRESS_INTERVAL)
+    for new in filter(None, (*after.replaced_rollouts, after.rollout, after.queued)):
+        if (old := stored.get(new.id)) is None:
+            tx.insert(tables.Rollout, [as_row(new) | {"job": after.job.name}])
+            tx.signal(names.ROLLOUT, str(new.id), after=outbox.REDELIVERY)
+            continue
+        if new != old:
+            tx.write(tables.Rollout, [(old, new)])
+        if (new.state, new.promoted) != (old.state, old.promoted) or (
+            new.is_open and after.job.paused != before.job.paused
+        ):
+            tx.signal(names.ROLLOUT, str(new.id))
+        elif new.is_open and (new != old or progress(after.job) != progress(before.job)):
+            tx.signal(names.ROLLOUT, str(new.id), after=_PROGRESS_INTERVAL)
 
 
 def _save_placements(

@@ -67,6 +67,10 @@ def next_rollout_id(tx: Transaction) -> int:
     return int(tx.value("SELECT nextval(pg_get_serial_sequence('rollouts', 'id'))"))
 
 
+def last_revision(tx: Transaction, job: str) -> int:
+    return tx.value("SELECT max(number) FROM revisions WHERE job = %(job)s", job=job) or 0
+
+
 def last_rolled_out(tx: Transaction, job: str, before: int) -> int | None:
     """The newest revision before this one whose latest rollout succeeded."""
     number: int | None = tx.value(

@@ -157,8 +157,8 @@ def _old_work(tx: Transaction, began_at: float) -> list[str]:
         """SELECT * FROM (SELECT name, CASE
             WHEN goal != 'run' THEN CASE WHEN live > 0 OR (goal = 'delete' AND NOT gone)
                 THEN 'its ' || CASE goal WHEN 'stop' THEN 'stop' ELSE 'deletion' END END
-            WHEN EXISTS (SELECT FROM rollouts WHERE id = rollout_id AND ended_at IS NULL
-                AND started_at < %(began)s) THEN 'its rollout'
+            WHEN EXISTS (SELECT FROM rollouts WHERE id IN (rollout_id, queued_id)
+                AND ended_at IS NULL AND started_at < %(began)s) THEN 'its rollout'
             WHEN asked THEN 'a restart or a move'
             WHEN live > count AND type != 'system' THEN 'its scale-in'
             WHEN EXISTS (SELECT FROM operations WHERE job = name AND outcome IS NULL)

@@ -1,5 +1,8 @@
 """Jobs, summed up or in full."""
 
+import json
+from collections.abc import Sequence
+
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
@@ -15,6 +18,8 @@ from .tasks import IS_LISTED, TASK_JOINS, operations_of, tasks_of
 _STATE = """CASE
     WHEN j.gone THEN 'deleted'
     WHEN j.goal = 'delete' THEN 'deleting'
+    WHEN r.state = 'waiting' THEN 'waiting'
+    WHEN r.id = j.queued_id AND j.rollout_id IS NULL THEN 'failed'
     WHEN j.goal = 'stop' THEN CASE WHEN n.unfinished > 0 THEN 'stopping' ELSE 'stopped' END
     WHEN j.paused THEN 'paused'
     WHEN r.state = 'reverting' OR (r.state = 'running' AND r.is_revert) THEN 'reverting'
@@ -32,13 +37,22 @@ _STATE = """CASE
     WHEN n.up < j.count THEN 'degraded'
     ELSE 'running' END"""
 
-_SUMMARIES = f"""SELECT j.name, j.entitlement, j.type, j.revision, j.count, j.paused, j.waiting,
-    j.waiting_since, j.controller_fault, j.created_at, {_STATE} AS state,
+_LABELS = """(SELECT spec -> 'labels' FROM revisions
+    WHERE (job, number) = (j.name, j.revision))"""
+_IS_QUEUED = "EXISTS (SELECT FROM rollouts WHERE id = j.queued_id AND state = 'waiting')"
+
+# Of a job's rollout and its queued one, the first that is open is shown, or else the queued one.
+_SUMMARIES = f"""SELECT j.name, j.entitlement, j.type, j.revision, j.count, j.paused,
+    CASE r.state WHEN 'waiting' THEN r.reason ELSE j.waiting END AS waiting,
+    CASE r.state WHEN 'waiting' THEN r.started_at ELSE j.waiting_since END AS waiting_since,
+    coalesce({_LABELS}, '{{}}') AS labels, j.controller_fault, j.created_at, {_STATE} AS state,
     n.healthy, n.states AS task_states, o.causes AS operation_causes, to_jsonb(r) AS rollout,
     j.waiting = '' AND o.causes = '{{}}' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS settled
     FROM jobs j
     LEFT JOIN LATERAL (
-        SELECT {ROLLOUT_COLUMNS} FROM rollouts r WHERE r.id = j.rollout_id LIMIT 1) r ON true
+        SELECT {ROLLOUT_COLUMNS} FROM rollouts r WHERE r.id IN (j.rollout_id, j.queued_id)
+        ORDER BY (r.id = j.rollout_id AND r.ended_at IS NULL) IS TRUE DESC, r.id = j.queued_id DESC
+        LIMIT 1) r ON true
     CROSS JOIN LATERAL (
         SELECT coalesce(jsonb_object_agg(cause, operations), '{{}}') AS causes FROM (
             SELECT cause, count(*) AS operations FROM operations
@@ -66,18 +80,23 @@ def list_jobs(
     type: str | None = None,
     state: str | None = None,
     prefix: str | None = None,
+    labels: Sequence[str] = (),
     waiting: bool = False,
     deleted: bool = False,
     after: str | None = None,
     limit: int = DEFAULT_PAGE,
 ) -> Page[JobSummary]:
-    """By name. `deleted` adds the deleted jobs that still keep volumes."""
+    """By name. Each label is `NAME` or `NAME=VALUE`. `deleted` adds deleted jobs with volumes."""
     caller.require_reader(entitlement)
     kept = "EXISTS (SELECT FROM tasks WHERE job = j.name)" if deleted else "false"
     where = Where("j.revision > 0", f"NOT j.gone OR {kept}")
     where.given("j.entitlement = {}", entitlement or caller.entitlement).given("j.type = {}", type)
     where.given("starts_with(j.name, {})", prefix).given(f"{_STATE} = {{}}", state)
-    where.given("j.name > {}", after).when(waiting, "j.waiting_since IS NOT NULL")
+    where.given("j.name > {}", after).when(waiting, f"j.waiting_since IS NOT NULL OR {_IS_QUEUED}")
+    for label in labels:
+        name, equals, value = label.partition("=")
+        where.given(_LABELS + " ? {}", name)
+        where.given(_LABELS + " @> {}::jsonb", json.dumps({name: value}) if equals else None)
     if state is None:
         # Only the page's own jobs have their tasks counted.
         names = f"SELECT name FROM jobs j WHERE {where} ORDER BY name LIMIT %(limit)s"

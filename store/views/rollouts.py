@@ -8,10 +8,11 @@ from ..db import Transaction
 from ..db.paging import Page, Where, select_page
 from ..shard.jobs import require_job, require_revision
 
-# The fields of a RolloutView, for the rollout `r`. A revert follows its failure at once.
+# The fields of a RolloutView, for the rollout `r`.
 ROLLOUT_COLUMNS = """r.*, CASE WHEN r.is_revert THEN (
-    SELECT CASE WHEN reverted_by = r.id THEN id END FROM rollouts
-    WHERE job = r.job AND id < r.id ORDER BY id DESC LIMIT 1) END AS reverts"""
+    SELECT id FROM rollouts
+    WHERE job = r.job AND id < r.id AND reverted_by = r.id
+    ORDER BY id DESC LIMIT 1) END AS reverts"""
 
 _ROLLOUTS = f"SELECT {ROLLOUT_COLUMNS} FROM rollouts r JOIN jobs j ON j.name = r.job"
 _HISTORY = """SELECT v.number AS revision, v.author, v.created_at, v.note, r.ended_at,

@@ -1,7 +1,8 @@
 """Checks and plans a file's documents together, in a transaction that is never committed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
@@ -14,11 +15,13 @@ from ...formats.documents import Document, in_apply_order, parse_document
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict
 from ...schemas.job import JobSpec
-from ...schemas.plan import JobPlan, Plan
-from ...schemas.tables.jobs import Job
+from ...schemas.maintenance import MaintenanceSpec
+from ...schemas.plan import DocumentWarning, JobPlan, Plan
 from ...schemas.views.documents import Checked, DocumentSet
 from ...schemas.views.maintenance import MaintenancePlan
 from ...store.db import Transaction
+from ...store.shard import job_state
+from ..moved_tags import note_moved_tags
 from .common import SessionDep
 
 router = APIRouter(prefix="/documents", tags=["documents"])
@@ -29,8 +32,12 @@ class Kind:
     """How to plan and check one kind of document. Both may write, since all is rolled back."""
 
     plan: Callable[[Transaction, Caller, Any], Plan]
-    # Raises what applying would raise. Default: `plan`, where that is cheap enough.
-    check: Callable[[Transaction, Caller, Any], object] | None = None
+    # Raises what applying would raise, and returns any warnings. Default: by `plan`.
+    check: Callable[[Transaction, Caller, Any], list[DocumentWarning] | None] | None = None
+
+
+def _check_maintenance(tx: Transaction, caller: Caller, spec: MaintenanceSpec) -> None:
+    maintenance.check(tx, caller, spec)
 
 
 # In the order in which they are applied.
@@ -38,7 +45,7 @@ KINDS: dict[str, Kind] = {
     "profile": Kind(entitlements.apply_profile),
     "entitlement": Kind(entitlements.apply_entitlement),
     "job": Kind(plan_job, job_commands.check_apply),
-    "maintenance": Kind(plan_maintenance, maintenance.check),
+    "maintenance": Kind(plan_maintenance, _check_maintenance),
 }
 
 
@@ -47,38 +54,55 @@ async def plan_documents(
     session: SessionDep, body: DocumentSet
 ) -> list[JobPlan | MaintenancePlan | Plan]:
     """What applying them would do. Each job's fit is checked without the other jobs."""
-    return await session.change(_plan, body, session.services.settings.region)
+    plans = await session.change(_plan, body, session.services.settings.region)
+    jobs = [(each, plan) for each, plan in plans if isinstance(each, JobSpec)]
+    await note_moved_tags(session.services, session.caller, jobs)
+    return [plan for _, plan in plans]
 
 
 @router.post("/check")
 async def check_documents(session: SessionDep, body: DocumentSet) -> Checked:
     """Refuses whatever applying them would refuse: fields, permissions and references."""
-    await session.change(_check, body, session.services.settings.region)
-    return Checked(documents=len(body.documents))
+    warnings = await session.change(_check, body, session.services.settings.region)
+    return Checked(documents=len(body.documents), warnings=warnings)
 
 
-def _kind_of(document: Document, region: str) -> Kind:
-    if isinstance(document, JobSpec) and document.regions:
-        return Kind(
-            lambda tx, caller, spec: global_commands.plan(tx, caller, region, spec),
-            lambda tx, caller, spec: global_commands.admit(tx, caller, region, spec),
-        )
-    return KINDS[document.kind]
+def _with_kinds(body: DocumentSet, region: str) -> Iterator[tuple[Document, Kind]]:
+    documents = _parse(body)
+    jobs = {each.name: each for each in documents if isinstance(each, JobSpec)}
+    local = Kind(partial(plan_job, together=jobs), partial(job_commands.check_apply, together=jobs))
+    regional = Kind(
+        lambda tx, caller, spec: global_commands.plan(tx, caller, region, spec),
+        lambda tx, caller, spec: global_commands.admit(tx, caller, region, spec),
+    )
+    for each in documents:
+        if isinstance(each, JobSpec):
+            yield each, regional if each.regions else local
+        else:
+            yield each, KINDS[each.kind]
 
 
-def _plan(tx: Transaction, caller: Caller, body: DocumentSet, region: str) -> list[Plan]:
+def _plan(
+    tx: Transaction, caller: Caller, body: DocumentSet, region: str
+) -> list[tuple[Document, Plan]]:
     with tx.dry_run():
-        plans = [_kind_of(each, region).plan(tx, caller, each) for each in _parse(body)]
+        plans = [(each, kind.plan(tx, caller, each)) for each, kind in _with_kinds(body, region)]
     _require_revisions(tx, caller, body)
     return plans
 
 
-def _check(tx: Transaction, caller: Caller, body: DocumentSet, region: str) -> None:
+def _check(
+    tx: Transaction, caller: Caller, body: DocumentSet, region: str
+) -> list[DocumentWarning]:
+    warnings = []
     with tx.dry_run():
-        for each in _parse(body):
-            kind = _kind_of(each, region)
-            (kind.check or kind.plan)(tx, caller, each)
+        for each, kind in _with_kinds(body, region):
+            found = (
+                kind.check(tx, caller, each) if kind.check else kind.plan(tx, caller, each).warnings
+            )
+            warnings += found or []
     _require_revisions(tx, caller, body)
+    return warnings
 
 
 def _parse(body: DocumentSet) -> list[Document]:
@@ -95,9 +119,9 @@ def _parse(body: DocumentSet) -> list[Document]:
 
 def _require_revisions(tx: Transaction, caller: Caller, body: DocumentSet) -> None:
     for name, expected in body.if_revisions.items():
-        job, present = tx.get(Job, name), 0
-        if job and not job.gone:
-            caller.require_reader(job.entitlement)
-            present = job.revision
+        state = next(iter(job_state.read_volumes(tx, name)), None)
+        present = state.applied_revision if state else 0
+        if state and present:
+            caller.require_reader(state.job.entitlement)
         if present != expected:
             raise Conflict(f"job {name} is at revision {present}, not {expected}: plan again")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 
 from ...schemas.taskcontrol import Request
+from ...schemas.units import Text
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import (
     AttemptView,
@@ -30,6 +31,9 @@ async def list_jobs(
     type: Literal["service", "batch", "system"] | None = None,
     state: JobState | None = None,
     prefix: str | None = None,
+    label: Annotated[
+        list[Text] | None, Query(max_length=16, description="NAME or NAME=VALUE. All must match.")
+    ] = None,
     waiting: bool = False,
     deleted: Annotated[bool, Query(description="Add deleted jobs that keep volumes.")] = False,
     after: AfterName = None,
@@ -41,6 +45,7 @@ async def list_jobs(
         type=type,
         state=state,
         prefix=prefix,
+        labels=label or (),
         waiting=waiting,
         deleted=deleted,
         after=after,

@@ -13,6 +13,7 @@ from ...schemas.messages.rollout import Revert, RolloutInput
 from ...store.db import Transaction
 from ...store.shard.jobs import require_job
 from ...store.views import job_shape, rollouts
+from ...store.views.jobs import job_summary
 from ..api.common import NamePath
 from ..rollouts import start_rollout
 from .diffs import spec_diff
@@ -134,9 +135,13 @@ async def approve(
 @router.get("/{verb}")
 async def ask(visit: VisitDep, name: NamePath, verb: str) -> Response:
     command, revision = _command(verb), await _managed_revision(visit, name)
+    # A rollout that waits for other jobs has a revision that is not the job's yet.
+    rollout = (await visit.read(job_summary, name)).rollout
     return visit.show(
         "confirm",
-        question=command.question.format(job=name, revision=revision),
+        question=command.question.format(
+            job=name, revision=rollout.revision if rollout else revision
+        ),
         effect=command.effect,
         verb=verb,
         risky=command.risky,

@@ -45,6 +45,7 @@ async def job_list(
     prefix: str = "",
     state: str = "",
     entitlement: str = "",
+    label: str = "",
     waiting: bool = False,
     after: str | None = None,
 ) -> Response:
@@ -53,6 +54,7 @@ async def job_list(
         prefix=prefix.strip() or None,
         state=state or None,
         entitlement=entitlement.strip() or None,
+        labels=(label.strip(),) if label.strip() else (),
         waiting=waiting,
         after=after,
         limit=PAGE_SIZE,

@@ -8,7 +8,7 @@ _TONES = {
     "good": "running healthy succeeded done placed approved promoted serving",
     "busy": "deploying scaling starting stopping draining returning preparing reverting deleting "
     "cancelling started away handed_over lent",
-    "held": "paused canary pending held queued notice closed reserved overridden recalled",
+    "held": "paused canary waiting pending held queued notice closed reserved overridden recalled",
     "warn": "degraded suspect restarting unhealthy backoff forced vanished aborted missing",
     "bad": "failed lost halted fenced silent",
 }
