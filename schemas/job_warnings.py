@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from .job import JobSpec
+from .messages.agent_api import ReferencedJob
 from .mistakes import MAX_MISTAKES, Location, Mistake, closest, quoted, suggest
 from .plan import DocumentWarning
 from .references import PLACEHOLDER, Path, template_names, template_paths
@@ -19,11 +20,11 @@ _PLACEHOLDERS: _Keys = {
     "volumes": {"*": {}},
     "jobs": {"*": {"address": {}, "ports": {"*": {}}}},
 }
-TEMPLATE_VARIABLES: _Keys = {
+_TEMPLATE_VARIABLES: _Keys = {
     **_PLACEHOLDERS,
     "task": {"index": {}, "replacement": {}, "joining": {}},
     "tasks": {},
-    "jobs": {"*": {"address": {}, "ports": {}, "tasks": {}}},
+    "jobs": {"*": {name: {} for name in ReferencedJob.model_fields}},
 }
 # A shell's `${NAME}` has no dot, so it never matches.
 _DOTTED = re.compile(r"\$\{\s*(\w+(?:\.[\w-]+)+)\s*\}")
@@ -84,10 +85,10 @@ def _not_a_template(text: str, in_file: bool) -> Iterator[str]:
 def _template_doubts(text: str) -> Iterator[str]:
     own = template_names(text)
     for path in dict.fromkeys(template_paths(text)):
-        if path[0] not in own and (choices := _choices_at_unknown_key(path, TEMPLATE_VARIABLES)):
-            guess = _corrected(path, TEMPLATE_VARIABLES)
+        if path[0] not in own and (choices := _choices_at_unknown_key(path, _TEMPLATE_VARIABLES)):
+            guess = _corrected(path, _TEMPLATE_VARIABLES)
             advice = f"did you mean {'.'.join(guess)}?"
-            if _choices_at_unknown_key(guess, TEMPLATE_VARIABLES):
+            if _choices_at_unknown_key(guess, _TEMPLATE_VARIABLES):
                 advice = suggest("", choices)
             yield f"the template uses {quoted('.'.join(path))}, which has no value: {advice}"
 

@@ -12,6 +12,7 @@ from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import BadInput, Conflict
 from opentwine.schemas.messages.rollout import Revert, RolloutInput
 from opentwine.schemas.messages.steps import StepCall
+from opentwine.sdk.client.jobs import is_done
 from opentwine.store.views.jobs import list_jobs
 from support.bare_region import BareRegion
 
@@ -189,6 +190,28 @@ def test_a_revert_of_the_awaited_job_fails_the_wait_but_not_a_later_one(region):
 
     region.apply("web", after=["db"])
     assert region.status("web").state == "running"
+
+
+def test_a_new_batch_job_is_not_done_while_it_waits_and_is_done_once_that_has_failed(region):
+    region.apply("first", **BATCH)
+    region.apply("second", after=["first"], **BATCH)
+    assert not is_done(region.status("second"))
+    region.finish("first", exit_code=1)
+    region.check_queued()
+    assert is_done(second := region.status("second")) and second.state == "failed"
+
+
+@pytest.mark.parametrize("fields", [{"type": "system"}, BATCH | {"schedule": "@daily"}])
+def test_a_new_job_of_any_type_has_no_task_while_it_waits(region, fields):
+    region.apply("job", after=["db"], **fields)
+    region.command("job", jobs.run_on_schedule)
+    region.settle()
+    assert region.sql("SELECT job FROM attempts") == []
+    region.apply("db")
+    region.check_queued()
+    region.command("job", jobs.run_on_schedule)
+    region.settle()
+    assert region.running("job")
 
 
 def test_a_job_that_is_missing_is_a_warning_and_is_waited_for(region):
