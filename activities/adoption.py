@@ -54,7 +54,7 @@ def adopt(tx: Transaction, caller: Caller, choice: StrayChoice, silent_after: fl
 def _found(row: Any, now: float) -> Found:
     told = Description.model_validate_json(row.description)
     # The job's own fields, such as its controller, are those of when the task was started.
-    fields = told.spec.document() | told.job_fields | {"name": row.job}
+    fields = told.spec.to_apply() | told.job_fields | {"name": row.job}
     attempt = Attempt(
         row.index, row.generation, row.host, 0, told.ports, told.gpus, row.state, row.serial
     )

@@ -47,7 +47,7 @@ def plan(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> JobPlan:
         found = plan_job(tx, caller, parse_job(planning.regional_spec(spec, here)))
         found.notes.append(f"the changes and tasks above are those of {local}")
     else:
-        changes = changed_fields(last.spec, spec.document()) if last else []
+        changes = changed_fields(_spec_of(last).document(), spec.document()) if last else []
         found = JobPlan(name=spec.name, action="none" if last else "create", changes=changes)
     if found.action == "none" and not _is_proven(last, spec):
         found.action = "update"
@@ -66,7 +66,7 @@ def start(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> GlobalS
     last = global_rollouts.latest(tx, spec.name)
     if last and last.ended_at is None:
         progress = GlobalProgress.model_validate(last.journey)
-        if progress.state == "running" and last.spec == spec.document():
+        if progress.state == "running" and _spec_of(last) == spec:
             return global_rollouts.status_of(last)
         progress = planning.call_off(progress, f"{caller.name} applied the job again")
         progress.state = "superseded"
@@ -74,7 +74,7 @@ def start(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> GlobalS
     row = GlobalRollout(
         job=spec.name,
         entitlement=spec.entitlement,
-        spec=spec.document(),
+        spec=spec.to_apply(),
         author=caller.name,
         by_admin=caller.role == "admin",
         nonce=uuid.uuid4().hex,
@@ -88,9 +88,13 @@ def start(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> GlobalS
     return global_rollouts.status_of(row)
 
 
+def _spec_of(rollout: GlobalRollout) -> JobSpec:
+    return JobSpec.model_validate(rollout.spec)
+
+
 def _is_proven(last: GlobalRollout | None, spec: JobSpec) -> bool:
     """Whether this spec has already been rolled out in all its regions."""
-    return bool(last and last.spec == spec.document() and last.journey["state"] == "succeeded")
+    return bool(last and _spec_of(last) == spec and last.journey["state"] == "succeeded")
 
 
 def cancel(tx: Transaction, caller: Caller, job: str) -> GlobalStatus:

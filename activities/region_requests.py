@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..schemas.access import Caller
 from ..schemas.errors import BadInput, Conflict
+from ..schemas.job import JobSpec
 from ..schemas.messages.regions import RegionRequest, RegionStatus
 from ..schemas.messages.rollout import Revert, RolloutInput, Submission
 from ..schemas.tables.jobs import Job, Receipt, Revision, Rollout
@@ -55,7 +56,7 @@ def _still_runs(tx: Transaction, job: Job, revision: int) -> bool:
     """A later revision with the same spec counts too, since it only has newer secrets."""
     made = tx.get(Revision, (job.name, revision))
     return made is not None and (
-        job.revision == revision or spec_of(tx, job).document() == made.spec
+        job.revision == revision or spec_of(tx, job) == JobSpec.model_validate(made.spec)
     )
 
 

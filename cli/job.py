@@ -121,8 +121,10 @@ def spec(
     Example: tw job spec web --revision 3 > web.yaml
     """
     jobs = client().jobs
-    document = jobs.revision(job, revision or jobs.summary(job).revision).spec
-    document = {"kind": "job", "name": job} | document
+    found = jobs.revision(job, revision or jobs.summary(job).revision)
+    if found.stop_signal_from_image and not as_json:
+        del found.spec["stop"]["signal"]  # Applying the file must not override the image's.
+    document = {"kind": "job", "name": job} | found.spec
     if as_json:
         output.print_json(document)
     else:

@@ -22,7 +22,7 @@ Arguments = ParamSpec("Arguments")
 
 
 def regional_spec(spec: JobSpec, region: Region) -> dict[str, Any]:
-    document = spec.document()
+    document = spec.to_apply()
     del document["regions"]
     return document if region.count is None else document | {"count": region.count}
 

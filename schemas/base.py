@@ -15,6 +15,10 @@ class Spec(BaseModel):
         """JSON that validates back to an equal model."""
         return self.model_dump(mode="json", exclude_none=True)
 
+    def to_apply(self) -> dict[str, Any]:
+        """The document to send or store. It leaves out any default that a host decides."""
+        return self.document()
+
 
 def added(default: Any = None, **limits: Any) -> Any:
     """A field that release 0.1.0 lacks. It is written out only if it differs from its default.

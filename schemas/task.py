@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from .base import Spec, added
 from .checks import Check, Health
@@ -199,12 +199,11 @@ class TaskSpec(Spec):
                 self.__dict__[field] = check.model_copy(update={check.port_field: name})
         return self
 
-    @field_serializer("stop", mode="wrap")
-    def _leave_signal_to_the_image(self, stop: Stop, write: Any) -> Any:
-        written = write(stop)
-        if self.image and not stop.names_signal:
-            written.pop("signal", None)
-        return written
+    def to_apply(self) -> dict[str, Any]:
+        document = self.document()
+        if self.image and not self.stop.names_signal:
+            del document["stop"]["signal"]
+        return document
 
     @property
     def checks(self) -> dict[str, Check]:

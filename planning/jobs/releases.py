@@ -33,14 +33,10 @@ def apply(
 
 def _apply(state: JobState, context: Context, spec: JobSpec, secrets: dict[str, int]) -> Submission:
     job, rollout, waiting = state.job, state.rollout, state.waiting_rollout
-    if waiting and not _differs(state.revisions[waiting.revision].spec, spec):
+    if waiting and state.revisions[waiting.revision].spec == spec:
         return queued_submission(state, changed=False)
     withdraw_queued(state, "another spec was applied")
-    if (
-        not state.applied_revision
-        or state.target.secret_versions != secrets
-        or _differs(state.spec, spec)
-    ):
+    if not state.applied_revision or state.target.secret_versions != secrets or state.spec != spec:
         return begin_or_queue(state, context, add_revision(state, context, spec, secrets))
     unfinished = rollout is not None and rollout.state in ("failed", "superseded")
     resized = job.count != count_after_apply(state, spec)
@@ -58,11 +54,6 @@ def _apply(state: JobState, context: Context, spec: JobSpec, secrets: dict[str, 
         has_canary=rollout is not None and not rollout.promoted,
         note=note,
     )
-
-
-def _differs(present: JobSpec, spec: JobSpec) -> bool:
-    """Naming TERM is a change. Leaving it out is not, because 0.1.0 stored it in every spec."""
-    return present != spec or (spec.stop.names_signal and not present.stop.names_signal)
 
 
 def _require_prefix(context: Context, entitlement: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainSerializer, model_validator
 
 from ..base import Message
 from ..errors import Conflict
@@ -22,6 +22,7 @@ ENDPOINTS_PATH = "/api/v1/agent/endpoints"  # EndpointsWatch -> EndpointsUpdate;
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=0, lt=2**63)]
+_SentSpec = Annotated[TaskSpec, PlainSerializer(TaskSpec.to_apply, when_used="json")]
 
 # preparing: being set up, or waiting for the slot's older attempt to exit.
 # backoff: crashed or could not start; the agent will try again. Never for batch tasks.
@@ -82,7 +83,7 @@ class AttemptName(Message):
 class Description(AttemptName):
     """The part of a `Launch` that is needed to adopt an attempt which the database has lost."""
 
-    spec: TaskSpec
+    spec: _SentSpec
     job_fields: dict[str, Any] = Field(default_factory=dict)
     image_digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
     ports: dict[Name, Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=dict)
@@ -187,7 +188,7 @@ class Launch(Message):
     index: int
     generation: int
     revision: int
-    spec: TaskSpec
+    spec: _SentSpec
     # The rest of the job's spec. The agent only keeps it, for a `Description`.
     job_fields: dict[str, Any] = Field(default_factory=dict)
     image_digest: str | None = None

@@ -161,6 +161,8 @@ class RevisionView(Message):
     job: str
     revision: int
     spec: dict[str, Any]
+    # The job names no `stop.signal`. The spec shows TERM, which applies if the image has none.
+    stop_signal_from_image: bool = False
     image_digest: str | None
     secret_versions: dict[str, int]
     author: str

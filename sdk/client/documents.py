@@ -14,7 +14,7 @@ _PLANS: dict[str, type[Plan]] = {"job": JobPlan, "maintenance": MaintenancePlan}
 
 
 def as_json(document: AnyDocument) -> dict[str, Any]:
-    return document.document() if isinstance(document, Spec) else dict(document)
+    return document.to_apply() if isinstance(document, Spec) else dict(document)
 
 
 class Documents(Resource):

@@ -269,7 +269,7 @@ def _save_revisions(tx: Transaction, before: JobState, after: JobState) -> None:
         if old is None:
             tx.insert(
                 tables.Revision,
-                [as_row(revision) | {"job": name, "spec": revision.spec.document()}],
+                [as_row(revision) | {"job": name, "spec": revision.spec.to_apply()}],
             )
             continue
         if revision.renewed_by != old.renewed_by:

@@ -2,6 +2,7 @@
 
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
+from ...schemas.task import Stop
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import HistoryEntry, RevisionView, RolloutView
 from ..db import Transaction
@@ -64,4 +65,8 @@ def job_history(
 def get_revision(tx: Transaction, caller: Caller, name: str, number: int) -> RevisionView:
     require_job(tx, caller, name)
     revision = require_revision(tx, name, number)
-    return RevisionView.model_validate(revision.model_dump() | {"revision": number})
+    view = RevisionView.model_validate(revision.model_dump() | {"revision": number})
+    stop = view.spec.get("stop", {})
+    view.stop_signal_from_image = "signal" not in stop
+    view.spec = view.spec | {"stop": Stop.model_validate(stop).document()}
+    return view

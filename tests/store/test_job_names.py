@@ -11,6 +11,7 @@ from opentwine.schemas.features import ALL_FEATURES
 from opentwine.schemas.inventory import HostFacts
 from opentwine.store.broker.hosts import import_hosts
 from opentwine.store.shard import job_names
+from opentwine.store.views.rollouts import get_revision
 from support.bare_region import BareRegion
 
 PRIVATE = {"image": "app", "network": "private", "ports": {"web": {"to": 80}}}
@@ -85,14 +86,14 @@ def test_a_host_with_no_private_task_may_read_no_names(region):
     assert region.run(job_names.entitlements_on, "old") == set()
 
 
-def test_the_stop_signal_that_release_0_1_0_stored_stays_until_the_job_changes(region):
-    def stored():
-        return region.sql("SELECT spec -> 'stop' ->> 'signal', task_version FROM revisions")
+@pytest.mark.parametrize("first", [{}, {"signal": "TERM"}], ids=["left out", "as 0.1.0 stored it"])
+def test_the_default_stop_signal_is_always_shown_and_never_a_change(region, first):
+    apply(region, image="app", stop=first)
+    shown = region.run(get_revision, SYSTEM, spec().name, 1)
+    assert shown.spec["stop"]["signal"] == spec(image="app").document()["stop"]["signal"] == "TERM"
+    assert shown.stop_signal_from_image == (not first)
 
-    apply(region, image="app")
-    assert apply(region, image="app", stop={"signal": "TERM"}).changed
-    assert sorted(stored(), key=str) == [("TERM", 1), (None, 1)]
-
-    plan = region.run(plan_job, SYSTEM, spec(image="app"))
-    assert (plan.action, plan.changes) == ("none", [])
-    assert not apply(region, image="app").changed
+    for stop in ({}, shown.spec["stop"]):
+        plan = region.run(plan_job, SYSTEM, spec(image="app", stop=stop))
+        assert (plan.action, plan.changes) == ("none", [])
+        assert not apply(region, image="app", stop=stop).changed
