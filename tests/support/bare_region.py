@@ -6,6 +6,7 @@ It needs no Temporal and no processes, and its clock can be put forward.
 from functools import cached_property
 
 from opentwine.activities import entitlements, heartbeats, job_commands, job_control
+from opentwine.activities.placer import DryRunPlacer
 from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.inventory import HostFacts
@@ -36,6 +37,8 @@ class BareRegion:
         now = cached_property(lambda tx: real(tx) + self._ahead)
         now.__set_name__(Transaction, "now")
         monkeypatch.setattr(Transaction, "now", now)
+        # It would still hold the hosts of an earlier test's database.
+        monkeypatch.setattr(DryRunPlacer, "cache", FleetCache())
 
     @property
     def now(self):
