@@ -5,7 +5,8 @@ from typing import Any
 
 from temporalio import activity
 
-from ..planning.gate.round import run_round
+from ..planning.gate import room
+from ..planning.gate.round import poll_interval, run_round
 from ..planning.gate.state import JobState
 from ..planning.placement import PartlyPlaced, reserve_room
 from ..schemas import names
@@ -15,7 +16,7 @@ from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
 from ..store.broker.fleet_cache import FleetCache
 from ..store.db import Database, Transaction, outbox
 from ..store.directory import recovery, shards
-from ..store.shard import job_state, jobs
+from ..store.shard import job_state, jobs, starved
 from .context import Control
 from .placer import StoredPlacer
 
@@ -56,7 +57,7 @@ def allocate_for(
 
 
 def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput) -> int:
-    state = _load(tx, settings, given)
+    state = load_job(tx, settings, given)
     if isinstance(state, RoundResult):
         return 0
     placer = StoredPlacer(tx, cache, given.job)
@@ -72,7 +73,7 @@ def round_for(database: Database, settings: Settings, given: RoundInput) -> Roun
 
 
 def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -> RoundResult:
-    state = _load(tx, settings, given)
+    state = load_job(tx, settings, given)
     if isinstance(state, RoundResult):
         if not state.moved_to:
             outbox.end_step(tx, names.JOB, given.job, stamp, state.again)
@@ -85,12 +86,13 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
     # If the workflow is terminated during a call, the outbox entry must be there to restart it.
     in_flight = result.allocate or result.offer or given.calling or given.fetching or result.fetches
     again = min(result.again or outbox.REDELIVERY, outbox.REDELIVERY) if in_flight else result.again
-    starved = any(op.no_room and op.to_host is None for op in changes.after.operations.values())
-    outbox.end_step(tx, names.JOB, given.job, stamp, again, starved)
+    outbox.end_step(tx, names.JOB, given.job, stamp, again)
+    if (refused_at := room.refused_at(changes.after)) is not None:
+        starved.mark(tx, given.job, refused_at, poll_interval(changes.after))
     return result
 
 
-def _load(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | RoundResult:
+def load_job(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | RoundResult:
     """The locked job, or the result to return if this workflow may not work on it now."""
     state = job_state.load(tx, given.job, settings.suspect_after)
     # After a restore, the database may not have the job.

@@ -1,5 +1,6 @@
 """Finds room for a job's operations: the allocator proposes, and the locked accounts decide."""
 
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -87,6 +88,22 @@ def reserve_room(before: JobState, placer: Placer) -> JobChanges:
     for (number, _, prepaid, _), operations in groups.items():
         _place(state, placer, state.revisions[number], operations, prepaid=prepaid)
     return JobChanges(before, state)
+
+
+def retry_refused(before: JobState, placer: Placer) -> JobChanges | None:
+    """Like `reserve_room`, but returns None if the job is refused just as it was before."""
+    due = before.draft()
+    for op in room.starved(due):
+        op.retry_at = 0
+    changes = JobChanges(before, reserve_room(due, placer).after)
+    outcomes = ((_outcome(old), _outcome(new)) for old, new in changes.operations)
+    differs = changes.tasks or changes.placements or any(old != new for old, new in outcomes)
+    return changes if differs else None
+
+
+def _outcome(op: Operation | None) -> Operation | None:
+    # The counts in a refusal change with every task that starts or stops in the fleet.
+    return op and replace(op, retry_at=0, no_room=re.sub("[0-9.]+", "", op.no_room))
 
 
 def _reserve(

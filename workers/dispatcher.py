@@ -15,7 +15,6 @@ from ..schemas.messages.job_control import JobControlInput
 from ..store.db import Database, outbox
 from ..store.db.notifications import Notifications
 from ..store.db.transaction import OUTBOX_CHANNEL
-from ..store.directory import shards
 from ..workflows.calls import WORKFLOW_TASK_TIMEOUT
 from ..workflows.registry import BY_KIND
 
@@ -50,7 +49,6 @@ class Dispatcher:
     ) -> None:
         self._database, self._temporal, self._shard = database, temporal, shard
         self._notifications = notifications
-        self._fleet_seen = 0
 
     async def deliver(self) -> None:
         with self._notifications.watch(OUTBOX_CHANNEL, [""]) as watch:
@@ -88,9 +86,3 @@ class Dispatcher:
                 return
             log.warning("cannot signal %s: %s", target.id, error.message)
             await self._database.call(outbox.release_claim, due.kind, due.key, _RETRY)
-
-    async def signal_starved(self) -> None:
-        """Jobs that wait for room try again whenever any host has changed."""
-        changed_at = await self._database.call(shards.fleet_changed_at)
-        if changed_at != self._fleet_seen and not await self._database.call(outbox.signal_starved):
-            self._fleet_seen = changed_at

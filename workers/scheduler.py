@@ -1,5 +1,6 @@
 """`tw scheduler`: runs workflows and control activities, and one shard's allocator."""
 
+import asyncio
 import gc
 import os
 from datetime import timedelta
@@ -12,6 +13,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from ..activities.context import Control
 from ..activities.registry import main_activities, shard_activities
+from ..activities.starved_jobs import StarvedJobs
 from ..schemas import names
 from ..schemas.errors import BadInput
 from ..schemas.settings import Settings
@@ -60,6 +62,7 @@ async def serve(shard: str, settings: Settings) -> None:
     notifications = Notifications(database, [OUTBOX_CHANNEL, relay.ANSWER_CHANNEL])
     control = Control(settings, database, temporal, notifications)
     dispatcher = Dispatcher(database, temporal, notifications, shard)
+    starved = StarvedJobs(database, settings, control.fleet, shard)
     main_worker = _worker(
         temporal,
         names.MAIN_QUEUE,
@@ -77,7 +80,7 @@ async def serve(shard: str, settings: Settings) -> None:
         shard_worker.run(),
         notifications.run(),
         process.repeat("deliver signals", 0.5, dispatcher.deliver),
-        process.repeat("signal waiting jobs", 1, dispatcher.signal_starved),
+        process.repeat("find room for waiting jobs", 1, partial(asyncio.to_thread, starved.retry)),
         process.repeat("check in", 3, presence.check_in),
         process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
         process.repeat("forget old demand", 900, partial(database.call, autoscaling.forget_old)),

@@ -25,16 +25,25 @@ def is_paused(state: JobState, op: Operation) -> bool:
     return state.job.paused and op.cause in ROLLING and op.kind != "start"
 
 
+def starved(state: JobState) -> list[Operation]:
+    """The operations for which the allocator has found no room."""
+    return [op for op in state.pending() if op.no_room and op.to_host is None]
+
+
+def refused_at(state: JobState) -> float | None:
+    """Room that has appeared since this time may not have been offered to the job."""
+    return min((op.retry_at - _RETRY for op in starved(state)), default=None)
+
+
 def giving_way(state: JobState) -> set[int]:
     """Moves that wait for the budget. They must leave room for the tasks that are down."""
-    pending = state.pending()
-    starved = {op.index for op in pending if op.no_room and not op.to_host and not op.only_host}
-    down = state.down() if starved else []
-    if starved.isdisjoint(down):
+    unplaced = {op.index for op in starved(state) if not op.only_host}
+    down = state.down() if unplaced else []
+    if unplaced.isdisjoint(down):
         return set()
     return {
         op.index
-        for op in pending
+        for op in state.pending()
         if op.kind == "move"
         and op.deadline is None
         and costs_budget(state, op)

@@ -16,7 +16,7 @@ from .slots import resize
 from .state import JobState, name_tasks
 
 _SLOWEST_POLL = 60.0
-_POLL_WHILE_PAUSED = 300.0
+_POLL_WHILE_BLOCKED = 300.0
 
 
 def run_round(before: JobState, given: RoundInput) -> tuple[JobChanges, RoundResult]:
@@ -110,12 +110,21 @@ def _conclude(state: JobState) -> None:
     elif state.approved or job.waiting_since is None:
         job.waiting_since = state.now
     job.waiting = waiting
-    if _waits_for_a_person(state):
-        state.check_within(_POLL_WHILE_PAUSED)
+    if _waits_for_a_person(state) or _waits_for_room(state):
+        state.check_within(_POLL_WHILE_BLOCKED)
     elif state.operations or state.rolling_out:
-        # Poll in case a signal is lost, backing off from 2 s to 60 s.
-        waited = state.now - (job.waiting_since or state.now)
-        state.check_within(min(max(waited / 5, 2), _SLOWEST_POLL))
+        state.check_within(poll_interval(state))
+
+
+def poll_interval(state: JobState) -> float:
+    """A job polls in case a signal is lost, backing off from 2 s to 60 s."""
+    waited = state.now - (state.job.waiting_since or state.now)
+    return min(max(waited / 5, 2), _SLOWEST_POLL)
+
+
+def _waits_for_room(state: JobState) -> bool:
+    """The scheduler keeps trying to place such a job, and signals it when that succeeds."""
+    return 0 < len(room.starved(state)) == len(state.operations)
 
 
 def _details(state: JobState) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Double, Index
+from sqlalchemy import BigInteger, Double, Index, text
 from sqlmodel import SQLModel
 
 from . import columns as c
@@ -56,14 +56,20 @@ class OutboxEntry(SQLModel, table=True):
     """A workflow that has work to do. `store/db/outbox.py` explains how it is signalled."""
 
     __tablename__ = "outbox"
-    __table_args__ = (Index("outbox_by_due", "due"),)
+    __table_args__ = (
+        Index("outbox_by_due", "due"),
+        Index("outbox_starved", "refused_at", postgresql_where=text("refused_at IS NOT NULL")),
+    )
 
     kind: str = c.key()
     key: str = c.key()
     due: float = c.real()
     stamp: int = c.number()
     signalled: bool = c.flag()
-    starved: bool = c.flag()
+    # For a job that waits for room: when the allocator last refused it, and when to try again
+    # even if no host changes. See `store/shard/starved.py`.
+    refused_at: float | None = c.optional(Double)
+    retry_at: float | None = c.optional(Double)
 
 
 class Secret(SQLModel, table=True):

@@ -15,7 +15,6 @@ from .transaction import Transaction
 # A workflow is signalled again if it runs no step this long after a signal or its own timer.
 REDELIVERY = 8.0
 CLAIM_LIMIT = 100
-_STARVED_PER_SWEEP = 20
 _AFTER_THE_RUN = 0.2
 
 
@@ -86,33 +85,17 @@ def begin_step(tx: Transaction, kind: str, key: str) -> int:
     return stamp
 
 
-def end_step(
-    tx: Transaction, kind: str, key: str, stamp: int, again: float | None, starved: bool = False
-) -> None:
+def end_step(tx: Transaction, kind: str, key: str, stamp: int, again: float | None) -> None:
     """Call this last in a step. `again` is the seconds until the next step, or None for none."""
     tx.flush()
     entry = {"kind": kind, "key": key, "stamp": stamp}
     unchanged = "(kind, key, stamp) = (%(kind)s, %(key)s, %(stamp)s)"
     if again is not None:
         tx.execute(
-            f"UPDATE outbox SET due = %(due)s, signalled = false, starved = %(starved)s "
-            f"WHERE {unchanged}",
+            f"UPDATE outbox SET due = %(due)s, signalled = false WHERE {unchanged}",
             due=tx.now + again + REDELIVERY,
-            starved=starved,
             **entry,
         )
     elif not tx.execute(f"DELETE FROM outbox WHERE {unchanged}", **entry) and kind != names.JOB:
         # Something changed during the last step, and its signal may reach the run that is ending.
         release_claim(tx, kind, key, _AFTER_THE_RUN)
-
-
-def signal_starved(tx: Transaction) -> bool:
-    """Signals some of the jobs that wait for room. Returns whether more remain."""
-    signalled = tx.execute(
-        """UPDATE outbox SET due = %(now)s, starved = false WHERE (kind, key) IN (
-            SELECT kind, key FROM outbox WHERE starved AND NOT signalled
-            ORDER BY due LIMIT %(limit)s FOR UPDATE SKIP LOCKED)""",
-        now=tx.now,
-        limit=_STARVED_PER_SWEEP,
-    )
-    return signalled == _STARVED_PER_SWEEP

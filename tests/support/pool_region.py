@@ -9,6 +9,7 @@ from collections import defaultdict
 from functools import cached_property
 
 from opentwine.activities import entitlements, job_control
+from opentwine.activities.starved_jobs import StarvedJobs
 from opentwine.host.profiles.manager import ProfileManager
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.messages.host_steps import ProfileOutcome
@@ -17,7 +18,6 @@ from opentwine.schemas.pool import ProfileSpec
 from opentwine.schemas.taskcontrol import Response
 from opentwine.store.broker import health
 from opentwine.store.db import Transaction, outbox
-from opentwine.store.directory import shards
 from opentwine.store.views import hosts as host_views
 from opentwine.store.views import pools as pool_views
 from opentwine.workflows.calls import NoReply
@@ -105,7 +105,7 @@ class PoolRegion(BareRegion):
         self.crashing = False
         self.controller = lambda request: [op.id for op in request.pending]
         self.requests = []
-        self._fleet_seen = 0
+        self._starved = StarvedJobs(database, self.settings, self._fleet, "shard-1")
         self.lose_workflows()
 
     def lose_workflows(self):
@@ -175,7 +175,7 @@ class PoolRegion(BareRegion):
                 due = [
                     *self._timers.values(),
                     *self.procedures.timers,
-                    *(at for (at,) in self.sql("SELECT due FROM outbox")),
+                    *(at for (at,) in self.sql("SELECT least(due, retry_at) FROM outbox")),
                 ]
                 self._ahead += min(max(min(due, default=1e18) - self.now, 0.5), left + 0.001)
         raise AssertionError("the region does not come to rest")
@@ -193,10 +193,7 @@ class PoolRegion(BareRegion):
 
     def _step(self):
         self.beat()
-        changed_at = self.run(shards.fleet_changed_at)
-        if changed_at != self._fleet_seen:
-            self._fleet_seen = changed_at
-            self.run(outbox.signal_starved)
+        self._starved.retry()
         now = self.now
         due = set(self.sql("SELECT kind, key FROM outbox WHERE due <= %(now)s", now=now))
         due |= {wake for wake, at in self._timers.items() if at <= now}
