@@ -33,6 +33,12 @@ def dev(
     shards: Annotated[
         int | None, typer.Option(min=1, max=64, help="Scheduler shards.", show_default="1")
     ] = None,
+    separate_stores: Annotated[
+        bool,
+        typer.Option(
+            "--separate-stores", help="Give each further shard its own PostgreSQL and Temporal."
+        ),
+    ] = False,
     servers: Annotated[
         int | None, typer.Option(min=1, max=16, help="Server processes.", show_default="1")
     ] = None,
@@ -55,7 +61,9 @@ def dev(
         from ..workers.dev.run import run_stack
         from ..workers.dev.state import Options
 
-        run_stack(Options(folder, hosts, simulated, fleet, shards, servers, network))
+        run_stack(
+            Options(folder, hosts, simulated, fleet, shards, servers, network, separate_stores)
+        )
 
 
 @app.command()

@@ -16,4 +16,6 @@ def read_dev_env(folder: Path) -> dict[str, str]:
         lines = (folder / "env").read_text().splitlines()
     except OSError:
         return {}
-    return dict(line.split("=", 1) for line in lines if "=" in line)
+    pairs = (line.split("=", 1) for line in lines if "=" in line)
+    # A value that holds JSON is quoted for the shell.
+    return {name: value.strip("'") for name, value in pairs}

@@ -162,6 +162,11 @@ def new_module_stack(request, tmp_path_factory):
         yield make
 
 
+def _remove_stores(folder):
+    for bulky in (*folder.glob("postgres*"), *folder.glob("temporal*")):
+        shutil.rmtree(bulky, ignore_errors=True)
+
+
 @contextlib.contextmanager
 def _stack_factory(tmp_path_factory, shown_on_failure):
     from support.network import HostNetwork, why_no_namespaces
@@ -178,8 +183,7 @@ def _stack_factory(tmp_path_factory, shown_on_failure):
         shown_on_failure.append(made)
         cleanup.callback(shown_on_failure.remove, made)
         # pytest keeps the folders of its last runs. The logs are worth that, the data is not.
-        for bulky in ("postgres", "temporal"):
-            cleanup.callback(shutil.rmtree, made.folder / bulky, ignore_errors=True)
+        cleanup.callback(_remove_stores, made.folder)
         cleanup.callback(made.down)
         return made.up() if wait else made.launch()
 

@@ -1,5 +1,6 @@
 """Brings a database to this release's schema, with Alembic."""
 
+import threading
 from pathlib import Path
 
 from alembic import command
@@ -11,6 +12,8 @@ from ...schemas.errors import Conflict
 from .database import Database
 
 _MIGRATION_LOCK = 7_700_001
+# Alembic keeps the connection that it migrates in a global.
+_ALEMBIC = threading.Lock()
 
 
 def _config() -> Config:
@@ -34,7 +37,7 @@ def upgrade(url: str) -> None:
     database = Database(url, connections=1)
     try:
         if not _is_current(database):
-            with database.transaction() as tx:
+            with _ALEMBIC, database.transaction() as tx:
                 tx.execute("SELECT pg_advisory_xact_lock(%(lock)s)", lock=_MIGRATION_LOCK)
                 config = _config()
                 config.attributes["connection"] = tx.connection

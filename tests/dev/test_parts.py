@@ -17,6 +17,7 @@ from opentwine.workers.dev.environments import control_plane_environment, plain_
 from opentwine.workers.dev.hosts import plan_hosts
 from opentwine.workers.dev.postgres import Postgres
 from opentwine.workers.dev.processes import Processes
+from opentwine.workers.dev.state import State
 
 
 def test_postgres_runs_unprivileged_in_a_private_deep_folder_and_survives_a_kill(tmp_path, claims):
@@ -109,3 +110,16 @@ def test_the_default_folder_follows_xdg(monkeypatch, state_home, parent):
     monkeypatch.setenv("HOME", "/home/a")
     monkeypatch.setenv("XDG_STATE_HOME", state_home)
     assert default_dev_folder() == Path(parent, "opentwine/dev")
+
+
+def test_only_a_shard_that_has_never_run_gets_stores_of_its_own(tmp_path):
+    (tmp_path / "state.json").write_text('{"shards": 2}')
+    state = State.load(tmp_path)
+    state.set_shards(1)
+    state.separate_stores = True
+    state.set_shards(3)
+    state.save(tmp_path)
+    state = State.load(tmp_path)
+    for count in (1, 4):
+        state.set_shards(count)
+    assert state.shards_with_stores == ["shard-3", "shard-4"]

@@ -24,8 +24,15 @@ def clean_environment():
     return {k: v for k, v in os.environ.items() if not k.startswith("TW_") or k == "TW_TOOLS_DIR"}
 
 
+def _as_flag(option):
+    name, value = option
+    return f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+
+
 class Stack:
-    """`options` become those of `tw dev`, such as hosts=3. `env` is added to its environment.
+    """`options` become those of `tw dev`, such as hosts=3 or separate_stores=True.
+
+    `env` is added to its environment.
 
     `launcher` is a command that is given `tw dev` as its arguments, and must exec it.
     """
@@ -51,14 +58,7 @@ class Stack:
         (self.folder / "env").unlink(missing_ok=True)
         with self._output.open("ab") as output:
             self.process = subprocess.Popen(
-                [
-                    *self._launcher,
-                    TW,
-                    "dev",
-                    "--dir",
-                    self.folder,
-                    *(f"--{k}={v}" for k, v in options.items()),
-                ],
+                [*self._launcher, TW, "dev", "--dir", self.folder, *map(_as_flag, options.items())],
                 env=clean_environment() | self._settings,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -12,7 +12,6 @@ from psycopg import sql
 from .processes import Processes, short_path, write_privately
 from .tools import POSTGRES, find_tool, unprivileged
 
-NAME = "postgres"
 _USER = "opentwine"
 _ENVIRONMENT = {"PATH": os.defpath, "LC_ALL": "C", "TZ": "UTC"}
 _SETTINGS = (
@@ -34,6 +33,7 @@ class Postgres:
     port: int
     password: str
     settings: tuple[str, ...] = ()
+    name: str = "postgres"
 
     def url(self, database: str = "postgres") -> str:
         return f"postgresql://{_USER}:{self.password}@127.0.0.1:{self.port}/{database}"
@@ -49,16 +49,16 @@ class Postgres:
         settings = [f"--{setting}" for setting in (*_SETTINGS, *self.settings)]
         with short_path(self.folder) as (descriptor, path):
             self.processes.start(
-                NAME,
+                self.name,
                 [program, "-D", f"{path}/data", "-p", str(self.port), *settings],
                 _ENVIRONMENT,
                 pass_fds=[descriptor],
                 **unprivileged(),
             )
-        self.processes.wait_until("PostgreSQL to take connections", self._answers, [NAME])
+        self.processes.wait_until("PostgreSQL to take connections", self._answers, [self.name])
 
     def stop(self) -> None:
-        self.processes.stop(NAME, signal.SIGINT, timeout=15)
+        self.processes.stop(self.name, signal.SIGINT, timeout=15)
 
     def ensure_database(self, name: str) -> None:
         with psycopg.connect(self.url(), autocommit=True) as connection:
@@ -84,7 +84,7 @@ class Postgres:
                 "--no-instructions",
             ]
             self.processes.run(
-                NAME, [initdb, *options], _ENVIRONMENT, pass_fds=[descriptor], **unprivileged()
+                self.name, [initdb, *options], _ENVIRONMENT, pass_fds=[descriptor], **unprivileged()
             )
         password.unlink()
         (self.folder / "draft").rename(self.folder / "data")

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import resource
+import shlex
 import signal
 import time
 from collections.abc import Iterator
@@ -58,7 +59,8 @@ def _serve(stack: DevStack, inventory: list[HostFacts]) -> None:
     with control.serving(stack.folder, stack.crash, stack.start, stack.pids):
         remove_at_death(stack.folder / "env")
         env = stack.env()
-        write_privately(stack.folder / "env", "".join(f"{k}={v}\n" for k, v in env.items()))
+        lines = (f"{name}={shlex.quote(value)}\n" for name, value in env.items())
+        write_privately(stack.folder / "env", "".join(lines))
         _say(
             f"Ready after {time.monotonic() - began:.1f}s. Ctrl-C stops everything.\n"
             f"  Hosts          {len(stack.agents)} real, {len(stack.simulated)} simulated\n"
@@ -81,7 +83,10 @@ def _apply_options(
     state: State, options: Options, fleet: list[HostFacts] | None
 ) -> list[HostFacts]:
     """Returns the inventory-only hosts, which the state does not hold."""
-    state.shards = options.shards or state.shards
+    state.separate_stores |= options.separate_stores
+    state.set_shards(options.shards or state.shards)
+    if options.separate_stores and not state.shards_with_stores:
+        _say("Only a new shard gets stores of its own. Raise --shards to add one.")
     state.servers = options.servers or state.servers
     if state.hosts is not None and (options.hosts, options.simulated, fleet) == (None, None, None):
         return []

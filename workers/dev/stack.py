@@ -18,16 +18,15 @@ from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
 from ...schemas.names import host_queue
 from ...store.broker.hosts import import_hosts
-from ...store.db import Database, migrate
+from ...store.db import Database
 from ...store.directory.tokens import create_token
 from .claims import Claims
 from .environments import control_plane_environment, plain_environment
-from .postgres import Postgres
 from .processes import Processes, kill_descendants, write_privately
 from .state import Network, State
-from .temporal import NAMESPACE, Temporal
+from .stores import Stores
+from .temporal import NAMESPACE
 
-_DATABASE = "opentwine"
 _SIMULATOR = "simulated"
 _ACTIONS = {
     "noop": "#!/bin/sh\nexit 0\n",
@@ -58,16 +57,16 @@ class DevStack:
         self.simulated = [host for host in state.hosts or [] if host.kind == "simulated"]
 
         gateways = [f"{server}/gateway" for server in self.servers]
-        for name in ["postgres", "temporal", "temporal/ui", *self.servers, *gateways]:
+        for name in [*self.servers, *gateways]:
             state.ports[name] = claims.port(state.ports.get(name))
         state.subnet = claims.loopback_subnet(state.subnet)
-        ports = state.ports
-        self.postgres = Postgres(
-            processes, folder / "postgres", ports["postgres"], state.database_password
-        )
-        self.temporal = Temporal(
-            processes, folder / "temporal", ports["temporal"], ports["temporal/ui"]
-        )
+        self.region = Stores(folder, state, processes, claims)
+        self.shard_stores = {
+            shard: Stores(folder, state, processes, claims, shard)
+            for shard in state.shards_with_stores
+        }
+        self._stores = [self.region, *self.shard_stores.values()]
+        self.postgres, self.temporal = self.region.postgres, self.region.temporal
         self._control_plane = control_plane_environment()
         self._http = httpx.Client(trust_env=False, timeout=30)
         self._starters = self._list_parts()
@@ -87,9 +86,16 @@ class DevStack:
 
     def start_all(self, inventory: Sequence[HostFacts]) -> None:
         self._write_actions()
-        self._together([partial(self._prepare_database, inventory), self.temporal.start])
-        stores = ("postgres", "temporal")
-        self._together([start for name, start in self._starters.items() if name not in stores])
+        self._together(
+            [partial(self._prepare_database, inventory)]
+            + [stores.prepare_database for stores in self.shard_stores.values()]
+            + [stores.temporal.start for stores in self._stores]
+        )
+        # The first shard to check in gets the entitlement `default`.
+        first = ["scheduler"] if self.shard_stores else []
+        self._together([self._starters[name] for name in first])
+        started = [*first, *(name for stores in self._stores for name in stores.starters)]
+        self._together([start for name, start in self._starters.items() if name not in started])
 
     def start(self, name: str) -> str:
         name = self._resolve(name)
@@ -118,20 +124,21 @@ class DevStack:
         self.processes.refuse_starts()
         try:
             # Every part but PostgreSQL is killed: that is safe, and faster than an orderly stop.
+            databases = {stores.postgres.name: stores.postgres for stores in self._stores}
             for name in reversed(self._starters):
-                if name != "postgres":
+                if name not in databases:
                     self.processes.kill(name)
-            self.postgres.stop()
+            for postgres in databases.values():
+                postgres.stop()
             cut_all_power(self.folder)
         finally:
             kill_descendants()
             self._http.close()
 
     def _list_parts(self) -> dict[str, Callable[[], None]]:
-        parts: dict[str, Callable[[], None]] = {
-            "postgres": self.postgres.start,
-            "temporal": self.temporal.start,
-        }
+        parts: dict[str, Callable[[], None]] = {}
+        for stores in self._stores:
+            parts |= stores.starters
         parts |= {name: partial(self._start_server, name) for name in self.servers}
         for number, name in enumerate(self.schedulers, 1):
             parts[name] = partial(self._start_scheduler, name, f"shard-{number}")
@@ -151,7 +158,7 @@ class DevStack:
         return name if name in self._starters else aliases[name]
 
     def _together(self, steps: Sequence[Callable[[], None]]) -> None:
-        with ThreadPoolExecutor(len(steps)) as pool:
+        with ThreadPoolExecutor(len(steps) or 1) as pool:
             for done in as_completed([pool.submit(step) for step in steps]):
                 if error := done.exception():
                     self.processes.refuse_starts()
@@ -162,12 +169,10 @@ class DevStack:
         if not (self.postgres.folder / "data").exists():
             state.admin_token, state.host_tokens = None, {}
         state.save(self.folder)
-        self.postgres.start()
-        self.postgres.ensure_database(_DATABASE)
-        migrate.upgrade(self.postgres.url(_DATABASE))
+        self.region.prepare_database()
         hosts = [self._facts(name, number) for number, name in enumerate(self.agents, 1)]
         hosts += self.simulated
-        database = Database(self.postgres.url(_DATABASE))
+        database = Database(self.region.database_url)
         with contextlib.closing(database), database.transaction() as tx:
             import_hosts(tx, [*hosts, *inventory], "tw dev")
             state.admin_token = state.admin_token or create_token(tx, role="admin", name="dev")
@@ -196,7 +201,9 @@ class DevStack:
         since = time.time()
         env = self._control_plane | self._shared_settings() | {"TW_SHARD": shard}
         self.processes.start(name, _module("scheduler"), env)
-        self._await(name, partial(self._shard_seen, shard, since), self._stores_are_up)
+        self._await(
+            name, partial(self._shard_seen, shard, since), partial(self._stores_are_up, shard)
+        )
 
     def _start_agent(self, name: str, number: int) -> None:
         since = time.time()
@@ -236,8 +243,9 @@ class DevStack:
         """Waits until the part is ready, unless something that it depends on has been crashed."""
         self.processes.wait_until(f"{name} to be ready", lambda: not possible() or ready(), [name])
 
-    def _stores_are_up(self) -> bool:
-        return not self.processes.killed & {"postgres", "temporal"}
+    def _stores_are_up(self, shard: str = "") -> bool:
+        own = self.shard_stores.get(shard, self.region)
+        return self.processes.killed.isdisjoint([*self.region.starters, *own.starters])
 
     def _a_server_is_up(self) -> bool:
         return self._stores_are_up() and not self.processes.killed.issuperset(self.servers)
@@ -260,7 +268,7 @@ class DevStack:
     def _exists(self, rows: str, *parameters: object) -> bool | None:
         """None while PostgreSQL does not answer."""
         try:
-            with psycopg.connect(self.postgres.url(_DATABASE), connect_timeout=5) as connection:
+            with psycopg.connect(self.region.database_url, connect_timeout=5) as connection:
                 return bool(connection.execute(f"SELECT 1 FROM {rows}", parameters).fetchone())
         except psycopg.OperationalError:
             return None
@@ -288,13 +296,19 @@ class DevStack:
         }
 
     def _shared_settings(self) -> dict[str, str]:
-        return {
+        settings = {
             "TW_TEMPORAL_NAMESPACE": NAMESPACE,
-            "TW_DATABASE_URL": self.postgres.url(_DATABASE),
+            "TW_DATABASE_URL": self.region.database_url,
             "TW_TEMPORAL_SERVER": self.temporal.address,
-            "TW_TEMPORAL_UI_URL": f"http://127.0.0.1:{self.temporal.ui_port}",
+            "TW_TEMPORAL_UI_URL": self.region.ui_url,
             "TW_SECRET_KEY": self.state.secret_key,
         }
+        if own := self.shard_stores.items():
+            settings["TW_SHARD_DATABASES"] = json.dumps({k: v.database_url for k, v in own})
+            settings["TW_SHARD_TEMPORALS"] = json.dumps(
+                {k: {"server": v.temporal.address, "ui_url": v.ui_url} for k, v in own}
+            )
+        return settings
 
 
 def cut_power(agent_folder: Path) -> None:

@@ -37,6 +37,7 @@ class Options:
     shards: int | None = None
     servers: int | None = None
     network: Path | None = None
+    separate_stores: bool = False
 
 
 class State(Message):
@@ -47,9 +48,20 @@ class State(Message):
     ports: dict[str, int] = Field(default_factory=dict)
     subnet: int | None = None
     shards: int = 1
+    most_shards: int = 1
+    # Whether a new shard gets a PostgreSQL and a Temporal of its own, and the shards that did.
+    separate_stores: bool = False
+    shards_with_stores: list[str] = Field(default_factory=list)
     servers: int = 1
     # The hosts that need a process. Inventory-only hosts are only in the database.
     hosts: list[HostFacts] | None = None
+
+    def set_shards(self, count: int) -> None:
+        """A shard that has run before keeps the stores that hold its data."""
+        known = max(self.shards, self.most_shards)
+        if self.separate_stores:
+            self.shards_with_stores += [f"shard-{n}" for n in range(known + 1, count + 1)]
+        self.shards, self.most_shards = count, max(known, count)
 
     @classmethod
     def load(cls, folder: Path) -> "State":

@@ -12,7 +12,6 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest, Workflow
 from .processes import Processes, short_path
 from .tools import TEMPORAL, find_tool
 
-NAME = "temporal"
 NAMESPACE = "default"
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL")
 _DYNAMIC_CONFIG = (
@@ -33,6 +32,7 @@ class Temporal:
     folder: Path
     port: int
     ui_port: int | None = None
+    name: str = "temporal"
 
     @property
     def address(self) -> str:
@@ -49,14 +49,14 @@ class Temporal:
             command += [f"--db-filename={path}/temporal.db"]
             # A bare environment keeps out the user's own Temporal settings.
             env = {"PATH": os.defpath, "HOME": str(self.folder)}
-            self.processes.start(NAME, command, env, pass_fds=[descriptor])
+            self.processes.start(self.name, command, env, pass_fds=[descriptor])
         self.processes.wait_until(
-            "Temporal to answer", lambda: self.last_poll("ready") is not None, [NAME]
+            "Temporal to answer", lambda: self.last_poll("ready") is not None, [self.name]
         )
 
     def stop(self) -> None:
         # It has nothing to save, and an orderly stop waits for every open poll.
-        self.processes.kill(NAME)
+        self.processes.kill(self.name)
 
     def last_poll(self, queue: str) -> float | None:
         """When a worker last asked the queue for an activity: 0 if never, None if unknown."""
