@@ -144,6 +144,12 @@ def release_brake(as_json: Json = False) -> None:
 @app.command("import")
 def import_hosts(
     file: Annotated[str, typer.Argument(help="CSV, YAML or JSON; - is standard input.")],
+    replace: Annotated[
+        bool,
+        typer.Option(
+            "--replace", help="Drop these hosts' imported labels and places that it lacks."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Add or update hosts from a file. If any row is bad, nothing is imported.
@@ -155,6 +161,6 @@ def import_hosts(
     from ..formats.fleet_file import MAX_FLEET_BYTES, iter_fleet
 
     hosts = iter_fleet(read_input(file, MAX_FLEET_BYTES), input_name(file))
-    reply = client().hosts.add(hosts)
+    reply = client().hosts.add(hosts, replace=replace)
     added = output.plural(reply.added, "host")
     output.report(as_json, reply, f"added {added} and updated {reply.updated:,}")

@@ -31,6 +31,7 @@ class HostAccount:
     cpu: int
     memory: int
     disk: int
+    gpus: int = 0
     cpu_used: int = 0
     memory_used: int = 0
     disk_used: int = 0
@@ -156,7 +157,7 @@ def _pick_gpus(
     others = [
         used - own for used, own in zip_longest(host.gpus_used, present.gpu_shares, fillvalue=0)
     ]
-    roomy = [at for at, used in enumerate(others) if used + share <= WHOLE_GPU]
+    roomy = [at for at, used in enumerate(others[: host.gpus]) if used + share <= WHOLE_GPU]
     if len(roomy) < wanted:
         raise DoesNotFit(f"{host.name} lacks GPUs")
     roomy.sort(key=lambda at: (at not in suggested, at not in present.gpus, -others[at]))

@@ -6,7 +6,7 @@ and writes it back. The simulation fills it from memory.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from .accounts import DoesNotFit, EntitlementAccount, HostAccount, OverQuota, fit
@@ -54,7 +54,9 @@ class Reservations(ABC):
         if host.closed and not present.shape:
             raise DoesNotFit(f"{present.host} is {host.closed}")
         entitlement = self.entitlement(revision.spec.entitlement)
-        grown = fit(host.account, revision, present, self._random, gpus)
+        grown = fit(
+            self._usable(host, present, entitlement.pool), revision, present, self._random, gpus
+        )
         if grown.charged:
             paid = not is_new and present.entitlement == grown.entitlement
             cpu, memory = (present.cpu, present.memory) if paid else (0, 0)
@@ -64,6 +66,15 @@ class Reservations(ABC):
             self.owners.admit(host.ownership, entitlement.pool)
         self.book(None if is_new else present, grown)
         return grown
+
+    def _usable(self, host: BookedHost, placement: Placement, pool: str) -> HostAccount:
+        """The account without the huge pages that the host has, or will be given for this pool."""
+        keeps_its_own = host.ownership.pool == pool or not placement.tenant
+        taken = max(
+            host.ownership.huge_pages if keeps_its_own else 0,
+            self.profile_of(pool).huge_pages if placement.tenant else 0,
+        )
+        return replace(host.account, memory=host.account.memory - taken) if taken else host.account
 
     def give_back(self, changes: Iterable[tuple[Placement | None, Placement | None]]) -> None:
         """Books the gate's own changes, which need no check, and frees emptied hosts."""

@@ -1,10 +1,11 @@
 """What follows from a host's state and from its agent's reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..schemas.messages.agent_api import AttemptReport
-from .records import Attempt, DrainRequest, Placement
+from ..schemas.units import format_bytes
+from .records import Attempt, DrainRequest, Host, Placement
 
 _CLOSED_FOR = {
     "maintenance": "in maintenance",
@@ -29,6 +30,40 @@ def why_closed(
         if request.phase != "notice":
             return _CLOSED_FOR.get(request.cause, "being emptied")
     return ""
+
+
+def why_over_committed(size: Sequence[int], used: Sequence[int]) -> str:
+    """Both are CPU, memory and disk. Empty unless the host has shrunk below what is booked."""
+    if used[0] > size[0]:
+        return f"has {size[0] / 1000:g} cores, and its tasks reserve {used[0] / 1000:g}"
+    for name, has, booked in zip(("memory", "disk"), size[1:], used[1:], strict=True):
+        if booked > has:
+            return (
+                f"has {format_bytes(has)} of {name}, and its tasks reserve {format_bytes(booked)}"
+            )
+    return ""
+
+
+def excess(host: Host, placed: Mapping[tuple[str, int], Placement]) -> frozenset[tuple[str, int]]:
+    """The slots, by job and index, that must leave an over-committed host so that the rest fit.
+
+    System tasks stay first, then tasks with data, then small ones. The choice is the same for
+    every job that asks, and does not change as the chosen ones leave.
+    """
+
+    def order(slot: tuple[str, int]) -> tuple[object, ...]:
+        each = placed[slot]
+        return (each.tenant, not each.volume_id, each.memory, each.cpu, each.disk, slot)
+
+    room, leaving = [host.cpu, host.memory, host.disk], set()
+    for slot in sorted(placed, key=order):
+        each = placed[slot]
+        left = [room[0] - each.cpu, room[1] - each.memory, room[2] - each.disk]
+        if min(left) < 0:
+            leaving.add(slot)
+        else:
+            room = left
+    return frozenset(leaving)
 
 
 def others_remain(placements: Iterable[Placement], drain: DrainRequest | None) -> bool:

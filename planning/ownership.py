@@ -31,6 +31,7 @@ class Ownership:
     offered: bool = False
     profile: str | None = None
     profile_version: int = 0
+    huge_pages: int = 0
     ready: bool = True
     last_user: str | None = None
     idle_since: float | None = None
@@ -55,6 +56,8 @@ class PoolProfile:
     profile: str | None = None
     version: int = 0
     borrows: bool = False
+    # In bytes, on each host.
+    huge_pages: int = 0
 
     @property
     def title(self) -> str:
@@ -177,6 +180,8 @@ class Owners:
     def _require_setup(self, host: Ownership) -> None:
         """Marks the host as not ready if it has to be set up, and has its profile switched."""
         pool, target = host.pool, self._profile_of(host.profile_pool)
+        if pool or host.kind == "inventory":
+            host.huge_pages = target.huge_pages
         if host.kind == "inventory":
             host.profile, host.profile_version = target.profile, target.version
             return

@@ -149,11 +149,12 @@ def _place(
         operations = _within_quota(state, entitlement, revision, operations)
     refused = dict(placer.ruled_out(revision, borrows=pool.spec.opportunistic))
     failing, contested = placer.avoided(pool.spec.name), set[str]()
+    huge_pages = placer.profile_of(pool.spec.name).huge_pages
     reason = "its hosts were taken by other jobs at the same moment"
     for attempt in range(_TRIES):
         if not operations:
             return
-        demand = room.demand_for(state, revision, operations, pool, refused, failing)
+        demand = room.demand_for(state, revision, operations, pool, refused, failing, huge_pages)
         is_new_work = attempt == 0 and not operations[0].no_room
         allocation = _propose(placer, state.job.name, demand, is_new_work=is_new_work)
         chosen = {choice.host for choice in allocation.choices}

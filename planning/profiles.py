@@ -282,6 +282,7 @@ def made_ready(target: PoolProfile, ownership: Ownership) -> Ownership:
         ownership,
         profile=target.profile,
         profile_version=target.version,
+        huge_pages=target.huge_pages,
         ready=True,
         last_user=user,
     )

@@ -161,6 +161,11 @@ class Task:
     joining: bool = False
     # A digest of what its references resolved to when it started.
     inputs: str = ""
+    # The address that its host had when it started.
+    address: str = ""
+    # Why its host has not confirmed its start or stop, and since when the host has refused to.
+    host_error: str = ""
+    refused_since: float | None = None
     # The host, address and ports that references to this task resolve to.
     place: dict[str, Any] | None = None
     # For a batch task that is over.
@@ -195,7 +200,13 @@ class Attempt:
     exit_code: int | None = None
     reason: str = ""
     ports_in_use: list[str] = field(default_factory=list)
+    # When it first started, and when its current or last run did.
     started_at: float | None = None
+    run_started_at: float | None = None
+    last_run_seconds: float | None = None
+    # How many runs in a row have ended soon after they began.
+    short_runs: int = 0
+    cannot_start: bool = False
     # When it last turned healthy or unhealthy, or was first heard of.
     changed_at: float = 0
 
@@ -230,6 +241,8 @@ class Operation:
     fetch_error: str = ""
     failing_since: float | None = None
     retry_at: float = 0
+    # The change to the task's host that makes it necessary, if one does.
+    why: str = ""
     # Why it cannot even be prepared.
     blocked: str = ""
     # Why it is not ready, or what it waits for once approved.
@@ -354,6 +367,16 @@ class Host:
     # Loaded for system jobs only: other jobs have yet to leave this draining host.
     others_remain: bool = False
     features: Collection[str] = ALL_FEATURES
+    # What tasks may use. Huge pages are not part of `memory`.
+    cpu: int = 0
+    memory: int = 0
+    disk: int = 0
+    gpus: int = 0
+    # See `planning.hosts.why_over_committed` and `excess`.
+    over_committed: str = ""
+    excess: frozenset[tuple[str, int]] = frozenset()
+    # What it once matched and no longer does, as `KEY=VALUE`.
+    lost_labels: list[str] = field(default_factory=list)
 
     @property
     def active_drain(self) -> DrainRequest | None:
@@ -369,7 +392,7 @@ class Host:
         """Describes a feature that the revision uses and this host lacks, if there is one."""
         return missing_feature(revision.features, self.features)
 
-    def matches(self, required: dict[str, str]) -> bool:
+    def lacks(self, required: dict[str, str]) -> list[str]:
         place = {"datacenter": self.datacenter, "power_domain": self.power_domain}
         labels = {**self.labels, **place, "rack": self.rack}
-        return all(labels.get(name) == value for name, value in required.items())
+        return [f"{name}={value}" for name, value in required.items() if labels.get(name) != value]

@@ -92,6 +92,11 @@ class EntitlementSpec(Spec):
             yield ("quota", "hosts"), "cannot go with share: give the quota in cpu and memory"
 
 
+def huge_page_bytes(pages: dict[str, int]) -> int:
+    """The memory that a profile's `hugepages` take."""
+    return sum(parse_bytes(size) * count for size, count in pages.items())
+
+
 class CpuSettings(Spec):
     governor: Governor | None = None
     turbo: bool | None = None

@@ -38,6 +38,8 @@ class References:
     listed_jobs: frozenset[str] = frozenset()
     # Whether a template uses `tasks`, the list of the job's own tasks.
     lists_tasks: bool = False
+    # Whether a placeholder or a template may use its host's address.
+    own_address: bool = False
 
 
 def references(spec: "TaskSpec") -> References:
@@ -52,6 +54,7 @@ def references(spec: "TaskSpec") -> References:
         ports=frozenset((p[0], p[2]) for p in to_jobs if len(p) > 2 and p[1] == "ports"),
         listed_jobs=frozenset(p[0] for p in to_jobs if len(p) == 1 or p[1] == "tasks"),
         lists_tasks=any(path[0] == "tasks" for path in paths),
+        own_address=any(path[:2] in (("host",), ("host", "address")) for path in paths),
     )
 
 

@@ -75,6 +75,8 @@ class Demand:
     only: Collection[str] | None = None
     # What a host must have of `schemas.features`.
     features: Collection[str] = ()
+    # The bytes of each host's memory that the pool's profile takes, or will take.
+    huge_pages: int = 0
 
 
 @dataclass(frozen=True, slots=True)

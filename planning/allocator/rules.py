@@ -126,12 +126,20 @@ class Rules:
 
     def hosts(self, rows: Ints) -> Candidates:
         return Candidates(
-            rows, self.fleet.traits.take(rows, 0), self.fleet.room.take(rows, 0), True
+            rows, self.fleet.traits.take(rows, 0), self._room(self.fleet.room, rows), True
         )
 
     def cells(self, cells: Ints) -> Candidates:
         index = self.fleet.index
-        return Candidates(cells, index.traits.take(cells, 0), index.most_room.take(cells, 0), False)
+        return Candidates(
+            cells, index.traits.take(cells, 0), self._room(index.most_room, cells), False
+        )
+
+    def _room(self, table: Ints, rows: Ints) -> Ints:
+        room = table.take(rows, 0)
+        if self.demand.huge_pages:
+            room[:, MEMORY] = np.maximum(room[:, MEMORY] - self.demand.huge_pages, 0)
+        return room
 
     def ownership(self, candidates: Candidates) -> Ints:
         return self._ownership.take(candidates.traits[:, OWNER])

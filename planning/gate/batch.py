@@ -1,6 +1,7 @@
 """Tasks that run to completion. They are not restarted or moved, but stopped and queued again."""
 
 from ..records import Attempt, Task
+from .fit import why_unfit
 from .lifecycle import vacate
 from .state import JobState
 
@@ -36,7 +37,7 @@ def requeue(state: JobState, task: Task) -> None:
     """After a stop that was not the task's fault, which therefore uses up no retry."""
     host = state.host_of(task)
     drain = host.active_drain if host else None
-    must_leave = bool(host and (host.lost or (drain and drain.evicts)))
+    must_leave = bool(host and (host.lost or (drain and drain.evicts) or why_unfit(state, task)))
     loses_volume = task.discards_volume or (must_leave and state.may_move(task))
     vacate(state, task, keep_volume=not loses_volume)
     task.request = None

@@ -97,7 +97,7 @@ def stamp_inputs(state: JobState) -> None:
     inputs = Inputs(state)
     for task in state.tasks.values():
         if task.inputs == UNSTAMPED and (digest := inputs.digest(task.revision)) is not None:
-            task.inputs = digest
+            task.inputs, task.address = digest, state.hosts[task.host].address if task.host else ""
 
 
 def _listed(peers: list[Peer]) -> list[object]:

@@ -74,4 +74,7 @@ def _write(state: JobState, task: Task, intent: Intent) -> None:
         op.to_host, op.ready_since, op.fetched = None, None, False
     op.kind, op.only_host, op.leave = kind, only_host, intent.leave
     op.from_host, op.revision, op.blocked = task.host, intent.revision, intent.blocked
+    if intent.why and intent.why != op.why:
+        state.note("task.unfit", f"task {task.index} cannot stay as it is: {intent.why}")
+    op.why = intent.why
     op.deadline = deadline_on(state, state.host_of(task)) if state.is_live(task) else None

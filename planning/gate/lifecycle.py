@@ -14,7 +14,7 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
     take_revision(state, task, op.revision)
     task.generation, task.inputs = state.next_generation(), UNSTAMPED
     task.attached, task.serving, task.sent_at = True, True, 0
-    task.restarts_told, op.state = 0, "starting"
+    task.restarts_told, task.address, op.state = 0, "", "starting"
     state.attempts.pop(task.index, None)
     if not state.hosts[op.to_host].agentless:
         attempt = Attempt(

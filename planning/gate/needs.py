@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ...schemas.taskcontrol import Action, Cause, Kind
 from ...schemas.units import share_of
 from ..records import DrainRequest, Host, Task, most_severe
-from . import batch
+from . import batch, fit
 from .inputs import Inputs
 from .progress import fence_reason
 from .rollout import canary_allowance, misplaced, suits
@@ -27,6 +27,7 @@ class Intent:
     start_first: bool = False
     only_host: str | None = None
     blocked: str = ""
+    why: str = ""
 
 
 def deadline_on(state: JobState, host: Host | None) -> float | None:
@@ -68,6 +69,11 @@ class Needs:
         self.inputs = Inputs(state)
         self.gang_is_broken = batch.gang_is_broken(state)
         spec = state.spec
+        self.may_update = state.rolling_out and canary_allowance(state) != 0
+        # A host that is moved to another rack can put too many of the tasks there.
+        is_settled = state.rollout is not None and state.rollout.state == "succeeded"
+        has_limit = spec.type == "service" and spec.placement.max_per_rack and is_settled
+        self.crowded = fit.over_the_limits(state, fit.staying_tasks(state)) if has_limit else set()
         self.rolls_freely = (
             state.rolling_out and not state.job.paused and canary_allowance(state) is None
         )
@@ -162,6 +168,9 @@ class Needs:
             return Intent("stop", "failure", task.revision, gated=False)
         ruled_out = state.spec.type == "service" and not suits(state, host)
         revision = self._revision_to_restart_with(task)
+        unfit = self._for_changed_host(task, revision) if fit.why_unfit(state, task) else None
+        if unfit and unfit.kind != "restart" and not unfit.blocked:
+            return unfit
         if ruled_out and state.is_current(revision) and state.may_move(task):
             return Intent("move", "rollout", revision)
         placement = state.placement_of(task)
@@ -169,7 +178,8 @@ class Needs:
         op = state.operations.get(task.index)
         if op and op.kind == "start":
             cause = op.cause
-        return Intent("start", cause, revision, gated=task.joining and not task.has_run)
+        gated, why = task.joining and not task.has_run, unfit.why if unfit else ""
+        return Intent("start", cause, revision, gated=gated, why=why)
 
     def _after_loss(self, task: Task, host: Host) -> Intent | None:
         state = self.state
@@ -225,9 +235,49 @@ class Needs:
         )
 
     def _while_running(self, task: Task) -> Intent | None:
-        state = self.state
+        """What the owner has asked for goes first if it can, since it may be the cure."""
         if task.role == "spare":
             return None
+        asked, repair = self._for_owner(task), self._for_changed_host(task, task.revision)
+        if asked is None or repair is None:
+            return asked or repair
+        is_held = self.state.job.paused or (asked.cause == "rollout" and not self.may_update)
+        return repair if is_held or asked.blocked else asked
+
+    def _for_changed_host(self, task: Task, revision: int) -> Intent | None:
+        state, host = self.state, self.state.host_of(task)
+        assert host is not None
+        why = fit.why_unfit(state, task)
+        if not why and task.index in self.crowded:
+            why = f"rack {host.rack} has more of the job's tasks than max_per_rack"
+        if not why:
+            return self._for_new_address(task, host)
+        blocked = "" if state.may_move(task) else stuck_volume(state, task)
+        if state.spec.type == "batch":
+            return Intent("stop", "failure", revision, blocked=blocked, why=why)
+        if task.home:
+            blocked = "a system task cannot move; lower its `resources`, or repair the host"
+        if blocked and fit.has_lost_a_gpu(state, task):
+            # The host may have another GPU free.
+            return Intent("restart", "failure", revision, why=why)
+        start_first = self.moves_start_first and task.serving
+        return Intent(
+            "move", "failure", revision, start_first=start_first, blocked=blocked, why=why
+        )
+
+    def _for_new_address(self, task: Task, host: Host) -> Intent | None:
+        """A task is told its address once, and the checks of its ports go there too."""
+        state, revision = self.state, self.state.revisions[task.revision]
+        if task.address in ("", host.address) or state.spec.type == "batch":
+            return None
+        if not (revision.spec.ports or revision.references.own_address):
+            return None
+        why = f"the address of {host.name} changed from {task.address} to {host.address}"
+        start_first = self.surges and not state.max_unavailable
+        return Intent("restart", "failure", task.revision, start_first=start_first, why=why)
+
+    def _for_owner(self, task: Task) -> Intent | None:
+        state = self.state
         if state.spec.type == "batch":
             return self._for_running_batch(task)
         if task.request and task.request["cause"] == "restart":

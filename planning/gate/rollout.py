@@ -1,10 +1,10 @@
 """What a rollout asks for, how far it may go, and when it has succeeded or failed."""
 
-from collections import Counter
 from collections.abc import Collection
 
 from ...schemas.units import format_duration, share_of
 from ..records import Host, Task
+from .fit import over_the_limits, staying_tasks, why_unsuited
 from .progress import overdue
 from .state import JobState
 
@@ -44,40 +44,17 @@ def revision_for_new_slots(state: JobState) -> int:
 def suits(state: JobState, host: Host) -> bool:
     """Whether the target revision's placement rules allow this host."""
     spec = state.spec
-    models = spec.resources.gpu_models if spec.resources.gpu else ()
-    return (
-        host.pool == state.pools[spec.entitlement]
-        and spec.driver in host.drivers
-        and host.matches(spec.placement.require)
-        and (not models or host.gpu_model in models)
-    )
+    return host.pool == state.pools[spec.entitlement] and not why_unsuited(host, spec)
 
 
 def misplaced(state: JobState) -> set[int]:
     """Tasks that the target revision does not allow where they are."""
     if not state.rolling_out or state.spec.type != "service":
         return set()
-    rules = state.spec.placement
-    allowed = {name: suits(state, host) for name, host in state.hosts.items()}
-    per_host: Counter[str] = Counter()
-    per_rack: Counter[tuple[str, str, str]] = Counter()
-    found = set()
-    for task in sorted(state.regular(), key=lambda task: task.index):
-        op = state.operations.get(task.index)
-        if task.host is None or (op and op.state == "stopping"):
-            continue
-        host = state.hosts[task.host]
-        rack = (host.datacenter, host.power_domain, host.rack)
-        if (
-            not allowed[host.name]
-            or (rules.max_per_host and per_host[host.name] >= rules.max_per_host)
-            or (rules.max_per_rack and host.rack and per_rack[rack] >= rules.max_per_rack)
-        ):
-            found.add(task.index)
-        else:
-            per_host[host.name] += 1
-            per_rack[rack] += 1
-    return found
+    allowed = {name for name, host in state.hosts.items() if suits(state, host)}
+    tasks = staying_tasks(state)
+    ruled_out = {task.index for task in tasks if task.host not in allowed}
+    return ruled_out | over_the_limits(state, [task for task in tasks if task.host in allowed])
 
 
 def fail(state: JobState, reason: str) -> None:

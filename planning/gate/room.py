@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping
 from ...schemas.job import JobSpec
 from ..accounts import EntitlementAccount
 from ..allocator.model import Demand, Shape
-from ..records import Operation, Placement, Revision
+from ..records import Host, Operation, Placement, Revision
 from .approval import costs_budget
+from .fit import why_unsuited
 from .rollout import canary_allowance
 from .state import ROLLING, JobState
 from .surge import goes_alone
@@ -63,14 +64,27 @@ def check_destinations(state: JobState) -> None:
         elif op.to_host and op.to_host != task.host:
             host = state.hosts[op.to_host]
             taken = not task.home and host.pool != state.pools[revision.spec.entitlement]
-            if host.closed or taken or host.lacks_for(revision):
+            if host.closed or taken or host.lacks_for(revision) or _no_longer_fits(state, op, host):
                 op.to_host, op.fetched, op.ready_since = None, False, None
         elif op.only_host and op.only_host == task.host:
             placement = state.placement_of(task)
             fits = placement is not None and placement.shape == revision.shape
-            op.to_host = (
-                task.host if fits and not state.hosts[task.host].lacks_for(revision) else None
-            )
+            fits = fits and not state.hosts[task.host].lacks_for(revision)
+            op.to_host = task.host if fits and _has_its_gpus(state, placement) else None
+
+
+def _has_its_gpus(state: JobState, placement: Placement | None) -> bool:
+    return not placement or all(gpu < state.hosts[placement.host].gpus for gpu in placement.gpus)
+
+
+def _no_longer_fits(state: JobState, op: Operation, host: Host) -> bool:
+    """The destination has changed since it was reserved."""
+    spec = state.revisions[op.revision].spec
+    return (
+        (state.job.name, op.index) in host.excess
+        or not _has_its_gpus(state, state.placements.get((op.index, host.name)))
+        or bool(why_unsuited(host, spec) and why_unsuited(host, state.spec))
+    )
 
 
 def wanting_room(state: JobState) -> list[Operation]:
@@ -110,6 +124,7 @@ def demand_for(
     pool: EntitlementAccount,
     refused: Mapping[str, Collection[str]],
     failing: Collection[str],
+    huge_pages: int,
 ) -> Demand:
     spec, rules = revision.spec, state.spec.placement
     staying: Counter[str] = Counter()
@@ -132,6 +147,7 @@ def demand_for(
         claimable=pool.claimable,
         opportunistic=pool.spec.opportunistic,
         profile=pool.spec.profile,
+        huge_pages=huge_pages,
         driver=spec.driver,
         features=revision.features,
         require=pool.spec.require | rules.require,

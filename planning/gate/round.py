@@ -184,8 +184,12 @@ def _waiting(state: JobState) -> str:
     for group in (stuck, under_way, pending):
         if group:
             first = min(group, key=lambda op: op.index)
-            alike = sorted(op.index for op in group if op.reason == first.reason)
-            return f"{name_tasks(alike, most=3)}: {first.reason}"
+            alike = sorted(
+                op.index for op in group if (op.why, op.reason) == (first.why, first.reason)
+            )
+            return (
+                f"{name_tasks(alike, most=3)}: {'; '.join(filter(None, (first.why, first.reason)))}"
+            )
     if state.rollout and state.rollout.state == "canary":
         return f"waits for the canary to be promoted with `tw job promote {job.name}`"
     return _why_tasks_are_down(state)

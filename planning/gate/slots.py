@@ -6,6 +6,7 @@ from itertools import count, islice
 
 from ..records import Host, Task
 from . import batch
+from .fit import why_unsuited
 from .lifecycle import remove_slot, take_revision, vacate
 from .rollout import canary_allowance, revision_for_new_slots
 from .state import JobState
@@ -126,7 +127,7 @@ def _runs_system_job(state: JobState, host: Host) -> bool:
     if host.agentless or (host.lost and (host.fenced or not host.active_drain)):
         return False
     belongs = spec.placement.whole_fleet or host.pool == state.pools[spec.entitlement]
-    return belongs and spec.driver in host.drivers and host.matches(spec.placement.require)
+    return belongs and not why_unsuited(host, spec)
 
 
 def _remove_if_idle(state: JobState, task: Task) -> None:

@@ -51,6 +51,8 @@ class JobState:
     hosts: dict[str, Host] = field(default_factory=dict)
     # Entitlement to the pool whose hosts it runs on.
     pools: dict[str, str] = field(default_factory=dict)
+    # Entitlement to the labels that its pool requires of a host.
+    required: dict[str, dict[str, str]] = field(default_factory=dict)
     referenced: dict[str, ReferencedJob] = field(default_factory=dict)
 
     # What this round has produced, besides changes to the above.

@@ -70,6 +70,8 @@ class OutboxEntry(SQLModel, table=True):
     # even if no host changes. See `store/shard/starved.py`.
     refused_at: float | None = c.optional(Double)
     retry_at: float | None = c.optional(Double)
+    # The error that the workflow's last step raised. The step is being tried again.
+    fault: str = c.words()
 
 
 class Secret(SQLModel, table=True):

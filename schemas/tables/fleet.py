@@ -34,6 +34,7 @@ class Host(SQLModel, table=True):
     cpu: int = c.number()
     memory: int = c.number()
     disk: int = c.number()
+    gpus: int = c.number()
     gpu_model: str = c.words()
     idle_watts: float | None = c.optional(Double)
     peak_watts: float | None = c.optional(Double)
@@ -43,6 +44,10 @@ class Host(SQLModel, table=True):
     actions: list[str] = c.array()
     agent_id: str | None = c.optional()
     agent_version: str = c.words()
+    # `planning/inventory.py` explains these three.
+    imported: list[str] = c.array()
+    reported: dict[str, Any] = c.mapping()
+    lost_labels: list[str] = c.array()
 
     # expected (imported; its agent has not checked in), healthy, suspect, lost or retired.
     state: str = c.words("expected")
@@ -60,6 +65,8 @@ class Host(SQLModel, table=True):
     # The profile that was last verified here.
     profile: str | None = c.optional()
     profile_version: int = c.number()
+    # The bytes of `memory` that the profile takes for huge pages.
+    huge_pages: int = c.number()
     # False from when it joins a pool until it is set up for that pool.
     ready: bool = c.flag(True)
     # The pool whose logs and images may be there.
@@ -69,7 +76,8 @@ class Host(SQLModel, table=True):
     # It was recalled, and is not lent again before then.
     kept_until: float = c.real()
 
-    # Sums over `placements`. `gpus_used` has one entry per GPU.
+    # Sums over `placements`. They exceed the size of a host that has shrunk.
+    # `gpus_used` has one entry per GPU, and keeps those of missing GPUs that are still booked.
     cpu_used: int = c.number()
     memory_used: int = c.number()
     disk_used: int = c.number()

@@ -38,6 +38,8 @@ class HostView(Message):
     cpu_used: int
     memory: int
     memory_used: int
+    # What its profile takes for huge pages. It is not part of `memory`.
+    huge_pages: int = 0
     disk: int
     disk_used: int
     gpus: int
@@ -100,6 +102,9 @@ class HostStatus(HostView):
 
 class ImportHosts(Spec):
     hosts: list[HostFacts] = Field(min_length=1, max_length=MAX_IMPORT)
+    replace: bool = Field(
+        default=False, description="Drop the labels and places of earlier imports that this lacks."
+    )
 
 
 class Imported(Message):

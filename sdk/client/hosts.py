@@ -55,13 +55,17 @@ class Hosts(Resource):
         """Lets failover go ahead, although many hosts stopped answering at the same time."""
         return self._api.post(Failover, "/failover/release")
 
-    def add(self, hosts: Iterable[HostFacts]) -> Imported:
-        """Reads all of `hosts`, then adds or updates them in batches. Safe to repeat."""
+    def add(self, hosts: Iterable[HostFacts], *, replace: bool = False) -> Imported:
+        """Reads all of `hosts`, then adds or updates them in batches. Safe to repeat.
+
+        With `replace`, a host loses the labels and places of earlier imports that this one lacks.
+        """
+        body = b'{"hosts":[%s],"replace":true}' if replace else b'{"hosts":[%s]}'
         encoded = (host.model_dump_json(exclude_defaults=True).encode() for host in hosts)
         batches = [*iter(lambda: b",".join(islice(encoded, _BATCH)), b"")]
         total = Imported(added=0, updated=0)
         for batch in batches:
-            imported = self._api.post(Imported, "/hosts", b'{"hosts":[%s]}' % batch)
+            imported = self._api.post(Imported, "/hosts", body % batch)
             total.added += imported.added
             total.updated += imported.updated
         return total

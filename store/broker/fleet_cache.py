@@ -13,10 +13,12 @@ from ..db import Transaction
 from . import host_state
 
 _CHUNK = 20_000
-_SELECT = f"""SELECT name, cpu, memory, disk, datacenter, power_domain, rack, labels, type,
-    gpu_model, gpus_used, cpu_used, memory_used, disk_used, {host_state.POOL},
+_HOSTS = f"""SELECT name, cpu, {{memory}}, disk, datacenter, power_domain, rack, labels, type,
+    gpu_model, gpus_used[:gpus], cpu_used, memory_used, disk_used, {host_state.POOL},
     CASE WHEN offered AND lent_to IS NULL THEN owner END, profile, drivers, closed,
     kind, features, state, changed FROM hosts h"""
+# The allocator itself subtracts the huge pages of the pool that it places for.
+_SELECT = _HOSTS.format(memory="memory")
 
 
 class FleetCache:
@@ -75,7 +77,8 @@ class FleetCache:
 
 def read_hosts(tx: Transaction, condition: str, **parameters: Any) -> list[Host]:
     """Reads the hosts `h` that meet an SQL condition, without using the cache."""
-    rows = tx.tuples(f"{_SELECT} WHERE {condition} ORDER BY name", **parameters)
+    query = _SELECT.format(memory=host_state.USABLE_MEMORY)
+    rows = tx.tuples(f"{query} WHERE {condition} ORDER BY name", **parameters)
     return [_host(row) for row in rows]
 
 

@@ -11,6 +11,8 @@ from ..db import Transaction, columns
 
 # SQL for the pool whose tasks may run on the host `h`.
 POOL = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
+# SQL for the memory that a host has for tasks.
+USABLE_MEMORY = "greatest(memory - huge_pages, 0)"
 
 
 def matchable_labels(labels: dict[str, str], hardware_type: str) -> dict[str, str]:
@@ -39,8 +41,9 @@ def load(
     found = {}
     for row in tx.rows(
         "SELECT h.name, h.address, h.datacenter, h.power_domain, h.rack, h.type, h.labels, "
-        "h.drivers, h.features, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, "
-        "h.tenants, "
+        "h.drivers, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, h.tenants, "
+        f"h.cpu, {USABLE_MEMORY} AS memory, h.disk, h.gpus, h.lost_labels, "
+        "h.cpu_used, h.memory_used, h.disk_used, h.features, "
         f"h.closed, {POOL} AS pool, b.seen_at, b.profile_fault FROM hosts h LEFT JOIN LATERAL "
         "(SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true WHERE h.name = ANY(%(names)s)",
         names=list(names),
@@ -69,6 +72,14 @@ def load(
             state_since=row.state_since,
             profile_fault=row.profile_fault or "",
             features=usable_features(row.kind, row.features),
+            cpu=row.cpu,
+            memory=row.memory,
+            disk=row.disk,
+            gpus=row.gpus,
+            over_committed=rules.why_over_committed(
+                (row.cpu, row.memory, row.disk), (row.cpu_used, row.memory_used, row.disk_used)
+            ),
+            lost_labels=row.lost_labels,
         )
     for host, request in open_requests(tx, found):
         found[host].drains.append(request)
@@ -108,15 +119,17 @@ def refresh_closed(tx: Transaction, names: Collection[str]) -> None:
     tx.update(fleet.Host, changed)
 
 
-def signal_jobs(tx: Transaction, names: Collection[str]) -> None:
-    """Signals every job that has anything on these hosts."""
-    if names:
-        jobs = tx.values(
-            "SELECT job FROM placements WHERE host = ANY(%(names)s) "
-            "UNION SELECT job FROM cleanups WHERE host = ANY(%(names)s)",
-            names=list(names),
-        )
-        tx.signal(kinds.JOB, jobs)
+def signal_jobs(tx: Transaction, names: Collection[str]) -> list[str]:
+    """Signals every job that has anything on these hosts, and returns those jobs."""
+    if not names:
+        return []
+    jobs = tx.values(
+        "SELECT job FROM placements WHERE host = ANY(%(names)s) "
+        "UNION SELECT job FROM cleanups WHERE host = ANY(%(names)s)",
+        names=list(names),
+    )
+    tx.signal(kinds.JOB, jobs)
+    return jobs
 
 
 def signal_system_jobs(tx: Transaction) -> None:

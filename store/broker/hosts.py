@@ -1,39 +1,32 @@
 """The inventory: importing hosts and enrolling their agents."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from ...planning import inventory
+from ...planning.inventory import ASSIGNED, LABEL, MEASURED, Entry, Facts
+from ...planning.records import Event
 from ...schemas.errors import Conflict, NotFound
 from ...schemas.inventory import HostFacts
 from ...schemas.messages.agent_api import Enrolment
+from ...schemas.names import ENDPOINTS_CHANNEL
 from ...schemas.tables.fleet import Host
-from ...schemas.units import format_bytes
 from ..db import Transaction
 from . import host_state, profiles
 
 _IMPORT_BATCH = 10_000
-_PLAIN_FACTS = (
-    "address",
-    "region",
-    "datacenter",
-    "power_domain",
-    "rack",
-    "type",
-    "memory",
-    "disk",
-    "gpu_model",
-    "idle_watts",
-    "peak_watts",
-)
-_BLANK: dict[str, Any] = dict.fromkeys(_PLAIN_FACTS, "") | {
+# What a column holds while its fact is unknown.
+_UNKNOWN: dict[str, Any] = dict.fromkeys(MEASURED + ASSIGNED, "") | {
     "cpu": 0,
     "memory": 0,
     "disk": 0,
-    "gpus_used": [],
+    "gpus": 0,
+    "drivers": [],
     "idle_watts": None,
     "peak_watts": None,
-    "labels": {},
 }
+_ENTRIES = f"""SELECT name, {", ".join(_UNKNOWN)}, labels, gpus_used, agent_id, imported, reported,
+    lost_labels FROM hosts WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE"""
 
 
 def require_host(tx: Transaction, name: str, *, lock: bool = False) -> Host:
@@ -43,81 +36,80 @@ def require_host(tx: Transaction, name: str, *, lock: bool = False) -> Host:
     return host
 
 
-def import_hosts(tx: Transaction, hosts: Sequence[HostFacts], author: str) -> int:
-    """Adds new hosts and updates known ones. Returns how many were new."""
-    ordered = sorted(hosts, key=lambda facts: facts.name)
-    added = 0
+def import_hosts(
+    tx: Transaction, hosts: Sequence[HostFacts], author: str, *, replace: bool = False
+) -> int:
+    """Adds new hosts and updates known ones. Returns how many were new.
+
+    With `replace`, a known host loses what earlier imports assigned to it and this one does not.
+    """
+
+    def revise(entry: Entry) -> Entry:
+        given = inventory.facts_of(batch[entry.name])
+        return inventory.after_import(entry, given, forget_the_rest=replace)
+
+    ordered, known = sorted(hosts, key=lambda facts: facts.name), 0
     for start in range(0, len(ordered), _IMPORT_BATCH):
-        added += _import_batch(tx, ordered[start : start + _IMPORT_BATCH])
-    known = len(hosts) - added
+        batch = {facts.name: facts for facts in ordered[start : start + _IMPORT_BATCH]}
+        revised = _update_hosts(tx, batch, revise, author)
+        tx.insert(Host, [_new_row(facts) for name, facts in batch.items() if name not in revised])
+        known += len(revised)
+    added = len(hosts) - known
     tx.record("hosts.imported", f"imported {added} new and {known} known hosts", author=author)
     host_state.signal_system_jobs(tx)
     return added
 
 
-def _import_batch(tx: Transaction, hosts: Sequence[HostFacts]) -> int:
-    known = set(host_state.lock(tx, [facts.name for facts in hosts]))
-    new = [facts for facts in hosts if facts.name not in known]
-    tx.insert(Host, [_new_row(facts) for facts in new])
-    for facts in hosts:
-        if facts.name in known:
-            host = require_host(tx, facts.name)
-            given = _given_columns(facts)
-            if host.agent_id:
-                # What the agent has measured overrides the inventory.
-                for measured in ("address", "cpu", "memory", "disk", "gpus_used", "gpu_model"):
-                    given.pop(measured, None)
-            _update_host(tx, host, given)
-    return len(new)
-
-
-def _given_columns(facts: HostFacts) -> dict[str, Any]:
-    given = {name: getattr(facts, name) for name in _PLAIN_FACTS}
-    given["cpu"] = facts.cpu_milli
-    given["gpus_used"] = None if facts.gpus is None else [0] * facts.gpus
-    given["labels"] = facts.labels
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _new_row(facts: HostFacts) -> dict[str, Any]:
-    agentless = facts.kind == "inventory"
-    return {
-        **_BLANK,
-        **_given_columns(facts),
-        "name": facts.name,
-        "kind": facts.kind,
+def _new_row(given: HostFacts) -> dict[str, Any]:
+    agentless = given.kind == "inventory"
+    drivers = {"drivers": ["process", "container"]} if agentless else {}
+    return _columns(inventory.facts_of(given) | drivers, []) | {
+        "name": given.name,
+        "kind": given.kind,
         "state": "healthy" if agentless else "expected",
         "closed": "" if agentless else "without an agent",
-        "drivers": ["process", "container"] if agentless else [],
     }
 
 
-def _update_host(tx: Transaction, host: Host, given: dict[str, Any]) -> None:
-    """A host's capacity may shrink, but not below what its tasks have reserved."""
-    for field, used in (("cpu", host.cpu_used), ("memory", host.memory_used)):
-        if given.get(field, used) < used:
-            amount = f"{used / 1000:g} cores" if field == "cpu" else format_bytes(used)
-            tx.record(
-                "host.short",
-                f"{host.name} now has less {field} than the {amount} that its tasks reserve",
-                host=host.name,
-            )
-            given[field] = used
-    if "disk" in given:
-        given["disk"] = max(given["disk"], host.disk_used)
-    if "gpus_used" in given:
-        busy = max((at + 1 for at, share in enumerate(host.gpus_used) if share), default=0)
-        size = max(len(given["gpus_used"]), busy)
-        given["gpus_used"] = (host.gpus_used + [0] * size)[:size]
-    given["labels"] = host.labels | given["labels"]
-    for field, value in given.items():
-        setattr(host, field, value)
-    tx.update(Host, [host])
+def _columns(facts: Facts, gpus_used: list[int]) -> dict[str, Any]:
+    row = {name: facts.get(name, unknown) for name, unknown in _UNKNOWN.items()}
+    labels = {name.removeprefix(LABEL): facts[name] for name in facts if name.startswith(LABEL)}
+    size = max([row["gpus"], *(at + 1 for at, share in enumerate(gpus_used) if share)])
+    return row | {"labels": labels, "gpus_used": (gpus_used + [0] * size)[:size]}
+
+
+def facts_in(row: Any) -> Facts:
+    """What a row of `hosts` says, in the form that `planning.inventory` works on."""
+    known = {name: getattr(row, name) for name, no in _UNKNOWN.items() if getattr(row, name) != no}
+    return known | {LABEL + key: value for key, value in row.labels.items()}
+
+
+def _update_hosts(
+    tx: Transaction, names: Collection[str], revise: Callable[[Entry], Entry], author: str
+) -> set[str]:
+    """Returns the hosts that exist. Their jobs are signalled, and the gate does the rest."""
+    found, rows = set(), []
+    events: list[Event] = []
+    for row in tx.rows(_ENTRIES, names=list(names)):
+        sources = (row.imported, row.reported, row.lost_labels)
+        before = Entry(row.name, facts_in(row), row.agent_id is not None, *sources)
+        found.add(row.name)
+        if (after := revise(before)) != before:
+            kept = {n: getattr(after, n) for n in ("name", "imported", "reported", "lost_labels")}
+            rows.append(_columns(after.facts, row.gpus_used) | kept)
+            events += inventory.events(before, after, author)
+    tx.update(Host, rows)
+    tx.record_all(events)
+    if changed := {event.host for event in events if event.host}:
+        tx.notify(ENDPOINTS_CHANNEL, host_state.signal_jobs(tx, changed))
+        host_state.signal_system_jobs(tx)
+    return found
 
 
 def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
     facts = enrolment.facts
-    tx.insert(Host, [_new_row(facts)], "ON CONFLICT DO NOTHING")
+    blank = HostFacts(name=facts.name, kind=facts.kind)
+    tx.insert(Host, [_new_row(blank)], "ON CONFLICT DO NOTHING")
     host = require_host(tx, facts.name, lock=True)
     if host.agent_id not in (None, enrolment.agent_id) and not may_change_agent(tx, host):
         raise Conflict(
@@ -133,16 +125,18 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
         host.profile, host.profile_version = None, 0
         if host.state == "retired":
             host.state = "expected"
-    given = _given_columns(facts) | {
-        "kind": facts.kind,
-        "agent_id": enrolment.agent_id,
-        "agent_version": enrolment.version,
-        "drivers": list(enrolment.drivers),
-        "features": list(enrolment.features),
-        "actions": list(enrolment.actions),
-    }
-    given["region"] = given.get("region") or host.region or region
-    _update_host(tx, host, given)
+    host.kind, host.agent_version = facts.kind, enrolment.version
+    host.actions, host.features = list(enrolment.actions), list(enrolment.features)
+    tx.update(Host, [host])
+    given = inventory.facts_of(facts) | {"drivers": list(enrolment.drivers)}
+    _update_hosts(tx, [host.name], lambda entry: inventory.after_enrolment(entry, given), host.name)
+    tx.execute(
+        "UPDATE hosts SET agent_id = %(agent)s, region = coalesce(nullif(region, ''), %(region)s) "
+        "WHERE name = %(name)s",
+        name=host.name,
+        agent=enrolment.agent_id,
+        region=region,
+    )
 
 
 def may_change_agent(tx: Transaction, host: Host) -> bool:

@@ -8,7 +8,7 @@ from ...planning.ownership import UNVERIFIED, Ownership, PoolProfile
 from ...planning.profiles import QUARANTINE, Candidate, Failures, Setup
 from ...planning.records import DrainRequest
 from ...schemas import names
-from ...schemas.pool import ProfileSpec
+from ...schemas.pool import ProfileSpec, huge_page_bytes
 from ...schemas.tables import fleet, pools
 from ..db import Transaction, columns
 from . import drain_requests, host_state
@@ -25,13 +25,17 @@ def of_pool(tx: Transaction, pool: str) -> PoolProfile:
     if pool == names.FREE_POOL:
         return PoolProfile()
     found = tx.tuples(
-        "SELECT p.name, coalesce(p.version, 0), e.spec @> '{\"opportunistic\": true}' "
+        "SELECT p.name, coalesce(p.version, 0), e.spec @> '{\"opportunistic\": true}', "
+        "coalesce(p.spec -> 'hugepages', '{}') "
         "FROM entitlements e LEFT JOIN profiles p ON p.name = e.spec ->> 'profile' "
         "WHERE e.name = %(pool)s",
         pool=pool,
     )
-    # A deleted pool counts as a borrower, so that the files which it left on a host are removed.
-    return PoolProfile(*found[0]) if found else PoolProfile(borrows=True)
+    if not found:
+        # A deleted pool counts as a borrower, so the files that it left on a host are removed.
+        return PoolProfile(borrows=True)
+    profile, version, borrows, pages = found[0]
+    return PoolProfile(profile, version, borrows, huge_page_bytes(pages))
 
 
 def spec_of(tx: Transaction, profile: str | None) -> ProfileSpec | None:

@@ -49,11 +49,11 @@ class StoredReservations(Reservations):
         missing = [name for name in names if name not in self.hosts]
         if not missing:
             return
-        usage = len(_USAGE) + 4
+        usage = len(_USAGE) + 5
         for row in self.tx.tuples(
-            f"SELECT name, cpu, memory, disk, {', '.join(_USAGE)}, closed, {columns(Ownership)} "
-            "FROM hosts WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE"
-            + ("" if wait else " SKIP LOCKED"),
+            f"SELECT name, cpu, memory, disk, gpus, {', '.join(_USAGE)}, closed, "
+            f"{columns(Ownership)} FROM hosts WHERE name = ANY(%(names)s) "
+            "ORDER BY name FOR NO KEY UPDATE" + ("" if wait else " SKIP LOCKED"),
             names=missing,
         ):
             host = BookedHost(HostAccount(*row[:usage]), Ownership(*row[usage + 1 :]), row[usage])

@@ -192,16 +192,23 @@ def load_surroundings(
 ) -> None:
     """Loads the pools, the hosts and the other jobs that the states name."""
     revisions = [each for state in states for each in state.revisions.values()]
-    query = "SELECT name, pool FROM entitlements WHERE name = ANY(%(names)s)"
-    pools = dict(tx.tuples(query, names=list({each.spec.entitlement for each in revisions})))
+    entitlements = tx.rows(
+        "SELECT e.name, e.pool, coalesce(p.spec -> 'require', '{}') AS required "
+        "FROM entitlements e JOIN entitlements p ON p.name = e.pool WHERE e.name = ANY(%(names)s)",
+        names=list({each.spec.entitlement for each in revisions}),
+    )
+    pools = {each.name: each.pool for each in entitlements}
+    required = {each.name: each.required for each in entitlements}
     wanted = [_hosts_of(tx, state, pools, whole=whole) for state in states]
     hosts = host_state.load(tx, set[str]().union(*wanted), silent_after)
+    for name, placed in _placed_on(tx, [h for h in hosts.values() if h.over_committed]).items():
+        hosts[name].excess = host_rules.excess(hosts[name], placed)
     peers = discovery.peers_of(
         tx, {job for each in revisions for job in each.references.jobs if whole}
     )
     referenced = {job: found for job in peers if (found := as_referenced(peers[job]))}
     for state, own in zip(states, wanted, strict=True):
-        state.pools, state.referenced = pools, referenced
+        state.pools, state.required, state.referenced = pools, required, referenced
         state.hosts = {name: hosts[name] for name in sorted(own)}
         if whole and state.spec.type == "system":
             _set_others_remain(tx, state)
@@ -217,13 +224,19 @@ def _hosts_of(tx: Transaction, state: JobState, pools: dict[str, str], *, whole:
 
 
 def _set_others_remain(tx: Transaction, state: JobState) -> None:
-    placed: dict[str, list[r.Placement]] = {n: [] for n, h in state.hosts.items() if h.active_drain}
-    query = f"SELECT {columns(r.Placement)} FROM placements WHERE host = ANY(%(hosts)s)"
-    for placement in tx.select(r.Placement, query, hosts=list(placed)):
-        placed[placement.host].append(placement)
-    for name, placements in placed.items():
+    for name, placed in _placed_on(tx, [h for h in state.hosts.values() if h.active_drain]).items():
         host = state.hosts[name]
-        host.others_remain = host_rules.others_remain(placements, host.active_drain)
+        host.others_remain = host_rules.others_remain(placed.values(), host.active_drain)
+
+
+def _placed_on(tx: Transaction, hosts: list[r.Host]) -> dict[str, dict[Slot, r.Placement]]:
+    """Every job's placements on these hosts."""
+    placed: dict[str, dict[Slot, r.Placement]] = {host.name: {} for host in hosts}
+    query = f"SELECT job, {columns(r.Placement)} FROM placements WHERE host = ANY(%(hosts)s)"
+    for job, *fields in tx.tuples(query, hosts=list(placed)) if placed else ():
+        placement = r.Placement(*fields)
+        placed[placement.host][job, placement.index] = placement
+    return placed
 
 
 def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None = None) -> None:

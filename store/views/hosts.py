@@ -4,6 +4,7 @@ from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.hosts import Failover, HostHold, HostStatus, HostTask, HostView
+from ..broker.host_state import USABLE_MEMORY
 from ..db import Transaction
 from ..db.paging import Page, Where, select_page
 from . import switches
@@ -22,8 +23,8 @@ _STATE = """CASE WHEN closed = '' OR state IN ('lost', 'retired') THEN state ELS
 _DRAIN_STATES = ("draining", "drained", "maintenance")
 _COLUMNS = f"""name, datacenter, power_domain, rack, {_STATE} AS state,
     owner AS entitlement, profile, lent_to,
-    closed, fenced, kind, address, type, cpu, cpu_used, memory, memory_used, disk, disk_used,
-    cardinality(gpus_used) AS gpus, tenants"""
+    closed, fenced, kind, address, type, cpu, cpu_used, {USABLE_MEMORY} AS memory, memory_used,
+    disk, disk_used, gpus, huge_pages, tenants"""
 _DETAILS = """region, labels, gpu_model, drivers, features, actions, agent_version, state_since,
     nullif(seen_at, 0) AS seen_at, nullif(usage, '{}') AS usage,
     coalesce(profile_fault, '') AS profile_fault, '[]'::json AS holds, '[]'::json AS tasks"""

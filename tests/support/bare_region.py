@@ -58,6 +58,7 @@ class BareRegion:
         return self.run(lambda tx: tx.tuples(query, **parameters))
 
     def add_host(self, name, *, drivers=("process",), features=(), **facts):
+        """For a known host, this is its agent starting again with these facts."""
         usual = {"cpu_milli": 10_000, "memory": 64 * GIB, "disk": 500 * GIB, "rack": f"{name}-rack"}
         place = {"datacenter": "dc", "power_domain": "pd", "address": "127.0.0.1"}
         watts = {"idle_watts": 100, "peak_watts": 300}
@@ -70,7 +71,7 @@ class BareRegion:
             features=list(features),
         )
         self.run(hosts.enrol, enrolment, "local")
-        self.hosts.append(name)
+        self.hosts += [name] * (name not in self.hosts)
         self.beat()
 
     def entitle(self, name, **fields):

@@ -52,6 +52,7 @@ class Machine:
     view: r.Host
     cpu: int = 8000
     memory: int = 32 * GIB
+    gpus: int = 0
     reachable: bool = True
     # Every process of each slot that has not been torn down, oldest first.
     slots: dict = field(default_factory=dict)
@@ -340,6 +341,7 @@ class World:
     def _load(self, state):
         state.now = self.now
         state.pools = {name: spec.share or name for name, spec in self.entitlements.items()}
+        state.required = {name: spec.require for name, spec in self.entitlements.items()}
         self.refresh()
         for name in {job for each in state.revisions.values() for job in each.references.jobs}:
             tasks = sorted(self.jobs[name].state.tasks.items()) if name in self.jobs else []
@@ -354,12 +356,23 @@ class World:
         host.pool, host.ready = ownership.pool, ownership.ready
         host.others_remain = host_rules.others_remain(placements, host.active_drain)
         self._name_state(host)
+        self._measure(name, host)
         unclean = any(
             each.may_run and each.host == name
             for job in self.jobs.values()
             for each in job.state.cleanups
         )
         host.closed = host_rules.why_closed(host.state, host.drains, old_tasks=unclean)
+
+    def _measure(self, name, host):
+        machine = self.machines[name]
+        size = host.cpu, host.memory, host.disk = machine.cpu, machine.memory, 1000 * GIB
+        placed = {(job.state.job.name, p.index): p for job, p in self.placements_on(name)}
+        used = [
+            sum(getattr(p, each) for p in placed.values()) for each in ("cpu", "memory", "disk")
+        ]
+        host.gpus, host.over_committed = machine.gpus, host_rules.why_over_committed(size, used)
+        host.excess = host_rules.excess(host, placed) if host.over_committed else frozenset()
 
     def _carry_out(self, job, result):
         name, state = job.state.job.name, job.state
@@ -430,7 +443,8 @@ class MemoryPlacer(Placer):
             used = sum(name in (each.owner, each.lent_to) for each in owned)
             self.entitlements[name] = EntitlementAccount(spec, spec.share or name, used)
         for name, machine in world.machines.items():
-            account = HostAccount(name, machine.cpu, machine.memory, 1000 * GIB)
+            account = HostAccount(name, machine.cpu, machine.memory, 1000 * GIB, machine.gpus)
+            account.gpus_used = [0] * machine.gpus
             self.hosts[name] = BookedHost(account, world.ownership[name], machine.view.closed)
         for job in world.jobs.values():
             for placement in job.state.placements.values():
@@ -465,6 +479,7 @@ class MemoryPlacer(Placer):
             view.power_domain,
             view.rack,
             view.labels,
+            gpus_used=account.gpus_used[: account.gpus],
             cpu_used=account.cpu_used,
             memory_used=account.memory_used,
             disk_used=account.disk_used,

@@ -53,7 +53,9 @@ async def import_hosts(session: SessionDep, body: ImportHosts) -> Imported:
     name, times = Counter(host.name for host in body.hosts).most_common(1)[0]
     if times > 1:
         raise BadInput(f"the host {name} is listed {times} times")
-    added = await session.services.run(inventory.import_hosts, body.hosts, session.caller.name)
+    added = await session.services.run(
+        inventory.import_hosts, body.hosts, session.caller.name, replace=body.replace
+    )
     return Imported(added=added, updated=len(body.hosts) - added)
 
 

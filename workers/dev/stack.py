@@ -170,8 +170,9 @@ class DevStack:
             state.admin_token, state.host_tokens = None, {}
         state.save(self.folder)
         self.region.prepare_database()
-        hosts = [self._facts(name, number) for number, name in enumerate(self.agents, 1)]
-        hosts += self.simulated
+        # The agents report all the rest. An import of it would overrule them from then on.
+        hosts = [HostFacts(name=name) for name in self.agents]
+        hosts += [HostFacts(name=host.name, kind=host.kind) for host in self.simulated]
         database = Database(self.region.database_url)
         with contextlib.closing(database), database.transaction() as tx:
             import_hosts(tx, [*hosts, *inventory], "tw dev")
