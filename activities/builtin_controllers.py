@@ -6,6 +6,7 @@ from contextlib import aclosing
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from ..planning.jobs.hooks import command_for
 from ..schemas.errors import Unavailable
 from ..schemas.job import JobSpec
 from ..schemas.messages import relay as messages
@@ -31,7 +32,7 @@ class BuiltinControllers:
         spec, request = await with_heartbeats(self._control.database.call(_load, request))
         if spec.controller is None or spec.controller.builtin is None:
             raise ApplicationError("the job has changed", category=ApplicationErrorCategory.BENIGN)
-        controller = builtin_controller(spec, _ThroughAgents(self._control, request.job))
+        controller = builtin_controller(spec, _ThroughAgents(self._control, spec))
         return await with_heartbeats(controller.respond(request))
 
 
@@ -44,8 +45,8 @@ def _load(tx: Transaction, request: Request) -> tuple[JobSpec, Request]:
 class _ThroughAgents:
     """Reaches a task through its agent, so that no team's command runs in the control plane."""
 
-    def __init__(self, control: Control, job: str) -> None:
-        self._control, self._job = control, job
+    def __init__(self, control: Control, spec: JobSpec) -> None:
+        self._control, self._spec, self._job = control, spec, spec.name
 
     async def http(
         self, index: int, port: str, path: str, method: Method, body: str, timeout: float
@@ -56,7 +57,10 @@ class _ThroughAgents:
 
     async def run(self, index: int, command: list[str], timeout: float) -> tuple[int, str]:
         host, attempt = await self._find(index)
-        run = {"command": command, "timeout": timeout, "substitute": True}
+        running = await self._control.database.call(jobs.spec_of_task, self._job, index)
+        if (own := command_for(command, self._spec, running or self._spec)) is None:
+            return 0, ""
+        run = {"command": own, "timeout": timeout, "substitute": True}
         return await self._ask(host, messages.Exec.model_validate(attempt | run))
 
     async def _find(self, index: int) -> tuple[str, dict[str, object]]:

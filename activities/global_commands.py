@@ -16,7 +16,7 @@ from ..schemas.units import format_duration
 from ..store.db import Transaction
 from ..store.directory import global_rollouts, peers
 from . import job_commands
-from .job_plan import plan_job
+from .dry_runs import plan_job
 
 
 def admit(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> None:

@@ -135,7 +135,8 @@ def decide_revert(tx: Transaction, origin: Origin, request: Revert) -> Decision[
     job = lock(tx, origin.caller, request.job)
     number = request.to or jobs.last_rolled_out(tx, job.name, job.revision)
     state = load(tx, origin.caller, job.name, revisions=[number] if number else [])
-    return commands.revert(state, context_for(tx, origin, state), number)
+    past = jobs.past_of(tx, job.name, number) if number else None
+    return commands.revert(state, context_for(tx, origin, state), number, past)
 
 
 def check_apply(

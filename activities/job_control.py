@@ -1,6 +1,7 @@
 """The activities of `JobControl`: a round of the gate, and the allocator's reservation."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from temporalio import activity
@@ -17,6 +18,7 @@ from ..store.broker.fleet_cache import FleetCache
 from ..store.db import Database, Transaction, outbox
 from ..store.directory import recovery, shards
 from ..store.shard import job_state, jobs, starved
+from . import faults
 from .context import Control
 from .placer import StoredPlacer
 
@@ -48,11 +50,10 @@ def allocate_for(
     database: Database, settings: Settings, cache: FleetCache, given: RoundInput
 ) -> int:
     """Returns the number of placements that it made or changed."""
-    for _ in range(_GANG_TRIES):
-        try:
-            return database.run(_allocate, settings, cache, given)
-        except PartlyPlaced:
-            continue
+    with faults.shown(database, names.JOB, given.job):
+        for _ in range(_GANG_TRIES):
+            with suppress(PartlyPlaced):
+                return database.run(_allocate, settings, cache, given)
     return 0
 
 
@@ -69,7 +70,8 @@ def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: Rou
 
 def round_for(database: Database, settings: Settings, given: RoundInput) -> RoundResult:
     stamp = database.run(outbox.begin_step, names.JOB, given.job)
-    return database.run(_round, settings, given, stamp)
+    with faults.shown(database, names.JOB, given.job):
+        return database.run(_round, settings, given, stamp)
 
 
 def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -> RoundResult:

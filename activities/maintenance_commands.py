@@ -26,9 +26,13 @@ def _commit(
     after: MaintenanceState,
     kind: str,
     verb: str,
+    hosts: Collection[str] = (),
     **data: Any,
 ) -> None:
-    after.note(kind, f"{verb} maintenance {after.maintenance.name}", caller.name, **data)
+    """A command that names hosts has an event for each, so that it shows among that host's."""
+    for host in sorted(hosts) or [""]:
+        message = f"{verb.format(host=host)} maintenance {after.maintenance.name}"
+        after.note(kind, message, caller.name, host or None, **data)
     maintenances.save(tx, before, wave.finish(wave.summarize(after, may_admit=True)))
 
 
@@ -49,7 +53,7 @@ def _change(
     if work.ended_at is not None:
         raise Conflict(f"maintenance {name} is {work.state} already")
     before = maintenances.load(tx, settings, work, _OPEN, hosts)
-    _commit(tx, caller, before, command(before), kind, verb or kind, **data)
+    _commit(tx, caller, before, command(before), kind, verb or kind, hosts, **data)
 
 
 def check(tx: Transaction, caller: Caller, spec: MaintenanceSpec) -> MaintenancePlan:
@@ -117,7 +121,7 @@ def extend(tx: Transaction, caller: Caller, name: str, request: Extend, settings
 def hand_back(
     tx: Transaction, caller: Caller, name: str, hosts: Collection[str], settings: Settings
 ) -> None:
-    verb = f"handed back {name_some(hosts) or 'the hosts'} in"
+    verb = "handed back {host} in" if hosts else "handed back the hosts in"
     command = partial(commands.hand_back, names=hosts)
     _change(tx, caller, settings, name, command, "handed_back", verb, hosts)
 
@@ -154,7 +158,7 @@ def drain(tx: Transaction, caller: Caller, request: DrainHosts, settings: Settin
         spec = MaintenanceSpec.model_validate(request.document() | fields)
         work = commands.create(spec, caller.name, tx.now, drain=True)
         before, after = _create(tx, settings, spec, work)
-    _commit(tx, caller, before, after, "drain", f"asked to drain {name_some(hosts)} as")
+    _commit(tx, caller, before, after, "drain", "asked to drain {host} as", hosts)
     return after.maintenance.name
 
 
@@ -170,5 +174,6 @@ def undrain(tx: Transaction, caller: Caller, hosts: Collection[str], settings: S
         tx.record("profile.retried", f"took {name} back into use", author=caller.name, host=name)
     for work in maintenances.open_drains(tx, hosts):
         before = maintenances.load(tx, settings, work, _OPEN)
-        verb = f"undrained {name_some(before.hosts.keys() & set(hosts))} in"
-        _commit(tx, caller, before, commands.undrain(before, set(hosts)), "undrain", verb)
+        own = sorted(before.hosts.keys() & set(hosts))
+        after, verb = commands.undrain(before, set(hosts)), "undrained {host} in"
+        _commit(tx, caller, before, after, "undrain", verb, hosts=own)

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 from ..planning.allocator import Demand, Fleet
 from ..planning.lending import Loan, Recall
@@ -62,10 +64,21 @@ class DryRunPlacer(StoredPlacer):
 
     # A server fills this cache for the first plan that has to place a task.
     cache = FleetCache()
+    # The hosts that each transaction's placers have booked on. The cache must read all of them
+    # again after the rollback, and not just those of the last placer.
+    _booked: ClassVar[WeakKeyDictionary[Transaction, set[str]]] = WeakKeyDictionary()
 
     def __init__(self, tx: Transaction, job: str, away: Collection[str] = ()) -> None:
         super().__init__(tx, self.cache, job)
         self._away = {"in this maintenance": away} if away else {}
+
+    def commit(self) -> None:
+        super().commit()
+        self._booked.setdefault(self.tx, set()).update(self.hosts)
+
+    def fleet(self) -> AbstractContextManager[Fleet]:
+        self.commit()
+        return self.cache.current(self.tx, uncommitted=self._booked[self.tx])
 
     def ruled_out(self, revision: Revision, *, borrows: bool) -> Mapping[str, Collection[str]]:
         return {**super().ruled_out(revision, borrows=borrows), **self._away}

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +19,7 @@ from ..schemas.messages import scheduled
 from ..store.db import Transaction
 from ..store.shard import autoscaling as scaled_jobs
 from ..store.shard import metrics, schedules
-from . import autoscaling, job_commands, prometheus, rebalancing
+from . import autoscaling, faults, job_commands, prometheus, rebalancing
 from .context import Control, with_heartbeats
 
 log = logging.getLogger(__name__)
@@ -29,15 +28,16 @@ _JOBS_PER_PAGE = 100
 _LONGEST_CONFIRMATION = 60.0
 
 
-@contextmanager
-def _logging_errors(what: str) -> Iterator[None]:
+async def _fault_of(work: Awaitable[object], what: str) -> str:
     """An error in one job must not stop the other jobs from being scaled."""
     try:
-        yield
+        await work
     except Unavailable:
         raise
-    except Exception:
+    except Exception as error:
         log.exception("cannot %s", what)
+        return faults.describe(error)
+    return ""
 
 
 class Scheduled:
@@ -64,13 +64,14 @@ class Scheduled:
         answers = dict(zip(queries, readings, strict=True))
         for name, query in jobs:
             queried = (query, answers[query]) if query else None
-            with _logging_errors(f"autoscale job {name}"):
-                await self._database.call(autoscaling.scale, self._settings, name, queried)
+            scaling = self._database.call(autoscaling.scale, self._settings, name, queried)
+            if fault := await _fault_of(scaling, f"autoscale job {name}"):
+                await self._database.call(scaled_jobs.note_fault, name, fault)
         if len(jobs) == _JOBS_PER_PAGE:
             return scheduled.ScaledPage(next=jobs[-1][0])
         for pool in await self._database.call(scaled_jobs.pools_expecting_peaks):
-            with _logging_errors(f"recall hosts for {pool}"):
-                await self._database.call(autoscaling.recall_for_peak, pool)
+            recalling = self._database.call(autoscaling.recall_for_peak, pool)
+            await _fault_of(recalling, f"recall hosts for {pool}")
         return scheduled.ScaledPage()
 
     async def _ask(self, urls: dict[str, str], metric: PrometheusMetric) -> Reading | str:

@@ -20,6 +20,7 @@ from ..schemas.messages.steps import StepCall, StepResult
 from ..schemas.settings import Settings
 from ..store.db import Database, Transaction, outbox
 from ..store.directory import recovery
+from . import faults
 from .context import Control, with_heartbeats
 
 Arguments = ParamSpec("Arguments")
@@ -72,7 +73,8 @@ class Step(Generic[Arguments, Value]):
         def work(tx: Transaction) -> StepResult:
             return self._end(tx, call, stamp, self.function(tx, settings, *self._arguments(call)))
 
-        return database.run(work)
+        with faults.shown(database, call.kind, call.key):
+            return database.run(work)
 
     async def run_remote(self, control: Control, call: StepCall) -> StepResult:
         stamp = await control.database.call(_begin, call)

@@ -96,4 +96,7 @@ Timeout = Annotated[
         help="Give up waiting after this long, such as 90s or 10m. The work continues.",
     ),
 ]
+Search = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Only names that contain this, in any case.")
+]
 Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at most this many.")]

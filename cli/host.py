@@ -1,12 +1,14 @@
 """`tw host`."""
 
+from datetime import datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from . import output
-from .common import HostName, Json, Limit, client, group, input_name, read_input
+from .common import HostName, Json, Limit, Search, client, group, input_name, read_input
+from .dry_runs import DryRunOption, print_dry_run
 from .output import cores, size
 
 if TYPE_CHECKING:
@@ -18,14 +20,34 @@ Filter = Annotated[str | None, typer.Option(help="Only hosts with this value.")]
 
 
 def _state(host: "HostView") -> str:
-    closed = host.closed if host.state == "healthy" else ""
-    return ", ".join(filter(None, [host.state, closed, "fenced" if host.fenced else ""]))
+    """Its health, unless a drain state is all there is to say, and whatever else is amiss."""
+    is_well = host.health == "healthy"
+    words = [
+        "" if is_well and host.drain else host.health or host.state,
+        host.drain or (host.closed if is_well else ""),
+        "fenced" * host.fenced,
+        "over-committed" * host.over_committed,
+    ]
+    return ", ".join(filter(None, words))
+
+
+def _lasting(state: str, since: datetime | None) -> str:
+    return f"{state}, for {output.age(since)}" if state and since else state
 
 
 @app.command("list")
 def list_hosts(
     state: Annotated[
         str | None, typer.Option(help="Such as healthy, lost, draining, drained or maintenance.")
+    ] = None,
+    health: Annotated[
+        str | None, typer.Option(help="healthy, suspect, lost, expected or retired.")
+    ] = None,
+    drain: Annotated[
+        str | None, typer.Option(help="draining, drained, maintenance or quarantined.")
+    ] = None,
+    only: Annotated[
+        str | None, typer.Option(help="free, lent, cordoned or over_committed.")
     ] = None,
     datacenter: Filter = None,
     power_domain: Filter = None,
@@ -35,6 +57,7 @@ def list_hosts(
     profile: Filter = None,
     free: Annotated[bool, typer.Option("--free", help="Only the free pool.")] = False,
     prefix: Annotated[str | None, typer.Option(help="Only names with this prefix.")] = None,
+    search: Search = None,
     limit: Limit = None,
     as_json: Json = False,
 ) -> None:
@@ -45,6 +68,9 @@ def list_hosts(
     limit, most = output.rows_wanted(as_json, limit)
     hosts = client().hosts.list(
         state=state,
+        health=health,
+        drain=drain,
+        only=only,
         datacenter=datacenter,
         power_domain=power_domain,
         rack=rack,
@@ -53,6 +79,7 @@ def list_hosts(
         profile=profile,
         free=free,
         prefix=prefix,
+        search=search,
         limit=limit,
     )
     columns = output.fields("name", "datacenter", "power_domain", "rack") | {"state": _state}
@@ -80,18 +107,24 @@ def status(host: HostName, as_json: Json = False) -> None:
     output.print_fields(
         {
             "Host": f"{found.name} ({found.kind})",
-            "State": f"{_state(found)}, for {output.age(found.state_since)}",
+            "State": _state(found),
+            "Health": _lasting(found.health, found.health_since),
+            "Drain": ": ".join(
+                filter(None, [_lasting(found.drain, found.drain_since), found.drain_reason])
+            ),
             "Last heard": found.seen_at and f"{output.age(found.seen_at)} ago",
             "Address": found.address,
             "Place": " > ".join(filter(None, place)),
             "Type": found.type,
             "Labels": found.labels,
+            "Overruled": "; ".join(found.conflicts),
             "Entitlement": found.entitlement or "none: in the free pool",
             "Lent to": found.lent_to,
             "Profile": "; ".join(filter(None, [found.profile, private, found.profile_fault])),
             "Switch": found.switching,
             "CPU": f"{cores(found.cpu_used)} of {cores(found.cpu)} cores reserved{busy_cpu}",
             "Memory": f"{size(found.memory_used)} of {size(found.memory)} reserved{busy_memory}",
+            "Huge pages": size(found.huge_pages) if found.huge_pages else None,
             "Disk": f"{size(found.disk_used)} of {size(found.disk)} reserved",
             "GPUs": f"{found.gpus} {found.gpu_model}" if found.gpus else None,
             "Drivers": found.drivers,
@@ -103,20 +136,23 @@ def status(host: HostName, as_json: Json = False) -> None:
     columns |= output.fields("state", "healthy", "ports")
     columns |= {"cpu": lambda task: cores(task.cpu), "memory": lambda task: size(task.memory)}
     output.print_section(found.tasks, columns)
-    columns = output.fields("phase", "impact", "starts_at", "ends_at", "deadline")
+    columns = output.fields("phase", "impact", "starts_at", "ends_at", "deadline", "note")
     output.print_section(found.holds, {"held by": attrgetter("owner")} | columns)
     columns = {"stray of": attrgetter("job"), "task": attrgetter("index")}
     output.print_section(found.strays, columns | output.fields("state", "pid", "note"))
 
 
 @app.command()
-def fence(host: HostName, as_json: Json = False) -> None:
+def fence(host: HostName, dry_run: DryRunOption = False, as_json: Json = False) -> None:
     """Confirm that a lost host is powered off, so that its tasks may start elsewhere.
 
     If it is not off, they will run twice.
 
     Example: tw host fence host-3
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.fence(host))
+        return
     output.report(as_json, client().hosts.fence(host), f"host {host}: fenced")
 
 
@@ -132,11 +168,14 @@ def failover(as_json: Json = False) -> None:
 
 
 @app.command("release-brake")
-def release_brake(as_json: Json = False) -> None:
+def release_brake(dry_run: DryRunOption = False, as_json: Json = False) -> None:
     """Let failover go ahead, although many hosts stopped answering at the same time.
 
     Example: tw host release-brake
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.release_brake())
+        return
     reply = client().hosts.release_brake()
     output.report(as_json, reply, "the brake is released: the silent hosts will be declared lost")
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import output
-from .common import JobName, Json, Limit, Timeout, client, group
-from .job_progress import tally, waits_for, watch_job, when_done
+from .common import JobName, Json, Limit, Search, Timeout, client, group
+from .job_progress import waits_for, watch_job, when_done
 from .progress import wait_and_report
 
 if TYPE_CHECKING:
-    from ..schemas.views.jobs import JobStatus, JobSummary
+    from ..schemas.views.jobs import JobStatus, JobSummary, TaskView
 
 app = group("Show and change jobs.")
 
@@ -27,6 +27,7 @@ def list_jobs(
         typer.Option("--label", "-l", metavar="NAME[=VALUE]", help="Only those with this label."),
     ] = None,
     waiting: Annotated[bool, typer.Option("--waiting", help="Only those that wait.")] = False,
+    search: Search = None,
     deleted: Annotated[
         bool, typer.Option("--all", help="Also deleted jobs that keep volumes.")
     ] = False,
@@ -44,11 +45,12 @@ def list_jobs(
         type=type,
         labels=label or (),
         waiting=waiting,
+        search=search,
         deleted=deleted,
         limit=limit,
     )
     columns = output.fields("name", "entitlement", "type", "state", "revision")
-    columns["tasks"] = tally
+    columns["tasks"] = attrgetter("tally")
     if not as_json:
         jobs = list(jobs)
         columns |= output.fields("labels") if any(job.labels for job in jobs) else {}
@@ -69,22 +71,31 @@ def status(job: JobName, limit: Limit = None, as_json: Json = False) -> None:
         {
             "Job": f"{found.name} ({found.type}, entitlement {found.entitlement})",
             "Labels": found.labels,
-            "State": f"{found.state}: {tally(found)}",
+            "State": f"{found.state}: {found.tally}",
             "Revision": found.revision,
             "Rollout": _rollout(found),
+            "Schedule": found.schedule,
+            "Next run": found.next_run,
             "Autoscale": found.autoscale and found.autoscale.reason,
             "Waiting": waits_for(found),
             "Since": found.waiting_since and f"{output.age(found.waiting_since)} ago",
             "Controller": found.controller_fault if found.controller_fault != found.waiting else "",
         }
     )
-    columns = output.fields("host", "state", "healthy", "revision", "address", "ports", "restarts")
+    columns = output.fields("host", "state", "healthy", "revision", "address", "ports")
+    columns |= output.fields("tries" if found.type == "batch" else "restarts")
+    columns["up"] = _uptime
     last = {"exit": attrgetter("exit_code"), "reason": attrgetter("reason")}
     output.print_section(found.tasks, {"task": attrgetter("index")} | columns | last)
     columns = output.fields("kind", "cause", "task", "state", "reason")
     output.print_section(found.operations, {"operation": attrgetter("id")} | columns)
     if (total := sum(found.task_states.values())) > len(found.tasks):
         output.note(f"These are {len(found.tasks):,} of {total:,} tasks. Use --limit or --json.")
+
+
+def _uptime(task: "TaskView") -> str:
+    is_up = task.state == "running" and task.condition != "silent"
+    return output.age(task.started_at) if is_up and task.started_at else ""
 
 
 def _rollout(job: "JobStatus") -> str:

@@ -6,6 +6,7 @@ import typer
 
 from . import job_progress as progress
 from .common import Detach, JobName, Json, Timeout, client
+from .dry_runs import DryRunOption, print_dry_run
 from .output import note, plural, report, say
 from .progress import Watched, wait_and_report
 
@@ -44,12 +45,16 @@ def scale(
     count: Annotated[int, typer.Argument(min=0, metavar="COUNT")],
     detach: Detach = False,
     timeout: Timeout = None,
+    dry_run: DryRunOption = False,
     as_json: Json = False,
 ) -> None:
     """Set the number of tasks. Scaling in keeps volumes.
 
     Example: tw job scale web 12
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.scale(job, count))
+        return
     reply = client().jobs.scale(job, count)
     verdict = progress.when_scaled(grows=count > sum(reply.task_states.values()))
     _follow_job(reply, f"scaling to {plural(count, 'task')}", verdict, detach, timeout, as_json)
@@ -61,24 +66,35 @@ def restart(
     task: Annotated[int | None, typer.Option(min=0, help="Only this task.")] = None,
     detach: Detach = False,
     timeout: Timeout = None,
+    dry_run: DryRunOption = False,
     as_json: Json = False,
 ) -> None:
     """Restart tasks as the budget and the controller allow, or run a batch job again.
 
     Example: tw job restart web --task 3
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.restart(job, task))
+        return
     doing = "restarting" if task is None else f"restarting task {task}"
     _follow_job(client().jobs.restart(job, task), doing, progress.when_up, detach, timeout, as_json)
 
 
 @app.command()
 def stop(
-    job: JobName, detach: Detach = False, timeout: Timeout = None, as_json: Json = False
+    job: JobName,
+    detach: Detach = False,
+    timeout: Timeout = None,
+    dry_run: DryRunOption = False,
+    as_json: Json = False,
 ) -> None:
     """Stop every task. The job and its volumes stay.
 
     Example: tw job stop web
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.stop(job))
+        return
     reply = client().jobs.stop(job)
     _follow_job(reply, "stopping", progress.when_settled, detach, timeout, as_json)
 
@@ -102,12 +118,16 @@ def revert(
     ] = None,
     detach: Detach = False,
     timeout: Timeout = None,
+    dry_run: DryRunOption = False,
     as_json: Json = False,
 ) -> None:
     """Roll an earlier revision out again, as a new one.
 
     Example: tw job revert web --to 3
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.revert(job, to))
+        return
     reply = client().jobs.revert(job, to)
     watched = None if detach else progress.watch_rollout(reply)
     _report(reply, f"job {job}: {progress.describe_submission(reply)}", watched, timeout, as_json)
@@ -119,12 +139,16 @@ def delete(
     volumes: Annotated[bool, typer.Option("--volumes", help="Delete its data too.")] = False,
     detach: Detach = False,
     timeout: Timeout = None,
+    dry_run: DryRunOption = False,
     as_json: Json = False,
 ) -> None:
     """Stop a job and remove it. Its volumes are kept for a job of the same name.
 
     Example: tw job delete web --volumes
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.delete(job, volumes=volumes))
+        return
     reply = client().jobs.delete(job, volumes=volumes)
     doing = "deleting it and its volumes" if volumes else "deleting"
     _follow_job(reply, doing, progress.when_recreated, detach, timeout, as_json)
@@ -139,12 +163,16 @@ def replace(
     ] = False,
     detach: Detach = False,
     timeout: Timeout = None,
+    dry_run: DryRunOption = False,
     as_json: Json = False,
 ) -> None:
     """Move a task to another host, where it starts with empty volumes.
 
     Example: tw job replace store --task 2 --discard-volume
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.replace(job, task, discard_volume=discard_volume))
+        return
     reply = client().jobs.replace(job, task, discard_volume=discard_volume)
     _follow_job(reply, f"replacing task {task}", progress.when_up, detach, timeout, as_json)
 
@@ -199,4 +227,7 @@ def approve(
     Example: tw job approve store store.14
     """
     reply = client().jobs.approve(job, operations or ())
-    report(as_json, reply, f"job {job}: approved {plural(len(reply.operations), 'operation')}")
+    said = f"job {job}: approved {plural(len(reply.operations), 'operation')}"
+    now = client().jobs.summary(job)
+    held = f"; waiting: {progress.waits_for(now)}" if now.state in ("paused", "canary") else ""
+    report(as_json, reply, said + held)

@@ -1,9 +1,10 @@
 """Decides whether a rollout, or a command on a job, is still running, done or failed."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..schemas.errors import NotFound
+from ..schemas.errors import NotFound, Refusal
 from .common import client
 from .output import plural
 from .progress import Step, Watched
@@ -13,11 +14,7 @@ if TYPE_CHECKING:
     from ..schemas.views.jobs import JobSummary, RolloutView
 
 
-def tally(job: "JobSummary") -> str:
-    if job.type == "batch" or "placed" in job.task_states:
-        counts = ", ".join(f"{count:,} {state}" for state, count in job.task_states.items())
-        return counts or "no tasks"
-    return f"{job.healthy:,}/{job.count:,} healthy"
+_LOG_LINES, _LINE_LENGTH = 10, 500
 
 
 def waits_for(job: "JobSummary") -> str:
@@ -32,7 +29,7 @@ def waits_for(job: "JobSummary") -> str:
 def up(job: "JobSummary") -> int:
     if job.type == "batch":
         return job.task_states.get("succeeded", 0)
-    return job.healthy + job.task_states.get("placed", 0)
+    return job.up
 
 
 def _joined(*parts: str) -> str:
@@ -49,6 +46,7 @@ def watch_rollout(submission: "Submission") -> Watched | None:
     rollout_id = submission.rollout
     if rollout_id is None:
         return None
+    last_lines: list[str] | None = None
 
     def check() -> Step:
         try:
@@ -57,9 +55,28 @@ def watch_rollout(submission: "Submission") -> Watched | None:
             revert = _rollout(job, rollout.reverted_by) if rollout.reverted_by else None
         except NotFound:
             return Step("the job was deleted", succeeded=False)
-        return _rollout_step(job, rollout, revert)
+        nonlocal last_lines
+        if last_lines is None and rollout.state in ("reverting", "failed"):
+            last_lines = _last_lines(rollout)
+        return replace(_rollout_step(job, rollout, revert), details=last_lines or [])
 
     return Watched(f"job {submission.job}", check)
+
+
+def _last_lines(rollout: "RolloutView") -> list[str]:
+    """The end of the log of the task that failed the rollout, if its host still has that."""
+    job, task = rollout.job, rollout.failed_task
+    if task is None:
+        return []
+    try:
+        tasks = client().tasks
+        own = [a for a in tasks.attempts(job, task, limit=5) if a.revision == rollout.revision]
+        pieces = tasks.logs(job, task, attempt=own[0].generation, tail=_LOG_LINES) if own else ()
+        text = b"".join(piece.shown for piece in pieces).decode(errors="replace")
+    except Refusal:
+        return []
+    lines = [f"  {line[:_LINE_LENGTH]}" for line in text.splitlines()[-_LOG_LINES:]]
+    return [f"The last lines of the log of task {task}:", *lines] if lines else []
 
 
 def _rollout(job: "JobSummary", rollout_id: int) -> "RolloutView":
@@ -72,7 +89,7 @@ def _rollout_step(job: "JobSummary", rollout: "RolloutView", revert: "RolloutVie
     failure = f"{revision} failed: {rollout.reason}"
     if rollout.state == "succeeded":
         warning = rollout.warning and f"warning: {rollout.warning}"
-        text = _joined(f"{revision} is rolled out ({tally(job)})", warning)
+        text = _joined(f"{revision} is rolled out ({job.tally})", warning)
         return Step(text, True, result=rollout)
     if rollout.state == "superseded":
         return Step(f"{revision} was superseded: {rollout.reason}", False, result=rollout)
@@ -104,14 +121,14 @@ def watch_job(name: str, verdict: Verdict, *, deleting: bool = False) -> Watched
             if deleting:
                 return Step("deleted", True, result={"name": name, "state": "deleted"})
             raise
-        text = _joined(f"{job.state}: {tally(job)}", waits_for(job))
+        text = _joined(f"{job.state}: {job.tally}", waits_for(job))
         return verdict(job) or Step(text, None, up(job), job.count, job)
 
     return Watched(f"job {name}", check)
 
 
 def _finished(job: "JobSummary", failure: str = "") -> Step:
-    text = _joined(f"{job.state}: {tally(job)}", failure)
+    text = _joined(f"{job.state}: {job.tally}", failure)
     return Step(text, not failure, result=job)
 
 

@@ -7,6 +7,7 @@ import typer
 
 from . import output
 from .common import Detach, HostName, Json, Limit, Timeout, client, group
+from .dry_runs import DryRunOption, print_dry_run
 from .maintenance_progress import describe, tally, watch_drain
 from .progress import wait_and_report
 
@@ -155,12 +156,16 @@ def drain(
     ] = "runtime_state",
     detach: Detach = False,
     timeout: Timeout = None,
+    dry_run: DryRunOption = False,
     as_json: Json = False,
 ) -> None:
     """Empty hosts, as their jobs allow, and keep them empty until `tw host undrain`.
 
     Example: tw host drain host-1 --deadline 30m
     """
+    if dry_run:
+        print_dry_run(as_json, client().dry_run.drain(hosts, deadline=deadline, impact=impact))
+        return
     found = client().maintenances.drain(hosts, deadline=deadline, impact=impact)
     if detach:
         _report(as_json, found)

@@ -30,7 +30,7 @@ def _maintenance_step(status: "MaintenanceStatus") -> Step:
         text = f"waits for a person: {text}"
         succeeded = status.state != "halted" and not _count(status, "failed", "missing")
     total = sum(status.counts.values())
-    return Step(text, succeeded, _count(status, "done", "retired"), total, status)
+    return Step(text, succeeded, status.done, total, status)
 
 
 def _drain_step(status: "MaintenanceStatus") -> Step:

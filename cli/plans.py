@@ -18,7 +18,7 @@ _MAX_DIFF_LINES = 200
 def describe_plan(plan: Plan) -> Iterator[str]:
     yield f"{plan.kind} {plan.name}: {'no change' if plan.action == 'none' else plan.action}"
     for change in plan.changes:
-        yield from _describe_change(change)
+        yield from describe_change(change)
     if isinstance(plan, JobPlan) and plan.action != "none":
         effects = {"start": plan.start, "restart": plan.restart, "move": plan.move}
         for verb, indexes in (effects | {"stop": plan.stop}).items():
@@ -26,13 +26,15 @@ def describe_plan(plan: Plan) -> Iterator[str]:
                 more = ", ..." if len(indexes) > _MAX_INDEXES_SHOWN else ""
                 listed = ", ".join(map(str, indexes[:_MAX_INDEXES_SHOWN])) + more
                 yield f"  would {verb} {plural(len(indexes), 'task')}: {listed}"
+        for fate in [each for each in plan.tasks if each.deletes_data][:_MAX_INDEXES_SHOWN]:
+            yield f"  task {fate.index} {fate.sentence}"
         if plan.action == "update" and not (plan.restart or plan.move):
             yield "  no task restarts"
         yield "  it fits" if plan.fits else f"  it does not fit: {plan.reason}"
     yield from (f"  {each}" for each in plan.notes)
 
 
-def _describe_change(change: FieldChange) -> Iterator[str]:
+def describe_change(change: FieldChange) -> Iterator[str]:
     before, after = change.before, change.after
     if before is None:
         yield f"  + {change.path}: {_cut(_json(after))}"

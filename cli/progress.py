@@ -25,6 +25,8 @@ class Step:
     total: int = 0
     # What --json prints of it.
     result: Any = None
+    # Lines to print below the text, once it is over.
+    details: Sequence[str] = ()
 
 
 @dataclass
@@ -48,6 +50,8 @@ def follow(watched: Sequence[Watched], *, as_json: bool, timeout: float | None) 
                     before, each.last = each.last, each.check()
                     if each.last.succeeded is not None:
                         (tell if each.last.succeeded else note)(f"{each.name}: {each.last.text}")
+                        for line in each.last.details:
+                            note(line)
                     show(each, before)
                 outage = ""
             except Unavailable as error:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from ..schemas.messages.agent_api import AttemptReport
 from ..schemas.units import format_bytes
 from .records import Attempt, DrainRequest, Host, Placement
 
+# A run that ends within this many seconds counts towards a crash loop.
+SHORT_RUN = 300.0
 _CLOSED_FOR = {
     "maintenance": "in maintenance",
     "recall": "recalled",
@@ -83,7 +86,7 @@ def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt
     changed = (attempt.healthy, attempt.restarts) != (report.healthy, report.restarts)
     changed |= not attempt.serial or report.state == "exited"
     return replace(
-        attempt,
+        _with_runs(attempt, report, now),
         serial=report.serial,
         state=report.state,
         healthy=report.healthy and report.state == "running",
@@ -92,14 +95,31 @@ def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt
         exit_code=report.exit_code,
         reason=report.reason,
         ports_in_use=report.ports_in_use,
+        cannot_start=report.cannot_start,
         started_at=attempt.started_at or (now if has_started else None),
         changed_at=now if changed else attempt.changed_at,
     )
 
 
+def _with_runs(attempt: Attempt, report: AttemptReport, now: float) -> Attempt:
+    """Agents of 0.1.0 report no times, so for them the times of their reports stand in."""
+    new_runs, began = report.restarts - attempt.restarts, attempt.run_started_at
+    lasted, short_runs = report.last_run_seconds, attempt.short_runs
+    if new_runs > 0:
+        lasted = (now - (began or now)) / new_runs if lasted is None else lasted
+        short_runs = short_runs + new_runs if lasted < SHORT_RUN else 0
+    if report.uptime is not None:
+        began = now - report.uptime
+    elif new_runs > 0 or (began is None and report.state == "running"):
+        began = now
+    lasted = attempt.last_run_seconds if lasted is None else lasted
+    return replace(attempt, run_started_at=began, last_run_seconds=lasted, short_runs=short_runs)
+
+
 def concerns_the_gate(before: Attempt, after: Attempt) -> bool:
     ended = after.state != before.state and after.state in ("exited", "backoff")
-    return ended or (after.healthy, after.restarts) != (before.healthy, before.restarts)
+    watched = attrgetter("healthy", "restarts", "cannot_start")
+    return ended or watched(after) != watched(before)
 
 
 def is_notable_crash(before: Attempt, after: Attempt) -> bool:

@@ -201,6 +201,12 @@ class Owners:
 def loan_events(
     kind: str, message: str, host: Ownership, borrower: str, author: str = "opentwine"
 ) -> list[Event]:
-    """One event for each party to a loan, since a team sees only its own."""
+    """One event for each party to a loan, since a team sees only its own.
+
+    The second is marked, so that those who see every team's events are shown only the first.
+    """
     parties = filter(None, (host.owner, borrower))
-    return [Event(kind, message, author, entitlement=party, host=host.name) for party in parties]
+    return [
+        Event(kind, message, author, party, host=host.name, data={"copy": True} if at else {})
+        for at, party in enumerate(parties)
+    ]

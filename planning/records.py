@@ -129,6 +129,8 @@ class Rollout:
     # The automatic revert that followed this rollout's failure.
     reverted_by: int | None = None
     reason: str = ""
+    # The task that made it fail by not becoming healthy.
+    failed_task: int | None = None
     updated: int = 0
     ended_at: float | None = None
     warning: str = ""

@@ -1,5 +1,6 @@
-"""What applying a document would do."""
+"""What applying a document, or running a command, would do."""
 
+from collections import Counter
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -28,6 +29,69 @@ class DocumentWarning(Message):
         return cls(kind=document.kind, name=document.name, field=list(field), message=message)
 
 
+class TaskFate(Message):
+    job: str
+    index: int
+    # Where it is now, and where it would start.
+    host: str | None = None
+    to: str | None = None
+    # leave: it keeps running through a maintenance of the network.
+    action: Literal["start", "restart", "move", "stop", "leave", "none"] = "none"
+    # The action cannot go ahead as things stand, and `reason` says why.
+    blocked: bool = False
+    # It is meant to run, and would not.
+    stays_down: bool = False
+    deletes_data: bool = False
+    # A surge task takes its place before it stops.
+    starts_first: bool = False
+    reason: str = ""
+
+    @property
+    def outcome(self) -> str:
+        """What happens to it, in a few words."""
+        if self.stays_down:
+            stops = self.action == "stop" and not self.blocked
+            return "stops and stays down" if stops else "stays down"
+        if self.blocked:
+            return f"cannot {self.action} yet"
+        return {"leave": "keeps running", "none": "is not touched"}.get(
+            self.action, f"{self.action}s"
+        )
+
+    @property
+    def sentence(self) -> str:
+        goes = self.to not in (None, self.host) and not (self.blocked or self.stays_down)
+        where = f" {'to' if self.action == 'move' else 'on'} {self.to}" if goes else ""
+        first = ", with its replacement started first" * (self.starts_first and not self.blocked)
+        data = "its data is deleted" + " once it moves" * self.blocked
+        parts = (
+            [] if self.action == "none" and self.deletes_data else [self.outcome + where + first]
+        )
+        said = ", and ".join(parts + [data] * self.deletes_data)
+        return f"{said}: {self.reason}" if self.reason else said
+
+
+class DryRun(Message):
+    """What a command would do, if controllers approve and new tasks turn healthy."""
+
+    tasks: list[TaskFate] = Field(default_factory=list)
+    changes: list[FieldChange] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        outcomes = Counter(t.outcome for t in self.tasks if t.action != "none" or t.stays_down)
+        parts = [f"{outcome} ({count:,})" for outcome, count in outcomes.items()]
+        wiped = sum(task.deletes_data for task in self.tasks)
+        data = f"the data of {wiped:,} task{'s' * (wiped > 1)}" if wiped else "no data"
+        return f"{', '.join(parts) or 'no task starts or stops'}; {data} is deleted"
+
+    def gravest_first(self) -> list[TaskFate]:
+        return sorted(
+            self.tasks, key=lambda t: (not t.deletes_data, not t.stays_down, not t.blocked)
+        )
+
+
 class Plan(Message):
     kind: str
     name: str
@@ -46,6 +110,7 @@ class JobPlan(Plan):
     restart: list[int] = Field(default_factory=list)
     move: list[int] = Field(default_factory=list)
     stop: list[int] = Field(default_factory=list)
+    tasks: list[TaskFate] = Field(default_factory=list)
     fits: bool = True
     # Why the job does not fit.
     reason: str = ""

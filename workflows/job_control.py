@@ -19,6 +19,11 @@ from ..schemas.messages import job_control as c
 from . import calls
 
 _FETCH_TIMEOUT = 3600.0
+_LONGEST_ERROR = 500
+
+
+class _Refused(calls.NoReply):
+    """The host has answered a command with an error."""
 
 
 @workflow.defn(name="JobControl")
@@ -116,8 +121,11 @@ class JobControl:
         async def send() -> None:
             try:
                 await command
-            except calls.NoReply:
-                self._results.unreached.append(host)
+            except calls.NoReply as error:
+                results = self._results
+                results.unreached.append(host)
+                errors = results.refusals if isinstance(error, _Refused) else results.silences
+                errors[host] = str(error)[:_LONGEST_ERROR]
                 self._signalled = True
             self._busy -= Counter([host])
             self._signalled |= self._held_back
@@ -211,4 +219,4 @@ def _question(request: taskcontrol.Request) -> str:
 
 def _require(step: h.StepDone) -> None:
     if step.error:
-        raise calls.NoReply(step.error)
+        raise _Refused(step.error)

@@ -54,6 +54,13 @@ def commit(state: JobState, wanted: Iterable[Operation], by: str, reason: str = 
     return len(approved) == len(wanted)
 
 
+def let_through(state: JobState, operations: list[Operation]) -> None:
+    """Whatever the budget says. Only a preview may do this, to a copy of the job."""
+    for op in operations:
+        _begin(state, op)
+    _finish_commit(state, operations, "operations.approved", "a preview", "")
+
+
 def enforce_deadlines(state: JobState) -> None:
     """A deadline overrules the controller and the budget. What cannot move by then is stopped."""
     forced = []

@@ -1,7 +1,15 @@
 """The commands to send to hosts. Each is sent again until a host's report confirms it."""
 
 from ...schemas.messages import host_steps
-from ...schemas.messages.job_control import Cleanup, Fetch, RoundInput, RoundResult, Start, Stop
+from ...schemas.messages.job_control import (
+    Cleanup,
+    Fetch,
+    Results,
+    RoundInput,
+    RoundResult,
+    Start,
+    Stop,
+)
 from ..records import PendingCleanup, Task
 from .readiness import needs_fetch
 from .state import JobState
@@ -21,9 +29,24 @@ def record_deliveries(state: JobState, given: RoundInput) -> None:
     }
     state.cleanups = [c for c in state.cleanups if (c.host, c.index, c.generation) not in cleaned]
     unreached = set(given.results.unreached)
-    for task in state.tasks.values() if unreached else ():
-        if task.host in unreached and _is_unconfirmed(state, task):
+    for task in state.tasks.values():
+        if not (task.host_error or task.host in unreached):
+            continue
+        if not _is_unconfirmed(state, task):
+            task.host_error, task.refused_since = "", None
+        elif task.host in unreached:
             task.sent_at = min(task.sent_at, state.now - _RESEND + _RESEND_SOON)
+            _record_error(state, task, given.results)
+
+
+def _record_error(state: JobState, task: Task, results: Results) -> None:
+    host, command = task.host or "", "start" if task.serving else "stop"
+    if refusal := results.refusals.get(host):
+        words = "".join(filter(str.isprintable, refusal))
+        task.host_error = f"{host} cannot {command} it: {words}"
+        task.refused_since = task.refused_since or state.now
+    elif silence := results.silences.get(host):
+        task.host_error = f"the agent on {host} {silence}"
 
 
 def _is_unconfirmed(state: JobState, task: Task) -> bool:

@@ -15,6 +15,7 @@ def begin_attempt(state: JobState, task: Task, op: Operation) -> None:
     task.generation, task.inputs = state.next_generation(), UNSTAMPED
     task.attached, task.serving, task.sent_at = True, True, 0
     task.restarts_told, task.address, op.state = 0, "", "starting"
+    task.host_error, task.refused_since = "", None
     state.attempts.pop(task.index, None)
     if not state.hosts[op.to_host].agentless:
         attempt = Attempt(

@@ -2,6 +2,7 @@
 
 from ..records import Attempt, Operation, Task, most_severe
 from . import batch
+from .inputs import Inputs
 from .lifecycle import begin_attempt, leave_behind, remove_slot, vacate
 from .state import JobState
 
@@ -22,6 +23,7 @@ def settle(state: JobState) -> None:
 
 
 def advance(state: JobState, operations: list[Operation]) -> None:
+    inputs = Inputs(state)
     for op in operations:
         if op.state == "pending":
             continue
@@ -31,7 +33,7 @@ def advance(state: JobState, operations: list[Operation]) -> None:
         elif op.state == "stopping":
             _advance_stop(state, task, op)
         if op.state == "starting":
-            _advance_start(state, task, op)
+            _advance_start(state, task, op, inputs)
 
 
 def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
@@ -40,10 +42,14 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
     Only the host's reports count, so an outage of the control plane never fails a rollout.
     """
     attempt, host = state.attempts.get(task.index), state.host_of(task)
-    if not attempt or not host or not attempt.serial or attempt.healthy or not task.serving:
+    if not attempt or not host or attempt.healthy or not task.serving:
         return False
     op = state.operations.get(task.index)
-    if attempt.started_at is None:
+    if not attempt.serial:
+        if task.refused_since is None:
+            return False
+        since = task.refused_since
+    elif attempt.started_at is None:
         stop = state.spec_of(task).stop
         since = attempt.changed_at + stop.delay + stop.timeout
     else:
@@ -114,7 +120,7 @@ def _advance_stop(state: JobState, task: Task, op: Operation) -> None:
     given_up = False
     if host and state.is_live(task):
         if not host.lost:
-            op.reason = f"waits for it to exit on {host.name}"
+            op.reason = task.host_error or f"waits for it to exit on {host.name}"
             return
         if state.spec_of(task).waits_for_fence and not host.fenced:
             op.reason = fence_reason(host.name)
@@ -158,7 +164,7 @@ def _arrive(state: JobState, task: Task, op: Operation) -> None:
     begin_attempt(state, task, op)
 
 
-def _advance_start(state: JobState, task: Task, op: Operation) -> None:
+def _advance_start(state: JobState, task: Task, op: Operation, inputs: Inputs) -> None:
     attempt, host = state.attempts.get(task.index), state.host_of(task)
     assert host is not None
     if attempt is None or (state.spec.type == "batch" and attempt.started_at):
@@ -174,6 +180,8 @@ def _advance_start(state: JobState, task: Task, op: Operation) -> None:
         state.check_within(remaining)
     elif host.silent:
         op.reason = f"waits for {host.name}, which is not answering"
+    elif not attempt.serial and (why := task.host_error or inputs.unresolved(task.revision)):
+        op.reason = why
     else:
         why = f": {attempt.reason}" if attempt.reason else ""
         op.reason = f"waits for it to become healthy{why}"

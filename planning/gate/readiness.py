@@ -10,6 +10,7 @@ from .room import all_or_nothing, giving_way, is_paused, needs_destination
 from .state import JobState
 from .surge import goes_alone
 
+NO_HOST_YET = "waits for a host"
 _FETCH_RETRY = 3.0
 
 
@@ -59,7 +60,7 @@ def _why_unprepared(state: JobState, op: Operation, inputs: Inputs) -> str:
     if not needs_destination(state, op):
         return ""
     if op.to_host is None:
-        return f"cannot be placed: {op.no_room}" if op.no_room else "waits for a host"
+        return f"cannot be placed: {op.no_room}" if op.no_room else NO_HOST_YET
     host = state.hosts[op.to_host]
     if host.silent:
         state.check_within(1)

@@ -83,8 +83,10 @@ def judge_failure(state: JobState) -> None:
         if state.spec.type != "batch" and task.failures >= _MOST_PORT_CONFLICTS:
             fail(state, f"task {task.index} keeps finding its fixed port in use")
         elif attempt and overdue(state, task, not_from_before=state.rollout.started_at):
+            if state.rolling_out:
+                state.rollout.failed_task = task.index
             deadline = format_duration(state.spec.update.progress_deadline)
-            why = f": {attempt.reason}" if attempt.reason else ""
+            why = f": {said}" if (said := task.host_error or attempt.reason) else ""
             fail(state, f"task {task.index} on {task.host} was not healthy within {deadline}{why}")
 
 

@@ -6,6 +6,7 @@ run. It returns the commands for hosts, and the next question for the job's cont
 
 from ...schemas.messages.job_control import Offer, RoundInput, RoundResult
 from ...schemas.names import controller_queue
+from ..diff import name_some
 from . import approval, commands, negotiation, readiness, rollout, room, surge
 from .changes import JobChanges
 from .inputs import stamp_inputs, update_places
@@ -93,10 +94,15 @@ def _offer(state: JobState, *, calling: bool) -> Offer | None:
     return Offer(request=request, queue=queue, timeout=controller.timeout)
 
 
-def _conclude(state: JobState) -> None:
+def release_places(state: JobState) -> None:
+    """Gives back what the tasks no longer need, and records where each now is."""
     _report_cleared_drains(state)
     tidy_placements(state)
     update_places(state)
+
+
+def _conclude(state: JobState) -> None:
+    release_places(state)
     job = state.job
     if job.goal == "delete":
         unfinished = any(task.role != "retired" for task in state.tasks.values())
@@ -202,6 +208,15 @@ def _why_tasks_are_down(state: JobState) -> str:
         for task in down
         for drain in state.drains_of(state.host_of(task))
     ]
-    if not down or not (drained or state.rolling_out):
-        return ""
-    return f"waits for {name_tasks(task.index for task in down)} to be up{''.join(drained[:1])}"
+    if down and (drained or state.rolling_out):
+        tasks = name_tasks(task.index for task in down)
+        return f"waits for {tasks} to be up{''.join(drained[:1])}"
+    if silent := [t for t in down if t.host and state.hosts[t.host].state == "suspect"]:
+        hosts = name_some({task.host or "" for task in silent}, most=3)
+        return (
+            f"{name_tasks((task.index for task in silent), most=3)}: no answer from {hosts}. "
+            "Failover begins once a host is declared lost; see `tw host failover`"
+        )
+    if state.job.goal == "delete" and not state.job.gone and state.cleanups:
+        return f"waits for {name_some({each.host for each in state.cleanups})} to clean up after it"
+    return ""

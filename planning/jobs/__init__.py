@@ -30,7 +30,7 @@ from .commands import (
     start,
     stop,
 )
-from .model import Context, Decision, Entitlement, Prerequisite
+from .model import Context, Decision, Entitlement, Past, Prerequisite
 from .order import begin_queued
 from .releases import apply, renew_secrets, revert, revert_automatically
 
@@ -38,6 +38,7 @@ __all__ = [
     "Context",
     "Decision",
     "Entitlement",
+    "Past",
     "Prerequisite",
     "abort",
     "abort_queued",

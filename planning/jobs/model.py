@@ -40,6 +40,32 @@ class Prerequisite:
 
 
 @dataclass(frozen=True)
+class Past:
+    """How a revision fared."""
+
+    # The state of its latest rollout and the reason for that, or `recorded` if it had none.
+    outcome: str = "succeeded"
+    reason: str = ""
+    # Who reverted away from it.
+    reverted_by: str | None = None
+    crashes: int = 0
+
+    def trouble(self) -> str:
+        """What someone who goes back to it should know. Empty if it ran well."""
+        ended = {
+            "failed": f"its rollout failed ({self.reason.rstrip('.')})",
+            "superseded": f"its rollout never finished ({self.reason})",
+            "recorded": "it never had a rollout of its own",
+        }
+        parts = (
+            ended.get(self.outcome),
+            self.crashes and f"its tasks crashed {self.crashes} time{'s' * (self.crashes > 1)}",
+            self.reverted_by and f"{self.reverted_by} reverted away from it",
+        )
+        return ", and ".join(str(part) for part in parts if part)
+
+
+@dataclass(frozen=True)
 class Context:
     """What a command needs to know besides the job."""
 

@@ -9,7 +9,8 @@ from ...schemas.names import rollout_prefix
 from ..gate.state import JobState
 from ..records import Revision
 from .admission import admit, is_forgotten
-from .model import Context, announce, command
+from .hooks import note_on_scripts
+from .model import Context, Past, announce, command
 from .order import begin_or_queue, check_order, queued_submission, withdraw_queued
 from .rollouts import add_revision, begin, count_after_apply, supersede
 from .warnings import warnings_for
@@ -28,6 +29,10 @@ def apply(
         raise Conflict(f"job {job.name} is at revision {present}, not {if_revision}: plan again")
     submission = _apply(state, context, spec, secrets)
     submission.warnings = warnings_for(context, spec)
+    if submission.changed:
+        running = sorted({task.revision for task in state.tasks.values() if task.serving})
+        notes = [note_on_scripts(spec, state.revisions[number].spec) for number in running]
+        submission.note = "; ".join(filter(None, dict.fromkeys([submission.note, *notes])))
     return submission
 
 
@@ -73,7 +78,9 @@ def _forget(state: JobState) -> None:
 
 
 @command
-def revert(state: JobState, context: Context, number: int | None) -> Submission:
+def revert(
+    state: JobState, context: Context, number: int | None, past: Past | None = None
+) -> Submission:
     """`number` is None if no earlier revision was rolled out and the user has named none."""
     job = state.job
     _require_prefix(context, job.entitlement)
@@ -85,7 +92,11 @@ def revert(state: JobState, context: Context, number: int | None) -> Submission:
         raise NotFound(f"job {job.name} has no revision {number}")
     # A revert is a remedy, so it does not wait for the jobs in `after`.
     withdraw_queued(state, "the job was reverted")
-    return _revert_to(state, context, state.revisions[number])
+    submission = _revert_to(state, context, state.revisions[number])
+    trouble = past.trouble() if past else ""
+    said = f"it goes back to revision {number}" + (f". Beware: {trouble}" if trouble else "")
+    submission.note = "; ".join(filter(None, (said, submission.note)))
+    return submission
 
 
 @command

@@ -158,7 +158,8 @@ class MaintenanceState:
         self.maintenance.progress_at = self.now
         if phase in _EVENTS and (len(self.events) < _MOST_EVENTS or phase in FLAGGED):
             text = f"maintenance {self.maintenance.name}: {host.host} {_EVENTS[phase]}"
-            self.note(f"host_{phase}", text + (f": {reason}" if reason else ""), host=host.host)
+            author = self.maintenance.author if phase == "draining" else "opentwine"
+            self.note(f"host_{phase}", text + (f": {reason}" if reason else ""), author, host.host)
 
     def note(
         self,

@@ -64,6 +64,9 @@ class Results(Message):
     cleaned: list[Cleanup] = Field(default_factory=list)
     # Hosts to which a command may not have got through.
     unreached: list[str] = Field(default_factory=list)
+    # For those hosts: the error that one answered with, or else why there was no answer.
+    refusals: dict[str, str] = Field(default_factory=dict)
+    silences: dict[str, str] = Field(default_factory=dict)
 
 
 class JobControlInput(Message):

@@ -83,6 +83,7 @@ class Rollout(SQLModel, table=True):
     fallback_revision: int | None = c.optional(BigInteger)
     reverted_by: int | None = c.optional(BigInteger)
     reason: str = c.words()
+    failed_task: int | None = c.optional(Integer)
     updated: int = c.number()
     warning: str = c.words()
     started_at: float = c.time_of_insert()

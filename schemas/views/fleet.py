@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
 from ..base import Message
 
 Colouring = Literal["entitlement", "profile", "load", "reserved", "power", "loan", "health"]
@@ -17,13 +19,14 @@ class Place(NamedTuple):
 
 
 class Census(Message):
-    """Totals of the hosts in one state."""
+    """Totals of the hosts that have one health."""
 
     state: str
     hosts: int
     free: int
     lent: int
-    closed: int
+    cordoned: int
+    over_committed: int
     cpu: int
     cpu_used: int
     memory: int
@@ -53,6 +56,8 @@ class FleetMap(Message):
     tiles: list[Tile]
     # The number of hosts in each of the largest categories.
     categories: dict[str, int]
+    # Every category that there could be, in order, so that each looks the same at any zoom.
+    all_categories: list[str] = Field(default_factory=list)
 
 
 class HostsAt(Message):

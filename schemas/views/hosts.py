@@ -14,6 +14,9 @@ MAX_IMPORT = 10_000
 HostState = Literal[
     "expected", "healthy", "suspect", "lost", "draining", "drained", "maintenance", "retired"
 ]
+HostHealth = Literal["healthy", "suspect", "lost", "expected", "retired"]
+HostDrain = Literal["draining", "drained", "maintenance", "quarantined"]
+HostGroup = Literal["free", "lent", "cordoned", "over_committed"]
 
 
 class HostView(Message):
@@ -23,7 +26,10 @@ class HostView(Message):
     datacenter: str
     power_domain: str
     rack: str
+    # One word for `health` and `drain`, which are two facts. `drain` is empty if it has none.
     state: str
+    health: str = ""
+    drain: str = ""
     # Its owner. None: the free pool.
     entitlement: str | None
     profile: str | None
@@ -45,6 +51,8 @@ class HostView(Message):
     gpus: int
     # The number of tasks placed here, not counting system jobs.
     tenants: int
+    # It has less than its tasks reserve.
+    over_committed: bool = False
 
 
 class HostTask(Message):
@@ -55,6 +63,7 @@ class HostTask(Message):
     # here.
     state: str
     healthy: bool
+    condition: str = ""
     cpu: int
     memory: int
     disk: int
@@ -87,6 +96,12 @@ class HostStatus(HostView):
     actions: list[str]
     agent_version: str
     state_since: datetime
+    health_since: datetime | None = None
+    drain_since: datetime | None = None
+    # What its drain waits for, or why it is quarantined.
+    drain_reason: str = ""
+    # What its agent reports, where an import overrules that.
+    conflicts: list[str] = Field(default_factory=list)
     seen_at: datetime | None
     usage: HostUsage | None
     profile_fault: str

@@ -40,6 +40,10 @@ TaskState = Literal[
     "succeeded",
     "failed",
 ]
+# How a task is, in one word. A task that is not running, starting or restarting has its state here.
+TaskCondition = Literal[
+    "healthy", "unhealthy", "crash_loop", "cannot_start", "silent", "not_adopted"
+]
 
 
 class RolloutView(Message):
@@ -51,6 +55,8 @@ class RolloutView(Message):
     # Tasks that are up with this revision.
     updated: int
     reason: str
+    # The task that made it fail by not becoming healthy.
+    failed_task: int | None = None
     promoted: bool
     is_revert: bool
     # `reverted_by` is the automatic revert of this rollout. In that revert, `reverts` points back.
@@ -84,6 +90,21 @@ class JobSummary(Message):
     controller_fault: str
     rollout: RolloutView | None
     created_at: datetime
+    # How many tasks should be running now, and how many of those are healthy or placed.
+    wanted: int = 0
+    up: int = 0
+    crash_looping: int = 0
+    schedule: str | None = None
+    next_run: datetime | None = None
+
+    @property
+    def tally(self) -> str:
+        """Its tasks in a few words, for `tw` and the pages."""
+        if self.type == "batch" or "placed" in self.task_states:
+            counts = ", ".join(f"{count:,} {state}" for state, count in self.task_states.items())
+            return counts or "no tasks"
+        looping = f", {self.crash_looping:,} in a crash loop" if self.crash_looping else ""
+        return f"{self.healthy:,}/{self.count:,} healthy{looping}"
 
 
 class TaskView(Message):
@@ -105,7 +126,12 @@ class TaskView(Message):
     generation: int
     datacenter: str | None
     rack: str | None
+    # When its current or last run began.
     started_at: datetime | None
+    # A `TaskCondition`, or else its state.
+    condition: str = ""
+    # For a batch task: how often it has been tried in this run of its job.
+    tries: int | None = None
 
 
 class OperationView(Message):
@@ -121,6 +147,8 @@ class OperationView(Message):
     revision: int
     deadline: datetime | None
     created_at: datetime
+    # True for a pending one that an operator has approved, and that waits for something else.
+    approved: bool = False
 
 
 class JobStatus(JobSummary):

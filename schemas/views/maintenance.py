@@ -25,6 +25,8 @@ class MaintenanceView(Message):
     max_parallel: int
     # How many of its hosts are in each state.
     counts: dict[str, int]
+    # How many of its hosts are finished. For a drain, that includes the empty ones.
+    done: int = 0
     domain: str | None
     author: str
     starts_at: datetime

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .capacity import Fleet
     from .discovery import Discovery
     from .documents import Documents
+    from .dry_runs import DryRuns
     from .events import Events
     from .hosts import Hosts
     from .jobs import Jobs, Rollouts
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _RESOURCES = {
     "discovery": ".discovery:Discovery",
     "documents": ".documents:Documents",
+    "dry_run": ".dry_runs:DryRuns",
     "entitlements": ".pools:Entitlements",
     "events": ".events:Events",
     "fleet": ".capacity:Fleet",
@@ -55,6 +57,7 @@ class Client:
 
     discovery: "Discovery"
     documents: "Documents"
+    dry_run: "DryRuns"
     entitlements: "Entitlements"
     events: "Events"
     fleet: "Fleet"

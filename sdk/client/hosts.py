@@ -16,6 +16,9 @@ class Hosts(Resource):
         self,
         *,
         state: str | None = None,
+        health: str | None = None,
+        drain: str | None = None,
+        only: str | None = None,
         datacenter: str | None = None,
         power_domain: str | None = None,
         rack: str | None = None,
@@ -24,6 +27,7 @@ class Hosts(Resource):
         profile: str | None = None,
         free: bool = False,
         prefix: str | None = None,
+        search: str | None = None,
         limit: int | None = None,
     ) -> Iterator[HostView]:
         return self._api.pages(
@@ -31,6 +35,9 @@ class Hosts(Resource):
             "/hosts",
             limit,
             state=state,
+            health=health,
+            drain=drain,
+            only=only,
             datacenter=datacenter,
             power_domain=power_domain,
             rack=rack,
@@ -39,6 +46,7 @@ class Hosts(Resource):
             profile=profile,
             free=free,
             prefix=prefix,
+            search=search,
         )
 
     def status(self, host: str) -> HostStatus:

@@ -44,6 +44,7 @@ class Jobs(Resource):
         state: str | None = None,
         prefix: str | None = None,
         labels: Sequence[str] = (),
+        search: str | None = None,
         waiting: bool = False,
         deleted: bool = False,
         limit: int | None = None,
@@ -58,6 +59,7 @@ class Jobs(Resource):
             state=state,
             prefix=prefix,
             label=[*labels] or None,
+            search=search,
             waiting=waiting,
             deleted=deleted,
         )

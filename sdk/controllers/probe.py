@@ -55,8 +55,16 @@ def read_answer(succeeded: bool, output: str) -> Answer:
     return answer.model_copy(update={"safe": answer.safe and succeeded})
 
 
-def plan_stops(request: Request, answers: Mapping[int, Answer], draining: bool = False) -> Plan:
-    """A pure function. With `draining`, unsafe tasks are due too: a drain may make them safe."""
+def plan_stops(
+    request: Request,
+    answers: Mapping[int, Answer],
+    draining: bool = False,
+    faults: Mapping[int, str] | None = None,
+) -> Plan:
+    """A pure function. With `draining`, unsafe tasks are due too: a drain may make them safe.
+
+    `faults` says why tasks have given no answer.
+    """
     down = set(request.unhealthy)
     dead = down - answers.keys()
     free = [op for op in request.pending if op.kind == "start" or op.task in dead]
@@ -66,7 +74,9 @@ def plan_stops(request: Request, answers: Mapping[int, Answer], draining: bool =
     if syncing := [index for index, answer in answers.items() if answer.syncing]:
         return Plan(free, [], f"waiting for {name_tasks(syncing)} to finish syncing")
     if silent := {task.index for task in request.tasks} - answers.keys() - down:
-        return Plan(free, [], f"no answer to the probe from {name_tasks(silent)}")
+        why = f": {faults[min(silent)]}" if faults and min(silent) in faults else ""
+        advice = f"If it cannot answer until it restarts, run `tw job approve {request.job}`"
+        return Plan(free, [], f"no answer to the probe from {name_tasks(silent)}{why}. {advice}")
 
     first = min(answers[op.task].rank for op in stops)
     due, reason = [], None
@@ -102,13 +112,15 @@ class Probe(Controller):
         if request.count == 0 or all(op.kind == "start" for op in request.pending):
             return approve(request.pending)
         drain = self.settings.drain
-        plan = plan_stops(request, await self._ask_all(request), draining=drain is not None)
+        plan = await self._plan(request, draining=drain is not None)
         if drain and plan.due:
             plan = await self._drain(request, plan, drain)
         return approve([*plan.free, *plan.due], plan.reason, retry_after=LOOK_AGAIN)
 
     async def _drain(self, request: Request, plan: Plan, drain: Drain) -> Plan:
-        replies = await self._call_all([op.task for op in plan.due], drain, "POST", share=1 / 2)
+        replies, faults = await self._call_all(
+            [op.task for op in plan.due], drain, "POST", share=1 / 2
+        )
         done = (200, 204) if drain.http else (0,)
         drained = {index for index, (code, _) in replies.items() if code in done}
         # A broken hook must not block the repair of a task that is already down.
@@ -118,32 +130,33 @@ class Probe(Controller):
         waiting = [op.task for op in plan.due if op.task not in drained]
         reason = f"waiting for {name_tasks(waiting)} to drain" if waiting else None
         if unheard := [index for index in waiting if index not in replies]:
-            reason = f"no answer to the drain hook from {name_tasks(unheard)}"
+            reason = f"no answer to the drain hook from {name_tasks(unheard)}: {faults[unheard[0]]}"
+        elif waiting:
+            reason = f"{reason}: {_describe(drain, *replies[waiting[0]])}"
         if not drained:
             return Plan(plan.free, [], reason)
         # Probe again, because a drain may have moved a role or made replicas start syncing.
         only_drained = [op for op in plan.due if op.task in drained]
-        after = plan_stops(
-            request.model_copy(update={"pending": only_drained}), await self._ask_all(request)
-        )
+        after = await self._plan(request.model_copy(update={"pending": only_drained}))
         return Plan(plan.free, after.free + after.due, after.reason or reason or plan.reason)
 
-    async def _ask_all(self, request: Request) -> dict[int, Answer]:
+    async def _plan(self, request: Request, *, draining: bool = False) -> Plan:
         indexes = [task.index for task in request.tasks]
-        replies = await self._call_all(indexes, self.settings, "GET", share=1 / 6)
-        return {
+        replies, faults = await self._call_all(indexes, self.settings, "GET", share=1 / 6)
+        answers = {
             index: read_answer(200 <= code < 300 if self.settings.http else code == 0, output)
             for index, (code, output) in replies.items()
         }
+        return plan_stops(request, answers, draining, faults)
 
     async def _call_all(
         self, indexes: list[int], hook: Settings | Drain, method: Method, share: float
-    ) -> dict[int, tuple[int, str]]:
-        """Returns the replies that arrive within `share` of the controller's timeout."""
+    ) -> tuple[dict[int, tuple[int, str]], dict[int, str]]:
+        """The replies within `share` of the controller's timeout, and why the others gave none."""
         timeout = self.settings.timeout * share
         port = hook.port or self.settings.port or ""
         slots = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
-        replies = {}
+        replies, faults = {}, {}
 
         async def call(index: int) -> None:
             try:
@@ -152,11 +165,20 @@ class Probe(Controller):
                         reply = await self.agents.http(index, port, hook.http, method, "", timeout)
                     else:
                         reply = await self.agents.run(index, hook.command or [], timeout)
-            except Exception:
+            except Exception as error:
+                faults[index] = str(error)[:200] or f"no reply within {timeout:g}s"
                 return
             broken = _BROKEN_STATUSES if hook.http else _BROKEN_EXIT_CODES
-            if reply[0] not in broken:
+            if reply[0] in broken:
+                faults[index] = _describe(hook, *reply)
+            else:
                 replies[index] = reply
 
         await asyncio.gather(*map(call, indexes))
-        return replies
+        return replies, faults
+
+
+def _describe(hook: Settings | Drain, code: int, output: str) -> str:
+    last_line = "".join(output.strip().splitlines()[-1:])[:200]
+    result = f"it answered with status {code}" if hook.http else f"it exited with code {code}"
+    return f"{result} ({last_line})" if last_line else result

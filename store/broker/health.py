@@ -196,6 +196,11 @@ def release_brake(tx: Transaction, caller: Caller) -> None:
     tx.record("brake.released", "released the failover brake", author=caller.name)
 
 
+def due_to_be_lost(tx: Transaction) -> list[str]:
+    """The silent hosts that will be declared lost unless they return or the brake holds."""
+    return tx.values(f"SELECT name FROM hosts h WHERE state = 'suspect' AND {_NOT_HANDED_OVER}")
+
+
 def fence(tx: Transaction, caller: Caller, name: str) -> None:
     """An operator confirms that nothing runs on the host, so its tasks may start elsewhere."""
     caller.require_fleet_operator("fence a host")

@@ -10,6 +10,7 @@ step removes the entry.
 from dataclasses import dataclass
 
 from ...schemas import names
+from ...schemas.tables.control import OutboxEntry
 from .transaction import Transaction
 
 # A workflow is signalled again if it runs no step this long after a signal or its own timer.
@@ -76,7 +77,7 @@ def begin_step(tx: Transaction, kind: str, key: str) -> int:
     tx.skip_flush_to_disk()
     stamp: int = tx.value(
         """INSERT INTO outbox (kind, key, due) VALUES (%(kind)s, %(key)s, %(due)s)
-        ON CONFLICT (kind, key) DO UPDATE SET signalled = false, due = EXCLUDED.due
+        ON CONFLICT (kind, key) DO UPDATE SET signalled = false, due = EXCLUDED.due, fault = ''
         RETURNING stamp""",
         kind=kind,
         key=key,
@@ -99,3 +100,8 @@ def end_step(tx: Transaction, kind: str, key: str, stamp: int, again: float | No
     elif not tx.execute(f"DELETE FROM outbox WHERE {unchanged}", **entry) and kind != names.JOB:
         # Something changed during the last step, and its signal may reach the run that is ending.
         release_claim(tx, kind, key, _AFTER_THE_RUN)
+
+
+def note_fault(tx: Transaction, kind: str, key: str, fault: str) -> None:
+    """Keeps the error that a step has raised, until the workflow's next step begins."""
+    tx.update(OutboxEntry, [{"kind": kind, "key": key, "fault": fault}])

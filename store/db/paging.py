@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 from .transaction import Transaction
 
+MOST_COUNTED = 10_000
+
 Item = TypeVar("Item")
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -17,6 +19,8 @@ class Page(Generic[Item]):
     items: list[Item]
     # Pass this as `after` to get the next page. None on the last page.
     next: str | None = None
+    # How many items all the pages have, if that was asked for. See `count_rows`.
+    total: int | None = None
 
 
 class Where:
@@ -34,6 +38,10 @@ class Where:
             self.parameters[name] = value
         return self
 
+    def containing(self, column: str, text: str | None) -> "Where":
+        """For a search, in which letter case does not matter."""
+        return self.given(f"strpos(lower({column}), lower({{}})) > 0", text)
+
     def when(self, wanted: object, condition: str) -> "Where":
         if wanted:
             self._conditions.append(condition)
@@ -50,6 +58,12 @@ def take_snapshot(tx: Transaction) -> None:
     tx.execute(statement)
 
 
+def count_rows(tx: Transaction, query: str, where: Where) -> int:
+    """`query` ends with its FROM clause. It stops counting just past `MOST_COUNTED`."""
+    sql = f"SELECT count(*) FROM ({query} WHERE {where} LIMIT {MOST_COUNTED + 1}) matching"
+    return int(tx.value(sql, **where.parameters))
+
+
 def select_page(
     tx: Transaction,
     model: type[Model],
@@ -58,6 +72,7 @@ def select_page(
     order: str,
     limit: int | None,
     cursor: Callable[[Model], object],
+    total: int | None = None,
 ) -> Page[Model]:
     """`query` ends with its FROM clause. A limit of None gives all rows."""
     items = tx.select(
@@ -67,5 +82,5 @@ def select_page(
         **where.parameters,
     )
     if limit is None or len(items) <= limit:
-        return Page(items)
-    return Page(items[:limit], str(cursor(items[limit - 1])))
+        return Page(items, total=total)
+    return Page(items[:limit], str(cursor(items[limit - 1])), total)

@@ -5,6 +5,7 @@ from ...planning.autoscale.grid import FINEST_STEP
 from ...planning.autoscale.timing import LONGEST_WARM_UP
 from ...schemas.job import JobSpec, PrometheusMetric
 from ...schemas.settings import Settings
+from ...schemas.tables.elastic import Autoscaler
 from ..db import Transaction
 
 # SQL for the running jobs `j` whose present revision `r` has this field.
@@ -83,6 +84,11 @@ def power_domains(tx: Transaction, spec: JobSpec) -> int:
         domain=in_use[0][1],
     )
     return 2 if elsewhere else 1
+
+
+def note_fault(tx: Transaction, job: str, fault: str) -> None:
+    """It stands in for the reason of the last decision, until there is a new one."""
+    tx.upsert(Autoscaler, [{"job": job, "reason": fault}])
 
 
 def forget_old(tx: Transaction) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ...planning.jobs import Entitlement
+from ...planning.jobs import Entitlement, Past
 from ...schemas import names
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
@@ -11,7 +11,7 @@ from ...schemas.messages.rollout import SUBMITTED_CHANNEL, Submission
 from ...schemas.tables.jobs import Job, Receipt, Revision, WholeRequest
 from ...schemas.taskcontrol import Request
 from ..db import Transaction
-from .job_state import JOB_CHANNEL
+from .job_state import JOB_CHANNEL, read_revisions
 
 _FAILURE_MEMORY = 3600.0
 _CRASHES_THAT_COUNT = 3
@@ -40,6 +40,12 @@ def require_revision(tx: Transaction, job: str, number: int) -> Revision:
 
 def spec_of(tx: Transaction, job: Job) -> JobSpec:
     return JobSpec.model_validate(require_revision(tx, job.name, job.revision).spec)
+
+
+def spec_of_task(tx: Transaction, job: str, index: int) -> JobSpec | None:
+    query = "SELECT job, revision FROM tasks WHERE job = %(job)s AND index = %(index)s"
+    found = read_revisions(tx, [(job, n) for job, n in tx.tuples(query, job=job, index=index)])
+    return found[0][1].spec if found else None
 
 
 def revision_numbers(tx: Transaction, job: str) -> list[int]:
@@ -81,6 +87,25 @@ def last_rolled_out(tx: Transaction, job: str, before: int) -> int | None:
         before=before,
     )
     return number
+
+
+def past_of(tx: Transaction, job: str, number: int) -> Past:
+    """Crashes count for every revision whose tasks are the same as this one's."""
+    (past,) = tx.select(
+        Past,
+        """SELECT coalesce(r.state, 'recorded') AS outcome, coalesce(r.reason, '') AS reason,
+            (SELECT CASE WHEN is_revert THEN author END FROM rollouts
+                WHERE job = v.job AND id > r.id ORDER BY id LIMIT 1) AS reverted_by,
+            (SELECT coalesce(sum(restarts), 0)::bigint FROM attempts
+                WHERE job = v.job AND short_runs > 0 AND revision IN (SELECT number FROM revisions
+                    WHERE job = v.job AND task_version = v.task_version)) AS crashes
+        FROM revisions v LEFT JOIN LATERAL (SELECT * FROM rollouts
+            WHERE job = v.job AND revision = v.number ORDER BY id DESC LIMIT 1) r ON true
+        WHERE v.job = %(job)s AND v.number = %(number)s""",
+        job=job,
+        number=number,
+    ) or [Past()]
+    return past
 
 
 def previous_revision(tx: Transaction, job: str, revision: int, rollout: int | None) -> int | None:

@@ -20,6 +20,20 @@ from ..shard.jobs import require_job, spec_of
 _POINTS = 300
 # The forecast extends the chart by this fraction of its span.
 _AHEAD = 0.25
+_SHORTEST_SPAN = 3600.0
+# Decisions are grouped by the time that they cover, which may be much less than the chart's span.
+_PAST = """WITH decided AS (SELECT at, demand, forecast, count FROM scaling_points
+        WHERE job = %(job)s AND at > %(since)s),
+    steps AS (SELECT min(at) AS first, greatest(%(now)s - min(at), 1) / %(points)s AS recent,
+        (%(now)s - %(since)s) / %(points)s AS older FROM decided)
+    SELECT min(at) AS at, max(demand) AS demand, max(forecast) AS forecast, max(count) AS count
+    FROM steps, LATERAL (SELECT * FROM decided UNION ALL
+        SELECT slot * %(slot)s, demand, NULL, NULL FROM demand_slots
+        WHERE job = %(job)s AND series = %(series)s AND slot * %(slot)s > %(since)s
+            -- History that was loaded has no decisions; and a long stretch needs its peak.
+            AND (recent >= %(slot)s OR slot NOT IN (
+                SELECT floor(at / %(slot)s)::bigint FROM decided))) points
+    GROUP BY at >= first, floor(at / CASE WHEN at >= first THEN recent ELSE older END) ORDER BY 1"""
 
 
 def autoscale_status(tx: Transaction, job: Job) -> AutoscaleStatus | None:
@@ -53,24 +67,10 @@ def scaling_chart(tx: Transaction, caller: Caller, name: str, span: float = 8640
     if (autoscale := spec.autoscale) is None:
         raise NotFound(f"job {name} has no `autoscale`")
     span = min(max(span, 1.0), HISTORY_SPAN)
-    past = tx.select(
-        ChartPoint,
-        """WITH decided AS (SELECT at, demand, forecast, count FROM scaling_points
-            WHERE job = %(job)s AND at > %(since)s)
-        SELECT min(at) AS at, max(demand) AS demand, max(forecast) AS forecast, max(count) AS count
-        FROM (SELECT * FROM decided UNION ALL
-            SELECT slot * %(slot)s, demand, NULL, NULL FROM demand_slots
-            WHERE job = %(job)s AND series = %(series)s AND slot * %(slot)s > %(since)s
-                -- Add demand that has no decision (loaded history), and long intervals' peaks.
-                AND (%(step)s >= %(slot)s OR slot NOT IN (
-                    SELECT floor(at / %(slot)s)::bigint FROM decided))) points
-        GROUP BY floor(at / %(step)s) ORDER BY 1""",
-        job=name,
-        series=metrics.series_of(autoscale),
-        since=tx.now - span,
-        slot=FINEST_STEP,
-        step=span / _POINTS,
-    )
+    parameters = {"job": name, "series": metrics.series_of(autoscale), "since": tx.now - span}
+    past = tx.select(ChartPoint, _PAST, now=tx.now, slot=FINEST_STEP, points=_POINTS, **parameters)
+    # The forecast must not crowd out a past that is shorter than the span.
+    span = min(span, max(tx.now - past[0].at.timestamp(), _SHORTEST_SPAN)) if past else span
     policy, ahead = Policy.from_spec(autoscale, spec.resources.cpu_milli), []
     if policy.forecast:
         curve = forecast_curve(metrics.history(tx, name, autoscale), tx.now, span * _AHEAD)

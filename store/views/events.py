@@ -30,7 +30,8 @@ def list_events(
     where = Where().given(_VISIBLE, caller.entitlement).given("entitlement = {}", entitlement)
     where.given("job = {}", job).given("host = {}", host)
     where.given("starts_with(kind || '.', {} || '.')", kind)
-    where.given("strpos(lower(message || ' ' || author), lower({})) > 0", text)
+    where.containing("message || ' ' || author", text)
+    where.when(not (entitlement or caller.entitlement), "NOT data ? 'copy'")
     where.given("id > {}" if oldest_first else "id < {}", after)
     query, order = "SELECT * FROM events", "id" if oldest_first else "id DESC"
     return select_page(tx, EventView, query, where, order, limit, lambda event: event.id)

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from ...schemas.access import Caller
 from ...schemas.views.fleet import Census, Colouring, FleetMap, Place, Unit
+from ..broker.host_state import USABLE_MEMORY
 from ..broker.power import READING_LIFE
 from ..db import Transaction
 from ..db.paging import Where
+from .hosts import GROUPS
 
 MOST_TILES = 1200
 _MOST_CATEGORIES = 12
@@ -20,6 +22,7 @@ class _Paint(NamedTuple):
     used: str = "0"
     capacity: str = "0"
     joins: str = ""
+    all_categories: str = "SELECT ''::text WHERE false"
 
 
 # A silent host's last reading is out of date, so it is left out.
@@ -30,11 +33,14 @@ _BUSY = f"CASE WHEN {_CPU} > h.cpu THEN 1 ELSE {_CPU} / greatest(h.cpu, 1) END"
 _WATTS = f"coalesce(r.watts, {_IDLE} + (h.peak_watts - {_IDLE}) * {_BUSY})"
 _METERS = "LEFT JOIN power_readings r ON r.host = h.name AND r.measured_at > %(since)s"
 _PAINTS: dict[Colouring, _Paint] = {
-    "entitlement": _Paint("coalesce(h.lent_to, h.owner, '')"),
-    "profile": _Paint("coalesce(h.profile, '')"),
+    "entitlement": _Paint(
+        "coalesce(h.lent_to, h.owner, '')", all_categories="SELECT name FROM entitlements"
+    ),
+    "profile": _Paint("coalesce(h.profile, '')", all_categories="SELECT name FROM profiles"),
     "health": _Paint("h.state"),
     "loan": _Paint(
-        "coalesce('lent to ' || h.lent_to, CASE WHEN h.offered THEN 'on offer' END, '')"
+        "coalesce('lent to ' || h.lent_to, CASE WHEN h.offered THEN 'on offer' END, '')",
+        all_categories="SELECT 'lent to ' || name FROM entitlements UNION SELECT 'on offer'",
     ),
     "reserved": _Paint(used="h.cpu_used", capacity="h.cpu"),
     "load": _Paint(used=_CPU, capacity="h.cpu", joins=_BEATS),
@@ -61,18 +67,17 @@ _MAP = """WITH parts AS (
     (SELECT coalesce(json_object_agg(category, hosts), '{{}}') FROM (
         SELECT category, sum(hosts) AS hosts FROM parts GROUP BY category
         ORDER BY category != '', 2 DESC, 1 LIMIT %(categories)s) largest) AS categories,
+    ARRAY({paint.all_categories} ORDER BY 1) AS all_categories,
     %(unit)s::text AS unit, %(hosts)s AS hosts"""
 
 
 def census(tx: Transaction, caller: Caller) -> list[Census]:
     caller.require_reader()
+    groups = ", ".join(f"count(*) FILTER (WHERE {sql}) AS {name}" for name, sql in GROUPS.items())
     return tx.select(
         Census,
-        """SELECT state, count(*) AS hosts, count(lent_to) AS lent,
-            count(*) FILTER (WHERE owner IS NULL AND lent_to IS NULL) AS free,
-            count(*) FILTER (WHERE closed != '') AS closed,
-            sum(cpu) AS cpu, sum(cpu_used) AS cpu_used,
-            sum(memory) AS memory, sum(memory_used) AS memory_used
+        f"""SELECT state, count(*) AS hosts, {groups}, sum(cpu) AS cpu, sum(cpu_used) AS cpu_used,
+            sum({USABLE_MEMORY}) AS memory, sum(memory_used) AS memory_used
         FROM hosts WHERE state != 'retired' GROUP BY state ORDER BY state != 'healthy', state""",
     )
 

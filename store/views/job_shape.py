@@ -1,12 +1,11 @@
 """A job summed up in SQL, so that its page is the same size for 5 tasks and for 15,000."""
 
 from ...schemas.access import Caller
-from ...schemas.errors import Conflict
 from ...schemas.views.jobs import OperationView
 from ...schemas.views.work import GridCell, OperationGroup, SpreadRow
 from ..db import Transaction
-from ..shard.jobs import last_rolled_out, require_job
-from .tasks import IS_LISTED, TASK_JOINS, operations_of
+from ..shard.jobs import require_job
+from .tasks import IS_LISTED, OPERATION_REASON, TASK_JOINS, operations_of
 
 MOST_CELLS = 300
 
@@ -15,8 +14,7 @@ _GRID = f"""SELECT revision, min(first) AS first, max(last) AS last, min(operati
     json_object_agg(state, tasks) AS states FROM (
         SELECT t.revision, t.index / %(width)s AS block, min(t.index) AS first,
             max(t.index) AS last, count(*) AS tasks, min(o.kind) AS operation,
-            CASE WHEN s.healthy THEN 'healthy' WHEN s.state = 'running' THEN 'unhealthy'
-                ELSE s.state END AS state
+            s.condition AS state
         FROM tasks t {TASK_JOINS} LEFT JOIN (SELECT index, min(kind) AS kind FROM operations
             WHERE job = %(job)s AND outcome IS NULL AND %(width)s = 1 GROUP BY index) o
             ON o.index = t.index
@@ -31,7 +29,7 @@ _SPREAD = """SELECT datacenter, sum(tasks) AS tasks, count(DISTINCT power_domain
     GROUP BY datacenter ORDER BY datacenter"""
 _APPROVABLE = "state = 'pending' AND gated AND NOT overridden"
 _OPERATIONS = f"""SELECT kind, cause, state, count(*) AS count, min(created_at) AS since,
-    CASE WHEN reason = '' AND state = 'pending' THEN %(gate_reason)s ELSE reason END AS reason,
+    {OPERATION_REASON} AS reason,
     (array_agg(index ORDER BY index))[1:8] AS tasks, min(deadline) AS deadline,
     bool_or({_APPROVABLE}) AS approvable
     FROM operations WHERE job = %(job)s AND outcome IS NULL GROUP BY 1, 2, 3, 6
@@ -73,11 +71,3 @@ def awaiting_approval(
         limit=limit,
     )
     return operations_of(tx, job, tasks=tasks).items
-
-
-def last_good_revision(tx: Transaction, caller: Caller, name: str) -> int:
-    """The revision that `tw job revert` would go back to."""
-    found = last_rolled_out(tx, name, before=require_job(tx, caller, name).revision)
-    if found is None:
-        raise Conflict(f"job {name} has no earlier revision that was rolled out")
-    return found

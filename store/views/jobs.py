@@ -2,51 +2,70 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
 
+from ...schemas import names
 from ...schemas.access import Caller
+from ...schemas.cron import next_run
 from ...schemas.errors import NotFound
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import JobStatus, JobSummary
 from ...schemas.views.work import JobTotals
 from ..db import Transaction
-from ..db.paging import Page, Where, select_page
+from ..db.paging import Page, Where, count_rows, select_page
 from ..shard.jobs import require_job
 from .autoscaling import autoscale_status
 from .rollouts import ROLLOUT_COLUMNS
 from .tasks import IS_LISTED, TASK_JOINS, operations_of, tasks_of
 
-_STATE = """CASE
+# These conditions and states are for the job `j` and its rollout `r`.
+EXISTS = "j.revision > 0 AND NOT j.gone"
+_OPEN_ROLLOUT = "FROM rollouts WHERE id = j.rollout_id AND ended_at IS NULL"
+# A rollout that waits for other jobs is what the job waits for, once its own rollout has ended.
+_QUEUED = f"""FROM rollouts WHERE id = j.queued_id AND state = 'waiting'
+    AND NOT EXISTS (SELECT {_OPEN_ROLLOUT})"""
+WAITING = f"""coalesce((SELECT reason {_QUEUED}), (SELECT nullif(fault, '') FROM outbox
+    WHERE (kind, key) = ('{names.ROLLOUT}', (SELECT id::text {_OPEN_ROLLOUT}))), j.waiting)"""
+WAITING_SINCE = f"coalesce((SELECT started_at {_QUEUED}), j.waiting_since)"
+WAITS = f"""(j.waiting_since IS NOT NULL OR j.queued_id IS NOT NULL)
+    AND {WAITING_SINCE} IS NOT NULL AND {EXISTS}"""
+ROLLOUT_STATE = """CASE WHEN j.paused THEN 'paused'
+    WHEN r.state = 'reverting' OR (r.state = 'running' AND r.is_revert) THEN 'reverting'
+    WHEN r.state = 'canary' THEN 'canary'
+    WHEN r.state = 'running' THEN 'deploying' END"""
+
+_SCHEDULE = """CASE WHEN j.type = 'batch' THEN (
+    SELECT spec ->> 'schedule' FROM revisions WHERE (job, number) = (j.name, j.revision)) END"""
+_STATE = f"""CASE
     WHEN j.gone THEN 'deleted'
     WHEN j.goal = 'delete' THEN 'deleting'
     WHEN r.state = 'waiting' THEN 'waiting'
     WHEN r.id = j.queued_id AND j.rollout_id IS NULL THEN 'failed'
     WHEN j.goal = 'stop' THEN CASE WHEN n.unfinished > 0 THEN 'stopping' ELSE 'stopped' END
-    WHEN j.paused THEN 'paused'
-    WHEN r.state = 'reverting' OR (r.state = 'running' AND r.is_revert) THEN 'reverting'
-    WHEN r.state = 'canary' THEN 'canary'
-    WHEN r.state = 'running' THEN 'deploying'
+    WHEN {ROLLOUT_STATE} IS NOT NULL THEN {ROLLOUT_STATE}
     WHEN j.type = 'batch' THEN CASE
         WHEN n.unfinished > n.pending THEN 'running'
         WHEN n.unfinished > 0 OR j.waiting != '' THEN 'pending'
         WHEN n.states ? 'failed' OR r.state = 'failed' THEN 'failed'
-        WHEN (SELECT spec ? 'schedule' FROM revisions WHERE (job, number) = (j.name, j.revision))
-            THEN 'scheduled'
+        WHEN {_SCHEDULE} IS NOT NULL THEN 'scheduled'
         ELSE 'succeeded' END
     WHEN r.state = 'failed' THEN 'failed'
     WHEN o.causes ? 'scale' THEN 'scaling'
-    WHEN n.up < j.count THEN 'degraded'
+    WHEN n.up < j.count OR n.crash_looping > 0 THEN 'degraded'
     ELSE 'running' END"""
-
+_WANTED = (
+    "CASE WHEN j.goal != 'run' THEN 0 WHEN j.type = 'batch' THEN n.unfinished ELSE j.count END"
+)
 _LABELS = """(SELECT spec -> 'labels' FROM revisions
     WHERE (job, number) = (j.name, j.revision))"""
-_IS_QUEUED = "EXISTS (SELECT FROM rollouts WHERE id = j.queued_id AND state = 'waiting')"
 
 # Of a job's rollout and its queued one, the first that is open is shown, or else the queued one.
 _SUMMARIES = f"""SELECT j.name, j.entitlement, j.type, j.revision, j.count, j.paused,
-    CASE r.state WHEN 'waiting' THEN r.reason ELSE j.waiting END AS waiting,
-    CASE r.state WHEN 'waiting' THEN r.started_at ELSE j.waiting_since END AS waiting_since,
+    {WAITING} AS waiting, {WAITING_SINCE} AS waiting_since,
     coalesce({_LABELS}, '{{}}') AS labels, j.controller_fault, j.created_at, {_STATE} AS state,
     n.healthy, n.states AS task_states, o.causes AS operation_causes, to_jsonb(r) AS rollout,
+    {_WANTED} AS wanted, least(n.up, {_WANTED}) AS up, n.crash_looping, {_SCHEDULE} AS schedule,
     j.waiting = '' AND o.causes = '{{}}' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS settled
     FROM jobs j
     LEFT JOIN LATERAL (
@@ -62,9 +81,11 @@ _SUMMARIES = f"""SELECT j.name, j.entitlement, j.type, j.revision, j.count, j.pa
             coalesce(sum(healthy), 0)::bigint AS healthy,
             coalesce(sum(CASE state WHEN 'placed' THEN tasks ELSE healthy END), 0) AS up,
             coalesce(sum(tasks) FILTER (WHERE state = 'pending'), 0) AS pending,
-            coalesce(sum(unfinished), 0) AS unfinished
+            coalesce(sum(unfinished), 0) AS unfinished,
+            coalesce(sum(crash_looping), 0) AS crash_looping
         FROM (
             SELECT s.state, count(*) AS tasks, count(*) FILTER (WHERE s.healthy) AS healthy,
+                count(*) FILTER (WHERE s.condition = 'crash_loop') AS crash_looping,
                 count(*) FILTER (WHERE t.role != 'retired'
                     AND s.state NOT IN ('succeeded', 'failed')) AS unfinished
             FROM tasks t {TASK_JOINS}
@@ -81,27 +102,37 @@ def list_jobs(
     state: str | None = None,
     prefix: str | None = None,
     labels: Sequence[str] = (),
+    search: str | None = None,
     waiting: bool = False,
     deleted: bool = False,
     after: str | None = None,
     limit: int = DEFAULT_PAGE,
+    count: bool = False,
 ) -> Page[JobSummary]:
     """By name. Each label is `NAME` or `NAME=VALUE`. `deleted` adds deleted jobs with volumes."""
     caller.require_reader(entitlement)
     kept = "EXISTS (SELECT FROM tasks WHERE job = j.name)" if deleted else "false"
-    where = Where("j.revision > 0", f"NOT j.gone OR {kept}")
+    where = Where(f"({EXISTS}) OR {kept}").when(waiting, WAITS).containing("j.name", search)
     where.given("j.entitlement = {}", entitlement or caller.entitlement).given("j.type = {}", type)
     where.given("starts_with(j.name, {})", prefix).given(f"{_STATE} = {{}}", state)
-    where.given("j.name > {}", after).when(waiting, f"j.waiting_since IS NOT NULL OR {_IS_QUEUED}")
     for label in labels:
         name, equals, value = label.partition("=")
         where.given(_LABELS + " ? {}", name)
         where.given(_LABELS + " @> {}::jsonb", json.dumps({name: value}) if equals else None)
+    total = count_rows(tx, _SUMMARIES if state else "SELECT FROM jobs j", where) if count else None
+    where.given("j.name > {}", after)
     if state is None:
         # Only the page's own jobs have their tasks counted.
-        names = f"SELECT name FROM jobs j WHERE {where} ORDER BY name LIMIT %(limit)s"
-        where = Where(f"j.name = ANY(ARRAY({names}))", **where.parameters)
-    return select_page(tx, JobSummary, _SUMMARIES, where, "j.name", limit, lambda job: job.name)
+        own = f"SELECT name FROM jobs j WHERE {where} ORDER BY name LIMIT %(limit)s"
+        where = Where(f"j.name = ANY(ARRAY({own}))", **where.parameters)
+    page = select_page(tx, JobSummary, _SUMMARIES, where, "j.name", limit, lambda j: j.name, total)
+    return replace(page, items=[_with_next_run(tx, job) for job in page.items])
+
+
+def _with_next_run(tx: Transaction, job: JobSummary) -> JobSummary:
+    if job.schedule and job.state not in ("paused", "stopping", "stopped", "deleting", "deleted"):
+        job.next_run = next_run(job.schedule, datetime.fromtimestamp(tx.now, UTC))
+    return job
 
 
 def job_summary(
@@ -124,7 +155,8 @@ def job_status(
 
 
 def _summary(tx: Transaction, name: str) -> JobSummary:
-    return tx.select(JobSummary, f"{_SUMMARIES} WHERE j.name = %(name)s", name=name)[0]
+    (job,) = tx.select(JobSummary, f"{_SUMMARIES} WHERE j.name = %(name)s", name=name)
+    return _with_next_run(tx, job)
 
 
 def task_control_request(tx: Transaction, caller: Caller, name: str, sequence: int) -> str:
@@ -143,10 +175,8 @@ def task_control_request(tx: Transaction, caller: Caller, name: str, sequence: i
 def job_totals(tx: Transaction, caller: Caller) -> list[JobTotals]:
     """Counts every task of every job that the caller may see."""
     caller.require_reader()
-    where = Where("j.revision > 0", "NOT j.gone").given("j.entitlement = {}", caller.entitlement)
-    query = f"""SELECT state, count(*) AS jobs,
-        sum(count * (state NOT IN ('stopped', 'succeeded', 'scheduled'))::int) AS tasks,
-        sum(healthy + coalesce((task_states ->> 'placed')::int, 0)) AS healthy
+    where = Where(EXISTS).given("j.entitlement = {}", caller.entitlement)
+    query = f"""SELECT state, count(*) AS jobs, sum(wanted) AS tasks, sum(up) AS healthy
         FROM ({_SUMMARIES} WHERE {where} OFFSET 0) each GROUP BY state ORDER BY 2 DESC, 1"""
     return tx.select(JobTotals, query, **where.parameters)
 

@@ -8,19 +8,19 @@ from ..broker import profiles
 from ..db import Transaction
 from ..db.paging import Page, Where, select_page
 from . import loans, switches
+from .jobs import EXISTS, WAITS
 
 _LATEST_LOANS = 20
-_ENTITLEMENT = """name, pool, shard, hosts_used, cpu_used, memory_used,
-    spec ->> 'profile' AS profile, coalesce(spec -> 'quota', '{}') AS quota,
+_ENTITLEMENT = f"""name, pool, shard, hosts_used, cpu_used, memory_used,
+    spec ->> 'profile' AS profile, coalesce(spec -> 'quota', '{{}}') AS quota,
     coalesce((spec ->> 'opportunistic')::boolean, false) AS opportunistic,
-    (SELECT count(*) FROM jobs WHERE entitlement = e.name AND NOT gone) AS jobs"""
+    (SELECT count(*) FROM jobs j WHERE entitlement = e.name AND {EXISTS}) AS jobs"""
 _ENTITLEMENT_STATUS = f"""SELECT {_ENTITLEMENT}, spec,
     CASE WHEN spec ? 'lend' THEN (SELECT count(*) FROM hosts
         WHERE owner = e.name AND offered AND lent_to IS NULL) ELSE 0 END AS hosts_offered,
     (SELECT count(*) FROM hosts WHERE owner = e.name AND lent_to IS NOT NULL) AS hosts_lent,
     (SELECT count(*) FROM hosts WHERE lent_to = e.name) AS hosts_borrowed,
-    (SELECT count(*) FROM jobs WHERE entitlement = e.name AND waiting_since IS NOT NULL)
-        AS jobs_waiting
+    (SELECT count(*) FROM jobs j WHERE entitlement = e.name AND {WAITS}) AS jobs_waiting
     FROM entitlements e WHERE name = %(name)s"""
 _PROFILE = """name, version, spec, ARRAY(SELECT name FROM entitlements
     WHERE spec ->> 'profile' = p.name AND name = coalesce(%(team)s, name) ORDER BY name)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...schemas.access import Caller
+from ...schemas.access import SYSTEM, Caller
 from ..db import Transaction
 from ..directory.shards import ALIVE
+from . import hosts
+from .jobs import EXISTS, WAITING_SINCE, WAITS
 
 # Past this, the number of hosts is PostgreSQL's own estimate.
 _MOST_COUNTED = 50_000
@@ -36,18 +38,18 @@ def _work(tx: Transaction) -> Iterator[Figure]:
     yield query(
         "jobs",
         "Jobs that are not deleted.",
-        "SELECT type, count(*) FROM jobs WHERE NOT gone AND revision > 0 GROUP BY type",
+        f"SELECT type, count(*) FROM jobs j WHERE {EXISTS} GROUP BY type",
         "type",
     )
     yield query(
         "jobs_waiting",
         "Jobs that wait for something.",
-        "SELECT count(*) FROM jobs WHERE waiting_since IS NOT NULL",
+        f"SELECT count(*) FROM jobs j WHERE {WAITS}",
     )
     yield query(
         "controllers_failing",
         "Waiting jobs whose controller is silent or failing.",
-        "SELECT count(*) FROM jobs WHERE waiting_since IS NOT NULL AND controller_fault != ''",
+        f"SELECT count(*) FROM jobs j WHERE {WAITS} AND controller_fault != ''",
     )
     operations = tx.tuples(
         "SELECT cause, state, count(*), %(now)s - min(created_at) FROM operations "
@@ -68,6 +70,11 @@ def _work(tx: Transaction) -> Iterator[Figure]:
         "SELECT count(*) FROM rollouts WHERE ended_at IS NULL",
     )
     yield query(
+        "workflows_failing",
+        "Workflows whose step keeps raising an error.",
+        "SELECT count(*) FROM outbox WHERE fault != ''",
+    )
+    yield query(
         "wake_delay_seconds",
         "How long the most overdue change has waited for a scheduler to take it up.",
         "SELECT greatest(%(now)s - min(due), 0) FROM outbox",
@@ -78,11 +85,11 @@ def _fleet(tx: Transaction) -> Iterator[Figure]:
     total = tx.value("SELECT reltuples::bigint FROM pg_class WHERE oid = 'hosts'::regclass")
     if total < _MOST_COUNTED:
         total = tx.value("SELECT count(*) FROM hosts")
-    states = dict.fromkeys(_HOST_STATES, 0) | dict(
-        tx.tuples("SELECT state, count(*) FROM hosts WHERE state != 'healthy' GROUP BY state")
-    )
+    states = dict.fromkeys(_HOST_STATES, 0) | hosts.not_healthy(tx)
     states["healthy"] = max(0, total - sum(states.values()))
-    yield Figure("hosts", "Hosts.", [*states.items()], ("state",))
+    yield Figure("hosts", "Hosts, by their health.", [*states.items()], ("state",))
+    drains = hosts.drain_counts(tx, SYSTEM)
+    yield Figure("hosts_by_drain", "Hosts that are out of use.", [*drains.items()], ("drain",))
     yield Figure(
         "failover_brake",
         "1 while failover is held because many hosts fell silent together.",
@@ -125,7 +132,7 @@ def of_teams(tx: Transaction, caller: Caller) -> list[Figure]:
         for at, (name, text) in enumerate(columns.items(), 1)
     ]
     waiting = tx.tuples(
-        "SELECT entitlement, name, %(now)s - waiting_since FROM jobs WHERE waiting_since > 0 "
+        f"SELECT entitlement, name, %(now)s - {WAITING_SINCE} FROM jobs j WHERE {WAITS} "
         "AND entitlement = coalesce(%(team)s, entitlement) ORDER BY waiting_since LIMIT %(most)s",
         now=tx.now,
         team=caller.entitlement,

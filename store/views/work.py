@@ -5,28 +5,25 @@ from ...schemas.access import Caller
 from ...schemas.views.work import Work
 from ..db import Transaction
 from ..directory.shards import ALIVE
+from . import jobs, maintenance
 
 _OWN = "j.entitlement = coalesce(%(team)s, j.entitlement) AND NOT j.gone"
 
-_WAITS = f"""SELECT 'job' AS kind, name, waiting AS reason, waiting_since AS since,
+_WAITS = f"""SELECT 'job' AS kind, name, {jobs.WAITING} AS reason,
+        {jobs.WAITING_SINCE} AS since,
         CASE WHEN controller_fault != '' THEN 'failed' ELSE 'waiting' END AS state
-    FROM jobs j WHERE waiting_since IS NOT NULL AND {_OWN}
+    FROM jobs j WHERE {jobs.WAITS} AND {_OWN}
     -- A maintenance's reason may name any team's jobs.
     UNION ALL SELECT 'maintenance', name, reason, greatest(progress_at, starts_at), state
-    FROM maintenances WHERE ended_at IS NULL AND state != 'scheduled' AND reason != ''
-        AND %(team)s::text IS NULL"""
+    FROM maintenances m WHERE {maintenance.WAITS} AND %(team)s::text IS NULL"""
 
 _UNDER_WAY = f"""SELECT 'job' AS kind, j.name, r.started_at AS since, r.updated AS done,
         j.count AS total, 'revision ' || r.revision || ', by ' || r.author AS reason,
-        CASE WHEN j.paused THEN 'paused' WHEN r.state != 'running' THEN r.state
-            WHEN r.is_revert THEN 'reverting' ELSE 'deploying' END AS state
+        {jobs.ROLLOUT_STATE} AS state
     FROM rollouts r JOIN jobs j ON j.name = r.job WHERE r.ended_at IS NULL AND {_OWN}
-    UNION ALL SELECT 'maintenance', name, coalesce(began_at, starts_at), done, total,
-        'by ' || author, state
-    FROM maintenances m, LATERAL (SELECT count(*) AS total, count(*) FILTER (
-            WHERE state IN ('done', 'retired') OR (m.drain AND state = 'away')) AS done
-        FROM maintenance_hosts WHERE maintenance = m.name) counted
-    WHERE ended_at IS NULL AND state != 'scheduled'
+    UNION ALL SELECT 'maintenance', name, coalesce(began_at, starts_at),
+        {maintenance.DONE}, {maintenance.TOTAL}, 'by ' || author, state
+    FROM maintenances m WHERE ended_at IS NULL AND state != 'scheduled'
     UNION ALL SELECT 'loan', borrower, min(started_at), 0, 0,
         count(*) || CASE count(*) WHEN 1 THEN ' host' ELSE ' hosts' END || ' of ' ||
             coalesce(lender, 'the free pool'),
@@ -58,6 +55,13 @@ def silent_shards(tx: Transaction, caller: Caller) -> list[str]:
         since=tx.now - ALIVE,
         team=caller.entitlement,
     )
+
+
+def failing_workflows(tx: Transaction, caller: Caller, limit: int) -> dict[str, str]:
+    """Each one's error, by its id. They may be any team's, so a team's token gets none."""
+    caller.require_reader()
+    query = "SELECT kind || '/' || key, fault FROM outbox WHERE fault != '' ORDER BY 1 LIMIT %(n)s"
+    return {} if caller.entitlement else dict(tx.tuples(query, n=limit))
 
 
 def is_drained(tx: Transaction, caller: Caller, host: str) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from opentwine.planning import jobs
+from opentwine.schemas.messages.host_steps import FetchedImage
 from opentwine.schemas.taskcontrol import Response
 from support.world import World
 
@@ -273,3 +274,23 @@ def test_a_revision_with_another_port_is_not_failed_by_the_conflicts_of_the_last
     release(world, "2", count=1, ports={"http": 8081})
     world.run(lambda: job.state.rollout.state in ("succeeded", "failed"))
     assert job.state.rollout.state == "succeeded", job.state.rollout.reason
+
+
+def test_the_deadline_of_a_failing_fetch_counts_from_that_tasks_first_error(monkeypatch):
+    world = World(hosts=6)
+    update = {"max_surge": 1, "max_unavailable": 0, "min_healthy": "60s"}
+    job = world.apply(count=20, image="app:1", resources={"cpu": 1}, update=update)
+    world.run()
+    world.apply(count=20, image="app:2", resources={"cpu": 1}, update=update)
+    world.idle_for(700)
+    fetch, errors = world._fetch, ["503 Service Unavailable"]
+
+    def fail_once(machine, command):
+        fetched = fetch(machine, command)
+        if errors:
+            fetched.result = FetchedImage(error=errors.pop())
+        return fetched
+
+    monkeypatch.setattr(world, "_fetch", fail_once)
+    world.run(steps=1000)
+    assert (errors, job.state.rollout.state) == ([], "succeeded")

@@ -1,5 +1,9 @@
+import asyncio
+
 import pytest
 
+from opentwine.formats.documents import parse_job
+from opentwine.planning.jobs.hooks import command_for
 from opentwine.schemas.controller import Controller as Settings
 from opentwine.sdk.controllers import Probe
 from opentwine.sdk.testing import SimulatedJob, approved_tasks, make_request
@@ -68,3 +72,47 @@ def test_a_task_is_drained_first_and_stops_only_once_drained_and_safe():
     agents.drain_status = 200
     assert approved_tasks(controller, request) == [0]
     assert set(agents.drained) == {0}
+
+
+class Scripts:
+    def __init__(self, **replies):
+        self.replies = replies
+
+    async def run(self, index, command, timeout):
+        return self.replies[command[0]]
+
+
+@pytest.mark.parametrize(
+    ("replies", "reason"),
+    [
+        (
+            {"ask": (0, ""), "drain": (2, "starting\nno replica is in sync\n")},
+            "waiting for task 0 to drain: it exited with code 2 (no replica is in sync)",
+        ),
+        ({"ask": (0, ""), "drain": (127, "not found")}, "it exited with code 127 (not found)"),
+        ({"ask": (126, "denied")}, "it exited with code 126 (denied). If it cannot answer"),
+    ],
+)
+def test_a_hook_that_fails_is_shown_with_its_exit_code_and_last_line(replies, reason):
+    settings = Settings(builtin="probe", command=["ask"], drain={"command": ["drain"]})
+    response = asyncio.run(Probe(settings, Scripts(**replies)).respond(make_request(3, range(3))))
+    assert response.ack == []
+    assert reason in response.reason
+
+
+def with_script(name, probe=True):
+    controller = {"controller": {"builtin": "probe", "command": ["sh", name]}} if probe else {}
+    files = {"files": {name: {"text": "true"}}} if name else {}
+    return parse_job({"name": "job", "command": ["run"], **files, **controller})
+
+
+@pytest.mark.parametrize(
+    ("running", "expected"),
+    [
+        (with_script("", probe=False), None),
+        (with_script("new.sh", probe=False), ["sh", "new.sh"]),
+        (with_script("old.sh"), ["sh", "old.sh"]),
+    ],
+)
+def test_a_task_that_lacks_the_probes_script_is_asked_as_before(running, expected):
+    assert command_for(["sh", "new.sh"], with_script("new.sh"), running) == expected

@@ -3,7 +3,7 @@
 import pytest
 
 from opentwine.activities import job_commands
-from opentwine.activities.job_plan import plan_job
+from opentwine.activities.dry_runs import plan_job
 from opentwine.formats.documents import parse_job
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import Conflict, Forbidden

@@ -4,7 +4,7 @@ import pytest
 from pydantic import SecretStr
 
 from opentwine.activities import job_commands
-from opentwine.activities.job_plan import plan_job
+from opentwine.activities.dry_runs import plan_job
 from opentwine.activities.rollouts import earlier_jobs_are_ready
 from opentwine.formats.documents import parse_job
 from opentwine.planning import jobs

@@ -3,7 +3,7 @@
 import pytest
 
 from opentwine.activities import job_commands, job_control
-from opentwine.activities.job_plan import plan_job
+from opentwine.activities.dry_runs import plan_job
 from opentwine.formats.documents import parse_job
 from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM

@@ -133,7 +133,9 @@ class BareRegion:
         used = {host: [] for host in self.hosts}
         for host, job, index, generation, wanted in self.sql(
             "SELECT a.host, job, index, a.generation, t.serving AND t.generation = a.generation "
-            "FROM attempts a LEFT JOIN tasks t USING (job, index) WHERE a.state != 'exited'"
+            "FROM attempts a LEFT JOIN tasks t USING (job, index) WHERE a.state != 'exited' "
+            "AND a.host = ANY(%(hosts)s)",
+            hosts=self.hosts,
         ):
             task, code = (
                 {"job": job, "index": index},

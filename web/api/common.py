@@ -42,6 +42,9 @@ async def admit(request: Request, caller: CallerDep) -> None:
     for name, value in (*request.path_params.items(), *request.query_params.multi_items()):
         if "\0" in value:
             raise BadInput(f"{name} may not contain a NUL byte")
+    if {"dry_run", "dry-run"} & request.query_params.keys():
+        # An unknown parameter is otherwise ignored, and the command would be carried out.
+        raise BadInput("there is no such parameter: for a dry run, put /dry-run before the path")
 
 
 class Session:

@@ -9,7 +9,7 @@ from fastapi import APIRouter
 
 from ...activities import entitlements, global_commands, job_commands
 from ...activities import maintenance_commands as maintenance
-from ...activities.job_plan import plan_job
+from ...activities.dry_runs import plan_job
 from ...activities.maintenance_plan import plan_maintenance
 from ...formats.documents import Document, in_apply_order, parse_document
 from ...schemas.access import Caller

@@ -6,8 +6,18 @@ from fastapi import APIRouter
 
 from ...schemas.errors import BadInput
 from ...schemas.views.common import DEFAULT_PAGE
-from ...schemas.views.hosts import Failover, HostState, HostStatus, HostView, Imported, ImportHosts
-from ...store.broker import health
+from ...schemas.views.hosts import (
+    Failover,
+    HostDrain,
+    HostGroup,
+    HostHealth,
+    HostState,
+    HostStatus,
+    HostView,
+    Imported,
+    ImportHosts,
+)
+from ...store.broker import health as liveness
 from ...store.broker import hosts as inventory
 from ...store.views import hosts
 from .common import PAGED, AfterName, Limit, NamePath, SessionDep
@@ -19,6 +29,9 @@ router = APIRouter(tags=["hosts"])
 async def list_hosts(
     session: SessionDep,
     state: HostState | None = None,
+    health: HostHealth | None = None,
+    drain: HostDrain | None = None,
+    only: HostGroup | None = None,
     datacenter: str | None = None,
     power_domain: str | None = None,
     rack: str | None = None,
@@ -27,12 +40,16 @@ async def list_hosts(
     profile: str | None = None,
     free: bool = False,
     prefix: str | None = None,
+    search: str | None = None,
     after: AfterName = None,
     limit: Limit = DEFAULT_PAGE,
 ) -> list[HostView]:
     return await session.page(
         hosts.list_hosts,
         state=state,
+        health=health,
+        drain=drain,
+        only=only,
         datacenter=datacenter,
         power_domain=power_domain,
         rack=rack,
@@ -41,6 +58,7 @@ async def list_hosts(
         profile=profile,
         free=free,
         prefix=prefix,
+        search=search,
         after=after,
         limit=limit,
     )
@@ -67,7 +85,7 @@ async def host_status(session: SessionDep, host: NamePath) -> HostStatus:
 @router.post("/hosts/{host}/fence")
 async def fence_host(session: SessionDep, host: NamePath) -> HostStatus:
     """Confirms that nothing runs on a silent host, so that its tasks may start elsewhere."""
-    await session.change(health.fence, host)
+    await session.change(liveness.fence, host)
     return await session.read(hosts.host_status, host)
 
 
@@ -79,5 +97,5 @@ async def failover_status(session: SessionDep) -> Failover:
 @router.post("/failover/release")
 async def release_brake(session: SessionDep) -> Failover:
     """Lets failover go ahead for the hosts that are silent now."""
-    await session.change(health.release_brake)
+    await session.change(liveness.release_brake)
     return await session.read(hosts.failover_status)

@@ -15,6 +15,7 @@ from ...schemas.views.jobs import (
     JobSummary,
     OperationView,
     RevisionView,
+    TaskCondition,
     TaskState,
     TaskView,
 )
@@ -34,6 +35,7 @@ async def list_jobs(
     label: Annotated[
         list[Text] | None, Query(max_length=16, description="NAME or NAME=VALUE. All must match.")
     ] = None,
+    search: str | None = None,
     waiting: bool = False,
     deleted: Annotated[bool, Query(description="Add deleted jobs that keep volumes.")] = False,
     after: AfterName = None,
@@ -46,6 +48,7 @@ async def list_jobs(
         state=state,
         prefix=prefix,
         labels=label or (),
+        search=search,
         waiting=waiting,
         deleted=deleted,
         after=after,
@@ -74,7 +77,7 @@ async def job_summary(session: SessionDep, job: NamePath) -> JobSummary:
 async def list_tasks(
     session: SessionDep,
     job: NamePath,
-    state: TaskState | None = None,
+    state: TaskState | TaskCondition | None = None,
     host: str | None = None,
     after: AfterNumber = None,
     limit: Limit = DEFAULT_PAGE,

@@ -1,6 +1,7 @@
 """Gives each tile of the map a colour, and a short label with the same meaning."""
 
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class PaintedMap:
 
 def paint(fleet: FleetMap, colouring: Colouring) -> PaintedMap:
     measure = _MEASURES.get(colouring)
-    swatches = {} if measure else _swatches(fleet.categories, colouring)
+    swatches = {} if measure else _swatches(fleet, colouring)
     rest = Swatch("hue-rest", "+", "others", fleet.hosts - sum(fleet.categories.values()))
     legend = _scale(measure) if measure else [*swatches.values(), *([rest] if rest.hosts else [])]
     painted = PaintedMap(legend, {})
@@ -62,16 +63,23 @@ def paint(fleet: FleetMap, colouring: Colouring) -> PaintedMap:
     return painted
 
 
-def _swatches(categories: dict[str, int], colouring: Colouring) -> dict[str, Swatch]:
-    swatches: dict[str, Swatch] = {}
-    for at, name in enumerate(sorted(filter(None, categories))):
+def _swatches(fleet: FleetMap, colouring: Colouring) -> dict[str, Swatch]:
+    """Colours and codes are given out among all categories, and not just among those in view."""
+    categories, swatches, initials = fleet.categories, {}, Counter[str]()
+    taken: set[str] = set()
+    for at, name in enumerate(
+        dict.fromkeys([*fleet.all_categories, *sorted(filter(None, categories))])
+    ):
         if colouring == "health":
             style, code = f"tone-{tone(name)}", _SIGNS.get(name, name[:2])
         else:
             style, code = f"hue-{at % _HUES}", name.removeprefix("lent to ")[:2].title()
-            if any(code == other.code for other in swatches.values()):
-                code = f"{code[0]}{at}"
-        swatches[name] = Swatch(style, code, name, categories[name])
+            while code in taken:
+                initials[code[0]] += 1
+                code = f"{code[0]}{initials[code[0]]}"
+            taken.add(code)
+        if name in categories:
+            swatches[name] = Swatch(style, code, name, categories[name])
     if "" in categories:
         swatches[""] = Swatch("hue-none", "·", _NONE[colouring], categories[""])
     return swatches

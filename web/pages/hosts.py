@@ -1,12 +1,12 @@
 """The fleet's map and list, and a host's page."""
 
 import asyncio
-from typing import get_args
+from typing import Literal, get_args
 
 from fastapi import Response
 
 from ...schemas.views.fleet import Colouring, Place
-from ...schemas.views.hosts import HostState
+from ...schemas.views.hosts import HostDrain, HostGroup, HostHealth
 from ...store.broker import power
 from ...store.views import events, fleet, hosts, work
 from ..api.common import NamePath
@@ -24,7 +24,11 @@ async def host_list(
     rack: str | None = None,
     colour: Colouring = "entitlement",
     prefix: str = "",
+    search: str = "",
     state: str = "",
+    health: str = "",
+    drain: str = "",
+    only: HostGroup | Literal[""] = "",
     entitlement: str = "",
     profile: str = "",
     lent_to: str = "",
@@ -39,12 +43,18 @@ async def host_list(
             power_domain=power_domain,
             rack=rack,
             prefix=prefix.strip() or None,
+            search=search.strip() or None,
             state=state or None,
+            health=health or None,
+            drain=drain or None,
+            only=only or None,
+            retired="retired" in (state, health),
             entitlement=entitlement.strip() or None,
             profile=profile or None,
             lent_to=lent_to or None,
             after=after,
             limit=PAGE_SIZE,
+            count=True,
         ),
     )
     limits = (await visit.tally(power.list_limits)).value if colour == "power" else None
@@ -53,7 +63,9 @@ async def host_list(
         place=place,
         colour=colour,
         colourings=get_args(Colouring),
-        states=get_args(HostState),
+        healths=get_args(HostHealth),
+        drains=get_args(HostDrain),
+        groups=get_args(HostGroup),
         map=drawn,
         painted=drawn.value and paint(drawn.value, colour),
         hosts=listed,

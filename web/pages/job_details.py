@@ -8,7 +8,7 @@ from typing import Annotated, Literal, get_args
 from fastapi import Query, Response
 
 from ...schemas.errors import NotFound
-from ...schemas.views.jobs import TaskState
+from ...schemas.views.jobs import TaskCondition, TaskState
 from ...store.views import rollouts, tasks
 from ..api.common import IndexPath, NamePath
 from ..task_output import Logs
@@ -35,8 +35,10 @@ async def task_list(
         host=host.strip() or None,
         after=after,
         limit=PAGE_SIZE,
+        count=True,
     )
-    return await show_job(visit, name, "job_tasks", tasks=found, states=get_args(TaskState))
+    states = get_args(TaskCondition) + get_args(TaskState)
+    return await show_job(visit, name, "job_tasks", tasks=found, states=states)
 
 
 @router.get("/tasks/{index}")
@@ -95,7 +97,13 @@ async def log_page(
         visit.services, visit.caller, name, task=task, attempt=attempt, stream=stream or None
     )
     text, problem = await _last_lines(logs, tail)
-    return await show_job(visit, name, "job_logs", task=task, tail=tail, text=text, problem=problem)
+    shown = None
+    if attempt is not None:
+        after = min(attempt + 1, 2**63 - 1)
+        found = await visit.read(tasks.list_attempts, name, task, after=after, limit=1)
+        shown = next((each for each in found.items if each.generation == attempt), None)
+    values = {"task": task, "attempt": shown, "tail": tail, "text": text, "problem": problem}
+    return await show_job(visit, name, "job_logs", **values)
 
 
 async def _last_lines(logs: Logs, tail: int) -> tuple[str, str]:

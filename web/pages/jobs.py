@@ -43,6 +43,7 @@ async def show_job(visit: Visit, name: str, template: str, /, **values: Any) -> 
 async def job_list(
     visit: VisitDep,
     prefix: str = "",
+    search: str = "",
     state: str = "",
     entitlement: str = "",
     label: str = "",
@@ -52,12 +53,14 @@ async def job_list(
     found = await visit.listing(
         jobs.list_jobs,
         prefix=prefix.strip() or None,
+        search=search.strip() or None,
         state=state or None,
         entitlement=entitlement.strip() or None,
         labels=(label.strip(),) if label.strip() else (),
         waiting=waiting,
         after=after,
         limit=PAGE_SIZE,
+        count=True,
     )
     states = [each for each in get_args(JobState) if each != "deleted"]
     return visit.show("jobs", jobs=found, states=states)

@@ -11,14 +11,22 @@ router = page_router("/maintenance")
 
 @router.get("")
 async def maintenance_list(
-    visit: VisitDep, ended: bool = False, prefix: str = "", after: str | None = None
+    visit: VisitDep,
+    ended: bool = False,
+    waiting: bool = False,
+    prefix: str = "",
+    search: str = "",
+    after: str | None = None,
 ) -> Response:
     found = await visit.read(
         maintenance.list_maintenances,
         open_only=not ended,
         prefix=prefix.strip() or None,
+        search=search.strip() or None,
+        waiting=waiting,
         after=after,
         limit=PAGE_SIZE,
+        count=True,
     )
     return visit.show("maintenances", maintenances=found, ended=ended)
 

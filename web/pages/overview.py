@@ -5,7 +5,7 @@ import asyncio
 from fastapi import Response
 
 from ...store.shard import restore
-from ...store.views import events, fleet, hosts, jobs, work
+from ...store.views import events, fleet, hosts, jobs, maintenance, work
 from .visit import VisitDep, page_router
 
 router = page_router()
@@ -23,7 +23,13 @@ async def overview(visit: VisitDep) -> Response:
     return visit.show(
         "overview",
         census=census,
+        drains=await visit.read(hosts.drain_counts),
         totals=totals,
+        jobs_waiting=await visit.read(jobs.list_jobs, waiting=True, limit=1, count=True),
+        maintenances_waiting=await visit.read(
+            maintenance.list_maintenances, waiting=True, limit=1, count=True
+        ),
+        faults=await visit.read(work.failing_workflows, _ROWS),
         jobs=some_jobs,
         failover=await visit.read(hosts.failover_status),
         recovery=await visit.read(restore.status),

@@ -1,6 +1,7 @@
 """Renders templates. Everything is escaped, and the browser may load only from this server."""
 
 import re
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -10,6 +11,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ... import __version__
+from ...store.db.paging import MOST_COUNTED
 from . import wording
 from .assets import asset_url
 
@@ -23,6 +25,10 @@ SECURITY_HEADERS = {
 }
 # Characters that could hide or reorder the surrounding text, or that cannot be encoded.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Users' text is escaped by then, so these match only the templates' own tags.
+_TABLE = re.compile("<table>.*?</table>", re.DOTALL)
+_COLUMN_TITLE = re.compile('<th scope="col"[^>]*>([^<]*)')
+_CELL = re.compile(r"<t[dh]\b")
 
 
 def link(path: str, /, **query: object) -> str:
@@ -39,7 +45,9 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(asset=asset_url, link=link, version=__version__)
+_templates.globals.update(
+    asset=asset_url, link=link, version=__version__, most_counted=MOST_COUNTED
+)
 _templates.filters["zip"] = zip
 _templates.filters.update(
     {
@@ -63,6 +71,13 @@ _templates.filters.update(
 )
 
 
+def _label_cells(table: re.Match[str]) -> str:
+    """Gives each cell its column's title, which a narrow screen shows in place of the heading."""
+    titles = cycle(_COLUMN_TITLE.findall(table[0]))
+    head, start, body = table[0].partition("<tbody>")
+    return head + start + _CELL.sub(lambda cell: f'{cell[0]} data-title="{next(titles)}"', body)
+
+
 def render(request: Request, template: str, code: int = 200, /, **values: Any) -> HTMLResponse:
     def here(**changes: object) -> str:
         """This page's address with some of its query changed."""
@@ -70,4 +85,4 @@ def render(request: Request, template: str, code: int = 200, /, **values: Any) -
 
     common = {"viewer": None, "here": here, "path": request.url.path, "query": request.query_params}
     html = _templates.get_template(f"{template}.html").render(common | values)
-    return HTMLResponse(_UNPRINTABLE.sub("\ufffd", html), code)
+    return HTMLResponse(_UNPRINTABLE.sub("\ufffd", _TABLE.sub(_label_cells, html)), code)

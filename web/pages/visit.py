@@ -14,12 +14,14 @@ from starlette.exceptions import HTTPException
 
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Refusal, Unauthenticated
+from ...schemas.plan import DryRun
 from ...store.db import Transaction
 from ...store.db.database import Arguments, Result
 from ...store.directory import tokens
 from ..api.common import Session, admit
 from ..context import Services, ServicesDep
 from ..errors import describe_problems
+from .forms import PREVIEW, FormAgain, problem_of
 from .rendering import SECURITY_HEADERS, render
 from .sessions import Sessions, SignedIn, require_same_origin
 from .tallies import Counted, Tallies
@@ -68,6 +70,26 @@ class Visit(Session):
     ) -> Counted[Result]:
         key = (view, self.caller.entitlement, arguments, tuple(keywords.items()))
         return await tallies.get(key, lambda: self.read(view, *arguments, **keywords))
+
+    async def try_out(
+        self,
+        dry_run: Callable[Concatenate[Transaction, Caller, Arguments], DryRun],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> DryRun | None:
+        """None if what was entered is wrong. `confirm` then shows why."""
+        try:
+            return await self.change(dry_run, *arguments, **keywords)
+        except BadInput as error:
+            self.request.state.problem = str(error)
+            return None
+
+    def confirm(self, **values: Any) -> HTMLResponse:
+        problem = problem_of(self.request)
+        page = self.show("confirm", problem=problem, **values)
+        page.status_code = BadInput.status if problem else HTTPStatus.OK
+        return page
 
     def show(self, template: str, /, **values: Any) -> HTMLResponse:
         caller = self.caller
@@ -125,6 +147,13 @@ def _error_page(request: Request, status: int, message: str) -> HTMLResponse:
     return page
 
 
+async def _after_slip(request: Request, problem: str) -> Response:
+    # A visit means that the form was let in, and came from a page of this session.
+    if request.method == "POST" and hasattr(request.state, "visit"):
+        return FormAgain(await request.form(), problem)
+    return _error_page(request, BadInput.status, problem)
+
+
 async def _admit_form(request: Request) -> None:
     """Checks origin and size before the body is read, since the sender may not be signed in."""
     require_same_origin(request)
@@ -143,15 +172,19 @@ class _PageRoute(APIRoute):
             try:
                 if request.method == "POST":
                     await _admit_form(request)
+                    if PREVIEW in (form := await request.form()):
+                        return FormAgain(form)
                 response = await handle(request)
             except Unauthenticated as error:
                 wanted = f"{request.url.path}?{request.url.query}".removesuffix("?")
                 then = wanted if request.method == "GET" else "/"
                 response = ask_to_sign_in(request, str(error), then)
+            except BadInput as error:
+                response = await _after_slip(request, str(error))
             except Refusal as refusal:
                 response = _error_page(request, refusal.status, str(refusal))
             except RequestValidationError as error:
-                response = _error_page(request, BadInput.status, describe_problems(error.errors()))
+                response = await _after_slip(request, describe_problems(error.errors()))
             except HTTPException as error:
                 response = _error_page(request, error.status_code, error.detail)
             except Exception:

@@ -8,9 +8,11 @@ _TONES = {
     "good": "running healthy succeeded done placed approved promoted serving",
     "busy": "deploying scaling starting stopping draining returning preparing reverting deleting "
     "cancelling started away handed_over lent",
-    "held": "paused canary waiting pending held queued notice closed reserved overridden recalled",
-    "warn": "degraded suspect restarting unhealthy backoff forced vanished aborted missing",
-    "bad": "failed lost halted fenced silent",
+    "held": "paused canary waiting pending held queued notice closed reserved overridden "
+    "recalled not_adopted",
+    "warn": "degraded suspect restarting unhealthy backoff forced vanished aborted missing "
+    "unfit conflict",
+    "bad": "failed lost halted fenced silent crash_loop cannot_start quarantined",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 _SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))

@@ -17,10 +17,15 @@ toggle.addEventListener("click", () => {
   toggle.classList.toggle("paused", paused);
 });
 
-document.addEventListener("htmx:confirm", (event) => {
-  const selecting = !getSelection().isCollapsed;
-  if (paused || selecting || document.hidden) event.preventDefault();
-});
+// A log is laid out from its end, so any other position means that someone has scrolled back.
+const isReading = () => !getSelection().isCollapsed || document.getElementById("log")?.scrollTop < -1;
+
+// The second event covers a refresh that was on its way when the reading began.
+for (const name of ["htmx:confirm", "htmx:beforeSwap"]) {
+  document.addEventListener(name, (event) => {
+    if (paused || isReading() || document.hidden) event.preventDefault();
+  });
+}
 
 document.addEventListener("htmx:afterRequest", ({ detail }) => {
   if (detail.successful) shownAt = new Date();

@@ -5,8 +5,8 @@ from alembic import op
 
 from opentwine.schemas.pool import huge_page_bytes
 
-revision = "0003"
-down_revision = "0002"
+revision = "0005"
+down_revision = "0004"
 
 _SCHEMA = """
 ALTER TABLE hosts
@@ -25,6 +25,7 @@ ALTER TABLE attempts
     ADD short_runs bigint NOT NULL DEFAULT 0,
     ADD cannot_start boolean NOT NULL DEFAULT false;
 ALTER TABLE operations ADD why text NOT NULL DEFAULT '';
+ALTER TABLE rollouts ADD failed_task integer;
 ALTER TABLE outbox ADD fault text NOT NULL DEFAULT '';
 
 UPDATE hosts SET gpus = cardinality(gpus_used) WHERE gpus_used != '{}';
