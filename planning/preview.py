@@ -223,7 +223,7 @@ def drain(previews: Sequence[Preview], hosts: Sequence[Host], owner: str, now: f
     def review(host: Host, request: DrainRequest) -> DrainRequest:
         jobs = jobs_on(host)
         is_stuck = request.is_active and drains.obstacles(host, request, jobs)
-        return drains.review(host.name, request, jobs, now) if is_stuck else request
+        return drains.check(host.name, request, jobs, now) if is_stuck else request
 
     def pass_deadline(host: Host, request: DrainRequest) -> DrainRequest:
         return begin(host, replace(request, deadline=now)) if request.deadline else request

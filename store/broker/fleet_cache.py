@@ -77,7 +77,7 @@ class FleetCache:
 
 def read_hosts(tx: Transaction, condition: str, **parameters: Any) -> list[Host]:
     """Reads the hosts `h` that meet an SQL condition, without using the cache."""
-    query = _SELECT.format(memory=host_state.USABLE_MEMORY)
+    query = _HOSTS.format(memory=host_state.USABLE_MEMORY)
     rows = tx.tuples(f"{query} WHERE {condition} ORDER BY name", **parameters)
     return [_host(row) for row in rows]
 

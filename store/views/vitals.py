@@ -133,7 +133,7 @@ def of_teams(tx: Transaction, caller: Caller) -> list[Figure]:
     ]
     waiting = tx.tuples(
         f"SELECT entitlement, name, %(now)s - {WAITING_SINCE} FROM jobs j WHERE {WAITS} "
-        "AND entitlement = coalesce(%(team)s, entitlement) ORDER BY waiting_since LIMIT %(most)s",
+        "AND entitlement = coalesce(%(team)s, entitlement) ORDER BY 3 DESC LIMIT %(most)s",
         now=tx.now,
         team=caller.entitlement,
         most=_MOST_JOBS,

@@ -11,7 +11,6 @@ from opentwine.schemas.errors import Conflict
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.messages.rollout import Revert, RolloutInput
 from opentwine.store.shard import jobs
-from opentwine.store.views import job_shape
 from support.bare_region import BareRegion
 
 VOLUME = {"volumes": {"data": {"path": "/data"}}}
@@ -78,7 +77,7 @@ def test_the_page_does_not_offer_to_revert_to_a_revision_that_has_failed_since(r
     region.submit("job", count=2, env={"V": "2"})
     region.run(job_commands.run, SYSTEM, "job", job_rules.abort)
     region.apply("job", count=2, env={"V": "3"})
-    assert region.run(job_shape.last_good_revision, SYSTEM, "job") == 1
+    assert region.run(jobs.last_rolled_out, "job", region.status("job").revision) == 1
 
 
 def test_a_revert_keeps_a_count_that_was_set_by_hand(region):

@@ -5,8 +5,8 @@ from alembic import op
 
 from opentwine.schemas.pool import huge_page_bytes
 
-revision = "0005"
-down_revision = "0004"
+revision = "0006"
+down_revision = "0005"
 
 _SCHEMA = """
 ALTER TABLE hosts
