@@ -146,6 +146,16 @@ ROUTES = {
     "DELETE /entitlements/{entitlement}": (ADMIN, {}),
     "DELETE /jobs/{job}": (MANAGERS, {}),
 }
+HAVE_DRY_RUNS = [
+    *(f"POST /jobs/{{job}}/{verb}" for verb in ("revert", "scale", "restart", "replace", "stop")),
+    "DELETE /jobs/{job}",
+    "POST /hosts/{host}/fence",
+    "POST /drain",
+    "POST /failover/release",
+]
+# A dry run is for those who may run the command itself.
+ROUTES = {route.replace(" ", " /dry-run"): ROUTES[route] for route in HAVE_DRY_RUNS} | ROUTES
+ROUTES["POST /dry-run/drain"] = (FLEET, {"json": {"hosts": ["metal"]}})
 
 
 @pytest.fixture(scope="module")
