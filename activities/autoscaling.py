@@ -11,6 +11,7 @@ from ..planning.capacity import empty_hosts_needed
 from ..planning.loads import PlacedJob
 from ..schemas.access import SYSTEM
 from ..schemas.job import PrometheusMetric, PushedMetric
+from ..schemas.messages.live import JobUsage
 from ..schemas.settings import Settings
 from ..schemas.tables.elastic import Autoscaler, ScalingPoint
 from ..schemas.tables.jobs import Job, Rollout
@@ -28,8 +29,12 @@ def scale(
     settings: Settings,
     name: str,
     queried: tuple[PrometheusMetric, Reading | str] | None = None,
+    usage: JobUsage | None = None,
 ) -> None:
-    """`queried` is the job's Prometheus query, with its answer or the reason that it failed."""
+    """`queried` is the job's Prometheus query, with its answer or the reason that it failed.
+
+    `usage` is that of the job's `metrics.warm_tasks`.
+    """
     secrets.lock(tx, shared=True)
     job = tx.get(Job, name, lock=True)
     if job is None or job.goal != "run":
@@ -40,7 +45,7 @@ def scale(
     if isinstance(autoscale.metric, PushedMetric):
         found = metrics.pushed_reading(tx, name, autoscale.metric.pushed)
     elif autoscale.metric == "cpu":
-        found = metrics.cpu_reading(tx, name, settings.suspect_after, settings.autoscale_warm_up)
+        found = metrics.cpu_reading(tx, name, usage or JobUsage())
     elif queried and queried[0] == autoscale.metric:
         found = queried[1]
     else:

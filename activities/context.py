@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from temporalio import activity
@@ -16,6 +16,7 @@ from ..schemas.settings import Settings
 from ..store.broker.fleet_cache import FleetCache
 from ..store.db import Database
 from ..store.db.notifications import Notifications
+from .live import Brokers
 
 Result = TypeVar("Result")
 
@@ -31,6 +32,10 @@ class Control:
     notifications: Notifications
     fleet: FleetCache = field(default_factory=FleetCache)
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_THREADS))
+
+    @cached_property
+    def brokers(self) -> Brokers:
+        return Brokers(self.settings, self.database, self.notifications)
 
     async def in_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
         loop = asyncio.get_running_loop()

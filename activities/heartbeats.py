@@ -9,9 +9,12 @@ from ..store.shard import reports, restore, strays
 
 
 def record_reports(
-    tx: Transaction, beats: Sequence[Heartbeat]
+    tx: Transaction, beats: Sequence[Heartbeat], broker: str | None = None
 ) -> dict[tuple[str, str], HeartbeatReply]:
-    """The reply for each enrolled agent, by its host and id. The caller sets the interval."""
+    """The reply for each enrolled agent, by its host and id. The caller sets the interval.
+
+    A full heartbeat attaches its host to `broker`.
+    """
     known = health.enrolled(tx, [beat.host for beat in beats])
     beats = [b for b in beats if b.host in known and known[b.host].agent_id == b.agent_id]
     full = list({beat.host: beat for beat in beats if beat.full}.values())
@@ -22,7 +25,7 @@ def record_reports(
     cleanups = {}
     if full:
         reports.close_forgotten(tx, full)
-        health.check_in(tx, full, known)
+        health.check_in(tx, full, known, broker)
         cleanups = reports.cleanups_on(tx, [beat.host for beat in full])
     strays.follow(tx, beats)
     checked_in = {beat.host for beat in full}

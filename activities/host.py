@@ -1,7 +1,7 @@
 """The Temporal activities on the queue of a real or simulated host."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from pydantic import BaseModel
@@ -52,8 +52,8 @@ def host_steps(host: Host) -> dict[str, Step]:
     }
 
 
-def host_activities(host: Host) -> list[Callable[..., Any]]:
-    return [_as_activity(name, step) for name, step in host_steps(host).items()]
+def host_activities(named: Mapping[str, Step]) -> list[Callable[..., Any]]:
+    return [_as_activity(name, step) for name, step in named.items()]
 
 
 def _as_activity(name: str, step: Step) -> Callable[..., Any]:

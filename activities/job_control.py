@@ -35,7 +35,9 @@ def activities(control: Control) -> list[Callable[..., Any]]:
     async def run_round(given: RoundInput) -> RoundResult:
         # An earlier attempt may have committed and then lost its result, with the commands in it.
         given.resend |= activity.info().attempt > 1
-        return await control.in_thread(round_for, database, settings, given)
+        result = await control.in_thread(round_for, database, settings, given)
+        control.brokers.wake(result.hosts(), settings.temporal_namespace)
+        return result
 
     @activity.defn(name=ALLOCATE)
     async def allocate(given: RoundInput) -> RoundResult:

@@ -10,7 +10,7 @@ from ..planning.records import Host
 from ..schemas.errors import Refusal
 from ..schemas.messages.host_steps import ActionOutcome, RunAction
 from ..schemas.settings import Settings
-from ..store.broker import drain_requests, host_state, maintenances
+from ..store.broker import brokers, drain_requests, host_state, maintenances
 from ..store.db import Transaction
 from ..store.shard import job_state
 from . import retirement
@@ -88,7 +88,10 @@ def work_is_over_or_action_due(
     """Returns the action to start or to ask about, or None once the work on the host is over."""
     wait = _advance(tx, settings, key, ("away",), rules.end_work)
     found = _load(tx, settings, key) if wait else None
-    return (found and rules.action_to_run(*found)) or wait
+    if found and (action := rules.action_to_run(*found)):
+        brokers.wake(tx, [found[1].name], settings.temporal_namespace)
+        return action
+    return wait
 
 
 @step

@@ -11,7 +11,7 @@ from ..schemas.messages.host_steps import ApplyProfile, ProfileOutcome
 from ..schemas.messages.procedures import ProfileReply, ProfileRequest
 from ..schemas.settings import Settings
 from ..schemas.tables import fleet, pools
-from ..store.broker import drain_requests, host_state, profiles
+from ..store.broker import brokers, drain_requests, host_state, profiles
 from ..store.broker.reservations import batch_key
 from ..store.db import Transaction, outbox
 from ..store.shard import job_state
@@ -133,6 +133,7 @@ def request_profile(tx: Transaction, settings: Settings, batch: str) -> Wait | l
             request = ApplyProfile(generation=setup.generation, profile=spec, clear=setup.clear)
             requests.append(ProfileRequest(host=each.name, request=request))
     _leave(tx, batch, occupied)
+    brokers.wake(tx, [each.host for each in requests], settings.temporal_namespace)
     return Wait(waits[0], rules.POLL) if waits and not requests else requests
 
 

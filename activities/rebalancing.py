@@ -1,6 +1,6 @@
 """Plans moves on a snapshot and asks the gate for them, within the hourly move budget."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 
 from ..planning import jobs as commands
@@ -10,6 +10,7 @@ from ..planning.rebalance import Move, Plan, PowerLimit, Score, Swap
 from ..planning.swaps import tasks_are_as_planned
 from ..schemas.access import Caller
 from ..schemas.errors import NotFound
+from ..schemas.messages.agent_api import Usage
 from ..schemas.settings import Settings
 from ..schemas.tables.elastic import RebalanceMove
 from ..schemas.views.rebalancing import MoveView, Rebalanced, ScoreView
@@ -23,26 +24,32 @@ from . import job_commands, swaps
 _MOVES_PER_PLAN = 20
 
 
-def preview(database: Database, settings: Settings, caller: Caller) -> Rebalanced:
+def preview(
+    database: Database, settings: Settings, usage: Mapping[str, Usage], caller: Caller
+) -> Rebalanced:
     caller.require_reader()
     if caller.entitlement:
         caller.require_fleet_operator("see moves of other entitlements' tasks")
-    plan, budget = _plan(database, settings, least_age=0)
+    plan, budget = _plan(database, settings, usage, least_age=0)
     return _view(plan, budget, requested=None)
 
 
-def troubled_hosts(database: Database, settings: Settings) -> list[str]:
+def troubled_hosts(database: Database, settings: Settings, usage: Mapping[str, Usage]) -> list[str]:
     """The hosts that a background plan would take tasks from."""
-    plan, _ = _plan(database, settings, _background_age(settings))
+    plan, _ = _plan(database, settings, usage, _background_age(settings))
     return sorted({move.source for move in plan.moves} | {swap.host for swap in plan.swaps})
 
 
 def relieve(
-    database: Database, settings: Settings, caller: Caller, hosts: Collection[str] | None = None
+    database: Database,
+    settings: Settings,
+    usage: Mapping[str, Usage],
+    caller: Caller,
+    hosts: Collection[str] | None = None,
 ) -> Rebalanced:
     """A scheduled run passes `hosts`, and moves tasks only off those. A run by hand does not."""
     caller.require_fleet_operator("rebalance")
-    plan, _ = _plan(database, settings, 0 if hosts is None else _background_age(settings))
+    plan, _ = _plan(database, settings, usage, 0 if hosts is None else _background_age(settings))
     by_job: dict[str, list[Move]] = {}
     for move in plan.moves:
         if hosts is None or move.source in hosts:
@@ -61,10 +68,12 @@ def _background_age(settings: Settings) -> float:
     return 2 * settings.rebalance_interval
 
 
-def _plan(database: Database, settings: Settings, least_age: float) -> tuple[Plan, int]:
+def _plan(
+    database: Database, settings: Settings, usage: Mapping[str, Usage], least_age: float
+) -> tuple[Plan, int]:
     def read(tx: Transaction) -> tuple[Loads, list[PowerLimit], int]:
         take_snapshot(tx)
-        facts = power.measured(tx, settings.suspect_after)
+        facts = power.measured(tx, usage)
         loads = loads_of(
             read_hosts(tx, power.MEASURED),
             facts,

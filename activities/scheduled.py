@@ -62,9 +62,14 @@ class Scheduled:
         urls = await self._database.call(metrics.source_urls) if queries else {}
         readings = await asyncio.gather(*(self._ask(urls, query) for query in queries))
         answers = dict(zip(queries, readings, strict=True))
+        names, warm_up = [name for name, _ in jobs], self._settings.autoscale_warm_up
+        tasks = await self._database.call(metrics.warm_tasks, names, warm_up)
+        usage = await self._control.brokers.job_usage(tasks)
         for name, query in jobs:
             queried = (query, answers[query]) if query else None
-            scaling = self._database.call(autoscaling.scale, self._settings, name, queried)
+            scaling = self._database.call(
+                autoscaling.scale, self._settings, name, queried, usage.get(name)
+            )
             if fault := await _fault_of(scaling, f"autoscale job {name}"):
                 await self._database.call(scaled_jobs.note_fault, name, fault)
         if len(jobs) == _JOBS_PER_PAGE:
@@ -82,8 +87,9 @@ class Scheduled:
 
     @activity.defn(name=scheduled.FIND_TROUBLE)
     async def find_trouble(self) -> scheduled.Trouble:
+        usage = await with_heartbeats(self._control.brokers.usage(tasks=True))
         hosts = await self._control.in_thread(
-            rebalancing.troubled_hosts, self._database, self._settings
+            rebalancing.troubled_hosts, self._database, self._settings, usage
         )
         wait = min(_LONGEST_CONFIRMATION, self._settings.rebalance_interval / 2)
         return scheduled.Trouble(hosts=hosts, confirm_after=wait)
@@ -91,8 +97,9 @@ class Scheduled:
     @activity.defn(name=scheduled.RELIEVE_TROUBLE)
     async def relieve_trouble(self, trouble: scheduled.Trouble) -> int:
         """Returns the number of moves that it asked for."""
+        usage = await with_heartbeats(self._control.brokers.usage(tasks=True))
         done = await self._control.in_thread(
-            rebalancing.relieve, self._database, self._settings, SYSTEM, trouble.hosts
+            rebalancing.relieve, self._database, self._settings, usage, SYSTEM, trouble.hosts
         )
         return sum(move.requested for move in done.moves)
 

@@ -18,7 +18,8 @@ Folder = Annotated[
     ),
 ]
 Part = Annotated[
-    str, typer.Argument(help="postgres, temporal, server, scheduler, scheduler-2, host-1 ...")
+    str,
+    typer.Argument(help="postgres, temporal, server, broker-1, scheduler-2, host-1 ..."),
 ]
 
 
@@ -42,6 +43,10 @@ def dev(
     servers: Annotated[
         int | None, typer.Option(min=1, max=16, help="Server processes.", show_default="1")
     ] = None,
+    brokers: Annotated[
+        int | None,
+        typer.Option(min=0, max=64, help="Brokers apart from the servers.", show_default="0"),
+    ] = None,
     simulated: Annotated[
         int | None, typer.Option(min=0, max=10_000, help="Hosts that only pretend to run tasks.")
     ] = None,
@@ -62,7 +67,9 @@ def dev(
         from ..workers.dev.state import Options
 
         run_stack(
-            Options(folder, hosts, simulated, fleet, shards, servers, network, separate_stores)
+            Options(
+                folder, hosts, simulated, fleet, shards, servers, network, separate_stores, brokers
+            )
         )
 
 

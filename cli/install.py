@@ -14,6 +14,7 @@ from .common import Json, database_url
 
 class Part(StrEnum):
     server = "server"
+    broker = "broker"
     scheduler = "scheduler"
 
 
@@ -46,14 +47,14 @@ def health(
     ] = "shard-1",
     as_json: Json = False,
 ) -> None:
-    """Check this machine's server or scheduler, for a container's health check. 0 is healthy.
+    """Check this machine's server, broker or scheduler. It exits with 0 if that is healthy.
 
     Example: tw health scheduler --shard shard-2
     """
     from ..workers import health as checks
 
-    if part == Part.server:
-        checks.check_server()
-    else:
+    if part == Part.scheduler:
         checks.check_scheduler(shard)
+    else:
+        checks.check_listener(of_broker=part == Part.broker)
     output.report(as_json, {"status": "ok"}, f"the {part} is healthy")

@@ -40,6 +40,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "demo": ("demo:demo",),
     "dev": ("dev:app",),
     "server": ("processes:server",),
+    "broker": ("processes:broker",),
     "scheduler": ("processes:scheduler",),
     "agent": ("agent:agent",),
     "controller": ("controller:controller",),

@@ -1,4 +1,4 @@
-"""Watches the endpoints that this host's tasks need, in one long poll.
+"""Watches the endpoints that this host's tasks need, through the agent's broker.
 
 It keeps each task's `$TW_ENDPOINTS_FILE` current: a JSON object from job to healthy endpoints.
 It also keeps the directory current, from which tasks with `network: private` get their names.
@@ -12,18 +12,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..schemas.errors import Refusal
-from ..schemas.messages.agent_api import ENDPOINTS_PATH, Endpoints, EndpointsUpdate, EndpointsWatch
+from ..schemas.messages.agent_api import Endpoints, KnownNames
+from ..schemas.messages.agent_socket import FromAgent, FromBroker
+from .broker_link import BrokerLink
 from .driver import ENDPOINTS_NAME
 from .folder import describe, write_atomically
-from .heartbeat import Session
-from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE
+from .heartbeat import Session, wait_for_event
 from .network.directory import Directory
 
 log = logging.getLogger(__name__)
 
 # How long a task's start may wait for its first list.
 _FIRST_LIST_SECONDS = 2.0
+# How soon a file that could not be written is tried again.
+_RETRY_SECONDS = 5.0
 
 
 class EndpointFiles:
@@ -33,14 +35,18 @@ class EndpointFiles:
         self._readers: dict[Path, list[str]] = {}
         self._known: dict[str, Endpoints] = {}
         self._stale: set[Path] = set()
-        self._more_wanted = asyncio.Event()
+        # The connection on which the agent has asked for endpoints, and for which jobs.
+        self._watching: tuple[BrokerLink | None, set[str]] = None, set()
+        # The same for names. The broker answers such a request only once.
+        self._asked: tuple[BrokerLink | None, dict[str, KnownNames]] = None, {}
+        self._changed = asyncio.Event()
         self._arrived = asyncio.Condition()
+        session.listeners.append(self._on_message)
 
     def track(self, folder: Path, jobs: list[str]) -> None:
         self._readers[folder] = jobs
         self._stale.add(folder)
-        if not self._known.keys() >= set(jobs):
-            self._more_wanted.set()
+        self._changed.set()
 
     async def provide(self, folder: Path, jobs: list[str]) -> None:
         """Like `track`, but also writes the file now, for a task that is about to start."""
@@ -51,7 +57,7 @@ class EndpointFiles:
     async def fetch_names(self, entitlement: str) -> None:
         """For an entitlement that was just added to the directory."""
         if not self._directory.has_heard_of(entitlement):
-            self._more_wanted.set()
+            self._changed.set()
             await self._wait_briefly(lambda: self._directory.has_heard_of(entitlement))
 
     async def _wait_briefly(self, has_arrived: Callable[[], bool]) -> None:
@@ -63,6 +69,7 @@ class EndpointFiles:
     def forget(self, folder: Path) -> None:
         self._readers.pop(folder, None)
         self._stale.discard(folder)
+        self._changed.set()
 
     def _write(self, folder: Path) -> None:
         path = folder / ENDPOINTS_NAME
@@ -80,41 +87,44 @@ class EndpointFiles:
             write_atomically(path, json.dumps(lists).encode() + b"\n", 0o644, durable=False)
         self._stale.discard(folder)
 
+    def _on_message(self, message: FromBroker) -> None:
+        if (endpoints := message.endpoints) and endpoints.job in self._watching[1]:
+            self._known[endpoints.job] = endpoints
+            self._stale |= {path for path, jobs in self._readers.items() if endpoints.job in jobs}
+        if message.names:
+            self._directory.update(message.names)
+            self._asked = None, {}
+        # A reply may be the first on a new connection.
+        if message.endpoints or message.names or message.reply:
+            self._changed.set()
+
     async def run(self) -> None:
         while True:
-            self._more_wanted.clear()
-            wanted = {job for jobs in self._readers.values() for job in jobs}
-            self._known = {job: known for job, known in self._known.items() if job in wanted}
-            waits: list[asyncio.Future[Any]] = [asyncio.ensure_future(self._more_wanted.wait())]
-            if wanted or self._directory.books:
-                waits.append(asyncio.ensure_future(self._refresh(wanted)))
-            try:
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for wait in waits:
-                    wait.cancel()
+            self._changed.clear()
+            self._watch({job for jobs in self._readers.values() for job in jobs})
+            failed = False
+            for folder in [
+                each for each in self._stale if self._known.keys() & self._readers[each]
+            ]:
+                try:
+                    self._write(folder)
+                except OSError as error:
+                    failed = True
+                    log.warning("cannot update %s: %s", folder / ENDPOINTS_NAME, describe(error))
+            async with self._arrived:
+                self._arrived.notify_all()
+            await wait_for_event(self._changed, _RETRY_SECONDS if failed else None)
 
-    async def _refresh(self, wanted: set[str]) -> None:
-        versions = {job: self._known[job].version if job in self._known else "" for job in wanted}
-        watch = EndpointsWatch(
-            host=self._session.host, known=versions, names=self._directory.known()
-        )
-        try:
-            link = self._session.link
-            update = await link.call(ENDPOINTS_PATH, watch, EndpointsUpdate, LONG_POLL_TIMEOUT)
-        except Refusal:
-            await asyncio.sleep(RETRY_PAUSE)
-            return
-        self._directory.update(update.names)
-        changed = {endpoints.job: endpoints for endpoints in update.changed}
-        self._known |= changed
-        self._stale |= {path for path, jobs in self._readers.items() if changed.keys() & jobs}
-        for folder in list(self._stale):
-            try:
-                self._write(folder)
-            except OSError as error:
-                log.warning("cannot update %s: %s", folder / ENDPOINTS_NAME, describe(error))
-        async with self._arrived:
-            self._arrived.notify_all()
-        if not changed and not update.names:
-            await asyncio.sleep(RETRY_PAUSE)
+    def _watch(self, wanted: set[str]) -> None:
+        self._known = {job: known for job, known in self._known.items() if job in wanted}
+        broker = self._session.broker if self._session.connected else None
+        if broker and (broker, wanted) != self._watching and (wanted or self._watching[1]):
+            versions = {
+                job: self._known[job].version if job in self._known else "" for job in wanted
+            }
+            broker.send(FromAgent(watch=versions))
+            self._watching = broker, wanted
+        names = self._directory.known()
+        if broker and (broker, names) != self._asked and (names or self._asked[1]):
+            broker.send(FromAgent(known_names=names))
+            self._asked = broker, names

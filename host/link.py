@@ -16,8 +16,6 @@ from ..schemas.errors import Refusal, Unavailable
 Reply = TypeVar("Reply", bound=BaseModel)
 
 RETRY_PAUSE = 0.4
-# The server keeps a long poll open for up to 30 s.
-LONG_POLL_TIMEOUT = 45.0
 _CONNECT_TIMEOUT = 2.0
 # Close an idle connection before the server does, or its close could race with our next request.
 _IDLE_SECONDS = 4.0
@@ -28,15 +26,15 @@ class HttpClient:
 
     def __init__(self, urls: Sequence[str], ca_file: Path | None, max_calls: int = 1024) -> None:
         uses_tls = any(url.startswith("https:") for url in urls)
-        self._tls = ssl.create_default_context(cafile=ca_file) if uses_tls and ca_file else None
+        self.tls = ssl.create_default_context(cafile=ca_file) if uses_tls else None
         # Unlike the connector's own limit, waiting here does not count towards a call's timeout.
-        self._calls = asyncio.Semaphore(max_calls)
+        self.turn = asyncio.Semaphore(max_calls)
 
     @functools.cached_property
     def _session(self) -> aiohttp.ClientSession:
         """Created on first use, because it needs a running event loop."""
         connector = aiohttp.TCPConnector(
-            ssl=self._tls or True, limit=0, keepalive_timeout=_IDLE_SECONDS, use_dns_cache=False
+            ssl=self.tls or True, limit=0, keepalive_timeout=_IDLE_SECONDS, use_dns_cache=False
         )
         return aiohttp.ClientSession(connector=connector)
 
@@ -45,7 +43,7 @@ class HttpClient:
     ) -> tuple[int, bytes]:
         limits = aiohttp.ClientTimeout(timeout, connect=_CONNECT_TIMEOUT)
         async with (
-            self._calls,
+            self.turn,
             self._session.post(
                 url, data=body, headers=headers, timeout=limits, allow_redirects=False
             ) as response,
@@ -65,9 +63,9 @@ def _message(url: str, status: int, body: bytes) -> str:
 
 class ServerLink:
     def __init__(self, http: HttpClient, urls: Sequence[str], token: str) -> None:
-        self._http = http
+        self.http = http
         self._urls = list(urls)
-        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self.authorization = {"Authorization": f"Bearer {token}"}
         # The server that answered last.
         self.url = self._urls[0]
 
@@ -82,10 +80,11 @@ class ServerLink:
     ) -> Reply:
         """Tries each server once. Raises `Refusal` if one refuses, `Unavailable` if all fail."""
         payload = request.model_dump_json().encode()
+        headers = self.authorization | {"Content-Type": "application/json"}
         errors = []
         for url in self.urls:
             try:
-                status, body = await self._http.post(url + path, payload, self._headers, timeout)
+                status, body = await self.http.post(url + path, payload, headers, timeout)
                 if status >= 500 or status in (408, 429):
                     errors.append(_message(url + path, status, body))
                     continue

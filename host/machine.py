@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Awaitable, Callable
 
 from .. import __version__
@@ -26,7 +27,7 @@ from .network.directory import Directory
 from .network.tasks import PrivateNetwork
 from .process_driver import STANDARD_PATH, DisabledProcessDriver, ProcessDriver
 from .profiles.manager import Mode, ProfileManager
-from .relay import TaskAnswers, serve_questions
+from .relay import Questions, TaskAnswers
 from .settings import AgentSettings
 from .supervisor import Supervisor
 from .templates import Templates
@@ -125,12 +126,23 @@ class Machine:
 
     async def talk_to_server(self) -> None:
         """Sends heartbeats, tracks endpoints and serves the relay. Call it after enrolment."""
+        questions = Questions(self.session, TaskAnswers(self.tasks, self._folder, self._images))
+        self.session.listeners.append(questions)
+        try:
+            async with asyncio.TaskGroup() as loops:
+                loops.create_task(self.session.stay_connected(self.tasks))
+                loops.create_task(self._send_heartbeats())
+                loops.create_task(self._endpoints.run())
+        finally:
+            questions.stop()
+
+    async def _send_heartbeats(self) -> None:
         meter = UsageMeter(self.tasks.attempts)
-        async with asyncio.TaskGroup() as loops:
-            loops.create_task(self.session.send_heartbeats(self.tasks, meter.measure))
-            loops.create_task(self._endpoints.run())
-            answers = TaskAnswers(self.tasks, self._folder, self._images)
-            loops.create_task(serve_questions(self.session, answers))
+        while True:
+            began = time.monotonic()
+            usage = await meter.measure()
+            self.session.beat(usage, usage.model_dump_json().encode() if usage else b"")
+            await asyncio.sleep(began + self.session.interval - time.monotonic())
 
     async def run_periodic_checks(self) -> None:
         await asyncio.gather(

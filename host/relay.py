@@ -1,29 +1,26 @@
-"""Polls the server for requests (logs, exec and HTTP probes), and streams the answers back."""
+"""Takes requests from the broker (logs, exec and HTTP probes), and streams the answers back."""
 
 import asyncio
 import base64
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 import aiohttp
 
-from ..schemas.errors import Refusal
+from ..schemas.errors import Refusal, Unavailable
+from ..schemas.messages.agent_socket import FromAgent, FromBroker
 from ..schemas.messages.relay import (
-    ANSWER_PATH,
     MAX_CHUNK_BYTES,
-    POLL_PATH,
     Answer,
     Ask,
     Chunk,
     Exec,
-    Heard,
     HttpProbe,
     LookUpImage,
-    Poll,
     Question,
-    Questions,
     ReadLogs,
     Stream,
 )
@@ -35,7 +32,6 @@ from .driver import SetupError
 from .folder import AgentFolder, describe
 from .health import request_to_task
 from .heartbeat import Session, wait_for_event
-from .link import LONG_POLL_TIMEOUT, RETRY_PAUSE
 from .logs import LogReader, Piece, Source
 from .plans import context_of, substitute
 from .supervisor import Supervisor
@@ -46,6 +42,8 @@ MAX_QUESTIONS = 256
 MAX_PROBE_BYTES = 4 * 1024**2
 _KEEPALIVE_SECONDS = 2.0
 _FOLLOW_PAUSE = 0.1
+# How long an answer waits for a new connection. By then its asker has given up.
+_RECONNECT_SECONDS = 15.0
 
 Emit = Callable[[Source, bytes], Awaitable[None]]
 # Carries out a request, emits its output, and returns its exit code or HTTP status.
@@ -85,28 +83,39 @@ class _OutputBuffer:
         return chunks
 
 
-async def serve_questions(session: Session, answerer: Answerer) -> None:
-    active: set[asyncio.Task[None]] = set()
+class Questions:
+    """A listener of a `Session`. It answers each question in a task of its own."""
 
-    async def refuse(ask: Ask, emit: Emit) -> None:
-        raise SetupError(f"the host is answering {MAX_QUESTIONS} requests already")
+    def __init__(self, session: Session, answerer: Answerer) -> None:
+        self._session, self._answerer = session, answerer
+        self._active: set[asyncio.Task[None]] = set()
 
-    try:
-        while True:
-            try:
-                poll = Poll(host=session.host)
-                batch = await session.link.call(POLL_PATH, poll, Questions, LONG_POLL_TIMEOUT)
-            except Refusal:
-                await asyncio.sleep(RETRY_PAUSE)
-                continue
-            for question in batch.questions:
-                handler = answerer if len(active) < MAX_QUESTIONS else refuse
-                task = asyncio.create_task(_answer(session, question, handler))
-                active.add(task)
-                task.add_done_callback(active.discard)
-    finally:
-        for task in active:
+    def __call__(self, message: FromBroker) -> None:
+        if message.question:
+            answerer = self._answerer if len(self._active) < MAX_QUESTIONS else _refuse
+            task = asyncio.create_task(_answer(self._session, message.question, answerer))
+            self._active.add(task)
+            task.add_done_callback(self._active.discard)
+
+    def stop(self) -> None:
+        for task in self._active:
             task.cancel()
+
+
+async def _refuse(ask: Ask, emit: Emit) -> None:
+    raise SetupError(f"the host is answering {MAX_QUESTIONS} requests already")
+
+
+async def _send(session: Session, answer: Answer) -> bool:
+    """Returns whether it was wanted. If the broker fails, it goes through the next one."""
+    deadline = None
+    while deadline is None or time.monotonic() < deadline:
+        if session.connected and session.broker:
+            with contextlib.suppress(Unavailable):
+                return bool((await session.broker.call(FromAgent(answer=answer))).wanted)
+        deadline = deadline or time.monotonic() + _RECONNECT_SECONDS
+        await asyncio.sleep(_FOLLOW_PAUSE)
+    raise Unavailable("no broker answers")
 
 
 async def _answer(session: Session, question: Question, answerer: Answerer) -> None:
@@ -114,16 +123,15 @@ async def _answer(session: Session, question: Question, answerer: Answerer) -> N
     work = asyncio.ensure_future(answerer(question.ask, buffer.emit))
     work.add_done_callback(lambda _: buffer.ready.set())
     try:
-        while True:
+        for number in itertools.count(1):
             await wait_for_event(buffer.ready, _KEEPALIVE_SECONDS)
-            answer = Answer(host=session.host, id=question.id, chunks=buffer.take())
+            answer = Answer(host=session.host, id=question.id, number=number, chunks=buffer.take())
             if work.done():
                 error = work.exception()
                 answer.done = True
                 answer.error = describe(error) if error else None
                 answer.code = None if error else work.result()
-            reply = await session.link.call(ANSWER_PATH, answer, Heard, LONG_POLL_TIMEOUT)
-            if answer.done or not reply.wanted:
+            if not await _send(session, answer) or answer.done:
                 return
     except Refusal as error:
         log.warning("cannot send an answer about %s: %s", question.ask.job, error)

@@ -30,7 +30,7 @@ def _split_commas(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-def server_urls(text: str) -> list[str]:
+def server_urls(text: str, setting: str = "TW_URL") -> list[str]:
     urls = [url.rstrip("/") for url in _split_commas(text)]
     for url in urls:
         try:
@@ -40,7 +40,7 @@ def server_urls(text: str) -> list[str]:
         except ValueError:
             valid = False
         if not valid:
-            raise BadInput(f"TW_URL: {url!r} is not an address like https://tw.example.com:7700")
+            raise BadInput(f"{setting}: {url!r} is not an address like https://tw.example.com:7700")
     return urls
 
 

@@ -1,10 +1,15 @@
 """Decides which silent hosts are lost. If many are silent at once, a brake stops failover."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 # Fewer silent hosts than this never trigger the brake, however small the fleet.
 _LEAST_FOR_BRAKE = 3
+# By default this share of the fleet may be declared lost in a minute, and at least this many hosts.
+LOST_SHARE_PER_MINUTE, _LEAST_LOST_PER_MINUTE = 0.05, 120
+# About a third of the TLS handshakes and check-ins that one core can take.
+_RECONNECTS_PER_SECOND = 500
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,28 @@ class Verdict:
     brake: str = ""
     # The brake is off again because hosts are coming back, so the others' timeouts restart.
     restart_clocks: bool = False
+
+
+def lost_per_minute(fleet: int, configured: int | None) -> int:
+    scaled = max(_LEAST_LOST_PER_MINUTE, int(fleet * LOST_SHARE_PER_MINUTE))
+    return scaled if configured is None else configured
+
+
+def late_after(interval: float, suspect_after: float) -> float:
+    """The silence after which a broker writes down when it last heard a host.
+
+    It is well over one interval, and leaves time for the write before the host is suspect.
+    """
+    return min(3 * interval, (interval + suspect_after) / 2)
+
+
+def reconnect_spread(agents: int, suspect_after: float) -> float:
+    """Over how many seconds a dead broker's agents should turn to the others.
+
+    It is a power of two, so that it seldom changes: every agent is told when it does.
+    """
+    seconds = 2.0 ** math.ceil(math.log2(max(agents / _RECONNECTS_PER_SECOND, 0.25)))
+    return min(seconds, suspect_after)
 
 
 def judge(

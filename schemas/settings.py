@@ -1,4 +1,4 @@
-"""Settings of `tw server` and `tw scheduler`, each read from the variable `TW_<NAME>`."""
+"""Settings of the control plane's processes, each read from the variable `TW_<NAME>`."""
 
 from pathlib import Path
 from typing import Self
@@ -35,6 +35,10 @@ class Settings(BaseSettings):
 
     listen: str = "127.0.0.1:7700"
     gateway_listen: str = "127.0.0.1:7701"
+    # For `tw broker` alone. Agents are told its URL, which by default follows from its address.
+    broker_listen: str = "127.0.0.1:7702"
+    broker_url: str = ""
+    broker_datacenter: str = ""
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_plaintext: bool = False
@@ -51,7 +55,10 @@ class Settings(BaseSettings):
     lost_after: Duration = 60.0
     # No host is declared lost while more than this share of them, and at least three, are silent.
     brake_share: float = Field(default=0.4, ge=0.001, le=1)
-    hosts_lost_per_minute: int = Field(default=120, ge=0)
+    # By default it grows with the fleet.
+    hosts_lost_per_minute: int | None = Field(default=None, ge=0)
+    # A host's Temporal worker stops after this long without an activity.
+    worker_idle_timeout: Duration = Field(default=30.0, gt=0)
 
     # How long an unused host keeps its last profile, in case that profile is needed again.
     keep_profile_for: Duration = 600.0
@@ -69,6 +76,11 @@ class Settings(BaseSettings):
 
     # Continue as new after this many history events, sooner than Temporal suggests.
     history_limit: int | None = Field(default=None, ge=1)
+
+    @property
+    def broker_lease(self) -> float:
+        """A broker or server that has not reached the database for this long counts as down."""
+        return self.suspect_after / 2
 
     @model_validator(mode="after")
     def _allows_a_missed_heartbeat(self) -> Self:

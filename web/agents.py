@@ -1,17 +1,19 @@
-"""The routes that agents call. A host's token works for that host alone."""
+"""The routes that agents call. A host's token works for that host alone.
 
-import asyncio
+Agents of release 0.1.0 have no connection to a broker. They use the last four routes instead.
+"""
+
 import time
 
 from fastapi import APIRouter, Request
 
 from ..schemas.messages import agent_api as api
 from ..schemas.messages import relay as messages
-from ..store.broker import hosts, relay
-from ..store.shard import job_names, launches
+from ..store.broker import brokers, hosts, relay
+from ..store.shard import launches
+from .broker.broker import Broker
 from .context import CallerDep, ServicesDep
-from .discovery import watch_for_host
-from .heartbeats import HeartbeatBatcher
+from .discovery import watch_endpoints
 
 router = APIRouter(include_in_schema=False)
 
@@ -22,19 +24,14 @@ _LONG_POLL = 25.0
 async def enrol(services: ServicesDep, caller: CallerDep, body: api.Enrolment) -> api.Enrolled:
     caller.require_host(body.facts.name)
     settings = services.settings
-    await services.run(hosts.enrol, body, settings.region)
+    host = await services.run(hosts.enrol, body, settings.region)
     return api.Enrolled(
         heartbeat_interval=settings.heartbeat_interval,
         gateway_port=int(settings.gateway_listen.rpartition(":")[2]),
         temporal_namespace=settings.temporal_namespace,
+        datacenter=host.datacenter,
+        brokers=await services.run(brokers.advertised, settings),
     )
-
-
-@router.post(api.HEARTBEAT_PATH)
-async def heartbeat(request: Request, caller: CallerDep, body: api.Heartbeat) -> api.HeartbeatReply:
-    caller.require_host(body.host)
-    batcher: HeartbeatBatcher = request.app.state.heartbeats
-    return await batcher.take(body)
 
 
 @router.post(api.LAUNCHES_PATH)
@@ -44,16 +41,21 @@ async def launch(services: ServicesDep, caller: CallerDep, body: api.LaunchReque
     return api.Launches(launches=found)
 
 
+@router.post(api.HEARTBEAT_PATH)
+async def heartbeat(request: Request, caller: CallerDep, body: api.Heartbeat) -> api.HeartbeatReply:
+    caller.require_host(body.host)
+    broker: Broker = request.app.state.broker
+    return await broker.take(body)
+
+
 @router.post(api.ENDPOINTS_PATH)
 async def endpoints(
-    request: Request, services: ServicesDep, caller: CallerDep, body: api.EndpointsWatch
+    services: ServicesDep, caller: CallerDep, body: api.EndpointsWatch
 ) -> api.EndpointsUpdate:
     caller.require_host(body.host)
-    allowed = await services.run(launches.discoverable_from, body.host, body.known)
-    known = {job: body.known[job] for job in allowed}
-    teams = await services.run(job_names.entitlements_on, body.host) if body.names else set()
-    names = {team: body.names[team] for team in teams if team in body.names}
-    return await watch_for_host(services, request.app.state.names, known, names, _LONG_POLL)
+    allowed = await services.run(launches.discoverable, [body.host])
+    known = {job: version for job, version in body.known.items() if job in allowed[body.host]}
+    return api.EndpointsUpdate(changed=await watch_endpoints(services, known, _LONG_POLL))
 
 
 @router.post(messages.POLL_PATH)
@@ -66,7 +68,8 @@ async def poll(
         # Stop once the agent has disconnected, or a question would be collected and never
         # delivered.
         while not await request.is_disconnected():
-            if questions := await services.run(relay.collect, body.host):
+            if found := await services.run(relay.collect, [body.host]):
+                questions = [messages.Question.model_validate_json(text) for _, text in found]
                 return messages.Questions(questions=questions)
             if not await watch.wait(deadline - time.monotonic()):
                 break
@@ -76,6 +79,4 @@ async def poll(
 @router.post(messages.ANSWER_PATH)
 async def answer(services: ServicesDep, caller: CallerDep, body: messages.Answer) -> messages.Heard:
     caller.require_host(body.host)
-    while (wanted := await services.run(relay.deliver, body)) is None:
-        await asyncio.sleep(0.1)
-    return messages.Heard(wanted=wanted)
+    return messages.Heard(wanted=await relay.pass_on(services.database, body))

@@ -4,20 +4,18 @@ from fastapi import FastAPI
 
 from .. import __version__
 from . import agents, api, joining
+from .broker.broker import Broker
 from .context import Services, ServicesDep
-from .discovery import NameReader
 from .errors import handle_errors
-from .heartbeats import HeartbeatBatcher
 from .limits import Limits
 from .monitoring import Monitor
 from .pages import add_pages
 
 
-def make_app(services: Services, heartbeats: HeartbeatBatcher) -> FastAPI:
+def make_app(services: Services, broker: Broker) -> FastAPI:
     # The interactive documentation pages would load scripts from outside.
     app = FastAPI(title="OpenTwine", version=__version__, docs_url=None, redoc_url=None)
-    app.state.services, app.state.heartbeats = services, heartbeats
-    app.state.names = NameReader(services)
+    app.state.services, app.state.broker = services, broker
     handle_errors(app)
     monitor = Monitor(services)
     app.add_middleware(Limits, services.settings, monitor.responses)

@@ -8,6 +8,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from temporalio.client import Client
 
+from ..activities.live import Brokers
 from ..schemas.access import Caller
 from ..schemas.errors import Unauthenticated
 from ..schemas.settings import Settings
@@ -34,6 +35,7 @@ class Services:
         self.temporal = temporal
         self.notifications = notifications
         self.run = database.call
+        self.brokers = Brokers(settings, database, notifications)
         self._callers: dict[bytes, tuple[Caller, float]] = {}
         notifications.on(tokens.REVOKED_CHANNEL, lambda _: self._callers.clear())
 

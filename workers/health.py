@@ -1,4 +1,4 @@
-"""Whether the server or the scheduler on this machine works. Light, since it runs often."""
+"""Whether a process of the control plane on this machine works. It imports little, for speed."""
 
 import socket
 
@@ -11,11 +11,11 @@ _SILENCE = 10
 _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "[::]": "[::1]"}
 
 
-def check_server() -> None:
+def check_listener(*, of_broker: bool) -> None:
     import httpx
 
     settings = read_settings()
-    host, _, port = settings.listen.rpartition(":")
+    host, _, port = (settings.broker_listen if of_broker else settings.listen).rpartition(":")
     url = f"{'https' if settings.tls_cert else 'http'}://{_OWN_ADDRESS.get(host, host)}:{port}"
     try:
         # Its certificate names its public address, and nothing secret is sent.

@@ -1,4 +1,4 @@
-"""Shared by the server and the scheduler: connecting, and running until told to stop."""
+"""Shared by the control plane's processes: connecting, and running until told to stop."""
 
 import asyncio
 import logging
@@ -30,14 +30,19 @@ async def open_database(settings: Settings) -> Database:
     database = Database(
         settings.database_url, settings.database_connections, settings.shard_databases
     )
+    await until_it_works(lambda: asyncio.to_thread(migrate.require_current, database))
+    return database
+
+
+async def until_it_works(step: Callable[[], Awaitable[object]]) -> None:
     while True:
         try:
-            await asyncio.to_thread(migrate.require_current, database)
+            await step()
         except Unavailable as error:
             log.warning("waiting: %s", error)
             await asyncio.sleep(1)
         else:
-            return database
+            return
 
 
 async def connect_temporal(
@@ -133,7 +138,10 @@ async def run_together(*parts: Coroutine[Any, Any, object]) -> None:
         await asyncio.wait(tasks, timeout=5)
 
 
-def run_until_stopped(serve: Callable[[Settings], Coroutine[Any, Any, None]]) -> None:
+def run_until_stopped(
+    serve: Callable[[Settings], Coroutine[Any, Any, None]],
+    new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+) -> None:
     configure_logs(os.environ)
 
     async def main() -> None:
@@ -142,7 +150,8 @@ def run_until_stopped(serve: Callable[[Settings], Coroutine[Any, Any, None]]) ->
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         await run_together(serve(read_settings()), stop.wait())
 
-    asyncio.run(main())
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(main())
 
 
 def as_program(main: Callable[[], None]) -> None:

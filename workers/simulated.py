@@ -7,11 +7,14 @@ import asyncio
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Self
 
+import uvloop
 from pydantic import Field, TypeAdapter, ValidationError
 from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure
@@ -24,16 +27,21 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import ConnectConfig, RPCError, ServiceClient, WorkflowService
 
-from ..activities.host import Step, host_steps
+from ..activities.host import Step
+from ..host.driver import SetupError
+from ..host.heartbeat import Session
 from ..host.link import RETRY_PAUSE, HttpClient, ServerLink
+from ..host.relay import Emit, Questions
 from ..host.settings import AgentSettings
 from ..host.simulated import SimulatedHost
 from ..schemas.base import Message
 from ..schemas.errors import BadInput, Refusal
 from ..schemas.inventory import HostFacts
-from ..schemas.messages.agent_api import Enrolled
+from ..schemas.messages.agent_api import Usage
+from ..schemas.messages.relay import Ask
 from ..schemas.names import host_queue
-from .agent import gateway_addresses, gateway_tls, run_until_signalled
+from .agent import run_until_signalled
+from .host_workers import Workers, gateway_addresses, gateway_tls
 
 log = logging.getLogger("opentwine.simulated")
 
@@ -41,6 +49,10 @@ log = logging.getLogger("opentwine.simulated")
 _HOSTS_PER_CONNECTION = 64
 _MAX_HTTP_CALLS = 16
 _POLL_TIMEOUT = timedelta(seconds=70)
+# The hosts' heartbeats are spread over the interval, in steps of this many seconds.
+_BEAT_STEP = 0.01
+# Figures of the usual length, so that a heartbeat is as large as that of an idle real host.
+_USAGE = Usage(cpu_milli=20, memory=2**30, network_bytes_per_second=1000)
 
 
 class FleetEntry(Message):
@@ -48,15 +60,15 @@ class FleetEntry(Message):
     token: str = Field(repr=False)
 
 
-async def _no_usage() -> None:
-    return None
+async def _no_answer(ask: Ask, emit: Emit) -> None:
+    raise SetupError("the host is simulated, so its tasks have no process")
 
 
 class SimulatedFleet:
     """`async with SimulatedFleet(...)` enrols every host, and runs them until the block ends.
 
-    Hosts share connections and poll with plain gRPC calls. A Temporal worker for each host would
-    need a connection and pollers of its own, which costs too much memory.
+    Each host has its own connection to a broker. When woken, hosts poll with plain gRPC calls on
+    shared connections, since a Temporal worker for each would cost too much memory.
     """
 
     def __init__(
@@ -66,17 +78,21 @@ class SimulatedFleet:
         gateways: Sequence[str] = (),
         ca_file: Path | None = None,
     ) -> None:
-        self._http = HttpClient(urls, ca_file, _MAX_HTTP_CALLS)
+        self.http = HttpClient(urls, ca_file, _MAX_HTTP_CALLS)
+        if self.http.tls:
+            # This is OpenSSL's first choice. Some systems are set to one that costs five times as
+            # much, which matters when one process makes thousands of connections.
+            self.http.tls.set_ecdh_curve("X25519")
         self.hosts = {
-            one.facts.name: SimulatedHost(one.facts, ServerLink(self._http, urls, one.token))
+            one.facts.name: SimulatedHost(one.facts, ServerLink(self.http, urls, one.token))
             for one in entries
         }
         self._entries = {entry.facts.name: entry for entry in entries}
         self._urls, self._gateways, self._ca_file = urls, gateways, ca_file
         self._groups = {name: n // _HOSTS_PER_CONNECTION for n, name in enumerate(self.hosts)}
-        self._enrolled: dict[str, Enrolled] = {}
         self._services: dict[tuple[int, str], WorkflowService] = {}
-        self._loops: dict[str, list[asyncio.Task[None]]] = {}
+        self._connected: dict[str, tuple[asyncio.Task[None], Workers]] = {}
+        self._beating: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         joining = [asyncio.create_task(self._join(name)) for name in self.hosts]
@@ -90,25 +106,46 @@ class SimulatedFleet:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(*map(self.silence, list(self._loops)))
-        await self._http.aclose()
+        if self._beating:
+            self._beating.cancel()
+        await asyncio.gather(*map(self.silence, list(self._connected)))
+        await self.http.aclose()
 
     async def _join(self, name: str) -> None:
-        self._enrolled[name] = await self.hosts[name].session.enrol()
+        await self.hosts[name].session.enrol()
         self.revive(name)
 
     async def silence(self, name: str) -> None:
-        """Disconnects the host, as a network partition would. Its tasks keep running."""
-        runners = self._loops.pop(name, [])
-        for loop in runners:
-            loop.cancel()
-        await asyncio.gather(*runners, return_exceptions=True)
+        """Disconnects the host. Its tasks keep running."""
+        if found := self._connected.pop(name, None):
+            connection, workers = found
+            workers.stop()
+            connection.cancel()
+            await asyncio.gather(connection, return_exceptions=True)
 
     def revive(self, name: str) -> None:
+        if name in self._connected:
+            return
         host = self.hosts[name]
-        if name not in self._loops:
-            loops = (host.session.send_heartbeats(host.tasks, _no_usage), self._poll(name))
-            self._loops[name] = [asyncio.create_task(loop) for loop in loops]
+        workers = Workers(host, partial(self._poll, name))
+        host.session.listeners = [workers, Questions(host.session, _no_answer)]
+        connection = asyncio.create_task(host.session.stay_connected(host.tasks))
+        self._connected[name] = connection, workers
+        self._beating = self._beating or asyncio.create_task(self._beat(host.session))
+
+    async def _beat(self, first: Session) -> None:
+        """One loop for all hosts, which costs far less than a timer for each."""
+        sessions = [host.session for host in self.hosts.values()]
+        as_json = _USAGE.model_dump_json().encode()
+        while True:
+            began, interval, sent = time.monotonic(), first.interval, 0
+            while sent < len(sessions):
+                next_at = began + interval * (sent + 1) / len(sessions)
+                await asyncio.sleep(max(_BEAT_STEP, next_at - time.monotonic()))
+                due = int(len(sessions) * (time.monotonic() - began) / interval)
+                for session in sessions[sent:due]:
+                    session.beat(_USAGE, as_json)
+                sent = due
 
     async def _service(self, name: str, address: str) -> WorkflowService:
         key = (self._groups[name], address)
@@ -119,16 +156,15 @@ class SimulatedFleet:
             self._services[key] = (await ServiceClient.connect(config)).workflow_service
         return self._services[key]
 
-    async def _poll(self, name: str) -> None:
-        enrolled, steps = self._enrolled[name], host_steps(self.hosts[name])
+    async def _poll(self, name: str, route: str, steps: dict[str, Step]) -> None:
         request = PollActivityTaskQueueRequest(
-            namespace=enrolled.temporal_namespace,
+            namespace=route,
             task_queue=TaskQueue(name=host_queue(name)),
             identity=name,
         )
         token = {"authorization": f"Bearer {self._entries[name].token}"}
         while True:
-            for address in gateway_addresses(self._gateways, self._urls, enrolled.gateway_port):
+            for address in gateway_addresses(self._gateways, self.hosts[name].session):
                 try:
                     service = await self._service(name, address)
                     while True:
@@ -183,4 +219,4 @@ async def _serve_file(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_until_signalled(_serve_file(sys.argv[1:]))
+    run_until_signalled(_serve_file(sys.argv[1:]), uvloop.new_event_loop)

@@ -8,5 +8,5 @@ matching.numTaskqueueWritePartitions: [{value: 1}]
 history.transferProcessorMaxPollRPS: [{value: 500}]
 history.timerProcessorMaxPollRPS: [{value: 500}]
 
-# Open polls count against this, and every host holds two.
+# Open polls count against this, and a host holds two while its worker is awake.
 frontend.namespaceCount: [{value: 20000}]

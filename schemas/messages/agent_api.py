@@ -1,4 +1,7 @@
-"""What an agent and the server say over HTTP. Every call is a POST with the host's bearer token."""
+"""What an agent and the server say. Every HTTP call is a POST with the host's bearer token.
+
+Heartbeats and endpoints go over the connection that `agent_socket.py` describes.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -16,8 +19,9 @@ MOST_DESCRIPTIONS = 8
 
 ENROL_PATH = "/api/v1/agent/enrol"  # Enrolment -> Enrolled; 409 if another agent has the name
 JOIN_PATH = "/api/v1/agent/join"  # Join -> Joined, with a join token; 409 if the name is taken
-HEARTBEAT_PATH = "/api/v1/agent/heartbeat"  # Heartbeat -> HeartbeatReply
 LAUNCHES_PATH = "/api/v1/agent/launches"  # LaunchRequest -> Launches
+# Only agents of release 0.1.0 use these two.
+HEARTBEAT_PATH = "/api/v1/agent/heartbeat"  # Heartbeat -> HeartbeatReply
 ENDPOINTS_PATH = "/api/v1/agent/endpoints"  # EndpointsWatch -> EndpointsUpdate; blocks up to 30 s
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -67,11 +71,22 @@ class Enrolment(_Versioned):
     features: list[Name] = Field(default_factory=list, max_length=256)
 
 
+class BrokerAddress(Message):
+    # It changes when the broker is restarted.
+    id: str
+    url: str
+    # Empty if it serves every data center alike.
+    datacenter: str = ""
+
+
 class Enrolled(Message):
     heartbeat_interval: float
     # Ports on the server's own machine, for agents that were not told the gateway's address.
     gateway_port: int
     temporal_namespace: str
+    datacenter: str = ""
+    # Those that run apart from the servers. None from a server of 0.1.0, which has no broker.
+    brokers: list[BrokerAddress] | None = None
 
 
 class AttemptName(Message):
@@ -261,10 +276,7 @@ class EndpointsWatch(Message):
     host: Name
     # Job to the version that the agent has, or "".
     known: dict[Name, Text]
-    # For each entitlement that has a task with `network: private` on this host.
-    names: dict[Name, KnownNames] = Field(default_factory=dict)
 
 
 class EndpointsUpdate(Message):
     changed: list[Endpoints]
-    names: list[NamesUpdate] = Field(default_factory=list)

@@ -110,3 +110,9 @@ class RoundResult(Message):
     history_limit: int | None = None
     # The job's status in a sentence, for Temporal's UI.
     details: str = ""
+
+    def hosts(self) -> set[str]:
+        """Those that get an activity."""
+        commands: list[Fetch | Start | Stop | Cleanup]
+        commands = [*self.fetches, *self.starts, *self.stops, *self.cleanups]
+        return {each.host for each in commands}

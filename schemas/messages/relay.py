@@ -1,4 +1,4 @@
-"""Questions for an agent (logs, exec, probes), which it collects itself: hosts open no port."""
+"""Questions for an agent (logs, exec, probes). Its broker passes them on: hosts open no port."""
 
 from typing import Annotated, Literal
 
@@ -7,6 +7,7 @@ from pydantic import Field
 from ..base import Message
 from ..units import Name, Text
 
+# Only agents of release 0.1.0 use these two.
 POLL_PATH = "/api/v1/agent/relay/poll"  # Poll -> Questions; blocks up to 30 s
 ANSWER_PATH = "/api/v1/agent/relay/answer"  # Answer -> Heard
 
@@ -90,6 +91,8 @@ class Answer(Message):
 
     host: Name
     id: Text = Field(max_length=100)
+    # Counts from 1, so that one which is sent again through another broker is not taken twice.
+    number: int | None = None
     chunks: list[Chunk] = Field(default_factory=list)
     done: bool = False
     code: int | None = None

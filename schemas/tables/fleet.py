@@ -91,31 +91,38 @@ class Host(SQLModel, table=True):
 
 
 class Beat(SQLModel, table=True):
-    """A host's last heartbeat. It is not in `hosts`, so that it does not invalidate the caches."""
+    """A host's last check-in. `store/broker/brokers.py` says how later heartbeats are known."""
 
     __tablename__ = "beats"
-    # There is no index on `seen_at`, so that PostgreSQL can update these rows in place.
-    __table_args__ = (Index("beats_by_datacenter", "datacenter"),)
+    __table_args__ = (Index("beats_by_broker", "broker"),)
 
     host: str = c.key()
-    datacenter: str = c.words()
+    # None once the host is late, or its broker has died.
+    broker: str | None = c.optional()
     seen_at: float = c.real()
+    # Silence before this time does not count, because the host's broker was down.
+    excused_until: float = c.real()
     boot_id: str = c.words()
-    usage: dict[str, Any] = c.mapping()
     profile_fault: str = c.words()
 
 
-class HealthCheck(SQLModel, table=True):
-    """When a data center's hosts were last checked. Any server may run the next check."""
+class Broker(SQLModel, table=True):
+    """A broker's lease."""
 
-    __tablename__ = "health_checks"
+    __tablename__ = "brokers"
 
-    datacenter: str = c.key()
-    checked_at: float = c.real()
+    id: str = c.key()
+    # Empty for the broker in a server.
+    url: str = c.words()
+    datacenter: str = c.words()
+    renewals: int = c.number()
+    renewed_at: float = c.real()
+    # It has heard every one of its hosts since then.
+    heard_since: float = c.real()
 
 
 class Listening(SQLModel, table=True):
-    """One row: since when heartbeats have been recorded without a gap, and the failover brake."""
+    """One row: since when servers have taken heartbeats without a gap, and the failover brake."""
 
     __tablename__ = "listening"
 

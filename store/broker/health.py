@@ -1,6 +1,5 @@
 """Tracks each host's state from its heartbeats: healthy, then suspect, then lost."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -8,59 +7,48 @@ from ...planning import failover
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Heartbeat
-from ...schemas.names import ENDPOINTS_CHANNEL
 from ...schemas.settings import Settings
 from ...schemas.tables import fleet
 from ..db import Transaction
 from ..directory import recovery
-from . import host_state, hosts, profiles
+from . import brokers, host_state, hosts, profiles
 
 # A host that is handed over for maintenance is expected to stop sending heartbeats.
 _NOT_HANDED_OVER = (
     "NOT EXISTS (SELECT FROM drain_requests WHERE host = h.name AND phase = 'handed_over')"
 )
 _EVENTS_PER_CHANGE = 100
-_BEAT_FIELDS = {"host", "agent_id", "boot_id", "profile_fault", "usage"}
-
-
-def record_beats(tx: Transaction, beats: Sequence[Heartbeat]) -> set[str]:
-    """Returns the hosts whose state or boot id has changed. They must send a full report."""
-    tx.skip_flush_to_disk()
-    unchanged = tx.values(
-        """UPDATE beats b SET seen_at = %(now)s, usage = coalesce(r.usage, b.usage)
-        FROM json_to_recordset(%(beats)s::json)
-            r(host text, agent_id text, boot_id text, profile_fault text, usage jsonb), hosts h
-        WHERE b.host = ANY(%(names)s) AND h.name = ANY(%(names)s) AND b.host = r.host
-            AND h.name = r.host AND h.state = 'healthy' AND h.agent_id = r.agent_id
-            AND (b.boot_id, b.profile_fault) = (r.boot_id, coalesce(r.profile_fault, ''))
-        RETURNING b.host""",
-        now=tx.now,
-        names=[beat.host for beat in beats],
-        beats=json.dumps([beat.model_dump(include=_BEAT_FIELDS) for beat in beats]),
-    )
-    return {beat.host for beat in beats}.difference(unchanged)
+# The most hosts that one transaction marks, so that it holds their locks only briefly.
+_BATCH = 5000
 
 
 def enrolled(tx: Transaction, names: Collection[str]) -> dict[str, Any]:
-    query = "SELECT name, agent_id, state, datacenter FROM hosts WHERE name = ANY(%(names)s)"
-    return {row.name: row for row in tx.rows(query, names=list(names))}
+    rows = tx.rows(
+        "SELECT name, agent_id, state, (SELECT broker FROM beats WHERE host = name) "
+        "FROM hosts WHERE name = ANY(%(names)s)",
+        names=list(names),
+    )
+    return {row.name: row for row in rows}
 
 
-def check_in(tx: Transaction, beats: Sequence[Heartbeat], known: Mapping[str, Any]) -> None:
-    """Records full heartbeats. `known` is what `enrolled` returned for their hosts."""
+def check_in(
+    tx: Transaction, beats: Sequence[Heartbeat], known: Mapping[str, Any], broker: str | None
+) -> None:
+    """Records full heartbeats, and attaches their hosts to `broker`. `known` is from `enrolled`."""
     profiles.note_faults(
         tx, {beat.host: beat.profile_fault for beat in beats if beat.profile_fault}
     )
+    if broker:
+        brokers.hold(tx, broker)
+        # The previous broker must not go on as if it had the host, in case the agent returns to it.
+        moved = [b.host for b in beats if known[b.host].broker not in (None, broker)]
+        recovery.tell_brokers(tx, moved, but=broker)
     rows = [
-        {"host": beat.host, "datacenter": known[beat.host].datacenter, "seen_at": tx.now}
+        {"host": beat.host, "broker": broker, "seen_at": tx.now}
         | {"boot_id": beat.boot_id, "profile_fault": beat.profile_fault or ""}
         for beat in sorted(beats, key=lambda beat: beat.host)
     ]
     tx.upsert(fleet.Beat, rows)
-    datacenters = [
-        {"datacenter": each} for each in sorted({known[b.host].datacenter for b in beats})
-    ]
-    tx.insert(fleet.HealthCheck, datacenters, "ON CONFLICT DO NOTHING")
     back = [
         beat.host for beat in beats if known[beat.host].state in ("expected", "suspect", "lost")
     ]
@@ -82,13 +70,15 @@ def set_state(
         now=tx.now,
         names=list(names),
     )
+    if state != "healthy":
+        # A host that checked in at this very moment would otherwise stay in this state.
+        recovery.tell_brokers(tx, changed)
     host_state.refresh_closed(tx, changed)
     host_state.signal_jobs(tx, changed)
     host_state.signal_system_jobs(tx)
     host_state.signal_drain_owners(tx, changed)
     host_state.signal_handoffs(tx, changed)
-    jobs = tx.values("SELECT DISTINCT job FROM placements WHERE host = ANY(%(n)s)", n=changed)
-    tx.notify(ENDPOINTS_CHANNEL, jobs)
+    host_state.announce_endpoints(tx, changed)
     for name in changed[:_EVENTS_PER_CHANGE]:
         tx.record(f"host.{state}", f"{name} is {state}: {why}", author=author, host=name)
     if rest := len(changed[_EVENTS_PER_CHANGE:]):
@@ -96,59 +86,54 @@ def set_state(
 
 
 def note_listening(tx: Transaction, settings: Settings) -> None:
-    """Records that a server is receiving heartbeats. After a gap, every host's timeout restarts."""
+    """Each server calls this while any agent could check in there. A gap restarts every clock."""
     tx.skip_flush_to_disk()
     tx.execute(
         "UPDATE listening SET until = greatest(until, %(now)s), "
         "since = CASE WHEN %(now)s - until > %(gap)s THEN %(now)s ELSE since END",
         now=tx.now,
-        gap=settings.suspect_after / 2,
+        gap=settings.broker_lease,
     )
 
 
 def find_suspects(tx: Transaction, settings: Settings) -> bool:
-    """Checks the data center that is most overdue. Returns False if none is due."""
-    datacenter = tx.value(
-        """UPDATE health_checks SET checked_at = %(now)s WHERE datacenter = (
-            SELECT datacenter FROM health_checks WHERE checked_at < %(now)s - %(period)s
-            ORDER BY checked_at LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING datacenter""",
-        now=tx.now,
-        period=settings.suspect_after / 5,
-    )
-    if datacenter is None:
-        return False
+    """Returns whether more may be left. Does nothing while another server is judging hosts."""
     listening = tx.row("SELECT * FROM listening")
-    if listening.until - listening.since > settings.suspect_after:
-        names = tx.values(
-            "SELECT host FROM beats b WHERE datacenter = %(datacenter)s AND seen_at < %(before)s "
-            "AND (SELECT state FROM hosts WHERE name = b.host) = 'healthy' "
-            # A reboot for a profile's kernel arguments is no failure.
-            "AND NOT EXISTS (SELECT FROM host_setups WHERE host = b.host AND state = 'asked' "
-            "AND quiet_until > %(before)s)",
-            datacenter=datacenter,
-            before=listening.until - settings.suspect_after,
-        )
-        set_state(tx, names, "suspect", "it has stopped sending heartbeats")
-    return True
+    before = listening.until - settings.suspect_after
+    if listening.since >= before or not tx.try_lock("judge hosts"):
+        return False
+    brokers.expire(tx, before, settings.broker_lease)
+    names = tx.values(
+        "SELECT host FROM beats b WHERE broker IS NULL "
+        "AND greatest(seen_at, excused_until) < %(before)s "
+        "AND (SELECT state FROM hosts WHERE name = b.host) = 'healthy' "
+        # A reboot for a profile's kernel arguments is no failure.
+        "AND NOT EXISTS (SELECT FROM host_setups WHERE host = b.host AND state = 'asked' "
+        "AND quiet_until > %(before)s)",
+        before=before,
+    )
+    set_state(tx, names[:_BATCH], "suspect", "it has stopped sending heartbeats")
+    return len(names) > _BATCH
 
 
 def declare_lost(tx: Transaction, settings: Settings) -> None:
-    suspects = tx.values("SELECT name FROM hosts WHERE state = 'suspect'")
-    if not suspects and not tx.value("SELECT brake FROM listening"):
+    if not tx.value(
+        "SELECT brake != '' OR EXISTS (SELECT FROM hosts WHERE state = 'suspect') FROM listening"
+    ):
         return
-    if recovery.is_paused(tx):
+    if recovery.is_paused(tx) or not tx.try_lock("judge hosts"):
         return
-    listening = tx.row("SELECT * FROM listening FOR UPDATE")
-    # Lock them first, so that a host which is checking in right now is not declared lost.
-    host_state.lock(tx, suspects)
+    listening = tx.row("SELECT * FROM listening")
     silent = [
         failover.Silent(
-            name, listening.until - max(seen, listening.since), seen < listening.released_at
+            name,
+            listening.until - max(seen, excused_until, listening.since),
+            seen < listening.released_at,
         )
-        for name, seen in tx.tuples(
-            "SELECT h.name, b.seen_at FROM hosts h JOIN beats b ON b.host = h.name "
-            f"WHERE h.name = ANY(%(names)s) AND h.state = 'suspect' AND {_NOT_HANDED_OVER}",
-            names=suspects,
+        for name, seen, excused_until in tx.tuples(
+            f"SELECT h.name, {brokers.SEEN_AT}, b.excused_until FROM hosts h, LATERAL "
+            "(SELECT * FROM beats WHERE host = h.name LIMIT 1) b "
+            f"WHERE h.state = 'suspect' AND {_NOT_HANDED_OVER}"
         )
     ]
     lately_lost, this_minute = tx.tuples(
@@ -157,18 +142,25 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
         lately=max(tx.now - settings.lost_after, listening.released_at),
         now=tx.now,
     )[0]
+    size = _fleet_size(tx, settings, vanished=max(lately_lost, this_minute) + len(silent))
+    allowance = failover.lost_per_minute(size, settings.hosts_lost_per_minute) - this_minute
     verdict = failover.judge(
         silent,
         lately_lost=lately_lost,
-        fleet=_fleet_size(tx, settings, silent_hosts=lately_lost + len(silent)),
-        allowance=settings.hosts_lost_per_minute - this_minute,
+        fleet=size,
+        allowance=min(allowance, _BATCH),
         lost_after=settings.lost_after,
         brake_share=settings.brake_share,
         was_braking=bool(listening.brake),
     )
+    # Read again under their locks, so that a host which is checking in right now is spared.
+    lost = tx.values(
+        "SELECT name FROM hosts WHERE name = ANY(%(names)s) AND state = 'suspect'",
+        names=host_state.lock(tx, verdict.lost),
+    )
+    set_state(tx, lost, "lost", "it has been silent for too long")
     if verdict.restart_clocks:
         tx.execute("UPDATE listening SET since = until")
-    set_state(tx, verdict.lost, "lost", "it has been silent for too long")
     if verdict.brake != listening.brake:
         tx.execute("UPDATE listening SET brake = %(brake)s", brake=verdict.brake)
         if not (verdict.brake and listening.brake):
@@ -176,16 +168,19 @@ def declare_lost(tx: Transaction, settings: Settings) -> None:
             tx.record(kind, verdict.brake or "the failover brake is off")
 
 
-def _fleet_size(tx: Transaction, settings: Settings, silent_hosts: int) -> int:
-    """Stops counting once the fleet is too large for the silent hosts to trigger the brake."""
-    return int(
-        tx.value(
-            "SELECT count(*) FROM (SELECT FROM beats b WHERE NOT (SELECT state_since < %(lately)s "
-            "AND state IN ('lost', 'retired') FROM hosts WHERE name = b.host) LIMIT %(enough)s) f",
-            lately=tx.now - settings.lost_after,
-            enough=int(silent_hosts / settings.brake_share) + 1,
-        )
+def _fleet_size(tx: Transaction, settings: Settings, vanished: int) -> int:
+    """The hosts that have an agent, but for those that were lost or retired a while ago.
+
+    It counts only up to the size at which neither the brake nor the rate limit holds back a host.
+    """
+    enough = int(vanished / min(settings.brake_share, failover.LOST_SHARE_PER_MINUTE)) + 1
+    gone = tx.value(
+        "SELECT count(*) FROM hosts h WHERE state IN ('lost', 'retired') "
+        "AND state_since < %(lately)s AND (SELECT true FROM beats WHERE host = h.name)",
+        lately=tx.now - settings.lost_after,
     )
+    query = "SELECT count(*) FROM (SELECT FROM beats LIMIT %(most)s) counted"
+    return int(tx.value(query, most=enough + gone) - gone)
 
 
 def release_brake(tx: Transaction, caller: Caller) -> None:
@@ -205,8 +200,8 @@ def fence(tx: Transaction, caller: Caller, name: str) -> None:
     """An operator confirms that nothing runs on the host, so its tasks may start elsewhere."""
     caller.require_fleet_operator("fence a host")
     host = hosts.require_host(tx, name, lock=True)
-    seen_at = tx.value("SELECT seen_at FROM beats WHERE host = %(name)s", name=name) or 0
     if host.state == "healthy" and host.kind != "inventory":
+        seen_at = host_state.load(tx, [name])[name].seen_at
         raise Conflict(
             f"{name} counts as healthy: its last heartbeat was {tx.now - seen_at:.0f}s ago. Only a "
             "host that has fallen silent can be fenced; to empty this one, use `tw host drain`"

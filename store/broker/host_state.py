@@ -8,6 +8,7 @@ from ...schemas import names as kinds
 from ...schemas.features import ALL_FEATURES
 from ...schemas.tables import fleet
 from ..db import Transaction, columns
+from .brokers import SEEN_AT
 
 # SQL for the pool whose tasks may run on the host `h`.
 POOL = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
@@ -44,8 +45,9 @@ def load(
         "h.drivers, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, h.tenants, "
         f"h.cpu, {USABLE_MEMORY} AS memory, h.disk, h.gpus, h.lost_labels, "
         "h.cpu_used, h.memory_used, h.disk_used, h.features, "
-        f"h.closed, {POOL} AS pool, b.seen_at, b.profile_fault FROM hosts h LEFT JOIN LATERAL "
-        "(SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true WHERE h.name = ANY(%(names)s)",
+        f"h.closed, {POOL} AS pool, {SEEN_AT} AS seen_at, b.profile_fault FROM hosts h "
+        "LEFT JOIN LATERAL (SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true "
+        "WHERE h.name = ANY(%(names)s)",
         names=list(names),
     ):
         agentless = row.kind == "inventory"
@@ -130,6 +132,13 @@ def signal_jobs(tx: Transaction, names: Collection[str]) -> list[str]:
     )
     tx.signal(kinds.JOB, jobs)
     return jobs
+
+
+def announce_endpoints(tx: Transaction, names: Collection[str]) -> None:
+    """Tells those who watch the endpoints of any job on these hosts to read them again."""
+    query = "SELECT job FROM placements WHERE host = ANY(%(names)s) "
+    query += "UNION SELECT job FROM strays WHERE host = ANY(%(names)s)"
+    tx.notify(kinds.ENDPOINTS_CHANNEL, tx.values(query, names=list(names)))
 
 
 def signal_system_jobs(tx: Transaction) -> None:

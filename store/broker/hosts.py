@@ -12,6 +12,7 @@ from ...schemas.messages.agent_api import Enrolment
 from ...schemas.names import ENDPOINTS_CHANNEL
 from ...schemas.tables.fleet import Host
 from ..db import Transaction
+from ..directory import recovery
 from . import host_state, profiles
 
 _IMPORT_BATCH = 10_000
@@ -106,7 +107,7 @@ def _update_hosts(
     return found
 
 
-def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
+def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> Host:
     facts = enrolment.facts
     blank = HostFacts(name=facts.name, kind=facts.kind)
     tx.insert(Host, [_new_row(blank)], "ON CONFLICT DO NOTHING")
@@ -118,6 +119,8 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
         )
     if host.agent_id not in (None, enrolment.agent_id):
         profiles.forget_setup(tx, host.name)
+        # If the earlier agent is still connected, this has it refused.
+        recovery.tell_brokers(tx, [host.name])
         host = require_host(tx, facts.name)
     if host.agent_id != enrolment.agent_id:
         tx.record("host.enrolled", f"{host.name} enrolled", author=host.name, host=host.name)
@@ -137,6 +140,7 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> None:
         agent=enrolment.agent_id,
         region=region,
     )
+    return require_host(tx, host.name)
 
 
 def may_change_agent(tx: Transaction, host: Host) -> bool:

@@ -6,6 +6,7 @@ from ...planning.loads import Measured
 from ...planning.rebalance import PowerLimit
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
+from ...schemas.messages.agent_api import Usage
 from ...schemas.tables import elastic
 from ...schemas.views.rebalancing import PowerLimitView, PowerPushed, SetPowerLimit
 from ..db import Transaction
@@ -19,7 +20,7 @@ _COVERS = """CASE l.level WHEN 'rack' THEN h.rack ELSE h.power_domain END = l.na
 IS_LIMITED = f"EXISTS (SELECT FROM power_limits l WHERE {_COVERS})"
 
 
-def set_limit(tx: Transaction, caller: Caller, limit: SetPowerLimit) -> list[PowerLimitView]:
+def set_limit(tx: Transaction, caller: Caller, limit: SetPowerLimit) -> None:
     caller.require_admin("set a power limit")
     key = limit.model_dump(exclude={"watts"})
     where = f"{limit.level.replace('_', ' ')} {limit.name}"
@@ -32,7 +33,7 @@ def set_limit(tx: Transaction, caller: Caller, limit: SetPowerLimit) -> list[Pow
         ):
             raise NotFound(f"{where} has no power limit")
         tx.record("power_limit.removed", f"removed the power limit of {where}", author=caller.name)
-        return list_limits(tx, caller)
+        return
     if not tx.value(
         "SELECT true FROM hosts h, (VALUES (%(level)s, %(name)s, %(datacenter)s)) "
         f"l(level, name, datacenter) WHERE {_COVERS} LIMIT 1",
@@ -41,22 +42,34 @@ def set_limit(tx: Transaction, caller: Caller, limit: SetPowerLimit) -> list[Pow
         raise NotFound(f"no host stands in {where}")
     tx.upsert(elastic.PowerCap, [limit.model_dump()])
     tx.record("power_limit.set", f"limited {where} to {limit.watts:,.0f} W", author=caller.name)
-    return list_limits(tx, caller)
 
 
-def list_limits(tx: Transaction, caller: Caller) -> list[PowerLimitView]:
+def limited_hosts(tx: Transaction) -> list[str]:
+    """Those with an agent, whose power is estimated from their usage."""
+    return tx.values(
+        f"SELECT DISTINCT h.name FROM power_limits l JOIN hosts h ON {_COVERS} "
+        "WHERE h.kind != 'inventory'"
+    )
+
+
+def list_limits(
+    tx: Transaction, caller: Caller, usage: Mapping[str, Usage]
+) -> list[PowerLimitView]:
     caller.require_reader()
     return tx.select(
         PowerLimitView,
         f"""SELECT l.*, coalesce((
             SELECT round(sum(coalesce(r.watts, coalesce(h.idle_watts, 0)
-                + greatest(h.peak_watts - coalesce(h.idle_watts, 0), 0) * least(1, (
-                    SELECT coalesce(sum(cpu_milli), 0) / greatest(h.cpu, 1)
-                    FROM jsonb_to_recordset(b.usage -> 'tasks') AS u(cpu_milli float))))))
-            FROM hosts h LEFT JOIN beats b ON b.host = h.name
+                + greatest(h.peak_watts - coalesce(h.idle_watts, 0), 0) * least(1,
+                    coalesce(u.cpu_milli, 0) / greatest(h.cpu, 1)))))
+            FROM hosts h
+            LEFT JOIN unnest(%(hosts)s::text[], %(cpu)s::float[]) u(host, cpu_milli)
+                ON u.host = h.name
             LEFT JOIN power_readings r ON r.host = h.name AND r.measured_at > %(since)s
             WHERE {_COVERS} GROUP BY h.datacenter, h.power_domain ORDER BY 1 DESC LIMIT 1
         ), 0) AS drawn FROM power_limits l ORDER BY l.level, l.name, l.datacenter""",
+        hosts=list(usage),
+        cpu=[sum(task.cpu_milli for task in each.tasks) for each in usage.values()],
         since=tx.now - READING_LIFE,
     )
 
@@ -80,13 +93,16 @@ def limits(tx: Transaction) -> list[PowerLimit]:
 MEASURED = f"h.state != 'retired' AND (h.kind = 'real' OR {IS_LIMITED})"
 
 
-def measured(tx: Transaction, silent_after: float) -> dict[str, Measured]:
-    query = f"""SELECT h.name, h.idle_watts, h.peak_watts, r.watts,
-        CASE WHEN h.kind = 'real' THEN b.usage END AS usage, EXISTS (
+def measured(tx: Transaction, usage: Mapping[str, Usage]) -> dict[str, Measured]:
+    rows = tx.tuples(
+        f"""SELECT h.name, h.kind = 'real', EXISTS (
             SELECT FROM drain_requests WHERE host = h.name AND phase != 'ended'
-        ) AS has_drain_request
-        FROM hosts h LEFT JOIN beats b ON b.host = h.name AND b.seen_at > %(heard)s
-        LEFT JOIN power_readings r ON r.host = h.name AND r.measured_at > %(read)s
-        WHERE {MEASURED}"""
-    found = tx.select(Measured, query, heard=tx.now - silent_after, read=tx.now - READING_LIFE)
-    return {each.name: each for each in found}
+        ), h.idle_watts, h.peak_watts, r.watts FROM hosts h
+        LEFT JOIN power_readings r ON r.host = h.name AND r.measured_at > %(since)s
+        WHERE {MEASURED}""",
+        since=tx.now - READING_LIFE,
+    )
+    return {
+        name: Measured(name, usage[name].model_dump() if real and name in usage else None, *rest)
+        for name, real, *rest in rows
+    }

@@ -18,10 +18,15 @@ class Notifications:
         self._database = database
         self._channels = list(channels)
         self._handlers: dict[str, list[Callable[[str], None]]] = defaultdict(list)
+        self._on_reconnect: list[Callable[[], None]] = []
         self._waiters: dict[tuple[str, str], set[asyncio.Event]] = defaultdict(set)
 
     def on(self, channel: str, handler: Callable[[str], None]) -> None:
         self._handlers[channel].append(handler)
+
+    def on_reconnect(self, handler: Callable[[], None]) -> None:
+        """Calls it whenever listening begins, since notifications may have been missed."""
+        self._on_reconnect.append(handler)
 
     @contextmanager
     def watch(self, channel: str, payloads: Iterable[str]) -> Iterator["Watch"]:
@@ -43,6 +48,8 @@ class Notifications:
                 async with await self._database.listen(self._channels) as connection:
                     for waiters in self._waiters.values():
                         _notify(waiters)
+                    for catch_up in self._on_reconnect:
+                        catch_up()
                     async for notice in connection.notifies():
                         _notify(self._waiters.get((notice.channel, notice.payload), ()))
                         for handler in self._handlers[notice.channel]:

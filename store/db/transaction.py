@@ -39,6 +39,8 @@ OUTBOX_CHANNEL = "opentwine_outbox"
 REGION = ""
 
 _ROWS_FOR_HASH_JOIN = 32
+# A notification holds 8,000 bytes, and a name up to 63.
+_NAMES_PER_NOTIFICATION = 100
 
 
 class Group:
@@ -212,6 +214,11 @@ class Transaction:
         function = "pg_advisory_xact_lock" + "_shared" * shared
         self.execute(f"SELECT {function}(hashtextextended(%(name)s, 0))", name=name)
 
+    def try_lock(self, name: str) -> bool:
+        """Like `lock`, but returns False if another transaction has it."""
+        query = "SELECT pg_try_advisory_xact_lock(hashtextextended(%(name)s, 0))"
+        return bool(self.value(query, name=name))
+
     def skip_flush_to_disk(self) -> None:
         """For writes whose loss in a crash of PostgreSQL would cost nothing."""
         self.execute("SET LOCAL synchronous_commit = off")
@@ -227,6 +234,12 @@ class Transaction:
             channel=channel,
             payloads=list(payloads),
         )
+
+    def notify_names(self, channel: str, heading: str, names: Iterable[str]) -> None:
+        """Each payload is the heading and then some of the names, with spaces between them."""
+        names, size = list(names), _NAMES_PER_NOTIFICATION
+        if parts := [names[start : start + size] for start in range(0, len(names), size)]:
+            self.notify(channel, [" ".join([heading, *part]) for part in parts])
 
     def record(self, kind: str, message: str, **details: Any) -> None:
         """Adds to the event log. `details` are the other fields of `Event`."""

@@ -10,7 +10,9 @@ IS_COPY = "EXISTS (SELECT FROM lineage WHERE mark != tableoid || '/' || xmin)"
 _IS_PAUSED = f"(EXISTS (SELECT FROM recoveries WHERE open) OR {IS_COPY})"
 _PAUSED = "the region is paused after a restore of its database; see `tw recovery status`"
 
-# Stored as a host's boot id. No heartbeat matches it, so the host must send a full one.
+# The payload is the id of a broker that it is not meant for, then hosts. No host means all.
+CHECK_IN_CHANNEL = "opentwine_check_in"
+# In place of a boot id, until the host has sent a full heartbeat.
 UNCONFIRMED = "(unconfirmed)"
 
 
@@ -52,6 +54,15 @@ def ask_for_full_heartbeats(tx: Transaction, names: Collection[str] | None = Non
         all=names is None,
         names=list(names or ()),
     )
+    tell_brokers(tx, names)
+
+
+def tell_brokers(tx: Transaction, hosts: Collection[str] | None, but: str = "-") -> None:
+    """Has the brokers ask these hosts, or all, for a full heartbeat."""
+    if hosts is None:
+        tx.notify(CHECK_IN_CHANNEL, [but])
+    else:
+        tx.notify_names(CHECK_IN_CHANNEL, but, hosts)
 
 
 def last_began_at(tx: Transaction) -> float | None:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
+from collections.abc import Collection
 from typing import cast
 
 from ...schemas.access import SYSTEM, Caller, Role
@@ -71,7 +72,31 @@ def revoke_token(tx: Transaction, token_id: str, author: str) -> None:
 
 def authenticate(tx: Transaction, bearer: str, *, joining: bool = False) -> Caller:
     match = FORM.fullmatch(bearer.strip())
-    token = tx.get(Token, match[1]) if match else None
+    return _verify(tx, match, tx.get(Token, match[1]) if match else None, joining=joining)
+
+
+def authenticate_all(
+    tx: Transaction, bearers: Collection[str]
+) -> dict[str, tuple[Caller, float | None] | Unauthenticated]:
+    """For each token, its caller and the seconds until it expires, or why it is refused."""
+    matches = {bearer: FORM.fullmatch(bearer.strip()) for bearer in bearers}
+    ids = [match[1] for match in matches.values() if match]
+    rows = {row.id: row for row in tx.rows("SELECT * FROM tokens WHERE id = ANY(%(ids)s)", ids=ids)}
+    found: dict[str, tuple[Caller, float | None] | Unauthenticated] = {}
+    for bearer, match in matches.items():
+        token = rows.get(match[1]) if match else None
+        try:
+            caller = _verify(tx, match, token, joining=False)
+        except Unauthenticated as refusal:
+            found[bearer] = refusal
+        else:
+            found[bearer] = caller, token and token.expires_at and token.expires_at - tx.now
+    return found
+
+
+def _verify(
+    tx: Transaction, match: re.Match[str] | None, token: Token | None, *, joining: bool
+) -> Caller:
     if not match or not token or not hmac.compare_digest(token.secret_hash, hash_secret(match[2])):
         raise Unauthenticated("the token is not known here")
     if (token.role == "join") != joining:

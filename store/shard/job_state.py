@@ -258,7 +258,11 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
     _save_cleanups(tx, changes)
     tx.record_all(after.events)
     has_moved = changes.alters("place")
-    if has_moved or changes.alters("serving", "generation"):
+    # A task leaves discovery when its host is cleared for a drain, even if it goes on running.
+    cleared = any(
+        old and new and old.cleared_for != new.cleared_for for old, new in changes.placements
+    )
+    if cleared or has_moved or changes.alters("serving", "generation"):
         discovery.announce(tx, [name])
     if _NAMED_BY(after.job) != _NAMED_BY(before.job):
         discovery.announce_names(tx, {before.job.entitlement, after.job.entitlement})

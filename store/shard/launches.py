@@ -64,12 +64,16 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
     return launches
 
 
-def discoverable_from(tx: Transaction, host: str, jobs: Collection[str]) -> set[str]:
-    """Those of these jobs that some task on the host has asked to discover."""
-    allowed: set[str] = set()
-    query = (
-        "SELECT DISTINCT job, revision FROM attempts WHERE host = %(host)s AND state != 'exited'"
+def discoverable(tx: Transaction, hosts: Collection[str]) -> dict[str, set[str]]:
+    """For each of these hosts, the jobs that some task on it has asked to discover."""
+    rows = tx.tuples(
+        "SELECT DISTINCT host, job, revision FROM attempts "
+        "WHERE host = ANY(%(hosts)s) AND state != 'exited'",
+        hosts=list(hosts),
     )
-    for _, revision in read_revisions(tx, [(job, n) for job, n in tx.tuples(query, host=host)]):
-        allowed |= {*revision.spec.discover, *revision.references.jobs}
-    return allowed.intersection(jobs)
+    revisions = read_revisions(tx, {(job, number) for _, job, number in rows})
+    wanted = {(job, r.number): {*r.spec.discover, *r.references.jobs} for job, r in revisions}
+    allowed: dict[str, set[str]] = {host: set() for host in hosts}
+    for host, job, number in rows:
+        allowed[host] |= wanted.get((job, number), set())
+    return allowed

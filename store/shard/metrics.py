@@ -1,6 +1,6 @@
 """What the autoscaler reads: named Prometheus servers, pushed values, CPU use and past demand."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from hashlib import sha256
 from urllib.parse import urlsplit
 
@@ -11,6 +11,7 @@ from ...planning.autoscale.grid import FINEST_STEP, filled_in
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput, Conflict, NotFound
 from ...schemas.job import Autoscale, PrometheusMetric, PushedMetric
+from ...schemas.messages.live import JobUsage, TasksByHost
 from ...schemas.tables import elastic
 from ...schemas.views.metrics import Push, Pushed, SourceView
 from ..db import Transaction
@@ -156,23 +157,29 @@ def pushed_reading(tx: Transaction, job: str, name: str) -> Reading | str:
     return Reading(row.value, tx.now - row.measured_at)
 
 
-def cpu_reading(tx: Transaction, job: str, silent_after: float, warm_up: float) -> Reading | str:
-    """A running task that is unmeasured or still warming counts as the mean of the others."""
-    running, measured, mean = tx.tuples(
-        """SELECT count(*), count(u.cpu_milli), avg(u.cpu_milli)::float
-        FROM tasks t JOIN attempts a USING (job, index, generation)
-        LEFT JOIN beats b ON b.host = a.host AND b.seen_at > %(heard)s AND a.started_at <= %(warm)s
-        LEFT JOIN LATERAL (
-            SELECT cpu_milli FROM jsonb_to_recordset(b.usage -> 'tasks')
-                AS u(job text, index int, cpu_milli bigint)
-            WHERE (u.job, u.index) = (t.job, t.index) LIMIT 1) u ON true
-        WHERE t.job = %(job)s AND t.serving AND a.state = 'running'""",
-        job=job,
-        heard=tx.now - silent_after,
+_RUNNING = """FROM tasks t JOIN attempts a USING (job, index, generation)
+    WHERE t.serving AND a.state = 'running'"""
+
+
+def warm_tasks(tx: Transaction, jobs: Collection[str], warm_up: float) -> TasksByHost:
+    """The running tasks whose CPU use counts, of those jobs that scale on it."""
+    found: TasksByHost = {}
+    for host, job, index in tx.tuples(
+        f"""SELECT a.host, t.job, t.index {_RUNNING} AND a.started_at <= %(warm)s AND t.job IN (
+            SELECT j.name FROM jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision)
+            WHERE j.name = ANY(%(jobs)s) AND r.spec -> 'autoscale' ->> 'metric' = 'cpu')""",
+        jobs=list(jobs),
         warm=tx.now - warm_up,
-    )[0]
+    ):
+        found.setdefault(host, []).append((job, index))
+    return found
+
+
+def cpu_reading(tx: Transaction, job: str, usage: JobUsage) -> Reading | str:
+    """`usage` is that of its `warm_tasks`. Any other running task counts as their mean."""
+    running = tx.value(f"SELECT count(*) {_RUNNING} AND t.job = %(job)s", job=job)
     if not running:
         return "no task is running"
-    if 2 * measured < running:
-        return f"the CPU use of only {measured} of {running} tasks is known"
-    return Reading(mean * running)
+    if 2 * usage.tasks < running:
+        return f"the CPU use of only {usage.tasks} of {running} tasks is known"
+    return Reading(usage.cpu_milli / usage.tasks * running)

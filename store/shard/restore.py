@@ -9,6 +9,7 @@ from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Heartbeat
 from ...schemas.units import format_duration
 from ...schemas.views.recovery import RecoveryStatus
+from ..broker.brokers import SEEN_AT
 from ..db import Transaction
 from ..directory import recovery
 
@@ -19,8 +20,8 @@ _MOST_NAMED = 20
 
 def begin(tx: Transaction, reason: str, *, certain: bool, author: str = SYSTEM.name) -> None:
     began = tx.execute(
-        """INSERT INTO recoveries (reason, certain, known_until)
-        SELECT %(reason)s, %(certain)s, min(seen_at) FROM beats b JOIN hosts h ON h.name = b.host
+        f"""INSERT INTO recoveries (reason, certain, known_until)
+        SELECT %(reason)s, %(certain)s, min({SEEN_AT}) FROM beats b JOIN hosts h ON h.name = b.host
         WHERE h.state = 'healthy' ON CONFLICT DO NOTHING""",
         reason=reason,
         certain=certain,

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...planning.accounts import EntitlementAccount
 from ...planning.allocator import Demand, Host
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
+from ...schemas.messages.live import JobUsage
 from ...schemas.views.capacity import Capacity, HostType, WhatIf
 from ..broker.fleet_cache import read_hosts
 from ..db import Transaction
@@ -17,8 +19,6 @@ from ..shard import workload
 
 COST_LABEL = "cost"
 _ENOUGH_DISK = 2**55
-# Loads older than this are no longer reported as measured.
-_USAGE_LIFE = 60.0
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Survey:
     loans: dict[tuple[str | None, str], int]
 
 
-def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> Survey:
+def survey(
+    tx: Transaction, caller: Caller, usage: Mapping[str, JobUsage], entitlement: str | None = None
+) -> Survey:
     """Reads the whole region, or one entitlement's jobs, its hosts and the free pool."""
     caller.require_reader(entitlement)
     only = entitlement or caller.entitlement
@@ -63,12 +65,10 @@ def survey(tx: Transaction, caller: Caller, entitlement: str | None = None) -> S
         if name in places and only in (None, job.spec.entitlement)
     }
     watts = tx.tuples("SELECT name, idle_watts, peak_watts FROM hosts WHERE tenants > 0")
-    measured = tx.tuples(
-        "SELECT j.entitlement, sum(u.cpu_milli)::bigint FROM beats b, "
-        "jsonb_to_recordset(b.usage -> 'tasks') AS u(job text, cpu_milli bigint) "
-        "JOIN jobs j ON j.name = u.job WHERE b.seen_at > %(since)s GROUP BY 1",
-        since=tx.now - _USAGE_LIFE,
-    )
+    measured: Counter[str] = Counter()
+    query = "SELECT name, entitlement FROM jobs WHERE name = ANY(%(jobs)s)"
+    for job, owner in tx.tuples(query, jobs=list(usage)):
+        measured[owner] += usage[job].cpu_milli
     return Survey(
         entitlements={name: e for name, e in accounts.items() if only in (None, name)},
         hosts=hosts,

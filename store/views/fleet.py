@@ -1,8 +1,10 @@
 """Totals over all hosts. They read the whole table, so the pages cache them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...schemas.access import Caller
+from ...schemas.messages.agent_api import Usage
 from ...schemas.views.fleet import Census, Colouring, FleetMap, Place, Unit
 from ..broker.host_state import USABLE_MEMORY
 from ..broker.power import READING_LIFE
@@ -26,8 +28,9 @@ class _Paint(NamedTuple):
 
 
 # A silent host's last reading is out of date, so it is left out.
-_BEATS = "LEFT JOIN beats b ON b.host = h.name AND h.state = 'healthy'"
-_CPU = "(b.usage ->> 'cpu_milli')::float"
+_USAGE = """LEFT JOIN unnest(%(measured)s::text[], %(cpu)s::float[]) u(host, cpu_milli)
+    ON u.host = h.name AND h.state = 'healthy'"""
+_CPU = "u.cpu_milli"
 _IDLE = "coalesce(h.idle_watts, 0)"
 _BUSY = f"CASE WHEN {_CPU} > h.cpu THEN 1 ELSE {_CPU} / greatest(h.cpu, 1) END"
 _WATTS = f"coalesce(r.watts, {_IDLE} + (h.peak_watts - {_IDLE}) * {_BUSY})"
@@ -43,11 +46,11 @@ _PAINTS: dict[Colouring, _Paint] = {
         all_categories="SELECT 'lent to ' || name FROM entitlements UNION SELECT 'on offer'",
     ),
     "reserved": _Paint(used="h.cpu_used", capacity="h.cpu"),
-    "load": _Paint(used=_CPU, capacity="h.cpu", joins=_BEATS),
+    "load": _Paint(used=_CPU, capacity="h.cpu", joins=_USAGE),
     "power": _Paint(
         used=f"CASE WHEN h.peak_watts > 0 THEN {_WATTS} END",
         capacity="h.peak_watts",
-        joins=f"{_BEATS} {_METERS}",
+        joins=f"{_USAGE} {_METERS}",
     ),
 }
 
@@ -82,7 +85,17 @@ def census(tx: Transaction, caller: Caller) -> list[Census]:
     )
 
 
-def fleet_map(tx: Transaction, caller: Caller, place: Place, colouring: Colouring) -> FleetMap:
+def needs_usage(colouring: Colouring) -> bool:
+    return _USAGE in _PAINTS[colouring].joins
+
+
+def fleet_map(
+    tx: Transaction,
+    caller: Caller,
+    place: Place,
+    colouring: Colouring,
+    usage: Mapping[str, Usage] | None = None,
+) -> FleetMap:
     """Uses the smallest unit whose tiles fit. If none does, only the first tiles are returned."""
     caller.require_reader()
     where = Where("h.state != 'retired'")
@@ -109,6 +122,8 @@ def fleet_map(tx: Transaction, caller: Caller, place: Place, colouring: Colourin
             since=tx.now - READING_LIFE,
             unit=keys[-1],
             hosts=hosts,
+            measured=list(usage or ()),
+            cpu=[each.cpu_milli for each in (usage or {}).values()],
             **where.parameters,
         )
         if len(drawn.tiles) <= MOST_TILES or depth == coarsest:

@@ -16,6 +16,7 @@ from ...schemas.views.hosts import (
     HostTask,
     HostView,
 )
+from ..broker.brokers import SEEN_AT
 from ..broker.host_state import USABLE_MEMORY
 from ..broker.hosts import facts_in, require_host
 from ..db import Transaction
@@ -59,7 +60,7 @@ _DETAILS = f"""region, labels, gpu_model, drivers, features, actions, agent_vers
     (SELECT coalesce(nullif(d.began_at, 0), d.starts_at)
         {_OWN_REQUESTS} {_FIRST_REQUEST}) AS drain_since,
     nullif(seen_at, 0) AS seen_at,
-    CASE WHEN state = 'healthy' THEN nullif(usage, '{{}}') END AS usage,
+    NULL AS usage,
     coalesce(profile_fault, '') AS profile_fault, '[]'::json AS holds, '[]'::json AS tasks"""
 _TASKS = f"""SELECT p.job, p.index, p.entitlement, p.cpu, p.memory, p.disk, p.ports,
     coalesce(idle.state, s.state) AS state, coalesce(idle.state, s.condition) AS condition,
@@ -130,8 +131,9 @@ def drain_counts(tx: Transaction, caller: Caller) -> dict[str, int]:
 
 
 def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
+    """Without its usage, which only its broker has."""
     caller.require_reader()
-    beats = "(SELECT host, seen_at, usage, profile_fault FROM beats) beat"
+    beats = f"(SELECT host, {SEEN_AT} AS seen_at, profile_fault FROM beats b) beat"
     query = f"SELECT {_COLUMNS}, {_DETAILS} FROM hosts LEFT JOIN {beats} ON host = name"
     found = tx.select(HostStatus, f"{query} WHERE name = %(name)s", name=name)
     if not found:

@@ -31,7 +31,10 @@ def two_hosts(region):
 def decide(region, load=None, queried=None):
     if load is not None:
         region.run(metrics.push, SYSTEM, "web", "load", Push(value=load))
-    region.run(autoscaling.scale, region.settings, "web", queried)
+    tasks = region.run(metrics.warm_tasks, ["web"], region.settings.autoscale_warm_up)
+    region.run(
+        autoscaling.scale, region.settings, "web", queried, region.job_usage(tasks).get("web")
+    )
     status = region.status("web")
     return status.count, status.autoscale.reason
 

@@ -16,15 +16,16 @@ PACKED = {"spread": []}
 
 
 def rebalance(region, hosts=None):
-    return rebalancing.relieve(region.database, region.settings, SYSTEM, hosts)
+    return rebalancing.relieve(region.database, region.settings, region.usage(), SYSTEM, hosts)
 
 
 def preview(region):
-    return rebalancing.preview(region.database, region.settings, SYSTEM)
+    return rebalancing.preview(region.database, region.settings, region.usage(), SYSTEM)
 
 
 def limit_power(region, rack, watts):
-    return region.run(power.set_limit, SYSTEM, SetPowerLimit(level="rack", name=rack, watts=watts))
+    region.run(power.set_limit, SYSTEM, SetPowerLimit(level="rack", name=rack, watts=watts))
+    return region.run(power.list_limits, SYSTEM, region.usage())
 
 
 def heat_one_host(region, **fields):
@@ -102,9 +103,9 @@ def test_the_move_budget_is_kept_in_the_database_for_an_hour(region):
 
 def test_a_background_run_needs_old_tasks_and_trouble_that_lasts(region):
     heat_one_host(region)
-    assert rebalancing.troubled_hosts(region.database, region.settings) == []
+    assert rebalancing.troubled_hosts(region.database, region.settings, region.usage()) == []
     region.wait(601)
-    assert rebalancing.troubled_hosts(region.database, region.settings) == ["a"]
+    assert rebalancing.troubled_hosts(region.database, region.settings, region.usage()) == ["a"]
     assert not any(move.requested for move in rebalance(region, ["b"]).moves)
     assert any(move.requested for move in rebalance(region, ["a"]).moves)
 
@@ -190,7 +191,7 @@ def test_capacity_shows_quota_use_stranding_and_a_power_loss(region):
     region.entitle("shop", quota={"hosts": 2})
     region.cpu["web"] = 1500
     region.apply("web", entitlement="shop", count=2, resources={"cpu": 2, "memory": "60Gi"})
-    found = region.run(capacity.survey, SYSTEM)
+    found = region.run(capacity.survey, SYSTEM, region.job_usage())
     report = capacity.report(found)
     shop = report.entitlements[-1]
     assert (shop.name, shop.quota.hosts, shop.used.hosts, shop.used.cpu) == ("shop", 2, 2, 4000)
@@ -204,7 +205,9 @@ def test_capacity_shows_quota_use_stranding_and_a_power_loss(region):
     assert dict(answer.proposed) == {"hosts": 2, "watts": 140, "cost": 6}
 
     other_team = Caller("", "them", "operator", "default")
-    theirs = capacity.report(region.run(capacity.survey, other_team)).model_dump_json()
+    theirs = capacity.report(
+        region.run(capacity.survey, other_team, region.job_usage())
+    ).model_dump_json()
     assert "shop" not in theirs and "web" not in theirs
 
 
@@ -214,6 +217,6 @@ def test_a_lent_host_counts_as_room_after_a_power_loss(region):
     region.add_host("b", power_domain="other")
     region.entitle("research", opportunistic=True)
     region.apply("fit", entitlement="research", type="batch", resources={"cpu": 10})
-    report = capacity.report(region.run(capacity.survey, SYSTEM))
+    report = capacity.report(region.run(capacity.survey, SYSTEM, region.job_usage()))
     assert (report.free.lent, report.entitlements[-1].borrowed) == (1, 1)
     assert (report.worst_loss.tasks_displaced, report.worst_loss.unplaced) == (1, {})

@@ -19,7 +19,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def check(**settings):
-    server.check_tls(Settings(database_url="", **settings))
+    given = Settings(database_url="", **settings)
+    server.check_tls(given, given.listen, given.gateway_listen)
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0:7700", ":7700", "[::]:7700", "tw.example.com:7700"])

@@ -4,6 +4,7 @@ import pytest
 
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import Unauthenticated
+from opentwine.schemas.messages.agent_api import Usage
 from opentwine.schemas.views.fleet import Place
 from opentwine.store.broker.reservations import count_hosts
 from opentwine.store.directory import sign_in_links, tokens
@@ -67,15 +68,13 @@ def test_load_and_power_come_from_readings_and_silence_is_not_zero(database):
         add_hosts(tx, 8)
         tx.execute("UPDATE hosts SET idle_watts = 100, peak_watts = 200, datacenter = 'dc'")
         tx.insert(
-            table_named("beats"),
-            [{"host": h, "usage": {"cpu_milli": 4000}} for h in ("h0", "h1", "h7")],
-        )
-        tx.insert(
             table_named("power_readings"), [{"host": "h1", "watts": 190, "measured_at": tx.now}]
         )
 
+    usage = dict.fromkeys(("h0", "h1", "h7"), Usage(cpu_milli=4000))
+
     def codes(colouring):
-        painted = paint(database.run(fleet.fleet_map, SYSTEM, Place(), colouring), colouring)
+        painted = paint(database.run(fleet.fleet_map, SYSTEM, Place(), colouring, usage), colouring)
         return [each.swatch.code for each in painted.places["dc"]["p0"]["r0"]]
 
     assert codes("load") == ["50", "50", *"······"]

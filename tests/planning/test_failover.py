@@ -1,6 +1,6 @@
 import pytest
 
-from opentwine.planning.failover import Silent, judge
+from opentwine.planning.failover import Silent, judge, lost_per_minute, reconnect_spread
 
 
 def verdict(seconds, *, fleet=10, lately_lost=0, allowance=100, released=False):
@@ -29,3 +29,25 @@ def verdict(seconds, *, fleet=10, lately_lost=0, allowance=100, released=False):
 )
 def test_judging_silence(seconds, others, expected):
     assert verdict(seconds, **others) == expected
+
+
+@pytest.mark.parametrize(
+    ("fleet", "configured", "expected"),
+    [
+        pytest.param(100, None, 120, id="a small fleet has a fixed allowance"),
+        pytest.param(1_000_000, None, 50_000, id="a large one may lose a power domain in a minute"),
+        pytest.param(1_000_000, 7, 7, id="a setting overrides it"),
+        pytest.param(100, 0, 0, id="even a setting of none"),
+    ],
+)
+def test_the_failover_rate_grows_with_the_fleet(fleet, configured, expected):
+    assert lost_per_minute(fleet, configured) == expected
+
+
+@pytest.mark.parametrize("agents", [0, 6, 499, 501, 5000, 8000])
+def test_a_dead_brokers_agents_arrive_at_no_more_than_500_a_second(agents):
+    assert agents / 500 <= reconnect_spread(agents, suspect_after=20) <= max(agents / 250, 0.25)
+
+
+def test_however_many_they_are_they_arrive_before_they_are_suspect():
+    assert reconnect_spread(1_000_000, suspect_after=20) == 20

@@ -1,7 +1,8 @@
 """Judging hosts by their heartbeats, on a clock that the test moves."""
 
+from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.settings import Settings
-from opentwine.store.broker import health
+from opentwine.store.broker import health, hosts
 from support.bare_region import BareRegion
 
 SETTINGS = Settings(database_url="", suspect_after="10s", lost_after="20s")
@@ -39,3 +40,21 @@ def test_hosts_that_were_lost_long_ago_do_not_dilute_the_brake(database, monkeyp
     assert sorted(lost_after(region, 30)) == list("ghij")
     [why] = region.events("brake.on")
     assert why.startswith("3 of 6 hosts fell silent")
+
+
+def test_a_large_fleet_loses_a_twentieth_of_its_hosts_in_a_minute(database, monkeypatch):
+    region = BareRegion(database, monkeypatch)
+    region.run(hosts.import_hosts, [HostFacts(name=f"h{n}") for n in range(6000)], "test")
+
+    def silence_400(tx):
+        tx.execute("UPDATE hosts SET state = 'healthy'")
+        # The others' last heartbeats are dated far ahead, so that they need send no more.
+        tx.execute(
+            "INSERT INTO beats (host, seen_at) SELECT name, "
+            "%(now)s + 1000 * (row_number() OVER () > 400)::int FROM hosts",
+            now=tx.now,
+        )
+
+    region.run(silence_400)
+    assert len(lost_after(region, 40)) == 300
+    assert len(lost_after(region, 50)) == 400

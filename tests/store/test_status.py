@@ -13,9 +13,11 @@ from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.cron import next_run
 from opentwine.schemas.messages.agent_api import Heartbeat
 from opentwine.schemas.messages.job_control import Results, RoundInput
+from opentwine.schemas.messages.live import LiveHost
 from opentwine.schemas.views.maintenance import DrainHosts
 from opentwine.store.broker import health
 from opentwine.store.views import autoscaling, events, hosts, jobs, tasks, work
+from opentwine.web.api.live import with_live_data
 from support.bare_region import BareRegion
 from support.pool_region import PoolRegion
 from support.waiting import wait_until
@@ -111,7 +113,7 @@ def test_a_start_that_a_host_refuses_shows_its_error_and_times_out(region, repor
     assert (status.tasks[0].condition, status.state) == ("cannot_start", "deploying")
     assert "The disk is full." in status.waiting
     region.wait(120)
-    region.run(health.record_beats, [Heartbeat(host="a", agent_id="a", boot_id="1")])
+    region.hear("a")
     run_round(region, "web")
     rollout = region.status("web").rollout
     assert (rollout.state, rollout.failed_task) == ("failed", 0)
@@ -125,7 +127,7 @@ def test_a_command_that_does_not_reach_its_host_says_so_and_fails_nothing(region
     for _ in range(2):
         run_round(region, "web", unreached=["a"], silences={"a": "is not answering: no worker"})
         region.wait(120)
-        region.run(health.record_beats, [Heartbeat(host="a", agent_id="a", boot_id="1")])
+        region.hear("a")
     status = region.status("web")
     assert status.state == "deploying"
     assert status.waiting == "task 0: the agent on a is not answering: no worker"
@@ -225,9 +227,10 @@ def test_health_and_drain_state_are_two_facts_and_a_drain_has_its_own_age(
     assert (
         region.now - host.state_since.timestamp() < 60 < region.now - host.health_since.timestamp()
     )
-    assert host.usage is not None
+    live = LiveHost(age=0, usage=region.usage()["host-1"])
+    assert with_live_data(host, live).usage is not None
     region.run(health.set_state, ["host-1"], "suspect", "a test says so")
-    host = region.host("host-1")
+    host = with_live_data(region.host("host-1"), live)
     assert (host.state, host.health, host.drain, host.usage) == (
         "drained",
         "suspect",

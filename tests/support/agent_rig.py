@@ -1,4 +1,4 @@
-"""A real agent process on a real Temporal queue, with a stand-in for the server's HTTP side."""
+"""A real agent process on a real Temporal queue, with a stand-in for the server and its broker."""
 
 import asyncio
 import base64
@@ -12,9 +12,9 @@ import sys
 import threading
 import uuid
 from datetime import timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from aiohttp import WSMsgType, web
 from temporalio import workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
@@ -77,6 +77,8 @@ class HostCaller:
 
 
 class StandInServer:
+    """Plays the server and its broker. Tests change its attributes, and it acts on them."""
+
     def __init__(self, gateway_port, tls=None):
         self.token = TOKEN
         self.gateway_port = gateway_port
@@ -93,48 +95,43 @@ class StandInServer:
         self.questions = queue.Queue()
         self.answers = {}
         self.unwanted = set()
-        self._closed = threading.Event()
-        owner = self
+        # Each is sent once on every connection. By default hosts stay awake.
+        self.wake_ups = [{"route": "default", "idle_timeout": 3600}]
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        port = asyncio.run_coroutine_threadsafe(self._start(tls), self._loop).result()
+        self.url = f"https://localhost:{port}" if tls else f"http://127.0.0.1:{port}"
 
-        class Handler(BaseHTTPRequestHandler):
-            protocol_version = "HTTP/1.1"
-            wbufsize = -1
-
-            def do_POST(self):
-                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                status, reply = owner._answer(self.path, self.headers["Authorization"], request)
-                body = json.dumps(reply).encode()
-                self.send_response(status)
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
-
-            def log_message(self, *_):
-                pass
-
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self._http.socket.listen(256)
-        self._http.handle_error = lambda *_: None  # Agents are killed in mid-request.
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
-        if tls:
-            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
-            self.url = f"https://localhost:{self._http.server_port}"
-        threading.Thread(target=self._http.serve_forever, args=[0.02], daemon=True).start()
+    async def _start(self, tls):
+        app = web.Application(client_max_size=2**24)
+        app.router.add_post("/api/v1/agent/{call}", self._post)
+        app.router.add_get("/api/v1/agent/socket", self._socket)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=tls).start()
+        return self._runner.addresses[0][1]
 
     def close(self):
         self.down = True
-        self._closed.set()
-        self._http.shutdown()
-        self._http.server_close()
+        if self._loop.is_running():
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            wait_until(lambda: not self._loop.is_running(), interval=0.01)
 
-    def _answer(self, path, authorization, request):
+    def _refusal(self, request, job=None):
         if self.down:
-            return 503, {"error": {"code": "unavailable", "message": "the database is down"}}
-        if self.refusal or authorization != f"Bearer {self.token}":
-            return 409, {"error": {"code": "conflict", "message": self.refusal or "bad token"}}
-        if reason := self.launch_refusals.get(request.get("job")):
-            return 404, {"error": {"code": "not_found", "message": reason}}
-        return 200, getattr(self, "_" + path.rpartition("/")[2] + "_call")(request)
+            return _error(503, "the database is down")
+        if self.refusal or request.headers["Authorization"] != f"Bearer {self.token}":
+            return _error(409, self.refusal or "bad token")
+        if reason := self.launch_refusals.get(job):
+            return _error(404, reason)
+        return None
+
+    async def _post(self, request):
+        body = await request.json()
+        if (refusal := self._refusal(request, body.get("job"))) is not None:
+            return refusal
+        return web.json_response(getattr(self, f"_{request.match_info['call']}_call")(body))
 
     def _enrol_call(self, request):
         self.enrolments.append(request)
@@ -142,41 +139,74 @@ class StandInServer:
             "heartbeat_interval": 0.5,
             "gateway_port": self.gateway_port,
             "temporal_namespace": "default",
+            "brokers": [],
         }
-
-    def _heartbeat_call(self, request):
-        for report in request["attempts"]:
-            key = (report["job"], report["index"], report["generation"])
-            if report["serial"] > self.reports.get(key, {"serial": -1})["serial"]:
-                self.reports[key] = report
-        self.heartbeats.append(request)
-        return {"interval": 0.5, "tear_down": self.tear_down if request["full"] else []}
 
     def _launches_call(self, request):
         keys = [(request["job"], a["index"], a["generation"]) for a in request["attempts"]]
         return {"launches": [self.launches[key] for key in keys if key in self.launches]}
 
-    def _endpoints_call(self, request):
-        for _ in range(50):
-            lists = {job: self.endpoints.get(job, []) for job in request["known"]}
-            changed = [
-                {"job": job, "version": json.dumps(peers), "endpoints": peers}
-                for job, peers in lists.items()
-                if json.dumps(peers) != request["known"][job]
-            ]
-            if changed or self._closed.wait(0.02):
-                break
-        return {"changed": changed}
-
-    def _poll_call(self, request):
+    async def _socket(self, request):
+        if (refusal := self._refusal(request)) is not None:
+            return refusal
+        socket, watched, host, pusher = web.WebSocketResponse(), {}, None, None
+        await socket.prepare(request)
         try:
-            return {"questions": [self.questions.get(timeout=0.5)]}
-        except queue.Empty:
-            return {"questions": []}
+            async for frame in socket:
+                if frame.type == WSMsgType.BINARY:
+                    usage = json.loads(frame.data or b"null")
+                    beat = {"host": host, "full": False, "attempts": [], "usage": usage}
+                    self.heartbeats.append(beat)
+                    await socket.send_bytes(b"")
+                    continue
+                message = frame.json()
+                if "watch" in message:
+                    watched.clear()
+                    watched.update(message["watch"])
+                    continue
+                await socket.send_json({"call": message["call"]} | self._reply(message))
+                host = host or message["heartbeat"]["host"]
+                pusher = pusher or asyncio.create_task(self._push(socket, watched))
+        except ConnectionError:
+            pass  # Agents are killed at any moment.
+        finally:
+            if pusher:
+                pusher.cancel()
+        return socket
 
-    def _answer_call(self, request):
-        self.answers[request["id"]].append(request)
-        return {"wanted": request["id"] not in self.unwanted}
+    def _reply(self, message):
+        if answer := message.get("answer"):
+            self.answers[answer["id"]].append(answer)
+            return {"wanted": answer["id"] not in self.unwanted}
+        beat = message["heartbeat"]
+        for report in beat["attempts"]:
+            key = (report["job"], report["index"], report["generation"])
+            if report["serial"] > self.reports.get(key, {"serial": -1})["serial"]:
+                self.reports[key] = report
+        self.heartbeats.append(beat)
+        return {"reply": {"interval": 0.5, "tear_down": self.tear_down if beat["full"] else []}}
+
+    async def _push(self, socket, watched):
+        questions, woken = self.questions, 0
+        with contextlib.suppress(ConnectionError):
+            while not self.down:
+                for wake_up in self.wake_ups[woken:]:
+                    woken += 1
+                    await socket.send_json({"wake_up": wake_up})
+                while not questions.empty():
+                    await socket.send_json({"question": questions.get()})
+                for job in list(watched):
+                    peers = self.endpoints.get(job, [])
+                    if watched.get(job) != (version := json.dumps(peers)):
+                        watched[job] = version
+                        endpoints = {"job": job, "version": version, "endpoints": peers}
+                        await socket.send_json({"endpoints": endpoints})
+                await asyncio.sleep(0.02)
+            await socket.close()
+
+
+def _error(status, message):
+    return web.json_response({"error": {"message": message}}, status=status)
 
 
 class Question:
@@ -234,7 +264,7 @@ class AgentRig:
         if self.process:
             self.process.kill()
             self.process.wait()
-            # The dead agent's open poll waits on the old queue.
+            # The dead agent's connection keeps the old queue.
             self.server.questions = queue.Queue()
 
     def cut_power(self):

@@ -12,12 +12,14 @@ from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.messages.agent_api import PROTOCOL, Enrolment, Heartbeat
 from opentwine.schemas.messages.job_control import RoundInput
+from opentwine.schemas.messages.live import ReadHosts, SumJobs
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
-from opentwine.store.broker import health, hosts
+from opentwine.store.broker import hosts
 from opentwine.store.broker.fleet_cache import FleetCache
 from opentwine.store.db import Transaction
 from opentwine.store.views.jobs import job_status
+from opentwine.web.broker.leases import Lease, Leases
 from support.procedures import Procedures
 
 GIB = 2**30
@@ -31,6 +33,7 @@ class BareRegion:
         # What each task of a job uses, by the job or by (job, index), in thousandths of a core.
         self.cpu = {}
         self.sick = set()
+        self.leases = Leases()
         self._ahead, self._serial, self._fleet = 0.0, 0, FleetCache()
         self.procedures = Procedures(lambda: self.now, self.run_step, self.on_host)
         real = Transaction.now.func
@@ -159,4 +162,23 @@ class BareRegion:
             for host in self.hosts
         ]
         self.run(heartbeats.record_reports, beats)
-        self.run(health.record_beats, beats)
+        for beat in beats:
+            self.leases.grant(lease := Lease(beat.host, (beat.agent_id, beat.boot_id, None), 0))
+            lease.renew(beat)
+
+    def hear(self, host):
+        """A heartbeat that reports nothing."""
+        self.sql(
+            "UPDATE beats SET seen_at = %(now)s WHERE host = %(host)s RETURNING host",
+            now=self.now,
+            host=host,
+        )
+
+    def usage(self):
+        """What the brokers would say of the hosts that still send heartbeats."""
+        found = self.leases.answer(ReadHosts(tasks=True), self.hosts).hosts
+        return {name: host.usage for name, host in found.items()}
+
+    def job_usage(self, tasks=None):
+        hosts = [name for name in self.hosts if tasks is None or name in tasks]
+        return self.leases.answer(SumJobs(tasks=tasks), hosts).jobs

@@ -16,6 +16,7 @@ from ...schemas.views.rebalancing import (
 from ...store.broker import power
 from ...store.views import capacity
 from .common import SessionDep
+from .live import power_limits
 
 router = APIRouter(tags=["capacity"])
 
@@ -23,7 +24,8 @@ router = APIRouter(tags=["capacity"])
 @router.get("/capacity")
 async def capacity_report(session: SessionDep, entitlement: str | None = None) -> Capacity:
     """Quota, use, loans and stranded resources, and what a power failure would leave."""
-    found = await session.read(capacity.survey, entitlement)
+    usage = await session.services.brokers.job_usage()
+    found = await session.read(capacity.survey, usage, entitlement)
     return await run_in_threadpool(capacity.report, found)
 
 
@@ -32,7 +34,7 @@ async def capacity_what_if(
     session: SessionDep, body: HostType, entitlement: str | None = None
 ) -> WhatIf:
     """Packs today's tasks onto hosts of another type. Changes nothing."""
-    found = await session.read(capacity.survey, entitlement)
+    found = await session.read(capacity.survey, {}, entitlement)
     return await run_in_threadpool(capacity.what_if, found, body)
 
 
@@ -41,18 +43,22 @@ async def rebalance(session: SessionDep, body: RebalanceNow | None = None) -> Re
     """Plans moves from the latest measurements and, unless `dry_run`, requests them."""
     work = rebalancing.preview if body and body.dry_run else rebalancing.relieve
     services = session.services
-    return await run_in_threadpool(work, services.database, services.settings, session.caller)
+    usage = await services.brokers.usage(tasks=True)
+    return await run_in_threadpool(
+        work, services.database, services.settings, usage, session.caller
+    )
 
 
 @router.get("/power/limits")
 async def list_power_limits(session: SessionDep) -> list[PowerLimitView]:
-    return await session.read(power.list_limits)
+    return await power_limits(session)
 
 
 @router.post("/power/limits")
 async def set_power_limit(session: SessionDep, body: SetPowerLimit) -> list[PowerLimitView]:
     """Sets or removes one limit, and returns all."""
-    return await session.change(power.set_limit, body)
+    await session.change(power.set_limit, body)
+    return await power_limits(session)
 
 
 @router.post("/power/readings")

@@ -20,6 +20,7 @@ from ...schemas.views.hosts import (
 from ...store.broker import health as liveness
 from ...store.broker import hosts as inventory
 from ...store.views import hosts
+from . import live
 from .common import PAGED, AfterName, Limit, NamePath, SessionDep
 
 router = APIRouter(tags=["hosts"])
@@ -79,14 +80,14 @@ async def import_hosts(session: SessionDep, body: ImportHosts) -> Imported:
 
 @router.get("/hosts/{host}")
 async def host_status(session: SessionDep, host: NamePath) -> HostStatus:
-    return await session.read(hosts.host_status, host)
+    return await live.host_status(session, host)
 
 
 @router.post("/hosts/{host}/fence")
 async def fence_host(session: SessionDep, host: NamePath) -> HostStatus:
     """Confirms that nothing runs on a silent host, so that its tasks may start elsewhere."""
     await session.change(liveness.fence, host)
-    return await session.read(hosts.host_status, host)
+    return await live.host_status(session, host)
 
 
 @router.get("/failover")

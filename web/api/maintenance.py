@@ -7,15 +7,13 @@ from fastapi import APIRouter, Body
 
 from ...activities import maintenance_commands as commands
 from ...activities import retirement
-from ...schemas.access import Caller
 from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.views import maintenance as m
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
 from ...schemas.views.hosts import HostStatus
-from ...store.db import Transaction
-from ...store.views import hosts
 from ...store.views import maintenance as views
 from ..undraining import undrain
+from . import live
 from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
 from .pools import parse_as
 
@@ -105,16 +103,12 @@ async def drain_hosts(session: SessionDep, body: m.DrainHosts) -> m.MaintenanceS
 @router.post("/undrain")
 async def undrain_hosts(session: SessionDep, body: m.SomeHosts) -> list[HostStatus]:
     """Ends the hosts' drains. Maintenances, profile switches and recalls on them continue."""
-
-    def statuses(tx: Transaction, caller: Caller) -> list[HostStatus]:
-        return [hosts.host_status(tx, caller, name) for name in dict.fromkeys(body.hosts)]
-
     await undrain(session.services, session.caller, body.hosts)
-    return await session.read(statuses)
+    return await live.host_statuses(session, body.hosts)
 
 
 @router.post("/hosts/{host}/retire")
 async def retire_host(session: SessionDep, host: NamePath) -> HostStatus:
     """Takes an empty or a fenced host out of the fleet permanently."""
     await session.change(retirement.retire_host, host)
-    return await session.read(hosts.host_status, host)
+    return await live.host_status(session, host)

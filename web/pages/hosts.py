@@ -7,8 +7,8 @@ from fastapi import Response
 
 from ...schemas.views.fleet import Colouring, Place
 from ...schemas.views.hosts import HostDrain, HostGroup, HostHealth
-from ...store.broker import power
-from ...store.views import events, fleet, hosts, work
+from ...store.views import events, hosts, work
+from ..api import live
 from ..api.common import NamePath
 from .fleet_map import paint
 from .visit import PAGE_SIZE, VisitDep, page_router
@@ -36,7 +36,7 @@ async def host_list(
 ) -> Response:
     place = Place(datacenter, power_domain, rack)
     drawn, listed = await asyncio.gather(
-        visit.tally(fleet.fleet_map, place, colour),
+        visit.tally_live(live.fleet_map, place, colour),
         visit.listing(
             hosts.list_hosts,
             datacenter=datacenter,
@@ -57,7 +57,7 @@ async def host_list(
             count=True,
         ),
     )
-    limits = (await visit.tally(power.list_limits)).value if colour == "power" else None
+    limits = (await visit.tally_live(live.power_limits)).value if colour == "power" else None
     return visit.show(
         "hosts",
         place=place,
@@ -76,7 +76,7 @@ async def host_list(
 
 @router.get("/{name}")
 async def host_page(visit: VisitDep, name: NamePath) -> Response:
-    host = await visit.read(hosts.host_status, name)
+    host = await live.host_status(visit, name)
     drained = await visit.read(work.is_drained, name)
     recent = await visit.read(events.list_events, host=name, limit=12)
     return visit.show("host", host=host, events=recent, drained=drained)

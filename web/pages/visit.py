@@ -1,7 +1,7 @@
 """What every page's handler gets: the viewer, reads with their rights, and error pages."""
 
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from http import HTTPStatus
 from inspect import isawaitable
 from typing import Annotated, Any, Concatenate
@@ -50,6 +50,14 @@ class Visit(Session):
     ) -> Counted[Result]:
         """`read`, for a view whose cost grows with the fleet. The result may be seconds old."""
         return await self._kept(self.request.app.state.sums, view, arguments, keywords)
+
+    async def tally_live(
+        self, read: Callable[..., Awaitable[Result]], *arguments: Hashable
+    ) -> Counted[Result]:
+        """`tally`, for one of `api.live`, which ask the brokers as well."""
+        sums: Tallies = self.request.app.state.sums
+        key = (read, self.caller.entitlement, arguments)
+        return await sums.get(key, lambda: read(self, *arguments))
 
     async def listing(
         self,

@@ -5,7 +5,7 @@ import os
 from ..settings import read_settings
 from .tools import search_path
 
-_DEV_DEFAULTS = {
+DEV_DEFAULTS = {
     "TW_HEARTBEAT_INTERVAL": "1s",
     "TW_SUSPECT_AFTER": "5s",
     "TW_LOST_AFTER": "10s",
@@ -16,7 +16,15 @@ _DEV_DEFAULTS = {
     "TW_REBALANCE_INTERVAL": "1h",
 }
 # A shell that is set up for another installation must not point the stack's parts at it.
-_NOT_INHERITED = ("TW_URL", "TW_TOKEN", "TW_TEMPORAL_", "TW_TLS_", "TW_AGENT_", "TW_SHARD")
+_NOT_INHERITED = (
+    "TW_URL",
+    "TW_TOKEN",
+    "TW_TEMPORAL_",
+    "TW_TLS_",
+    "TW_AGENT_",
+    "TW_BROKER_",
+    "TW_SHARD",
+)
 
 
 def plain_environment() -> dict[str, str]:
@@ -38,7 +46,7 @@ def control_plane_environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if name.startswith("TW_") and value and not name.startswith(_NOT_INHERITED)
     }
-    defaults = {name: value for name, value in _DEV_DEFAULTS.items() if name not in inherited}
+    defaults = {name: value for name, value in DEV_DEFAULTS.items() if name not in inherited}
     # Check the values here, so that the user sees one error and need not read each process's log.
     read_settings(database_url="", **{name[3:].lower(): value for name, value in defaults.items()})
     return plain_environment() | defaults | inherited

@@ -88,6 +88,7 @@ def _apply_options(
     if options.separate_stores and not state.shards_with_stores:
         _say("Only a new shard gets stores of its own. Raise --shards to add one.")
     state.servers = options.servers or state.servers
+    state.brokers = state.brokers if options.brokers is None else options.brokers
     if state.hosts is not None and (options.hosts, options.simulated, fleet) == (None, None, None):
         return []
     default = DEFAULT_HOSTS if fleet is None else 0

@@ -16,7 +16,6 @@ import psycopg
 from ...host.power import kill_tasks
 from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
-from ...schemas.names import host_queue
 from ...store.broker.hosts import import_hosts
 from ...store.db import Database
 from ...store.directory.tokens import create_token
@@ -52,12 +51,13 @@ class DevStack:
         self.processes = processes
         self.network = network or Network(address="127.0.0.1", hosts={})
         self.servers = numbered("server", state.servers)
+        self.brokers = [f"broker-{number}" for number in range(1, state.brokers + 1)]
         self.schedulers = numbered("scheduler", state.shards)
         self.agents = {host.name: host for host in state.hosts or [] if host.kind == "real"}
         self.simulated = [host for host in state.hosts or [] if host.kind == "simulated"]
 
         gateways = [f"{server}/gateway" for server in self.servers]
-        for name in [*self.servers, *gateways]:
+        for name in [*self.servers, *gateways, *self.brokers]:
             state.ports[name] = claims.port(state.ports.get(name))
         state.subnet = claims.loopback_subnet(state.subnet)
         self.region = Stores(folder, state, processes, claims)
@@ -91,8 +91,9 @@ class DevStack:
             + [stores.prepare_database for stores in self.shard_stores.values()]
             + [stores.temporal.start for stores in self._stores]
         )
-        # The first shard to check in gets the entitlement `default`.
-        first = ["scheduler"] if self.shard_stores else []
+        # Agents must find the brokers when they enrol. The first shard to check in gets the
+        # entitlement `default`.
+        first = self.brokers + (["scheduler"] if self.shard_stores else [])
         self._together([self._starters[name] for name in first])
         started = [*first, *(name for stores in self._stores for name in stores.starters)]
         self._together([start for name, start in self._starters.items() if name not in started])
@@ -140,6 +141,7 @@ class DevStack:
         for stores in self._stores:
             parts |= stores.starters
         parts |= {name: partial(self._start_server, name) for name in self.servers}
+        parts |= {name: partial(self._start_broker, name) for name in self.brokers}
         for number, name in enumerate(self.schedulers, 1):
             parts[name] = partial(self._start_scheduler, name, f"shard-{number}")
         if self.simulated:
@@ -196,6 +198,16 @@ class DevStack:
         if self.network.hosts:
             env["TW_ALLOW_PLAINTEXT"] = "true"
         self.processes.start(name, _module("server"), env)
+        self._await(name, partial(self._is_serving, name), self._stores_are_up)
+
+    def _start_broker(self, name: str) -> None:
+        datacenters = sorted({host.datacenter or "" for host in self.state.hosts or []}) or [""]
+        env = self._control_plane | self._shared_settings()
+        env["TW_BROKER_LISTEN"] = self._address(name)
+        env["TW_BROKER_DATACENTER"] = datacenters[self.brokers.index(name) % len(datacenters)]
+        if self.network.hosts:
+            env["TW_ALLOW_PLAINTEXT"] = "true"
+        self.processes.start(name, _module("broker"), env)
         self._await(name, partial(self._is_serving, name), self._stores_are_up)
 
     def _start_scheduler(self, name: str, shard: str) -> None:
@@ -255,14 +267,12 @@ class DevStack:
         return self._exists("shards WHERE name = %s AND seen_at >= %s", shard, since) is True
 
     def _await_hosts(self, process: str, names: list[str], since: float) -> None:
-        silent = list(names)
-        unhealthy = "hosts WHERE name = ANY(%s) AND state IN ('expected', 'suspect', 'lost')"
+        # Wait for a new check-in, because "healthy" may be left over from the previous agent.
+        missing = """hosts h WHERE name = ANY(%s) AND NOT EXISTS (SELECT FROM beats
+            WHERE host = h.name AND broker IS NOT NULL AND seen_at >= %s)"""
 
         def checked_in() -> bool:
-            # Wait for a new poll, because "healthy" may be left over from the previous agent.
-            while silent and (self.temporal.last_poll(host_queue(silent[-1])) or 0) >= since:
-                silent.pop()
-            return not silent and self._exists(unhealthy, names) is False
+            return self._exists(missing, names, since) is False
 
         self._await(process, checked_in, self._a_server_is_up)
 

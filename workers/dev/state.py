@@ -38,6 +38,7 @@ class Options:
     servers: int | None = None
     network: Path | None = None
     separate_stores: bool = False
+    brokers: int | None = None
 
 
 class State(Message):
@@ -53,6 +54,7 @@ class State(Message):
     separate_stores: bool = False
     shards_with_stores: list[str] = Field(default_factory=list)
     servers: int = 1
+    brokers: int = 0
     # The hosts that need a process. Inventory-only hosts are only in the database.
     hosts: list[HostFacts] | None = None
 

@@ -21,7 +21,7 @@ _DYNAMIC_CONFIG = (
     # The defaults allow only a few activities a second, one after another.
     "history.transferProcessorMaxPollRPS=500",
     "history.timerProcessorMaxPollRPS=500",
-    # Open polls count against this, and every simulated host holds one.
+    # Open polls count against this, and a simulated host holds one while it is awake.
     "frontend.namespaceCount=20000",
 )
 

@@ -1,0 +1,1 @@
+"""The Resource Broker's process: it holds the agents' connections. `broker.py` is the core."""
