@@ -47,7 +47,9 @@ async def with_heartbeats(work: Awaitable[Result]) -> Result:
     task = asyncio.ensure_future(work)
     try:
         while not (await asyncio.wait([task], timeout=1))[0]:
-            activity.heartbeat()
+            # A local activity needs none, since its workflow task would time out.
+            if not activity.info().is_local:
+                activity.heartbeat()
         return task.result()
     except Unavailable as error:
         raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None

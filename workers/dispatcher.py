@@ -35,7 +35,8 @@ class _Target:
 def _target(due: outbox.Due) -> _Target:
     if due.kind == names.JOB:
         shard = due.shard or ""
-        given = JobControlInput(job=due.key, shard=shard, shard_epoch=due.shard_epoch or 0)
+        epoch = due.shard_epoch or 0
+        given = JobControlInput(job=due.key, shard=shard, shard_epoch=epoch, local_rounds=True)
         return _Target("JobControl", f"job/{due.key}", names.shard_queue(shard), given)
     if due.kind == names.ROLLOUT:
         resume = {"resume": int(due.key)}

@@ -13,6 +13,7 @@ from temporalio.exceptions import (
     ActivityError,
     ApplicationError,
     CancelledError,
+    FailureError,
     TimeoutType,
     WorkflowAlreadyStartedError,
 )
@@ -27,6 +28,7 @@ _RETRY_FOREVER = RetryPolicy(
     initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=2)
 )
 _ONCE = RetryPolicy(maximum_attempts=1)
+_LONGEST_STEP = timedelta(minutes=10)
 _SCHEDULE_TO_START = timedelta(seconds=5)
 # If a scheduler dies during a workflow task, another one retries the task after this long.
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=6)
@@ -48,7 +50,7 @@ async def control(name: str, result: type[Result], *arguments: object, summary: 
             name,
             args=arguments,
             result_type=result,
-            start_to_close_timeout=timedelta(minutes=10),
+            start_to_close_timeout=_LONGEST_STEP,
             heartbeat_timeout=timedelta(seconds=5),
             retry_policy=_RETRY_FOREVER,
             summary=_short(summary),
@@ -57,6 +59,30 @@ async def control(name: str, result: type[Result], *arguments: object, summary: 
         if isinstance(cause := error.cause, ApplicationError):
             raise StepRefused(cause.message, type=cause.type, non_retryable=True) from None
         raise
+    return reply
+
+
+async def try_locally(
+    name: str, result: type[Result], *arguments: object, summary: str
+) -> Result | None:
+    """Tries a control activity once as a local activity. If that fails, use `control`.
+
+    A local activity runs in the workflow's own process and workflow task, which saves two trips
+    through Temporal's queues. Retries are left to `control`, since they would hold up that task.
+    """
+    try:
+        reply: Result = await workflow.execute_local_activity(
+            name,
+            args=arguments,
+            result_type=result,
+            start_to_close_timeout=_LONGEST_STEP,
+            retry_policy=_ONCE,
+            summary=_short(summary),
+        )
+    except FailureError:
+        if _is_being_cancelled():
+            raise asyncio.CancelledError from None
+        return None
     return reply
 
 

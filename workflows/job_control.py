@@ -35,6 +35,8 @@ class JobControl:
         self._signalled = False
         self._calling = False
         self._held_back = False
+        # The commands of an earlier run may have been lost with it.
+        self._resend = True
         self._fetching: set[str] = set()
         self._busy: Counter[str] = Counter()
         self._in_flight: list[asyncio.Task[None]] = []
@@ -45,8 +47,7 @@ class JobControl:
 
     @workflow.run
     async def run(self, given: c.JobControlInput) -> None:
-        # The commands of an earlier run may have been lost with it.
-        result = await self._run_round(given, resend=True)
+        result = await self._run_round(given)
         while True:
             if result.moved_to:
                 await self._continue_as_new(result.moved_to)
@@ -65,16 +66,25 @@ class JobControl:
                     return
             result = await self._run_round(given)
 
-    async def _run_round(self, given: c.JobControlInput, *, resend: bool = False) -> c.RoundResult:
-        request, summary = self._next_input(given, resend), f"decide what {self._job} needs next"
-        return await calls.control(c.RUN_ROUND, c.RoundResult, request, summary=summary)
+    async def _run_round(self, given: c.JobControlInput) -> c.RoundResult:
+        return await self._decide(c.RUN_ROUND, given, f"decide what {self._job} needs next")
 
     async def _allocate(self, given: c.JobControlInput) -> c.RoundResult:
         """Reserves hosts for the tasks that need one, and then runs a round."""
-        request, summary = self._next_input(given, False), f"find hosts for {self._job}"
-        return await calls.control(c.ALLOCATE, c.RoundResult, request, summary=summary)
+        return await self._decide(c.ALLOCATE, given, f"find hosts for {self._job}")
 
-    def _next_input(self, given: c.JobControlInput, resend: bool) -> c.RoundInput:
+    async def _decide(self, name: str, given: c.JobControlInput, summary: str) -> c.RoundResult:
+        request, result = self._next_input(given), None
+        if given.local_rounds:
+            result = await calls.try_locally(name, c.RoundResult, request, summary=summary)
+            # A try that has failed may still have committed, and lost its commands.
+            request.resend = True
+        result = result or await calls.control(name, c.RoundResult, request, summary=summary)
+        # A replay may mean that a process died during a round, with the same effect.
+        self._resend = workflow.unsafe.is_replaying()
+        return result
+
+    def _next_input(self, given: c.JobControlInput) -> c.RoundInput:
         results, self._results, self._signalled = self._results, c.Results(), False
         return c.RoundInput(
             job=given.job,
@@ -84,7 +94,7 @@ class JobControl:
             calling=self._calling,
             fetching=sorted(self._fetching),
             busy=sorted(self._busy),
-            resend=resend,
+            resend=self._resend,
         )
 
     def _is_idle(self) -> bool:
@@ -95,7 +105,11 @@ class JobControl:
         await workflow.wait_condition(lambda: not self._calling and not self._busy)
         workflow.continue_as_new(
             c.JobControlInput(
-                job=self._job, shard=shard.name, shard_epoch=shard.epoch, results=self._results
+                job=self._job,
+                shard=shard.name,
+                shard_epoch=shard.epoch,
+                local_rounds=True,
+                results=self._results,
             ),
             task_queue=names.shard_queue(shard.name),
         )

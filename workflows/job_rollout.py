@@ -64,14 +64,14 @@ class JobRollout(Procedure):
                 await self._follow_revert(revert)
         return await self.result()
 
-    async def record_revision(self, request: RawValue) -> r.Submission:
+    async def record_revision(self, request: RawValue, *, locally: bool = True) -> r.Submission:
         info = workflow.info()
         origin = r.SubmitRollout(
             caller=callers.starter(), workflow_id=info.workflow_id, request_id=info.run_id
         )
-        submission = await calls.control(
-            r.SUBMIT_ROLLOUT, r.Submission, request, origin, summary="record the revision"
-        )
+        call, summary = (r.SUBMIT_ROLLOUT, r.Submission, request, origin), "record the revision"
+        submission = await calls.try_locally(*call, summary=summary) if locally else None
+        submission = submission or await calls.control(*call, summary=summary)
         self.key, self._is_duplicate = str(submission.rollout), submission.watches
         self.latest = r.Progress(
             job=submission.job,

@@ -85,7 +85,7 @@ class _Run:
             self.renew_if_long(result)
 
     async def rollout(self) -> Any:
-        submission = await self.instance.record_revision(self.argument)
+        submission = await self.instance.record_revision(self.argument, locally=False)
         self.argument, again = {"resume": submission.rollout}, 5.0 if submission.changed else 0.01
         while submission.rollout:
             await self.wait(again)

@@ -73,6 +73,8 @@ class JobControlInput(Message):
     job: str
     shard: str = ""
     shard_epoch: int = 0
+    # Rounds are local activities. False in the runs that release 0.1.0 began, which must replay.
+    local_rounds: bool = False
     # Release 0.1.0 called this `news`.
     results: Results = Field(
         default_factory=Results, validation_alias=AliasChoices("results", "news")

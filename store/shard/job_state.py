@@ -27,7 +27,7 @@ Slot = tuple[str, int]
 
 # Progress is signalled to a rollout's workflow at most this often. A new state is signalled at
 # once.
-_PROGRESS_INTERVAL = 2.0
+_PROGRESS_INTERVAL = 5.0
 # The names that private tasks have for a job depend on these fields.
 _NAMED_BY = attrgetter("revision", "count", "gone")
 # These tables are cleared when a deleted job's name is used again.
