@@ -6,10 +6,12 @@ from typing import Any
 
 from temporalio import activity
 
-from ..planning.gate import room
+from ..planning.gate import partial, room
+from ..planning.gate.changes import JobChanges
 from ..planning.gate.round import poll_interval, run_round
 from ..planning.gate.state import JobState
 from ..planning.placement import PartlyPlaced, reserve_room
+from ..planning.records import Job
 from ..schemas import names
 from ..schemas.messages.job_control import ALLOCATE, RUN_ROUND, RoundInput, RoundResult, Shard
 from ..schemas.settings import Settings
@@ -17,11 +19,13 @@ from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
 from ..store.broker.fleet_cache import FleetCache
 from ..store.db import Database, Transaction, outbox
 from ..store.directory import recovery, shards
-from ..store.shard import job_state, jobs, starved
+from ..store.shard import bookmarks, job_state, jobs, starved
 from . import faults
 from .context import Control
 from .placer import StoredPlacer
 
+# For a smaller job, keeping a bookmark would cost about as much as it saves.
+FEWEST_FOR_PARTIAL_ROUNDS = 50
 _GANG_TRIES = 5
 _POLL_WHILE_BLOCKED = 10.0
 # Keeps a request, which passes through Temporal twice, well under its 2 MiB limit.
@@ -77,12 +81,13 @@ def round_for(database: Database, settings: Settings, given: RoundInput) -> Roun
 
 
 def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -> RoundResult:
-    state = load_job(tx, settings, given)
-    if isinstance(state, RoundResult):
-        if not state.moved_to:
-            outbox.end_step(tx, names.JOB, given.job, stamp, state.again)
-        return state
-    changes, result = run_round(state, given)
+    job = _lock(tx, given)
+    if isinstance(job, RoundResult):
+        if not job.moved_to:
+            outbox.end_step(tx, names.JOB, given.job, stamp, job.again)
+        return job
+    signals = bookmarks.read(tx, job.name) if job.count >= FEWEST_FOR_PARTIAL_ROUNDS else None
+    changes, result, part = _plan(tx, settings, given, job, signals)
     result.history_limit = settings.history_limit
     job_state.save(tx, changes)
     if result.offer:
@@ -91,24 +96,50 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
     in_flight = result.allocate or result.offer or given.calling or given.fetching or result.fetches
     again = min(result.again or outbox.REDELIVERY, outbox.REDELIVERY) if in_flight else result.again
     outbox.end_step(tx, names.JOB, given.job, stamp, again)
+    if signals:
+        bookmarks.write(tx, job.name, signals, partial.bookmark_after(changes, part))
     if (refused_at := room.refused_at(changes.after)) is not None:
         starved.mark(tx, given.job, refused_at, poll_interval(changes.after))
     return result
 
 
+def _plan(
+    tx: Transaction,
+    settings: Settings,
+    given: RoundInput,
+    job: Job,
+    signals: bookmarks.Signals | None,
+) -> tuple[JobChanges, RoundResult, partial.Part | None]:
+    """A partial round if that is enough, and else a whole one."""
+    if signals and signals.bookmark:
+        part = partial.choose_part(signals.bookmark, signals.reported, given, tx.now)
+        if part and len(part.slots) <= job.count / 2:
+            state = job_state.load_locked(tx, job, settings.suspect_after, part.slots)
+            if planned := partial.run_partial_round(state, given, part):
+                return *planned, part
+    return *run_round(job_state.load_locked(tx, job, settings.suspect_after), given), None
+
+
 def load_job(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | RoundResult:
+    job = _lock(tx, given)
+    if isinstance(job, RoundResult):
+        return job
+    return job_state.load_locked(tx, job, settings.suspect_after)
+
+
+def _lock(tx: Transaction, given: RoundInput) -> Job | RoundResult:
     """The locked job, or the result to return if this workflow may not work on it now."""
-    state = job_state.load(tx, given.job, settings.suspect_after)
+    job = job_state.lock(tx, given.job)
     # After a restore, the database may not have the job.
-    if state is None or not state.job.revision:
+    if job is None or not job.revision:
         return RoundResult()
     if why := recovery.why_job_is_blocked(tx, given.job):
         jobs.set_waiting(tx, given.job, why)
         return RoundResult(again=_POLL_WHILE_BLOCKED, details=why)
-    shard, epoch = shards.lease(tx, state.job.entitlement)
+    shard, epoch = shards.lease(tx, job.entitlement)
     if shard is not None and (shard, epoch) != (given.shard, given.shard_epoch):
         return RoundResult(moved_to=Shard(name=shard, epoch=epoch))
-    return state
+    return job
 
 
 def _cut_to_size(tx: Transaction, request: Request) -> Request:

@@ -19,7 +19,9 @@ def canary_allowance(state: JobState, ignoring: Collection[int] = ()) -> int | N
         return None
     cap = max(1, share_of(state.spec.update.canary, state.job.count))
     members = [task for task in state.tasks.values() if task.role in ("regular", "spare")]
-    updated = sum(state.is_current(task.revision) for task in members if task.index not in ignoring)
+    updated = state.number_of(
+        task for task in members if task.index not in ignoring and state.is_current(task.revision)
+    )
     moving = sum(
         op.state == "stopping"
         and op.cause == "rollout"
@@ -98,9 +100,10 @@ def judge_success(state: JobState) -> None:
         _judge_batch(state)
         return
     unsettled = {task.index for task in _started_by_rollout(state) if not state.is_up(task)}
-    rollout.updated = sum(
-        state.is_current(task.revision) and task.generation > 0 and task.index not in unsettled
+    rollout.updated = state.number_of(
+        task
         for task in state.regular()
+        if state.is_current(task.revision) and task.generation > 0 and task.index not in unsettled
     )
     unfinished = [
         op

@@ -190,12 +190,9 @@ def _waiting(state: JobState) -> str:
     for group in (stuck, under_way, pending):
         if group:
             first = min(group, key=lambda op: op.index)
-            alike = sorted(
-                op.index for op in group if (op.why, op.reason) == (first.why, first.reason)
-            )
-            return (
-                f"{name_tasks(alike, most=3)}: {'; '.join(filter(None, (first.why, first.reason)))}"
-            )
+            alike = [op for op in group if (op.why, op.reason) == (first.why, first.reason)]
+            tasks = name_tasks(sorted(op.index for op in alike), 3, state.number_of(alike))
+            return f"{tasks}: {'; '.join(filter(None, (first.why, first.reason)))}"
     if state.rollout and state.rollout.state == "canary":
         return f"waits for the canary to be promoted with `tw job promote {job.name}`"
     return _why_tasks_are_down(state)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 
 from ..records import Host, Task
-from . import batch
+from . import batch, spans
 from .fit import why_unsuited
 from .lifecycle import remove_slot, take_revision, vacate
 from .rollout import canary_allowance, revision_for_new_slots
@@ -50,12 +50,13 @@ def _choose_revisions(state: JobState) -> None:
 
 
 def free_indexes(state: JobState) -> Iterator[int]:
-    return (index for index in count() if index not in state.tasks)
+    unread = {index for each in state.left_out.values() for index in spans.members(each)}
+    return (index for index in count() if index not in state.tasks and index not in unread)
 
 
 def _match_count(state: JobState) -> None:
     job, regular = state.job, list(state.regular())
-    surplus = len(regular) - (job.count if job.goal == "run" else 0)
+    surplus = state.number_of(regular) - (job.count if job.goal == "run" else 0)
     if surplus > 0:
         for task in _in_removal_order(state, regular)[:surplus]:
             # A finished task keeps its slot. Otherwise it would run again when the job grows.
@@ -67,7 +68,7 @@ def _match_count(state: JobState) -> None:
 
 def add_slots(state: JobState) -> None:
     """Brings the job up to its count. A cron job gets new slots only when a run begins."""
-    regular = sum(1 for _ in state.regular())
+    regular = state.number_of(state.regular())
     missing = max(0, state.job.count - regular) if state.job.goal == "run" else 0
     taken = {i for i, task in state.tasks.items() if task.role not in ("leaving", "retired")}
     taken |= {op.index for op in state.operations.values() if op.surge_index is not None}

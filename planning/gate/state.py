@@ -23,6 +23,7 @@ from ..records import (
     Rollout,
     Task,
 )
+from . import spans
 
 # The causes that replace tasks at their owner's request. Pausing the job suspends them.
 ROLLING: tuple[Cause, ...] = ("rollout", "restart")
@@ -54,6 +55,9 @@ class JobState:
     # Entitlement to the labels that its pool requires of a host.
     required: dict[str, dict[str, str]] = field(default_factory=dict)
     referenced: dict[str, ReferencedJob] = field(default_factory=dict)
+    # In a partial round: the slots that were not read, by the slot that stands in for them. So
+    # count tasks with `number_of`. See `partial.py`.
+    left_out: dict[int, spans.Spans] = field(default_factory=dict)
 
     # What this round has produced, besides changes to the above.
     events: list[Event] = field(default_factory=list)
@@ -121,6 +125,11 @@ class JobState:
 
     def regular(self) -> Iterator[Task]:
         return (task for task in self.tasks.values() if task.role == "regular")
+
+    def number_of(self, slots: Iterable[Task | Operation]) -> int:
+        """How many these are, with the slots that they stand in for."""
+        indexes = {each.index for each in slots}
+        return len(indexes) + sum(spans.size(v) for k, v in self.left_out.items() if k in indexes)
 
     def pending(self) -> list[Operation]:
         return [op for op in self.operations.values() if op.state == "pending"]
@@ -239,9 +248,9 @@ def generation_after(last: int, now: float) -> int:
     return max(last + 1, int(now * 1000))
 
 
-def name_tasks(indexes: Iterable[int], most: int = 8) -> str:
-    """`task 3`, or `tasks 1, 2 and 40 more`."""
+def name_tasks(indexes: Iterable[int], most: int = 8, total: int = 0) -> str:
+    """`task 3`, or `tasks 1, 2 and 40 more`. `total` is for when `indexes` lacks some."""
     ordered = list(indexes)
-    shown = ", ".join(map(str, ordered[:most]))
-    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
-    return f"task{'s' if len(ordered) != 1 else ''} {shown}{more}"
+    shown, total = ordered[:most], total or len(ordered)
+    more = f" and {total - len(shown)} more" if total > len(shown) else ""
+    return f"task{'s' if total != 1 else ''} {', '.join(map(str, shown))}{more}"

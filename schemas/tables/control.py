@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Double, Index, text
+from sqlalchemy import BigInteger, Double, Index, Integer, text
 from sqlmodel import SQLModel
 
 from . import columns as c
@@ -70,6 +70,10 @@ class OutboxEntry(SQLModel, table=True):
     # even if no host changes. See `store/shard/starved.py`.
     refused_at: float | None = c.optional(Double)
     retry_at: float | None = c.optional(Double)
+    # For a large job. See `store/shard/bookmarks.py`.
+    bookmark: str | None = c.optional()
+    bookmark_stamp: int = c.number()
+    reported: list[int] = c.array(Integer)
     # The error that the workflow's last step raised. The step is being tried again.
     fault: str = c.words()
 

@@ -166,6 +166,7 @@ class Attempt(SQLModel, table=True):
 
 class Operation(SQLModel, table=True):
     __tablename__ = "operations"
+    __table_args__ = (Index("operations_by_slot", "job", "index"),)
 
     job: str = c.key()
     number: int = c.key(BigInteger)

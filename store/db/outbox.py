@@ -77,7 +77,8 @@ def begin_step(tx: Transaction, kind: str, key: str) -> int:
     tx.skip_flush_to_disk()
     stamp: int = tx.value(
         """INSERT INTO outbox (kind, key, due) VALUES (%(kind)s, %(key)s, %(due)s)
-        ON CONFLICT (kind, key) DO UPDATE SET signalled = false, due = EXCLUDED.due, fault = ''
+        ON CONFLICT (kind, key) DO UPDATE SET signalled = false, due = EXCLUDED.due, fault = '',
+            reported = CASE WHEN outbox.bookmark IS NULL THEN '{}' ELSE outbox.reported END
         RETURNING stamp""",
         kind=kind,
         key=key,

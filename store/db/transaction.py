@@ -41,6 +41,8 @@ REGION = ""
 _ROWS_FOR_HASH_JOIN = 32
 # A notification holds 8,000 bytes, and a name up to 63.
 _NAMES_PER_NOTIFICATION = 100
+# Slots beyond these are dropped from an outbox entry, and its next round is then a whole one.
+_MOST_REPORTED = 5000
 
 
 class Group:
@@ -87,6 +89,8 @@ class Transaction:
         assert isinstance(driver, psycopg.Connection)
         self.driver: psycopg.Connection[Any] = driver
         self._signals: dict[tuple[str, str], float] = {}
+        # For the signals that concern only some of a job's slots.
+        self._slots: dict[tuple[str, str], list[int]] = {}
         self._events: list[Event] = []
 
     @property
@@ -195,16 +199,18 @@ class Transaction:
     def _join(self, verb: str, table: Table, rows: Sequence[Any]) -> None:
         rows, key = [as_row(row) for row in rows], _key(table)
         same_key = " AND ".join(f"old.{name} = new.{name}" for name in key)
-        # PostgreSQL cannot estimate how many rows the JSON has. The condition on the first key
-        # column makes it use the index, and ruling out nested loops avoids a quadratic plan.
+        # PostgreSQL cannot estimate how many rows the JSON has. The conditions on the key's columns
+        # make it use the index, and ruling out nested loops avoids a quadratic plan.
         many = len(rows) > _ROWS_FOR_HASH_JOIN
+        listed = {f"any_{n}": list({row[n] for row in rows}) for n in (key[:1] if many else key)}
+        among = " AND ".join(f"old.{n} = ANY(%(any_{n})s)" for n in key if f"any_{n}" in listed)
         if many:
             self.execute("SET LOCAL enable_nestloop = off")
         self.execute(
             f"{verb} json_populate_recordset(NULL::{table.__tablename__}, %(rows)s::json) new "
-            f"WHERE {same_key} AND old.{key[0]} = ANY(%(leading)s)",
+            f"WHERE {same_key} AND {among}",
             rows=to_json(rows).decode(),
-            leading=list({row[key[0]] for row in rows}),
+            **listed,
         )
         if many:
             self.execute("SET LOCAL enable_nestloop = on")
@@ -227,6 +233,13 @@ class Transaction:
         """Signals these workflows once the transaction has committed. See `outbox.py`."""
         for key in [keys] if isinstance(keys, str) else keys:
             self._signals[kind, key] = min(after, self._signals.get((kind, key), after))
+            self._slots.pop((kind, key), None)
+
+    def signal_slot(self, kind: str, key: str, index: int) -> None:
+        """Like `signal`, when only this slot's attempt has changed. See `shard/bookmarks.py`."""
+        if (kind, key) not in self._signals or (kind, key) in self._slots:
+            self._slots.setdefault((kind, key), []).append(index)
+        self._signals[kind, key] = 0
 
     def notify(self, channel: str, payloads: Iterable[str]) -> None:
         self.execute(
@@ -269,16 +282,19 @@ class Transaction:
         if self._signals:
             rows = [
                 {"kind": kind, "key": key, "due": self.now + after}
+                | {"reported": self._slots.get((kind, key), [])}
                 for (kind, key), after in sorted(self._signals.items())
             ]
             self.insert(
                 control.OutboxEntry,
                 rows,
-                "ON CONFLICT (kind, key) DO UPDATE SET stamp = outbox.stamp + 1, due = CASE "
-                "WHEN outbox.signalled THEN outbox.due ELSE least(outbox.due, EXCLUDED.due) END",
+                f"""ON CONFLICT (kind, key) DO UPDATE SET
+                stamp = outbox.stamp + greatest(cardinality(EXCLUDED.reported), 1),
+                reported = (outbox.reported || EXCLUDED.reported)[:{_MOST_REPORTED}], due = CASE
+                WHEN outbox.signalled THEN outbox.due ELSE least(outbox.due, EXCLUDED.due) END""",
             )
             self.execute(f"NOTIFY {OUTBOX_CHANNEL}")
-        self._events, self._signals = [], {}
+        self._events, self._signals, self._slots = [], {}, {}
 
 
 def columns(record: type, prefix: str = "") -> str:

@@ -55,6 +55,23 @@ def load(
     return next(iter(_load(tx, [name], silent_after, None, revisions, lock=True)), None)
 
 
+def lock(tx: Transaction, name: str) -> r.Job | None:
+    """The first half of `load`. `load_locked` is the second."""
+    return next(iter(_job_rows(tx, [name], lock=True)), None)
+
+
+def load_locked(
+    tx: Transaction, job: r.Job, silent_after: float, indexes: Collection[int] | None = None
+) -> JobState:
+    """With `indexes`, it has no other slots."""
+    state = JobState(tx.now, job, {})
+    slots = None if indexes is None else [(job.name, index) for index in indexes]
+    _load_slots(tx, {job.name: state}, slots)
+    _load_revisions(tx, {job.name: state}, ())
+    load_surroundings(tx, [state], silent_after)
+    return state
+
+
 def read(
     tx: Transaction, jobs: Collection[str], silent_after: float = float("inf")
 ) -> list[JobState]:
@@ -99,9 +116,7 @@ def _load(
 ) -> list[JobState]:
     if not jobs:
         return []
-    query = f"SELECT {columns(r.Job)} FROM jobs WHERE name = ANY(%(jobs)s) ORDER BY name"
-    rows = tx.tuples(query + " FOR NO KEY UPDATE" * lock, jobs=list(jobs))
-    states = {row[0]: JobState(tx.now, r.Job(*row), {}) for row in rows}
+    states = {job.name: JobState(tx.now, job, {}) for job in _job_rows(tx, jobs, lock=lock)}
     applied = {name: state for name, state in states.items() if state.job.revision}
     if applied:
         _load_slots(tx, applied, slots)
@@ -110,12 +125,20 @@ def _load(
     return list(states.values())
 
 
+def _job_rows(tx: Transaction, jobs: Collection[str], *, lock: bool) -> list[r.Job]:
+    query = f"SELECT {columns(r.Job)} FROM jobs WHERE name = ANY(%(jobs)s) ORDER BY name"
+    return [r.Job(*row) for row in tx.tuples(query + " FOR NO KEY UPDATE" * lock, jobs=list(jobs))]
+
+
 def _load_slots(
     tx: Transaction, states: dict[str, JobState], slots: Collection[Slot] | None
 ) -> None:
     where = "t.job = ANY(%(jobs)s)"
     parameters: dict[str, Any] = {"jobs": list(states)}
-    if slots is not None:
+    if slots is not None and len(states) == 1:
+        where += " AND t.index = ANY(%(at)s::int[])"
+        parameters["at"] = [index for job, index in slots if job in states]
+    elif slots is not None:
         where += " AND (t.job, t.index) IN (SELECT * FROM unnest(%(of)s::text[], %(at)s::int[]))"
         parameters |= {"of": [job for job, _ in slots], "at": [index for _, index in slots]}
 
@@ -125,7 +148,8 @@ def _load_slots(
 
     for state, task in select(r.Task, "tasks t WHERE {} ORDER BY t.job, t.index"):
         state.tasks[task.index] = task
-    for state, op in select(r.Operation, "operations t WHERE {} ORDER BY t.job, t.number"):
+    operations = select(r.Operation, "operations t WHERE {}")
+    for state, op in sorted(operations, key=lambda found: found[1].number):
         if op.outcome:
             state.ended.append(op)
         else:

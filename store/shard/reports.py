@@ -23,7 +23,7 @@ def apply(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     if not latest:
         return
     jobs, indexes, generations, _ = map(list, zip(*sorted(latest), strict=True))
-    rows, health_changed, concerned = [], set(), set()
+    rows, health_changed = [], set()
     for job, entitlement, is_current, *fields in tx.tuples(
         f"""SELECT r.job, (SELECT entitlement FROM jobs WHERE name = r.job),
             (SELECT generation = r.generation FROM tasks WHERE (job, index) = (r.job, r.index)),
@@ -46,11 +46,10 @@ def apply(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
             tx.record("task.crashed", message, entitlement=entitlement, job=job, host=after.host)
         # A superseded attempt matters neither to the gate nor to discovery.
         if is_current and rules.concerns_the_gate(before, after):
-            concerned.add(job)
+            tx.signal_slot(names.JOB, job, after.index)
             health_changed |= {job} if after.healthy != before.healthy else set()
     tx.update(tables.Attempt, rows)
     discovery.announce(tx, health_changed)
-    tx.signal(names.JOB, concerned)
     if rows:
         tx.notify(JOB_CHANNEL, {row["job"] for row in rows})
 

@@ -21,7 +21,12 @@ class Simulation:
         region.on_round = partial(checks.check_round, region)
         self.log = []
 
-    def run(self, steps=100):
+    def run(self):
+        self.disturb(steps=100, chance=0.35)
+        self.heal()
+        self.converge()
+
+    def disturb(self, steps, chance):
         users, health, random = self.users, self.health, self.region.random
         changes = [
             *[users.release] * 5,
@@ -37,12 +42,10 @@ class Simulation:
         for name in users.names:
             users.release(name, calm=True)
         for _ in range(steps):
-            if random.random() < 0.35:
+            if random.random() < chance:
                 change, name = random.choice(changes), random.choice(users.names)
                 self.log.append((self.region.now, change.__qualname__, name, change(name)))
             self.step()
-        self.heal()
-        self.converge()
 
     def rebalance(self, _):
         return rebalance(self.region)

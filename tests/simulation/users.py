@@ -43,6 +43,8 @@ class Users:
         self.fields = {name: {} for name in self.names}
         self.may_lose_data = {"quorum"}
         self.drains = []
+        # Jobs have this many times the tasks, which are this many times as small.
+        self.size = 1
         self.rules = CommandRules(region)
         region.secrets["key"] = [1]
 
@@ -58,15 +60,16 @@ class Users:
         if name in SURGING and pick([True, False]):
             update |= {"max_surge": pick([1, 2]), "max_unavailable": pick([0, 1])}
         act = "" if calm else pick(["", "", "sick", "long" if kind == "batch" else ""])
+        milli = 100 if kind == "system" or calm else 1000 * pick([1, 1, 2, 3])
         fields = self.fields[name] | {
             "env": {"RELEASE": str(self.region.now), "ACT": act},
-            "resources": {"cpu": "100m" if kind == "system" or calm else pick([1, 1, 2, 3])},
+            "resources": {"cpu": f"{milli // self.size}m"},
             "update": update,
             # Shorter than a recall's deadline, so that there is time to ask.
             "stop": {"delay": "0s", "timeout": "2s"},
         }
         if kind != "system":
-            fields["count"] = self.random.randint(1, 3 if calm else 5)
+            fields["count"] = self.random.randint(1, 3 if calm else 5) * self.size
         if "volumes" in KINDS[name]:
             fields.setdefault("entitlement", pick(["default", "small"]))
         elif kind != "system":
@@ -91,7 +94,7 @@ class Users:
         return command.__name__, *arguments
 
     def scale(self, name):
-        return self.command(name, jobs.scale, self.random.randint(0, 5))
+        return self.command(name, jobs.scale, self.random.randint(0, 5) * self.size)
 
     def stop_or_start(self, name):
         is_running = self.region.jobs[name].state.job.goal == "run"

@@ -26,6 +26,7 @@ from opentwine.schemas.messages.agent_api import AttemptReport, Peer
 from opentwine.schemas.messages.host_steps import FetchedImage
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.taskcontrol import Response
+from support.partial_rounds import PartialRounds
 
 GIB = 2**30
 DIGEST = "sha256:" + "0" * 64
@@ -83,6 +84,7 @@ class Job:
         self.controller = approve_all
         self.requests = []
         self.events = []
+        self.partial_rounds = PartialRounds()
 
 
 def approve_all(request):
@@ -319,6 +321,7 @@ class World:
             given.resend, job.resend = job.resend, False
             before = state.tasks
             changes, result = run_round(state, given)
+            job.partial_rounds.check(given, changes, result)
             self._commit(job, changes)
             self.on_round(job, given, before)
             if lose_result:
@@ -329,6 +332,7 @@ class World:
                 return result.again is None and not job.offer and job.results == c.Results()
             self._load(state)
             self._commit(job, reserve_room(state, self.placer()), booked=True)
+            job.partial_rounds.after_allocation(state)
         raise AssertionError(f"{state.job.name} asks for the allocator without end")
 
     def placer(self):
