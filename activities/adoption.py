@@ -9,24 +9,43 @@ from ..planning.records import Attempt
 from ..schemas.access import Caller
 from ..schemas.errors import Conflict
 from ..schemas.messages.agent_api import Description
+from ..schemas.tables.jobs import Job
 from ..schemas.views.recovery import Decided, StrayChoice
 from ..store.broker import host_state
-from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
-from ..store.directory import recovery
-from ..store.shard import job_state, jobs, secrets, strays
+from ..store.directory import homes, recovery
+from ..store.shard import job_state, jobs, region_copies, secrets, strays
+from ..store.shard.claims import ClaimingReservations
 from . import job_commands
 
 
 def adopt(tx: Transaction, caller: Caller, choice: StrayChoice, silent_after: float) -> Decided:
     """Adopts the chosen strays in one transaction, since they may have swapped hosts."""
     caller.require_fleet_operator("adopt strays")
-    secrets.lock(tx, shared=True)
+    for each in tx.each_store():
+        secrets.lock(each, shared=True)
     chosen = strays.chosen(tx, choice)
     rows = [row for row in chosen if not row.obstacle]
     if not rows:
         first = chosen[0]
         raise Conflict(f"task {first.index} of job {first.job} on {first.host} {first.obstacle}")
+    by_store: dict[str, list[Any]] = {}
+    for row in rows:
+        # The strays of a job that no store knows are kept in the region's.
+        home = homes.of_job(tx, row.job)
+        if home.get(Job, row.job) is None:
+            home = region_copies.store_for_changes(tx, row.entitlement)
+        by_store.setdefault(home.store, []).append(row)
+    for store, its_rows in by_store.items():
+        _adopt(tx.at(store), caller, its_rows, silent_after)
+    for store in {row.store for row in rows}:
+        strays.remove(tx.at(store), [strays.key_of(row) for row in rows if row.store == store])
+    # A report that arrived during this transaction was recorded for neither stray nor attempt.
+    recovery.ask_for_full_heartbeats(tx, {row.host for row in rows})
+    return strays.decided(tx, len(rows))
+
+
+def _adopt(tx: Transaction, caller: Caller, rows: list[Any], silent_after: float) -> None:
     by_job: dict[str, list[Found]] = {}
     for row in rows:
         by_job.setdefault(row.job, []).append(_found(row, tx.now))
@@ -39,16 +58,12 @@ def adopt(tx: Transaction, caller: Caller, choice: StrayChoice, silent_after: fl
         assert state is not None
         state.hosts |= host_state.load(tx, {each.attempt.host for each in found}, silent_after)
         states.append(state)
-    reservations = StoredReservations(tx)
+    reservations = ClaimingReservations(tx)
     reservations.lock_entitlements({name for state in states for name in state.pools})
     reservations.lock_hosts({name for state in states for name in state.hosts}, ports=True)
     undecided = {name: strays.indexes_of(tx, name) for name in by_job}
     for changes in adoption.take_places(states, by_job, undecided, reservations):
         job_state.save(tx, changes, reservations)
-    strays.remove(tx, [strays.key_of(row) for row in rows])
-    # A report that arrived during this transaction was recorded for neither stray nor attempt.
-    recovery.ask_for_full_heartbeats(tx, {row.host for row in rows})
-    return strays.decided(tx, len(rows))
 
 
 def _found(row: Any, now: float) -> Found:

@@ -18,6 +18,7 @@ from ..schemas.tables.jobs import Job, Rollout
 from ..store.broker import loans
 from ..store.broker.fleet_cache import read_hosts
 from ..store.db import Transaction
+from ..store.directory import homes
 from ..store.shard import autoscaling, jobs, metrics, secrets, workload
 from . import job_commands, lending
 
@@ -35,6 +36,7 @@ def scale(
 
     `usage` is that of the job's `metrics.warm_tasks`.
     """
+    tx = homes.of_job(tx, name)
     secrets.lock(tx, shared=True)
     job = tx.get(Job, name, lock=True)
     if job is None or job.goal != "run":

@@ -17,6 +17,7 @@ from ..sdk.access import Method
 from ..sdk.controllers import builtin_controller
 from ..store.broker import relay
 from ..store.db import Transaction
+from ..store.directory import homes
 from ..store.shard import jobs
 from .context import Control, with_heartbeats
 
@@ -37,6 +38,7 @@ class BuiltinControllers:
 
 
 def _load(tx: Transaction, request: Request) -> tuple[JobSpec, Request]:
+    tx = homes.of_job(tx, request.job)
     job = tx.get(Job, request.job)
     assert job is not None
     return jobs.spec_of(tx, job), jobs.whole_request(tx, request) if request.more else request

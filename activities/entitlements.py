@@ -126,6 +126,7 @@ def apply_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) ->
     entitlement.spec, entitlement.pool = spec.document(), spec.share or spec.name
     shards.assign(tx, entitlement)
     tx.upsert(Entitlement, [entitlement])
+    shards.begin_store_moves(tx)
     _record(tx, caller, plan, entitlement=spec.name)
     _release_unused_hosts(tx, spec.name, _beyond_quota(tx, spec))
     if before.profile != spec.profile:
@@ -150,6 +151,8 @@ def delete_entitlement(tx: Transaction, caller: Caller, name: str) -> None:
     entitlement = tx.get(Entitlement, name, lock=True)
     if entitlement is None:
         raise NotFound(f"there is no entitlement {name}")
+    if entitlement.moving_to is not None:
+        raise Conflict(f"entitlement {name} cannot be deleted while it is being moved")
     if name == "default":
         raise Conflict("the entitlement default cannot be deleted; give it a quota of 0 instead")
     if user := entitlements.dependant(tx, name, entitlement.cpu_used):

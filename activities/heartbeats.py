@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from ..schemas.messages.agent_api import Heartbeat, HeartbeatReply
 from ..store.broker import health
 from ..store.db import Transaction
+from ..store.directory import homes
 from ..store.shard import reports, restore, strays
+from . import exchange
 
 
 def record_reports(
@@ -21,21 +23,51 @@ def record_reports(
     if full:
         restore.notice_restore(tx)
         restore.notice_newer_commands(tx, full)
-    reports.apply(tx, beats)
-    cleanups = {}
-    if full:
-        reports.close_forgotten(tx, full)
-        health.check_in(tx, full, known, broker)
-        cleanups = reports.cleanups_on(tx, [beat.host for beat in full])
-    strays.follow(tx, beats)
     checked_in = {beat.host for beat in full}
     replies = {
         beat.host: HeartbeatReply(
             interval=0,
             send_full=beat.host not in checked_in and known[beat.host].state != "healthy",
-            tear_down=cleanups.get(beat.host, []),
         )
         for beat in beats
     }
-    strays.add_commands(tx, replies)
+    parts = _by_store(tx, beats)
+    stores = list(tx.each_store(parts))
+    for each in stores:
+        _record_attempts(each, parts[each.store], replies)
+    if full:
+        health.check_in(tx, full, known, broker)
+    for each in stores:
+        strays.follow(each, parts[each.store])
+        strays.add_commands(each, replies)
+    for store in tx.group.missing:
+        exchange.note_missed_reports(tx, store)
     return {(beat.host, beat.agent_id): replies[beat.host] for beat in beats}
+
+
+def _by_store(tx: Transaction, beats: Sequence[Heartbeat]) -> dict[str, Sequence[Heartbeat]]:
+    """For each store that the heartbeats concern, what they say of that store's jobs."""
+    if not tx.has_other_stores:
+        return {tx.store: beats}
+    named = {each.job for beat in beats for each in (*beat.attempts, *beat.descriptions)}
+    jobs = homes.stores_of(tx, named)
+    # A full heartbeat also concerns a store by what it leaves out.
+    hosts = homes.stores_on(tx, {beat.host for beat in beats if beat.full})
+    parts: dict[str, Sequence[Heartbeat]] = {}
+    for store in {*jobs, *hosts}:
+        own = set(jobs.get(store, ()))
+        parts[store] = [
+            beat.model_copy(update={"attempts": [a for a in beat.attempts if a.job in own]})
+            for beat in beats
+        ]
+    return dict(sorted(parts.items()))
+
+
+def _record_attempts(
+    tx: Transaction, beats: Sequence[Heartbeat], replies: dict[str, HeartbeatReply]
+) -> None:
+    reports.apply(tx, beats)
+    if full := list({beat.host: beat for beat in beats if beat.full}.values()):
+        reports.close_forgotten(tx, full)
+        for host, leftovers in reports.cleanups_on(tx, [beat.host for beat in full]).items():
+            replies[host].tear_down += leftovers

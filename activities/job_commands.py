@@ -24,7 +24,8 @@ from ..schemas.messages.rollout import Revert, RolloutInput, Submission
 from ..schemas.plan import DocumentWarning
 from ..schemas.tables import jobs as tables
 from ..store.db import Transaction
-from ..store.shard import job_names, job_state, jobs, prerequisites, secrets
+from ..store.directory import homes
+from ..store.shard import job_names, job_state, jobs, prerequisites, region_copies, secrets
 
 Result = TypeVar("Result")
 
@@ -39,6 +40,7 @@ class Origin:
 
 
 def context_for(tx: Transaction, origin: Origin, state: JobState, *also: str) -> Context:
+    tx = homes.of_job(tx, state.job.name)
     entitlements = jobs.entitlements(tx, {*state.pools, *also})
     rollout_id = jobs.next_rollout_id(tx)
     context = Context(
@@ -57,6 +59,7 @@ def with_other_jobs(
 
 def lock(tx: Transaction, caller: Caller, name: str, *, even_if_gone: bool = False) -> tables.Job:
     """Takes a command's locks in their order, and checks that the caller may change the job."""
+    tx = homes.of_job(tx, name)
     secrets.lock(tx, shared=True)
     return jobs.require_job(tx, caller, name, manage=True, even_if_gone=even_if_gone)
 
@@ -70,13 +73,14 @@ def load(
     revisions: Collection[int] = (),
 ) -> JobState:
     lock(tx, caller, name, even_if_gone=even_if_gone)
-    state = job_state.load(tx, name, revisions=revisions)
+    state = job_state.load(homes.of_job(tx, name), name, revisions=revisions)
     assert state is not None
     return state
 
 
 def commit(tx: Transaction, decision: Decision[Result]) -> Result:
     before, after = decision.changes.before, decision.changes.after
+    tx = homes.of_job(tx, after.job.name)
     job_state.save(tx, decision.changes)
     if after.events:
         tx.signal(names.JOB, after.job.name)
@@ -107,6 +111,7 @@ def load_for_apply(
     tx: Transaction, origin: Origin, spec: JobSpec, together: Mapping[str, JobSpec] | None = None
 ) -> tuple[JobState, Context]:
     origin.caller.require_manager(spec.entitlement)
+    tx = region_copies.store_for_changes(tx, spec.entitlement)
     secrets.lock(tx, shared=True)
     prerequisites.lock_order(tx, spec)
     jobs.reserve_name(tx, spec.name, spec.entitlement)
@@ -144,6 +149,7 @@ def check_apply(
 ) -> list[DocumentWarning]:
     """Raises whatever applying the spec would raise, but changes nothing."""
     state = next(iter(job_state.read_volumes(tx, spec.name)), JobState(tx.now, Job(spec.name), {}))
+    tx = region_copies.store_for_changes(tx, spec.entitlement)
     entitlements = jobs.entitlements(tx, {*state.pools, spec.entitlement})
     context = with_other_jobs(tx, Context(caller, entitlements, rollout_id=0), spec, together)
     admit(state, context, spec)
@@ -153,10 +159,18 @@ def check_apply(
 
 def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission:
     """Carries out the input of `JobRollout`. A repeated request gets the first result."""
+    spec = None if request.spec is None else parse_job(request.spec)
+    # The receipt must commit together with the change, so it is kept in the job's store.
+    if spec:
+        tx = homes.of_entitlement(tx, spec.entitlement)
+    elif request.revert:
+        tx = homes.of_job(tx, request.revert.job)
+    elif request.resume:
+        tx = homes.of_rollout(tx, request.resume)
     if earlier := jobs.earlier_submission(tx, origin.request_id, origin.workflow_id):
         return earlier
-    if request.spec is not None:
-        submission = apply(tx, origin, parse_job(request.spec), request.if_revision)
+    if spec:
+        submission = apply(tx, origin, spec, request.if_revision)
     elif request.revert:
         submission = commit(tx, decide_revert(tx, origin, request.revert))
     elif request.resume:
@@ -198,7 +212,7 @@ def set_secrets(
 ) -> list[Submission]:
     """Returns a submission for each job that uses them. Unchanged values have no effect."""
     caller.require_manager(entitlement)
-    secrets.lock(tx)
+    tx = secrets.lock_for_change(tx, entitlement)
     changed = [n for n in values if secrets.add_version(tx, caller, key, entitlement, n, values[n])]
     renewed: list[Any] = [
         run(tx, caller, job, commands.renew_secrets, changed)

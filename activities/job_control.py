@@ -27,7 +27,7 @@ from .placer import StoredPlacer
 # For a smaller job, keeping a bookmark would cost about as much as it saves.
 FEWEST_FOR_PARTIAL_ROUNDS = 50
 _GANG_TRIES = 5
-_POLL_WHILE_BLOCKED = 10.0
+_POLL_WHILE_BLOCKED, _POLL_WHILE_FROZEN = 10.0, 1.0
 # Keeps a request, which passes through Temporal twice, well under its 2 MiB limit.
 _MOST_REQUEST_BYTES = 1_500_000
 
@@ -56,6 +56,7 @@ def allocate_for(
     database: Database, settings: Settings, cache: FleetCache, given: RoundInput
 ) -> int:
     """Returns the number of placements that it made or changed."""
+    database = database.of_shard(given.shard)
     with faults.shown(database, names.JOB, given.job):
         for _ in range(_GANG_TRIES):
             with suppress(PartlyPlaced):
@@ -75,6 +76,7 @@ def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: Rou
 
 
 def round_for(database: Database, settings: Settings, given: RoundInput) -> RoundResult:
+    database = database.of_shard(given.shard)
     stamp = database.run(outbox.begin_step, names.JOB, given.job)
     with faults.shown(database, names.JOB, given.job):
         return database.run(_round, settings, given, stamp)
@@ -133,6 +135,10 @@ def _lock(tx: Transaction, given: RoundInput) -> Job | RoundResult:
     # After a restore, the database may not have the job.
     if job is None or not job.revision:
         return RoundResult()
+    try:
+        shards.require_unfrozen(tx, job.entitlement)
+    except shards.Frozen as frozen:
+        return RoundResult(again=_POLL_WHILE_FROZEN, details=str(frozen))
     if why := recovery.why_job_is_blocked(tx, given.job):
         jobs.set_waiting(tx, given.job, why)
         return RoundResult(again=_POLL_WHILE_BLOCKED, details=why)

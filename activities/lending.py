@@ -13,6 +13,7 @@ from ..schemas.settings import Settings
 from ..store.broker import drain_requests, host_state, loans, profiles
 from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
+from ..store.directory import homes
 from ..store.shard import jobs, reports
 from .steps import Wait, last_step, step
 
@@ -115,7 +116,8 @@ def borrower_has_left(tx: Transaction, settings: Settings, handoff: str) -> Wait
     """Returns the hosts that the borrower has left, or an empty list once all are returned."""
     recalled = loans.of_handoff(tx, handoff)
     hosts = host_state.load(tx, [loan.host for loan in recalled])
-    cleanups = reports.cleanups_on(tx, list(hosts))
+    stores = homes.on_hosts(tx, hosts)
+    cleanups = {host for each in stores for host in reports.cleanups_on(each, list(hosts))}
     empty = [
         loan.host
         for loan in recalled

@@ -18,6 +18,7 @@ from ..store.broker import power
 from ..store.broker.fleet_cache import read_hosts
 from ..store.db import Database, Transaction
 from ..store.db.paging import take_snapshot
+from ..store.directory import homes
 from ..store.shard import job_state, workload
 from . import job_commands, swaps
 
@@ -122,7 +123,11 @@ def _request_swap(
     tx: Transaction, settings: Settings, caller: Caller, swap: Swap
 ) -> Sequence[Move]:
     affordable = len(swap.moves) <= _budget_left(tx, settings, lock=True)
-    at_rest = tasks_are_as_planned(swap, job_state.read_on(tx, [swap.host, swap.other_host]))
+    pair = [swap.host, swap.other_host]
+    # A swap is one transaction, so all its jobs must be in the region's database.
+    at_rest = homes.stores_on(tx, pair).keys() == {tx.store} and tasks_are_as_planned(
+        swap, job_state.read_on(tx, pair)
+    )
     began = affordable and at_rest and swaps.begin(tx, caller.name, swap)
     return _spend(tx, swap.moves) if began else ()
 

@@ -10,6 +10,7 @@ from ..schemas.messages.rollout import Revert, RolloutInput, Submission
 from ..schemas.tables.jobs import Job, Receipt, Revision, Rollout
 from ..schemas.views.jobs import JobSummary
 from ..store.db import Transaction
+from ..store.directory import homes
 from ..store.shard.jobs import previous_revision, require_job, spec_of
 from ..store.views.jobs import job_summary, restarts_and_unhealthy
 from . import job_commands
@@ -17,6 +18,7 @@ from . import job_commands
 
 def carry_out(tx: Transaction, bearer: Caller, request: RegionRequest) -> RegionStatus:
     caller = _acting_as(bearer, request)
+    tx = homes.of_entitlement(tx, request.entitlement)
     if request.spec is not None:
         if request.spec.get("name") != request.job:
             raise BadInput(f"the spec is not that of job {request.job}")
@@ -63,6 +65,7 @@ def _still_runs(tx: Transaction, job: Job, revision: int) -> bool:
 def _status(
     tx: Transaction, caller: Caller, name: str, revision: int, rollout_id: int | None
 ) -> RegionStatus:
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name, even_if_gone=True)
     summary = job_summary(tx, caller, name, even_if_gone=True)
     restarts, unhealthy = restarts_and_unhealthy(tx, name)

@@ -16,11 +16,11 @@ from ..schemas.messages.rollout import Progress
 from ..schemas.settings import Settings
 from ..schemas.tables.jobs import Job, Rollout
 from ..store.db import Transaction
-from ..store.directory import tokens
+from ..store.directory import homes, tokens
 from . import job_commands
 from .context import Control, with_heartbeats
 from .job_commands import Origin
-from .steps import Wait, step
+from .steps import Wait, rollout_step
 
 # Every change signals the workflow, so this only covers a signal that is lost.
 _POLL = 300.0
@@ -54,7 +54,8 @@ def _read_input(given: RawValue) -> r.RolloutInput:
 
 def _steer(tx: Transaction, given: r.SteerRollout) -> None:
     """A workflow's update must not touch a later rollout of the same job."""
-    rollout, caller = tx.get(Rollout, given.rollout), tokens.caller_by_id(tx, given.caller)
+    caller = tokens.caller_by_id(tx, given.caller)
+    rollout = homes.of_rollout(tx, given.rollout).get(Rollout, given.rollout)
     if rollout is None:
         raise NotFound("the rollout's job has been deleted")
     job = job_commands.lock(tx, caller, rollout.job)
@@ -90,7 +91,7 @@ def _follow(tx: Transaction, key: str, is_done: Callable[[Rollout], bool]) -> Pr
     return Wait("; ".join(filter(None, (summary, progress.reason))), _POLL, progress)
 
 
-@step
+@rollout_step
 def earlier_jobs_are_ready(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     """Begins the rollout once the jobs in its `after` are ready, and fails it if one has failed."""
     rollout = tx.get(Rollout, int(key))
@@ -99,22 +100,22 @@ def earlier_jobs_are_ready(tx: Transaction, settings: Settings, key: str) -> Pro
     return _follow(tx, key, lambda rollout: rollout.state != "waiting")
 
 
-@step
+@rollout_step
 def canary_is_healthy(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     return _follow(tx, key, lambda rollout: rollout.state == "canary" or rollout.promoted)
 
 
-@step
+@rollout_step
 def promoted(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     return _follow(tx, key, lambda rollout: rollout.promoted)
 
 
-@step
+@rollout_step
 def all_tasks_updated(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     return _follow(tx, key, lambda rollout: False)
 
 
-@step
+@rollout_step
 def begin_revert(tx: Transaction, settings: Settings, key: str) -> int | None:
     """Returns the id of the rollout that reverts this one, or None if there is to be no revert."""
     rollout = tx.get(Rollout, int(key))

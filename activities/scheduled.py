@@ -17,6 +17,7 @@ from ..schemas.errors import NotFound, Unavailable
 from ..schemas.job import PrometheusMetric
 from ..schemas.messages import scheduled
 from ..store.db import Transaction
+from ..store.directory import homes
 from ..store.shard import autoscaling as scaled_jobs
 from ..store.shard import metrics, schedules
 from . import autoscaling, faults, job_commands, prometheus, rebalancing
@@ -111,6 +112,7 @@ class Scheduled:
 
 def fire_schedule(tx: Transaction, job: str, run_id: str) -> bool:
     """Begins a cron job's next run. Returns whether it did."""
+    tx = homes.of_job(tx, job)
     try:
         first = schedules.is_first_firing(tx, job, run_id)
         return first and job_commands.run(

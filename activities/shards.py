@@ -92,4 +92,5 @@ async def restart_the_rest_on_new_shard(control: Control, entitlement: str, epoc
 def finish_move(tx: Transaction, settings: Settings, entitlement: str, epoch: int | None) -> bool:
     """Returns True if the entitlement has been moved again meanwhile."""
     shards.end_move(tx, entitlement, epoch)
-    return shards.open_move(tx, entitlement) is not None
+    shards.begin_store_moves(tx)
+    return bool(shards.open_move(tx, entitlement) or shards.moving_in(tx, entitlement))

@@ -21,7 +21,8 @@ class StarvedJobs:
     def __init__(
         self, database: Database, settings: Settings, cache: FleetCache, shard: str
     ) -> None:
-        self._database, self._settings, self._cache, self._shard = database, settings, cache, shard
+        self._database = database.of_shard(shard)
+        self._settings, self._cache, self._shard = settings, cache, shard
         self._fleet_version: object = None
         self._fleet_changed_at = 0.0
 

@@ -19,7 +19,7 @@ from ..schemas import names
 from ..schemas.messages.steps import StepCall, StepResult
 from ..schemas.settings import Settings
 from ..store.db import Database, Transaction, outbox
-from ..store.directory import recovery
+from ..store.directory import homes, recovery
 from . import faults
 from .context import Control, with_heartbeats
 
@@ -42,8 +42,10 @@ class Wait:
 
 
 class Step(Generic[Arguments, Value]):
-    def __init__(self, function: Callable[..., Any], *, last: bool) -> None:
-        self.function, self._last = function, last
+    def __init__(
+        self, function: Callable[..., Any], *, last: bool, of_rollout: bool = False
+    ) -> None:
+        self.function, self._last, self._of_rollout = function, last, of_rollout
         self.name = function.__name__.title().replace("_", "")
         self.words = function.__name__.replace("_", " ")
         ALL_STEPS.append(self)
@@ -68,6 +70,8 @@ class Step(Generic[Arguments, Value]):
         return inspect.iscoroutinefunction(self.function)
 
     def run(self, database: Database, settings: Settings, call: StepCall) -> StepResult:
+        if self._of_rollout and len(database.stores) > 1:
+            database = database.stores[database.run(homes.of_rollout, int(call.key)).store]
         stamp = database.run(_begin, call)
 
         def work(tx: Transaction) -> StepResult:
@@ -119,6 +123,13 @@ def step(
 ) -> Step[Arguments, Value]:
     """A step that is one transaction. Its third argument is the workflow's key."""
     return Step(function, last=False)
+
+
+def rollout_step(
+    function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
+) -> Step[Arguments, Value]:
+    """A step whose key is a rollout's id. It runs in the store of that rollout's job."""
+    return Step(function, last=False, of_rollout=True)
 
 
 def remote_step(

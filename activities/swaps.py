@@ -14,6 +14,7 @@ from ..schemas.settings import Settings
 from ..store.broker import drain_requests, host_state
 from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
+from ..store.directory import homes
 from ..store.shard import job_state, jobs
 from .steps import Wait, last_step, step
 
@@ -57,6 +58,8 @@ def both_hosts_are_drained(tx: Transaction, settings: Settings, key: str) -> Wai
 @step
 def exchange_tasks(tx: Transaction, settings: Settings, key: str) -> None:
     pair, owner = key.split("+"), _owner(key)
+    if len(homes.stores_on(tx, pair)) > 1:
+        raise Conflict("one of their jobs has been moved to another database")
     # The jobs are locked first, so that no round of the gate can start a task again from here on.
     states = [state for job in jobs.on_hosts(tx, pair) if (state := job_state.load(tx, job))]
     reservations = StoredReservations(tx)

@@ -22,6 +22,9 @@ class BookedHost:
 
 
 class Reservations(ABC):
+    # False in a shard's own database, which reports an empty host for the region to free.
+    decides_ownership = True
+
     def __init__(self, now: float, random: Random) -> None:
         self.now, self._random = now, random
         self.entitlements: dict[str, EntitlementAccount] = {}
@@ -87,7 +90,11 @@ class Reservations(ABC):
             self.book(before, after)
         for name in sorted(occupied):
             if not self.hosts[name].account.tenants:
-                self.owners.release(self.hosts[name].ownership)
+                self.release(self.hosts[name])
+
+    def release(self, host: BookedHost) -> None:
+        if self.decides_ownership:
+            self.owners.release(host.ownership)
 
     def book(self, before: Placement | None, after: Placement | None) -> None:
         for placement, sign in ((before, -1), (after, 1)):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from . import lending
 from .accounts import DoesNotFit, EntitlementAccount
 from .allocator import Allocation, Demand, Fleet, Host, allocate, explain
+from .allocator.rules import OTHERS
 from .booking import Reservations
 from .diff import name_some
 from .gate import room
@@ -62,6 +63,14 @@ class Placer(Reservations):
 
     @abstractmethod
     def recall(self, wanted: Sequence[lending.Loan], how: lending.Recall) -> None: ...
+
+    def widen(self) -> bool:
+        """Adds unused hosts to the fleet, if it has only a sample. Returns whether it did."""
+        return False
+
+    def hosts_elsewhere(self) -> int:
+        """How many hosts are missing from the fleet because other shards' pools own them."""
+        return 0
 
     def observe(self, fleet: Fleet, demand: Demand) -> None:
         fleet.observe(demand.shape, demand.count)
@@ -186,8 +195,13 @@ def _propose(placer: Placer, job: str, demand: Demand, *, is_new_work: bool) -> 
         if is_new_work:
             placer.observe(fleet, demand)
         allocation = allocate(fleet, demand)
+    while _needs_more_hosts(allocation, demand) and placer.widen():
+        with placer.fleet() as fleet:
+            allocation = allocate(fleet, demand)
     if len(allocation.choices) == demand.count:
         return allocation
+    if demand.only is None and (elsewhere := placer.hosts_elsewhere()):
+        allocation.refusals[OTHERS] = allocation.refusals.get(OTHERS, 0) + elsewhere
     why = explain(allocation, demand)
     if demand.opportunistic:
         why = f"it runs only on lent hosts, and {why}"
@@ -200,6 +214,11 @@ def _propose(placer: Placer, job: str, demand: Demand, *, is_new_work: bool) -> 
     elif latest and latest[1] not in why:
         why += f"; profile {demand.profile} failed on {latest[0]}: {latest[1]}"
     return replace(allocation, note=halted or why)
+
+
+def _needs_more_hosts(allocation: Allocation, demand: Demand) -> bool:
+    may_claim = demand.claimable != 0 and not allocation.hosts_over_quota
+    return len(allocation.choices) < demand.count and may_claim
 
 
 def _recall_for_rest(placer: Placer, job: str, demand: Demand, allocation: Allocation) -> list[str]:

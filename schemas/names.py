@@ -21,6 +21,9 @@ OFFER_HOSTS = "handoff"
 ELASTIC_HANDOFF = "elastic-handoff"
 HOST_SWAP = "swap"
 SHARD_MIGRATION = "shard-migration"
+# These kinds in the outbox are for another database, and `activities/exchange.py` delivers them.
+HOST_REPORT = "host-report"
+RELAY = "relay"
 
 # PostgreSQL notifies this channel with the name of a job whose endpoints have changed.
 ENDPOINTS_CHANNEL = "opentwine_endpoints"

@@ -41,7 +41,7 @@ async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) 
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline:
             notified = await watch.wait(1)
-            if submission := await services.run(jobs.submitted_by, workflow_id):
+            if submission := await services.run(jobs.submitted_by, job, workflow_id):
                 return submission
             if not notified:
                 await _raise_if_refused(services, workflow_id)

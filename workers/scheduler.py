@@ -19,12 +19,13 @@ from ..schemas.errors import BadInput
 from ..schemas.settings import Settings
 from ..schemas.units import check_name
 from ..store.broker import relay
+from ..store.broker.fleet_cache import FleetCache
 from ..store.db.notifications import Notifications
 from ..store.db.transaction import OUTBOX_CHANNEL
 from ..store.shard import autoscaling
 from ..workflows import release_0_1
 from ..workflows.registry import INTERCEPTORS, MAIN_WORKFLOWS, SHARD_WORKFLOWS
-from . import process
+from . import exchange, process
 from .dispatcher import Dispatcher
 from .presence import Presence
 from .schedules import Schedules
@@ -60,8 +61,10 @@ async def serve(shard: str, settings: Settings) -> None:
     temporal = await process.connect_temporal(settings, measurements=presence.measurements)
     await process.require_namespace(temporal, settings)
     notifications = Notifications(database, [OUTBOX_CHANNEL, relay.ANSWER_CHANNEL])
-    control = Control(settings, database, temporal, notifications)
-    dispatcher = Dispatcher(database, temporal, notifications, shard)
+    control = Control(settings, database, temporal, notifications, FleetCache(shard))
+    own = database.of_shard(shard)
+    stores = [database] if own is database else [database, own]
+    dispatchers = [Dispatcher(each, temporal, notifications, shard) for each in stores]
     starved = StarvedJobs(database, settings, control.fleet, shard)
     main_worker = _worker(
         temporal,
@@ -78,12 +81,13 @@ async def serve(shard: str, settings: Settings) -> None:
     await process.run_together(
         main_worker.run(),
         shard_worker.run(),
-        notifications.run(),
-        process.repeat("deliver signals", 0.5, dispatcher.deliver),
+        notifications.run(stores),
+        *(process.repeat("deliver signals", 0.5, each.deliver) for each in dispatchers),
+        *exchange.loops(database, notifications, shard),
         process.repeat("find room for waiting jobs", 1, partial(asyncio.to_thread, starved.retry)),
         process.repeat("check in", 3, presence.check_in),
         process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
-        process.repeat("forget old demand", 900, partial(database.call, autoscaling.forget_old)),
+        process.repeat("forget old demand", 900, partial(own.call, autoscaling.forget_old)),
         process.repeat("sweep the relay", 60, partial(database.call, relay.sweep)),
     )
 

@@ -42,9 +42,9 @@ class Schedules:
                 self._list_at = time.monotonic() + LISTING_PERIOD
         except RPCError as error:
             raise Unavailable(error.message) from None
-        wanted = await self._database.call(schedules.wanted, self._settings)
+        wanted, is_complete = await self._database.call(schedules.wanted, self._settings)
         stale = [key for key, each in wanted.items() if self._present.get(key) != _note(each)]
-        stale += self._present.keys() - wanted.keys()
+        stale += self._present.keys() - wanted.keys() if is_complete else ()
         for start in range(0, len(stale), _AT_ONCE):
             batch = stale[start : start + _AT_ONCE]
             await asyncio.gather(*(self._settle(key, wanted.get(key)) for key in batch))

@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import warnings
+from contextlib import suppress
 
 import uvloop
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 
+from ..schemas.errors import Unavailable
 from ..schemas.messages.rollout import SUBMITTED_CHANNEL
 from ..schemas.settings import Settings
 from ..store.broker import health, relay
@@ -37,8 +39,10 @@ async def _check_on_hosts(services: Services) -> None:
 
 
 async def _prune(services: Services) -> None:
-    while await services.run(retention.prune, services.settings):
-        await asyncio.sleep(0.2)
+    for store in services.database.stores.values():
+        with suppress(Unavailable):
+            while await store.call(retention.prune, services.settings):
+                await asyncio.sleep(0.2)
 
 
 async def _keep_house(services: Services) -> None:

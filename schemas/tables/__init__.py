@@ -12,6 +12,7 @@ from . import (
     regions,
     shards,
     sign_in,
+    stores,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "regions",
     "shards",
     "sign_in",
+    "stores",
 ]

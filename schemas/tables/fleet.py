@@ -177,6 +177,11 @@ class Entitlement(SQLModel, table=True):
     # None until a scheduler is there to take it.
     shard: str | None = c.optional()
     shard_epoch: int = c.number()
+    # The database that keeps its jobs and secrets: a shard's name, or empty for the region's.
+    store: str = c.words()
+    # Set while `ShardMigration` takes them to another database. They are frozen meanwhile.
+    moving_from: str | None = c.optional()
+    moving_to: str | None = c.optional()
     hosts_used: int = c.number()
     cpu_used: int = c.number()
     memory_used: int = c.number()

@@ -1,5 +1,6 @@
 """Finds a server, fails over between several, pages lists, and raises errors as exceptions."""
 
+import logging
 import os
 import ssl
 import time
@@ -17,7 +18,9 @@ from ...schemas.addresses import is_loopback
 from ...schemas.dev_folder import default_dev_folder, read_dev_env
 from ...schemas.errors import BadInput, Refusal, Unauthenticated, Unavailable
 from ...schemas.units import check_name
-from ...schemas.views.common import API_ROOT, MAX_PAGE, NEXT_HEADER, Error
+from ...schemas.views.common import API_ROOT, MAX_PAGE, MISSING_HEADER, NEXT_HEADER, Error
+
+log = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -150,6 +153,8 @@ class Transport:
     ) -> tuple[Any, httpx.Headers]:
         with self._open(method, path, body, query) as response:
             response.read()
+        if missing := response.headers.get(MISSING_HEADER):
+            log.warning("this leaves out the jobs of %s, whose database is unavailable", missing)
         try:
             return response.json(), response.headers
         except ValueError:

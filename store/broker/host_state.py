@@ -8,6 +8,8 @@ from ...schemas import names as kinds
 from ...schemas.features import ALL_FEATURES
 from ...schemas.tables import fleet
 from ..db import Transaction, columns
+from ..db.transaction import REGION
+from ..directory import audiences
 from .brokers import SEEN_AT
 
 # SQL for the pool whose tasks may run on the host `h`.
@@ -85,6 +87,9 @@ def load(
         )
     for host, request in open_requests(tx, found):
         found[host].drains.append(request)
+    if tx.store != REGION:
+        # A shard's own database has copies only of the hosts that it has used.
+        found |= load(tx.region, set(names) - found.keys(), silent_after)
     return found
 
 
@@ -100,7 +105,8 @@ def open_requests(tx: Transaction, names: Collection[str]) -> list[tuple[str, Dr
 def of_pool(tx: Transaction, pool: str | None) -> list[str]:
     """The hosts with an agent that the pool owns or borrows. For None, those of every pool."""
     theirs = "%(pool)s::text IS NULL OR owner = %(pool)s OR lent_to = %(pool)s"
-    return tx.values(f"SELECT name FROM hosts WHERE kind != 'inventory' AND ({theirs})", pool=pool)
+    query = f"SELECT name FROM hosts WHERE kind != 'inventory' AND ({theirs})"
+    return tx.region.values(query, pool=pool)
 
 
 def refresh_closed(tx: Transaction, names: Collection[str]) -> None:
@@ -112,8 +118,11 @@ def refresh_closed(tx: Transaction, names: Collection[str]) -> None:
         requests[host].append(request)
     changed = []
     for name, state, closed, old_tasks, strays in tx.tuples(
-        "SELECT name, state, closed, EXISTS (SELECT FROM cleanups WHERE host = name AND may_run), "
-        "EXISTS (SELECT FROM strays WHERE host = name) FROM hosts WHERE name = ANY(%(names)s)",
+        """SELECT name, state, closed, EXISTS (SELECT FROM cleanups WHERE host = name AND may_run
+                UNION ALL SELECT FROM host_shares WHERE host = name AND old_tasks),
+            EXISTS (SELECT FROM strays WHERE host = name
+                UNION ALL SELECT FROM host_shares WHERE host = name AND strays)
+        FROM hosts WHERE name = ANY(%(names)s)""",
         names=list(names),
     ):
         why = rules.why_closed(state, requests[name], old_tasks=old_tasks, strays=strays)
@@ -142,12 +151,28 @@ def announce_endpoints(tx: Transaction, names: Collection[str]) -> None:
 
 
 def signal_system_jobs(tx: Transaction) -> None:
-    """System jobs have a task on each host, so any change to the set of hosts concerns them."""
-    tx.signal(kinds.JOB, tx.values("SELECT name FROM jobs WHERE type = 'system' AND NOT gone"))
+    audiences.signal(tx, audiences.SYSTEM_JOBS)
+
+
+def report(tx: Transaction, names: Collection[str]) -> None:
+    """Has the other stores learn what this store's jobs now have on these hosts."""
+    if tx.store != REGION:
+        tx.signal(kinds.HOST_REPORT, names)
+    elif tx.has_other_stores:
+        raise_epochs(tx, names)
+
+
+def raise_epochs(region: Transaction, names: Collection[str]) -> None:
+    """Triggers do the same for any change to a host, its heartbeat or its drain requests."""
+    if names:
+        region.execute("SELECT raise_epochs(%(names)s)", names=lock(region, names))
 
 
 def signal_drain_owners(tx: Transaction, names: Collection[str], but: str = "") -> bool:
     """Signals the workflows that wait for these hosts to be empty. Returns whether any does."""
+    if tx.store != REGION:
+        # The region signals them when it gets the report.
+        return bool(open_requests(tx, names))
     workflows = tx.values(
         "SELECT workflow FROM drain_requests WHERE host = ANY(%(names)s) AND phase != 'ended' "
         "AND phase != 'notice' UNION SELECT %(switch)s || batch FROM profile_switches "

@@ -13,11 +13,12 @@ from ...schemas import names as kinds
 from ...schemas.pool import EntitlementSpec
 from ...schemas.tables import fleet, pools
 from ..db import Transaction, as_row, columns
+from ..db.transaction import REGION
 from . import host_state, profiles
 
-_USAGE = ("cpu_used", "memory_used", "disk_used", "gpus_used", "tenants")
+USAGE = ("cpu_used", "memory_used", "disk_used", "gpus_used", "tenants")
 _QUOTA_USED = ("hosts_used", "cpu_used", "memory_used")
-_usage_of = attrgetter(*_USAGE)
+_usage_of = attrgetter(*USAGE)
 _KEPT_MINUTES = 31 * 24 * 60
 # A loan's workflow starts a moment later, so that it does not slow the borrower's start.
 _HANDOFF_DELAY = 0.5
@@ -26,7 +27,7 @@ _HANDOFF_DELAY = 0.5
 class StoredReservations(Reservations):
     def __init__(self, tx: Transaction) -> None:
         super().__init__(tx.now, Random())
-        self.tx = tx
+        self.tx, self.decides_ownership = tx, tx.store == REGION
         self._profiles: dict[str, PoolProfile] = {}
         self._stored_hosts: dict[str, tuple[dict[str, Any], str | None]] = {}
         self._stored_entitlements: dict[str, EntitlementAccount] = {}
@@ -49,9 +50,9 @@ class StoredReservations(Reservations):
         missing = [name for name in names if name not in self.hosts]
         if not missing:
             return
-        usage = len(_USAGE) + 5
+        usage = len(USAGE) + 5
         for row in self.tx.tuples(
-            f"SELECT name, cpu, memory, disk, gpus, {', '.join(_USAGE)}, closed, "
+            f"SELECT name, cpu, memory, disk, gpus, {', '.join(USAGE)}, closed, "
             f"{columns(Ownership)} FROM hosts WHERE name = ANY(%(names)s) "
             "ORDER BY name FOR NO KEY UPDATE" + ("" if wait else " SKIP LOCKED"),
             names=missing,
@@ -60,14 +61,15 @@ class StoredReservations(Reservations):
             self.hosts[row[0]], self._stored_hosts[row[0]] = host, _as_stored(host)
         if ports:
             for name, taken in self.tx.tuples(
-                "SELECT host, taken_ports FROM placements WHERE host = ANY(%(names)s)",
+                "SELECT host, taken_ports FROM placements WHERE host = ANY(%(names)s) "
+                "UNION ALL SELECT host, ports FROM host_shares WHERE host = ANY(%(names)s)",
                 names=[name for name in missing if name in self.hosts],
             ):
                 self.hosts[name].account.ports.update(taken)
 
     def profile_of(self, pool: str) -> PoolProfile:
         if pool not in self._profiles:
-            self._profiles[pool] = profiles.of_pool(self.tx, pool)
+            self._profiles[pool] = profiles.of_pool(self.tx.region, pool)
         return self._profiles[pool]
 
     def commit(self) -> None:
@@ -122,7 +124,7 @@ def batch_key(tx: Transaction, hosts: Collection[str]) -> str:
 
 
 def _as_stored(host: BookedHost) -> tuple[dict[str, Any], str | None]:
-    usage = dict(zip(_USAGE, _usage_of(host.account), strict=True))
+    usage = dict(zip(USAGE, _usage_of(host.account), strict=True))
     return usage | as_row(host.ownership), host.ownership.pool
 
 

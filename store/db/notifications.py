@@ -42,10 +42,14 @@ class Notifications:
                 if not self._waiters[key]:
                     del self._waiters[key]
 
-    async def run(self) -> None:
+    async def run(self, stores: Iterable[Database] | None = None) -> None:
+        """Listens to these databases, or to all."""
+        await asyncio.gather(*map(self._listen, stores or self._database.stores.values()))
+
+    async def _listen(self, database: Database) -> None:
         while True:
             try:
-                async with await self._database.listen(self._channels) as connection:
+                async with await database.listen(self._channels) as connection:
                     for waiters in self._waiters.values():
                         _notify(waiters)
                     for catch_up in self._on_reconnect:

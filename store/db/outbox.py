@@ -7,6 +7,7 @@ Temporal is wiped. Each step of the workflow calls `begin_step` and `end_step`, 
 step removes the entry.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...schemas import names
@@ -38,7 +39,7 @@ def claim_due(tx: Transaction, shard: str) -> list[Due]:
     tx.skip_flush_to_disk()
     return tx.select(
         Due,
-        """WITH claimed AS (
+        f"""WITH claimed AS (
             SELECT w.kind, w.key, e.shard, e.shard_epoch, r.workflow_id,
                 w.kind = 'rollout' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS over,
                 w.signalled AS unanswered
@@ -47,6 +48,7 @@ def claim_due(tx: Transaction, shard: str) -> list[Due]:
             LEFT JOIN entitlements e ON e.name = j.entitlement
             LEFT JOIN rollouts r ON r.id = CASE WHEN w.kind = 'rollout' THEN w.key::bigint END
             WHERE w.due <= %(now)s AND (w.kind != 'job' OR e.shard = %(shard)s)
+                AND w.kind NOT IN ('{names.HOST_REPORT}', '{names.RELAY}')
             ORDER BY w.due LIMIT %(limit)s FOR UPDATE OF w SKIP LOCKED)
         UPDATE outbox w SET due = %(now)s + %(redelivery)s, signalled = true FROM claimed c
         WHERE w.kind = c.kind AND w.key = c.key RETURNING c.*""",
@@ -54,6 +56,34 @@ def claim_due(tx: Transaction, shard: str) -> list[Due]:
         shard=shard,
         limit=CLAIM_LIMIT,
         redelivery=REDELIVERY,
+    )
+
+
+def claim_kind(tx: Transaction, kind: str, most: int) -> dict[str, int]:
+    """The stamps of entries that no workflow answers. Unless finished, they are soon due again."""
+    tx.skip_flush_to_disk()
+    rows = tx.tuples(
+        """UPDATE outbox SET due = %(now)s + 1 WHERE kind = %(kind)s AND key IN (
+            SELECT key FROM outbox WHERE kind = %(kind)s AND due <= %(now)s
+            ORDER BY due LIMIT %(most)s FOR UPDATE SKIP LOCKED) RETURNING key, stamp""",
+        now=tx.now,
+        kind=kind,
+        most=most,
+    )
+    return dict(rows)
+
+
+def finish_kind(tx: Transaction, kind: str, stamps: Mapping[str, int]) -> None:
+    """Removes those of the claimed entries that have not been signalled again since."""
+    tx.flush()
+    tx.execute(
+        """DELETE FROM outbox WHERE kind = %(kind)s AND key IN (
+            SELECT key FROM outbox JOIN unnest(%(keys)s::text[], %(stamps)s::bigint[])
+                claimed(key, stamp) USING (key, stamp)
+            WHERE kind = %(kind)s FOR UPDATE OF outbox SKIP LOCKED)""",
+        kind=kind,
+        keys=list(stamps),
+        stamps=list(stamps.values()),
     )
 
 

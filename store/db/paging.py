@@ -1,6 +1,7 @@
 """Filters and keyset paging. A late page costs no more than the first."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -84,3 +85,29 @@ def select_page(
     if limit is None or len(items) <= limit:
         return Page(items, total=total)
     return Page(items[:limit], str(cursor(items[limit - 1])), total)
+
+
+def merge_pages(
+    tx: Transaction,
+    pages: Sequence[Page[Item]],
+    key: Callable[[Item], tuple[object, ...]],
+    limit: int | None,
+    *,
+    descending: bool = False,
+) -> Page[Item]:
+    """Joins several stores' pages. An item's cursor is the parts of its key, joined by `/`."""
+    if len(pages) == 1:
+        return pages[0]
+    # A job is in two stores for a moment while it is moved.
+    items = list({key(item): item for page in pages for item in page.items}.values())
+    # PostgreSQL sorts them, because its order of text is the one that the cursor follows.
+    order = tx.values(
+        "SELECT ordinality - 1 FROM jsonb_array_elements(%(keys)s::jsonb) WITH ORDINALITY "
+        f"ORDER BY value{' DESC' * descending}",
+        keys=json.dumps([key(item) for item in items]),
+    )
+    shown = [items[at] for at in order[:limit]]
+    has_more = len(shown) < len(items) or any(page.next for page in pages)
+    totals = [page.total for page in pages if page.total is not None]
+    cursor = "/".join(map(str, key(shown[-1]))) if has_more else None
+    return Page(shown, cursor, sum(totals) if totals else None)

@@ -1,11 +1,12 @@
 """What depends on an entitlement, and removing one."""
 
 from ..db import Transaction
+from . import homes
 
 
 def dependant(tx: Transaction, name: str, cpu_used: int) -> str | None:
     """Says what still uses the entitlement, or returns None if nothing does."""
-    found: str | None = tx.value(
+    found: str | None = homes.of_entitlement(tx, name).value(
         """SELECT 'job ' || name || ' is in it' FROM jobs j WHERE entitlement = %(name)s
             AND (NOT gone OR EXISTS (SELECT FROM tasks WHERE job = j.name))
         UNION ALL SELECT 'entitlement ' || name || ' shares it' FROM entitlements
@@ -19,14 +20,15 @@ def dependant(tx: Transaction, name: str, cpu_used: int) -> str | None:
 
 def delete(tx: Transaction, name: str) -> None:
     # A later team of the same name inherits nothing.
-    tx.execute("DELETE FROM secrets WHERE entitlement = %(name)s", name=name)
+    home = homes.of_entitlement(tx, name)
+    home.execute("DELETE FROM secrets WHERE entitlement = %(name)s", name=name)
     tx.execute(
         "UPDATE tokens SET revoked_at = %(now)s "
         "WHERE entitlement = %(name)s AND revoked_at IS NULL",
         now=tx.now,
         name=name,
     )
-    tx.execute("UPDATE jobs SET entitlement = 'default' WHERE entitlement = %(name)s", name=name)
+    home.execute("UPDATE jobs SET entitlement = 'default' WHERE entitlement = %(name)s", name=name)
     tx.execute("DELETE FROM entitlements WHERE name = %(name)s", name=name)
     tx.execute("DELETE FROM host_time WHERE entitlement = %(name)s", name=name)
     tx.execute("DELETE FROM host_counts WHERE entitlement = %(name)s", name=name)

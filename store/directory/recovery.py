@@ -38,7 +38,8 @@ def why_job_is_blocked(tx: Transaction, job: str) -> str:
 
 def why_fleet_is_blocked(tx: Transaction) -> str:
     """Empty unless hosts may be running tasks that the database does not know."""
-    unknown = tx.value(f"SELECT {_IS_PAUSED} OR EXISTS (SELECT FROM strays)")
+    strays = "SELECT FROM strays UNION ALL SELECT FROM host_shares WHERE strays"
+    unknown = tx.region.value(f"SELECT {_IS_PAUSED} OR EXISTS ({strays})")
     return "it waits until the fleet is accounted for; see `tw recovery status`" if unknown else ""
 
 
@@ -66,5 +67,5 @@ def tell_brokers(tx: Transaction, hosts: Collection[str] | None, but: str = "-")
 
 
 def last_began_at(tx: Transaction) -> float | None:
-    at: float | None = tx.value("SELECT max(began_at) FROM recoveries")
+    at: float | None = tx.region.value("SELECT max(began_at) FROM recoveries")
     return at

@@ -1,19 +1,23 @@
 """Which scheduler serves which entitlement.
 
 A round of the gate takes a shared lock on its entitlement's lease. A move takes that lock
-exclusively and raises the epoch, so the old shard can commit nothing after the move.
+exclusively and raises the epoch, so the old shard can commit nothing after the move. If the new
+shard has another database, the entitlement is also frozen until its jobs have been copied there.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ... import __version__
 from ...schemas import names
 from ...schemas.access import Caller
-from ...schemas.errors import Conflict, NotFound
+from ...schemas.errors import Conflict, NotFound, Unavailable
 from ...schemas.tables import control
 from ...schemas.tables.fleet import Entitlement
 from ...schemas.tables.shards import Scheduler, ShardMove
 from ..db import Transaction, outbox
+from ..db.database import title_of
+from . import homes
 
 # A shard that has not been heard from for this long gets no new entitlement.
 ALIVE = 15.0
@@ -46,12 +50,15 @@ def check_in(
         "FOR NO KEY UPDATE SKIP LOCKED"
     ):
         tx.update(Entitlement, [{"name": name, "shard": _shard_for(tx, name, pool)}])
+    begin_store_moves(tx)
 
 
 def assign(tx: Transaction, entitlement: Entitlement) -> None:
     """Gives a new entitlement a shard. One that shares a pool gets that pool's shard."""
     if entitlement.shard is None or entitlement.pool != entitlement.name:
         entitlement.shard = _shard_for(tx, entitlement.name, entitlement.pool)
+    if entitlement.shard in tx.group.stores and tx.get(Entitlement, entitlement.name) is None:
+        entitlement.store = entitlement.shard
 
 
 def _shard_for(tx: Transaction, name: str, pool: str) -> str | None:
@@ -88,6 +95,59 @@ def lease(tx: Transaction, entitlement: str) -> tuple[str | None, int]:
     return shard, epoch
 
 
+class Frozen(Unavailable):
+    """The entitlement is being moved to another database, or has just left this one."""
+
+
+def require_unfrozen(tx: Transaction, entitlement: str) -> None:
+    """Call it before changing an entitlement's jobs or secrets. Lock the job first."""
+    if tx.has_other_stores:
+        tx.lock(f"shard of {entitlement}", shared=True)
+        row = tx.get(Entitlement, entitlement)
+        if row and (row.moving_to is not None or row.store != tx.store):
+            raise Frozen(f"entitlement {entitlement} is being moved to another database; try again")
+
+
+def wait_until_frozen(tx: Transaction, entitlements: Sequence[str]) -> None:
+    """Waits for the changes that began before this store learnt of the move."""
+    for name in entitlements:
+        tx.lock(f"shard of {name}")
+        if (row := tx.get(Entitlement, name)) is None or row.moving_to is None:
+            raise Unavailable(f"{title_of(tx.store)} has not learnt of the move yet")
+
+
+def begin_store_moves(tx: Transaction) -> None:
+    """Freezes the entitlements whose jobs are not in their shard's database."""
+    if tx.has_other_stores:
+        target = "CASE WHEN shard = ANY(%(stores)s) THEN shard ELSE '' END"
+        pools = tx.values(
+            f"UPDATE entitlements SET moving_from = store, moving_to = {target} "
+            f"WHERE shard IS NOT NULL AND moving_to IS NULL AND store != {target} "
+            "AND store = ANY(%(stores)s) RETURNING pool",
+            stores=tx.group.stores,
+        )
+        tx.signal(names.SHARD_MIGRATION, pools)
+
+
+def moving_in(tx: Transaction, pool: str) -> list[tuple[str, str, str, str]]:
+    """Each frozen entitlement's name and store, and the move's source and target."""
+    return tx.tuples(
+        "SELECT name, store, moving_from, moving_to FROM entitlements "
+        "WHERE pool = %(pool)s AND moving_to IS NOT NULL ORDER BY name",
+        pool=pool,
+    )
+
+
+def switch_store(tx: Transaction, entitlements: Sequence[str]) -> None:
+    query = "UPDATE entitlements SET store = moving_to WHERE name = ANY(%(names)s)"
+    tx.execute(query, names=list(entitlements))
+
+
+def end_store_move(tx: Transaction, entitlements: Sequence[str]) -> None:
+    rows = [{"name": name, "moving_from": None, "moving_to": None} for name in entitlements]
+    tx.update(Entitlement, rows)
+
+
 def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
     """After this commit only `target` serves it. `ShardMigration` then moves the workflows."""
     caller.require_admin("move an entitlement to another shard")
@@ -111,6 +171,7 @@ def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
         target=target,
         name=name,
     )
+    begin_store_moves(tx)
     busy = busy_jobs(tx, name)
     record = ShardMove(
         entitlement=name,
@@ -124,7 +185,7 @@ def move(tx: Transaction, caller: Caller, name: str, target: str) -> None:
     tx.upsert(ShardMove, [record.model_dump()])
     message = f"moved entitlement {name} from {record.source or 'no shard'} to {target}"
     tx.record("entitlement.moved", message, author=caller.name, entitlement=name)
-    tx.signal(names.JOB, busy)
+    homes.of_entitlement(tx, name).signal(names.JOB, busy)
     tx.signal(names.SHARD_MIGRATION, name)
 
 
@@ -137,6 +198,8 @@ def _require_movable(tx: Transaction, name: str, target: str) -> Entitlement:
             f"entitlement {name} shares the hosts of {entitlement.pool} and goes where that goes: "
             f"run `tw entitlement move {entitlement.pool} --shard {target}`"
         )
+    if entitlement.moving_to is not None and entitlement.shard != target:
+        raise Conflict(f"entitlement {name} is still being moved to {entitlement.shard}")
     if target not in (alive := live_shards(tx)):
         raise Conflict(
             f"no scheduler serves the shard {target}: start `tw scheduler --shard {target}`"
@@ -146,7 +209,7 @@ def _require_movable(tx: Transaction, name: str, target: str) -> Entitlement:
 
 
 def busy_jobs(tx: Transaction, pool: str, also: frozenset[str] = frozenset()) -> list[str]:
-    return tx.values(
+    return homes.of_entitlement(tx, pool).values(
         """SELECT j.name FROM jobs j JOIN entitlements e ON e.name = j.entitlement
         WHERE e.pool = %(pool)s AND (j.name = ANY(%(also)s::text[])
             OR EXISTS (SELECT FROM outbox WHERE kind = 'job' AND key = j.name))""",
@@ -174,9 +237,10 @@ def note_jobs_left(tx: Transaction, moving: ShardMove, left: int) -> float:
 
 def restart_jobs(tx: Transaction, jobs: list[str]) -> None:
     """Signals jobs whose workflow has been terminated, even if they were signalled just before."""
-    for job in sorted(jobs):
-        outbox.release_claim(tx, names.JOB, job, 0)
-    tx.signal(names.JOB, jobs)
+    for home, its_jobs in homes.of_jobs(tx, jobs):
+        for job in sorted(its_jobs):
+            outbox.release_claim(home, names.JOB, job, 0)
+        home.signal(names.JOB, its_jobs)
 
 
 def end_move(tx: Transaction, entitlement: str, epoch: int | None) -> None:
@@ -190,4 +254,5 @@ def end_move(tx: Transaction, entitlement: str, epoch: int | None) -> None:
 
 
 def fleet_changed_at(tx: Transaction) -> int:
-    return int(tx.value("SELECT coalesce(max(changed), 0) FROM hosts"))
+    query = "SELECT coalesce(max(changed), 0) FROM hosts"
+    return sum(each.value(query) for each in {tx, tx.region})

@@ -7,6 +7,8 @@ from ...schemas.job import JobSpec, PrometheusMetric
 from ...schemas.settings import Settings
 from ...schemas.tables.elastic import Autoscaler
 from ..db import Transaction
+from ..db.paging import Page, merge_pages
+from ..directory import homes
 
 # SQL for the running jobs `j` whose present revision `r` has this field.
 RUNNING_WITH = (
@@ -24,12 +26,12 @@ def jobs_to_scale(
     tx: Transaction, after: str, limit: int
 ) -> list[tuple[str, PrometheusMetric | None]]:
     """Returns jobs in order of name, each with its Prometheus query if it has one."""
-    rows = tx.tuples(
+    query = (
         f"SELECT j.name, r.spec -> 'autoscale' -> 'metric' FROM {RUNNING_WITH.format('autoscale')} "
-        "WHERE j.name > %(after)s ORDER BY j.name LIMIT %(limit)s",
-        after=after,
-        limit=limit,
+        "WHERE j.name > %(after)s ORDER BY j.name LIMIT %(limit)s"
     )
+    pages = [Page(each.tuples(query, after=after, limit=limit)) for each in tx.each_store()]
+    rows = merge_pages(tx, pages, lambda row: row[:1], limit).items
     return [
         (name, PrometheusMetric.model_validate(metric) if "query" in (metric or "") else None)
         for name, metric in rows
@@ -37,12 +39,13 @@ def jobs_to_scale(
 
 
 def pools_expecting_peaks(tx: Transaction) -> list[str]:
-    return tx.values(f"SELECT DISTINCT e.pool FROM {_EXPECTING} ORDER BY 1")
+    query = f"SELECT DISTINCT e.pool FROM {_EXPECTING} ORDER BY 1"
+    return [pool for each in tx.each_store() for pool in each.values(query)]
 
 
 def expected_peaks(tx: Transaction, pool: str) -> list[tuple[JobSpec, int, list[str]]]:
     """For each job of the pool that will grow: its spec, its peak count and its tasks' hosts."""
-    rows = tx.tuples(
+    rows = homes.of_entitlement(tx, pool).tuples(
         "SELECT r.spec, a.peak, ARRAY(SELECT host FROM placements WHERE job = j.name) "
         f"FROM {_EXPECTING} WHERE e.pool = %(pool)s ORDER BY j.name",
         pool=pool,
@@ -77,7 +80,7 @@ def power_domains(tx: Transaction, spec: JobSpec) -> int:
     if len(in_use) != 1 or not {"datacenter", "power_domain"} & set(spec.placement.spread):
         return max(len(in_use), 1)
     # New tasks would be spread to a second power domain, if there is one.
-    elsewhere = tx.value(
+    elsewhere = tx.region.value(
         "SELECT true FROM hosts WHERE closed = '' "
         "AND (datacenter, power_domain) != (%(datacenter)s, %(domain)s) LIMIT 1",
         datacenter=in_use[0][0],

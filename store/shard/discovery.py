@@ -6,6 +6,7 @@ from hashlib import sha256
 from ...schemas.messages.agent_api import Endpoints, Peer
 from ...schemas.names import ENDPOINTS_CHANNEL, names_topic
 from ..db import Transaction
+from ..directory import homes
 
 # The attempt `a` of the task `t`. A plain join would be quadratic for a job that is newer than
 # PostgreSQL's statistics.
@@ -25,20 +26,30 @@ def announce_names(tx: Transaction, entitlements: Collection[str]) -> None:
 
 
 def peers_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:
-    """Every placed task, healthy or not. References and templates resolve to these."""
+    """Every placed task, healthy or not. References and templates resolve to these.
+
+    A job whose store is down has none, so that those which refer to it start nothing for now.
+    """
     peers: dict[str, list[Peer]] = {job: [] for job in jobs}
-    if jobs:
-        for job, index, place in tx.tuples(
+    for home, its_jobs in homes.of_reachable_jobs(tx, jobs):
+        for job, index, place in home.tuples(
             "SELECT job, index, place FROM tasks "
             "WHERE job = ANY(%(jobs)s) AND place IS NOT NULL ORDER BY job, index",
-            jobs=list(jobs),
+            jobs=its_jobs,
         ):
             peers[job].append(Peer(index=index, **place))
     return peers
 
 
 def endpoints_of(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
-    """The tasks that should get traffic. A host that is only suspect keeps its tasks here."""
+    """The tasks that should get traffic. A host that is only suspect keeps its tasks here.
+
+    A job whose store is down is left out, so that its clients keep the endpoints that they have.
+    """
+    return [each for pair in homes.of_reachable_jobs(tx, jobs) for each in _endpoints(*pair)]
+
+
+def _endpoints(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
     found: dict[str, list[Peer]] = {job: [] for job in jobs}
     for job, index, host, address, ports in tx.tuples(
         f"""SELECT t.job, t.index, h.name, h.address, a.ports FROM tasks t, {CURRENT_ATTEMPT},

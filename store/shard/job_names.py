@@ -8,6 +8,7 @@ from typing import Any
 from ...schemas.job import JobSpec
 from ...schemas.messages.agent_api import Member, NamedJob, NamesUpdate, Peer
 from ..db import Transaction
+from ..directory import homes
 from .discovery import endpoints_of
 
 _CURRENT = "jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision)"
@@ -33,11 +34,13 @@ def entitlements_on(tx: Transaction, host: str) -> set[str]:
     query = """SELECT DISTINCT r.spec ->> 'entitlement' FROM attempts a
         JOIN revisions r ON (r.job, r.number) = (a.job, a.revision)
         WHERE a.host = %(host)s AND a.state != 'exited' AND r.spec ->> 'network' = 'private'"""
-    return set(tx.values(query, host=host))
+    stores = tx.each_store(homes.stores_on(tx, [host]))
+    return {name for each in stores for name in each.values(query, host=host)}
 
 
 def names_of(tx: Transaction, entitlement: str) -> NamesUpdate:
     """Every job that has a port, as an update for an agent that knows none."""
+    tx = homes.of_entitlement(tx, entitlement)
     jobs: dict[str, tuple[list[str], int]] = {}
     for job, aliases, count in tx.tuples(
         f"""SELECT j.name, r.spec -> 'aliases', j.count FROM {_CURRENT}

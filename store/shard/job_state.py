@@ -18,7 +18,8 @@ from ...schemas.tables import jobs as tables
 from ..broker import host_state
 from ..broker.reservations import StoredReservations
 from ..db import Transaction, as_row, columns, outbox
-from . import discovery, prerequisites
+from ..directory import audiences, homes, shards
+from . import discovery, host_shares, prerequisites
 from .discovery import CURRENT_ATTEMPT
 
 JOB_CHANNEL = "opentwine_job"
@@ -52,7 +53,10 @@ def load(
     revisions: Collection[int] = (),
 ) -> JobState | None:
     """Locks the job until the transaction ends. `revisions` are loaded besides those in use."""
-    return next(iter(_load(tx, [name], silent_after, None, revisions, lock=True)), None)
+    state = next(iter(_load(tx, [name], silent_after, None, revisions, lock=True)), None)
+    if state:
+        shards.require_unfrozen(tx, state.job.entitlement)
+    return state
 
 
 def lock(tx: Transaction, name: str) -> r.Job | None:
@@ -75,14 +79,17 @@ def load_locked(
 def read(
     tx: Transaction, jobs: Collection[str], silent_after: float = float("inf")
 ) -> list[JobState]:
-    return _load(tx, jobs, silent_after, None)
+    """Like the other functions that only read, this one finds each job's store itself."""
+    found = homes.of_jobs(tx, jobs)
+    return [state for home, its in found for state in _load(home, its, silent_after, None)]
 
 
 def read_slots(
     tx: Transaction, slots: Collection[Slot], silent_after: float = float("inf")
 ) -> list[JobState]:
     """The jobs of these slots, each with no other slot."""
-    return _load(tx, {job for job, _ in slots}, silent_after, slots)
+    found = homes.of_jobs(tx, {job for job, _ in slots})
+    return [state for home, its in found for state in _load(home, its, silent_after, slots)]
 
 
 def read_on(
@@ -95,12 +102,17 @@ def read_on(
     """The jobs that have anything on these hosts, each with only the slots that do."""
     query = "SELECT job, index FROM {} WHERE host = ANY(%(hosts)s)"
     rest = " AND volume_id != 0" if volumes_only else " UNION " + query.format("cleanups")
-    slots = tx.tuples(query.format("placements") + rest, hosts=list(hosts))
-    return read_slots(tx, [(job, index) for job, index in slots], silent_after)
+    slots = {
+        (job, index)
+        for each in homes.on_hosts(tx, hosts)
+        for job, index in each.tuples(query.format("placements") + rest, hosts=list(hosts))
+    }
+    return read_slots(tx, slots, silent_after)
 
 
 def read_volumes(tx: Transaction, name: str) -> list[JobState]:
     """The job, if there is one, with just enough slots to show whether it has volumes."""
+    tx = homes.of_job(tx, name)
     query = "SELECT index FROM placements WHERE job = %(job)s AND volume_id != 0 LIMIT 1"
     return _load(tx, [name], float("inf"), [(name, index) for index in tx.values(query, job=name)])
 
@@ -248,9 +260,12 @@ def _hosts_of(tx: Transaction, state: JobState, pools: dict[str, str], *, whole:
 
 
 def _set_others_remain(tx: Transaction, state: JobState) -> None:
-    for name, placed in _placed_on(tx, [h for h in state.hosts.values() if h.active_drain]).items():
+    draining = [host for host in state.hosts.values() if host.active_drain]
+    for name, placed in _placed_on(tx, draining).items():
         host = state.hosts[name]
         host.others_remain = host_rules.others_remain(placed.values(), host.active_drain)
+    for name, others in host_shares.stored(tx, [host.name for host in draining]).items():
+        state.hosts[name].others_remain |= any(each.tenants_remain for each in others.values())
 
 
 def _placed_on(tx: Transaction, hosts: list[r.Host]) -> dict[str, dict[Slot, r.Placement]]:
@@ -291,8 +306,7 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
     if _NAMED_BY(after.job) != _NAMED_BY(before.job):
         discovery.announce_names(tx, {before.job.entitlement, after.job.entitlement})
     if has_moved:
-        query = "SELECT name FROM jobs WHERE refers_to @> ARRAY[%(name)s] AND name != %(name)s"
-        tx.signal(names.JOB, tx.values(query, name=name))
+        audiences.signal(tx, audiences.REFERRERS, [name])
     if (
         changes.tasks
         or changes.operations
@@ -357,6 +371,7 @@ def _save_placements(
     booked.commit()
     touched = {each.host for pair in changes.placements + changes.cleanups for each in pair if each}
     touched |= {op.from_host for _, op in changes.operations if op and op.drain and op.from_host}
+    host_state.report(tx, touched)
     concerned = [
         name
         for name in touched

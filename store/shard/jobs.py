@@ -3,14 +3,15 @@
 from collections.abc import Collection
 
 from ...planning.jobs import Entitlement, Past
-from ...schemas import names
 from ...schemas.access import Caller
-from ...schemas.errors import NotFound
+from ...schemas.errors import Conflict, NotFound
 from ...schemas.job import JobSpec
 from ...schemas.messages.rollout import SUBMITTED_CHANNEL, Submission
 from ...schemas.tables.jobs import Job, Receipt, Revision, WholeRequest
 from ...schemas.taskcontrol import Request
 from ..db import Transaction
+from ..directory import audiences, homes, shards
+from . import transfer
 from .job_state import JOB_CHANNEL, read_revisions
 
 _FAILURE_MEMORY = 3600.0
@@ -22,7 +23,7 @@ def require_job(
 ) -> Job:
     """With `manage`, the job is locked and the caller must be allowed to change it."""
     caller.require_reader()
-    job = tx.get(Job, name, lock=manage)
+    job = homes.of_job(tx, name).get(Job, name, lock=manage)
     if job is None or (job.gone and not even_if_gone):
         raise NotFound(f"there is no job {name}")
     caller.require_reader(job.entitlement)
@@ -43,6 +44,7 @@ def spec_of(tx: Transaction, job: Job) -> JobSpec:
 
 
 def spec_of_task(tx: Transaction, job: str, index: int) -> JobSpec | None:
+    tx = homes.of_job(tx, job)
     query = "SELECT job, revision FROM tasks WHERE job = %(job)s AND index = %(index)s"
     found = read_revisions(tx, [(job, n) for job, n in tx.tuples(query, job=job, index=index)])
     return found[0][1].spec if found else None
@@ -53,8 +55,31 @@ def revision_numbers(tx: Transaction, job: str) -> list[int]:
 
 
 def reserve_name(tx: Transaction, name: str, entitlement: str) -> None:
-    """Makes sure that there is a row to lock."""
+    """Makes sure that there is a row to lock. `tx` is in the entitlement's store."""
+    if tx.has_other_stores:
+        tx.region.lock(f"job name {name}")
+        if (home := homes.of_job(tx, name)) is not tx:
+            _free_name(home, name, entitlement)
+            homes.assign(tx, [name], tx.store)
+        shards.require_unfrozen(tx, entitlement)
+    _add_row(tx, name, entitlement)
+
+
+def _add_row(tx: Transaction, name: str, entitlement: str) -> None:
     tx.insert(Job, [{"name": name, "entitlement": entitlement}], "ON CONFLICT DO NOTHING")
+
+
+def _free_name(home: Transaction, name: str, entitlement: str) -> None:
+    # This waits for a job of that name whose commit is under way.
+    _add_row(home, name, entitlement)
+    job = home.get(Job, name, lock=True)
+    has_tasks = home.value("SELECT true FROM tasks WHERE job = %(job)s LIMIT 1", job=name)
+    if job and ((job.revision and not job.gone) or has_tasks):
+        raise Conflict(
+            f"the name {name} is taken by a job of another entitlement, in another database. To "
+            "change a job's entitlement, first move both to one shard with `tw entitlement move`"
+        )
+    transfer.delete(home, [name])
 
 
 def entitlements(tx: Transaction, wanted: Collection[str]) -> dict[str, Entitlement]:
@@ -70,7 +95,7 @@ def entitlements(tx: Transaction, wanted: Collection[str]) -> dict[str, Entitlem
 
 
 def next_rollout_id(tx: Transaction) -> int:
-    return int(tx.value("SELECT nextval(pg_get_serial_sequence('rollouts', 'id'))"))
+    return int(tx.region.value("SELECT nextval(pg_get_serial_sequence('rollouts', 'id'))"))
 
 
 def last_revision(tx: Transaction, job: str) -> int:
@@ -79,7 +104,7 @@ def last_revision(tx: Transaction, job: str) -> int:
 
 def last_rolled_out(tx: Transaction, job: str, before: int) -> int | None:
     """The newest revision before this one whose latest rollout succeeded."""
-    number: int | None = tx.value(
+    number: int | None = homes.of_job(tx, job).value(
         """SELECT max(revision) FROM (SELECT DISTINCT ON (revision) revision, state FROM rollouts
             WHERE job = %(job)s AND revision < %(before)s AND state != 'superseded'
             ORDER BY revision, id DESC) latest WHERE state = 'succeeded'""",
@@ -140,7 +165,8 @@ def keep_submission(tx: Transaction, request_id: str, submission: Submission) ->
     tx.notify(SUBMITTED_CHANNEL, [submission.workflow_id])
 
 
-def submitted_by(tx: Transaction, workflow_id: str) -> Submission | None:
+def submitted_by(tx: Transaction, job: str, workflow_id: str) -> Submission | None:
+    tx = homes.of_job(tx, job)
     result = tx.value("SELECT result FROM submissions WHERE workflow_id = %(id)s", id=workflow_id)
     return Submission.model_validate(result) if result else None
 
@@ -158,18 +184,13 @@ def set_waiting(tx: Transaction, job: str, why: str) -> None:
 
 def signal_waiting(tx: Transaction, pools: Collection[str]) -> None:
     """Signals the waiting jobs of these entitlements, and of those that share their hosts."""
-    waiting = tx.values(
-        "SELECT j.name FROM jobs j JOIN entitlements e ON e.name = j.entitlement "
-        "WHERE ARRAY[e.name, e.pool] && %(pools)s::text[] AND j.waiting_since IS NOT NULL",
-        pools=list(pools),
-    )
-    tx.signal(names.JOB, waiting)
+    audiences.signal(tx, audiences.WAITING_IN, pools)
 
 
 def lacks_room(tx: Transaction, pool: str) -> bool:
     """Whether any task of the pool waits for room."""
     return bool(
-        tx.value(
+        homes.of_entitlement(tx, pool).value(
             """SELECT true FROM jobs j JOIN entitlements e ON e.name = j.entitlement
             JOIN operations o ON o.job = j.name WHERE e.pool = %(pool)s
                 AND j.waiting_since IS NOT NULL AND o.outcome IS NULL AND o.state = 'pending'
@@ -184,13 +205,15 @@ def on_hosts(
 ) -> list[str]:
     """The jobs that have a placement on any of these hosts."""
     only = " AND tenant AND shape != ''" * running_tenants
-    query = f"SELECT DISTINCT job FROM placements WHERE host = ANY(%(hosts)s){only} ORDER BY job"
-    return tx.values(query, hosts=list(hosts))
+    query = f"SELECT DISTINCT job FROM placements WHERE host = ANY(%(hosts)s){only}"
+    stores = homes.on_hosts(tx, hosts)
+    return sorted({job for each in stores for job in each.values(query, hosts=list(hosts))})
 
 
 def hosts_with_port(tx: Transaction, port: int) -> list[str]:
     taken = "taken_ports != '{}' AND taken_ports @> ARRAY[%(port)s::int]"
-    return tx.values(f"SELECT host FROM placements WHERE {taken}", port=port)
+    others = "SELECT host FROM host_shares WHERE %(port)s::int = ANY(ports)"
+    return tx.values(f"SELECT host FROM placements WHERE {taken} UNION ALL {others}", port=port)
 
 
 def failing_hosts(tx: Transaction, job: str) -> list[str]:
@@ -207,7 +230,7 @@ def failing_hosts(tx: Transaction, job: str) -> list[str]:
 
 def reachable_attempt(tx: Transaction, job: str, index: int) -> tuple[str, int] | None:
     """The host and the generation of a task, if its host answers."""
-    rows = tx.tuples(
+    rows = homes.of_job(tx, job).tuples(
         "SELECT t.host, t.generation FROM tasks t JOIN hosts h ON h.name = t.host "
         "WHERE job = %(job)s AND index = %(index)s AND attached AND h.state = 'healthy'",
         job=job,

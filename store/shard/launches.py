@@ -9,6 +9,7 @@ from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Launch, LaunchRequest
 from ...schemas.task import TaskSpec
 from ..db import Transaction
+from ..directory import homes
 from .discovery import CURRENT_ATTEMPT, peers_of
 from .job_state import read_revisions
 from .secrets import read_secret
@@ -18,6 +19,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
     host = tx.row("SELECT address, agent_id FROM hosts WHERE name = %(name)s", name=request.host)
     if host is None or host.agent_id != request.agent_id:
         raise Conflict(f"another agent has the name {request.host}")
+    tx = homes.of_job(tx, request.job)
     asked = {(attempt.index, attempt.generation) for attempt in request.attempts}
     rows = tx.rows(
         f"""SELECT a.index, a.generation, a.revision, a.ports, a.gpus, t.replacement, t.joining,
@@ -66,14 +68,19 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
 
 def discoverable(tx: Transaction, hosts: Collection[str]) -> dict[str, set[str]]:
     """For each of these hosts, the jobs that some task on it has asked to discover."""
+    allowed: dict[str, set[str]] = {host: set() for host in hosts}
+    for each in tx.each_store(homes.stores_on(tx, hosts)):
+        _add_discoverable(each, allowed)
+    return allowed
+
+
+def _add_discoverable(tx: Transaction, allowed: dict[str, set[str]]) -> None:
     rows = tx.tuples(
         "SELECT DISTINCT host, job, revision FROM attempts "
         "WHERE host = ANY(%(hosts)s) AND state != 'exited'",
-        hosts=list(hosts),
+        hosts=list(allowed),
     )
     revisions = read_revisions(tx, {(job, number) for _, job, number in rows})
     wanted = {(job, r.number): {*r.spec.discover, *r.references.jobs} for job, r in revisions}
-    allowed: dict[str, set[str]] = {host: set() for host in hosts}
     for host, job, number in rows:
         allowed[host] |= wanted.get((job, number), set())
-    return allowed

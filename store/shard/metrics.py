@@ -15,6 +15,7 @@ from ...schemas.messages.live import JobUsage, TasksByHost
 from ...schemas.tables import elastic
 from ...schemas.views.metrics import Push, Pushed, SourceView
 from ..db import Transaction
+from ..directory import homes
 from .jobs import require_job, spec_of
 
 # How far ahead of the database's clock a sender's may be.
@@ -35,13 +36,14 @@ def remove_source(tx: Transaction, caller: Caller, name: str) -> SourceView:
     source = next((each for each in list_sources(tx, caller) if each.name == name), None)
     if source is None:
         raise NotFound(f"there is no metric source {name}")
-    if user := tx.value(
+    users = (
         "SELECT j.name FROM jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) "
         "WHERE NOT j.gone AND r.spec ? 'autoscale' "
-        "AND r.spec -> 'autoscale' -> 'metric' ->> 'prometheus' = %(name)s LIMIT 1",
-        name=name,
-    ):
-        raise Conflict(f"job {user} scales on the metric source {name}")
+        "AND r.spec -> 'autoscale' -> 'metric' ->> 'prometheus' = %(name)s LIMIT 1"
+    )
+    for each in homes.all_stores(tx):
+        if user := each.value(users, name=name):
+            raise Conflict(f"job {user} scales on the metric source {name}")
     tx.execute("DELETE FROM metric_sources WHERE name = %(name)s", name=name)
     tx.record("metric_source.removed", f"removed metric source {name}", author=caller.name)
     return source
@@ -80,6 +82,7 @@ def series_of(autoscale: Autoscale) -> str:
 
 
 def push(tx: Transaction, caller: Caller, job_name: str, name: str, given: Push) -> Pushed:
+    tx = homes.of_job(tx, job_name)
     job = require_job(tx, caller, job_name, manage=True)
     autoscale = spec_of(tx, job).autoscale
     if autoscale is None:
@@ -164,14 +167,12 @@ _RUNNING = """FROM tasks t JOIN attempts a USING (job, index, generation)
 def warm_tasks(tx: Transaction, jobs: Collection[str], warm_up: float) -> TasksByHost:
     """The running tasks whose CPU use counts, of those jobs that scale on it."""
     found: TasksByHost = {}
-    for host, job, index in tx.tuples(
-        f"""SELECT a.host, t.job, t.index {_RUNNING} AND a.started_at <= %(warm)s AND t.job IN (
+    query = f"""SELECT a.host, t.job, t.index {_RUNNING} AND a.started_at <= %(warm)s AND t.job IN (
             SELECT j.name FROM jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision)
-            WHERE j.name = ANY(%(jobs)s) AND r.spec -> 'autoscale' ->> 'metric' = 'cpu')""",
-        jobs=list(jobs),
-        warm=tx.now - warm_up,
-    ):
-        found.setdefault(host, []).append((job, index))
+            WHERE j.name = ANY(%(jobs)s) AND r.spec -> 'autoscale' ->> 'metric' = 'cpu')"""
+    for home, its_jobs in homes.of_reachable_jobs(tx, jobs):
+        for host, job, index in home.tuples(query, jobs=its_jobs, warm=home.now - warm_up):
+            found.setdefault(host, []).append((job, index))
     return found
 
 

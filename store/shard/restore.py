@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from ...planning.gate.state import name_tasks
 from ...schemas.access import SYSTEM, Caller
@@ -11,7 +12,8 @@ from ...schemas.units import format_duration
 from ...schemas.views.recovery import RecoveryStatus
 from ..broker.brokers import SEEN_AT
 from ..db import Transaction
-from ..directory import recovery
+from ..db.database import title_of
+from ..directory import homes, recovery
 
 # After a longer gap an operator must end the pause, since unknown hosts may have joined.
 _LONGEST_SAFE_GAP = 3600.0
@@ -19,6 +21,8 @@ _MOST_NAMED = 20
 
 
 def begin(tx: Transaction, reason: str, *, certain: bool, author: str = SYSTEM.name) -> None:
+    """Pauses the whole region, whichever of its databases was restored."""
+    tx = tx.region
     began = tx.execute(
         f"""INSERT INTO recoveries (reason, certain, known_until)
         SELECT %(reason)s, %(certain)s, min({SEEN_AT}) FROM beats b JOIN hosts h ON h.name = b.host
@@ -39,7 +43,7 @@ def notice_restore(tx: Transaction) -> None:
         return
     tx.execute("LOCK lineage IN SHARE ROW EXCLUSIVE MODE")
     if tx.value(f"SELECT {recovery.IS_COPY}"):
-        begin(tx, "the database was restored from a dump", certain=True)
+        begin(tx, f"{title_of(tx.store)} was restored from a dump", certain=True)
     tx.execute("DELETE FROM lineage")
     tx.execute(
         "INSERT INTO lineage (id, mark) VALUES "
@@ -53,13 +57,20 @@ def notice_newer_commands(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     This detects what `notice_restore` cannot: a disk snapshot, a lagging replica or a new database.
     """
     commands = [{"host": b.host, **b.newest_order.model_dump()} for b in beats if b.newest_order]
-    newer = commands and tx.row(
+    for home, jobs in homes.of_reachable_jobs(tx, {each["job"] for each in commands}):
+        own = set(jobs)
+        _notice_newer(home, [each for each in commands if each["job"] in own])
+
+
+def _notice_newer(tx: Transaction, commands: list[dict[str, Any]]) -> None:
+    newer = tx.row(
         """SELECT o.*
         FROM json_to_recordset(%(commands)s::json) o(host text, job text, generation bigint)
         WHERE o.generation > coalesce((SELECT generation FROM jobs WHERE name = o.job), 0)
-            AND o.generation > 1000 * (SELECT coalesce(max(began_at), 0) FROM recoveries)
+            AND o.generation > 1000 * %(last_recovery)s
             AND o.generation < 1000 * (%(now)s + 3600) LIMIT 1""",
         commands=json.dumps(commands),
+        last_recovery=recovery.last_began_at(tx) or 0,
         now=tx.now,
     )
     if newer:
@@ -98,7 +109,7 @@ def status(tx: Transaction, caller: Caller) -> RecoveryStatus:
     return RecoveryStatus(
         paused=paused,
         concerns=_concerns(tx) if shows_details else [],
-        strays=tx.value("SELECT count(*) FROM strays"),
+        strays=sum(each.value("SELECT count(*) FROM strays") for each in tx.each_store()),
         **(row._asdict() if shows_details else {}),
     )
 
@@ -107,11 +118,14 @@ def _concerns(tx: Transaction) -> list[str]:
     row = tx.row("SELECT * FROM recoveries WHERE open")
     if row is None:
         return []
+    stores = list(tx.each_store())
     return [
+        *(f"{title_of(store)} is unavailable" for store in sorted(tx.group.missing)),
         *_age(row.began_at, row.known_until),
         *_absent_hosts(tx),
-        *_missing_tasks(tx),
-        *_old_work(tx, row.began_at),
+        *(concern for each in stores for concern in _missing_tasks(each)),
+        *(concern for each in stores for concern in _old_work(each, row.began_at)),
+        *_old_procedures(tx),
     ]
 
 
@@ -171,12 +185,14 @@ def _old_work(tx: Transaction, began_at: float) -> list[str]:
         began=began_at,
         most=_MOST_NAMED,
     )
+    return [f"job {job}: {work} would go on" for job, work in jobs]
+
+
+def _old_procedures(tx: Transaction) -> list[str]:
     owners = tx.values(
         "SELECT owner FROM drain_requests WHERE phase != 'ended' "
         "UNION SELECT kind || '/' || key FROM outbox "
         "WHERE kind IN ('maintenance', 'swap') ORDER BY 1 LIMIT %(most)s",
         most=_MOST_NAMED,
     )
-    return [f"job {job}: {work} would go on" for job, work in jobs] + [
-        f"{owner} would go on" for owner in owners
-    ]
+    return [f"{owner} would go on" for owner in owners]

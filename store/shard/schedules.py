@@ -20,19 +20,22 @@ class Wanted:
     arguments: tuple[str, ...] = ()
 
 
-def wanted(tx: Transaction, settings: Settings) -> dict[str, Wanted]:
-    """By schedule id."""
+def wanted(tx: Transaction, settings: Settings) -> tuple[dict[str, Wanted], bool]:
+    """Returns them by schedule id, and whether every store could be read."""
+    stores = list(tx.each_store())
     found = {
         f"{PREFIX}cron/{job}": Wanted(scheduled.CRON_RUN, cron, (job,))
-        for job, cron in tx.tuples(
+        for each in stores
+        for job, cron in each.tuples(
             f"SELECT j.name, r.spec ->> 'schedule' FROM {RUNNING_WITH.format('schedule')}"
         )
     }
-    if tx.value(f"SELECT true FROM {RUNNING_WITH.format('autoscale')} LIMIT 1"):
+    autoscaled = f"SELECT true FROM {RUNNING_WITH.format('autoscale')} LIMIT 1"
+    if any(each.value(autoscaled) for each in stores):
         found[f"{PREFIX}autoscale"] = Wanted(scheduled.AUTOSCALE, settings.autoscale_interval)
     if settings.rebalance_interval:
         found[f"{PREFIX}rebalance"] = Wanted(scheduled.REBALANCE, settings.rebalance_interval)
-    return found
+    return found, not tx.group.missing
 
 
 def is_first_firing(tx: Transaction, job: str, run_id: str) -> bool:

@@ -10,6 +10,8 @@ from ...schemas.tables.control import Secret
 from ...schemas.tables.fleet import Entitlement
 from ..db import Transaction
 from ..db.encryption import seal, unseal
+from ..directory import shards
+from . import region_copies
 
 MAX_SECRET_BYTES = 64 * 1024
 
@@ -34,6 +36,14 @@ def read_secret(
 def lock(tx: Transaction, *, shared: bool = False) -> None:
     """Take it before any job's lock. Commands hold it shared, so none misses a new value."""
     tx.lock("secrets", shared=shared)
+
+
+def lock_for_change(tx: Transaction, entitlement: str) -> Transaction:
+    """Returns the transaction in which to change the entitlement's secrets."""
+    tx = region_copies.store_for_changes(tx, entitlement)
+    lock(tx)
+    shards.require_unfrozen(tx, entitlement)
+    return tx
 
 
 def add_version(
@@ -72,7 +82,7 @@ def _has_value(
 
 def delete_secret(tx: Transaction, caller: Caller, entitlement: str, name: str) -> None:
     caller.require_manager(entitlement)
-    lock(tx)
+    tx = lock_for_change(tx, entitlement)
     if jobs := users(tx, entitlement, [name]):
         raise Conflict(f"job {jobs[0]} still uses the secret {name}")
     if not tx.execute(

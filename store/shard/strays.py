@@ -84,7 +84,7 @@ def follow(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
 
 
 def _report_found(tx: Transaction, found: list[Key]) -> None:
-    if tx.value("SELECT certain FROM recoveries WHERE open"):
+    if tx.region.value("SELECT certain FROM recoveries WHERE open"):
         tx.update(Stray, [dict(zip(KEY, key, strict=True), trusted=True) for key in found])
     for (job, host), count in Counter((key[0], key[3]) for key in found).items():
         tasks = "a task" if count == 1 else f"{count} tasks"
@@ -120,6 +120,7 @@ def remove(tx: Transaction, keys: Sequence[Key]) -> None:
 def _refresh(tx: Transaction, keys: Sequence[Key]) -> None:
     if keys:
         host_state.refresh_closed(tx, {key[3] for key in keys})
+        host_state.report(tx, {key[3] for key in keys})
         concerned = tx.values(
             "SELECT name FROM jobs WHERE name = ANY(%(jobs)s) OR refers_to && %(jobs)s",
             jobs=list({key[0] for key in keys}),
@@ -153,13 +154,12 @@ def add_commands(tx: Transaction, replies: dict[str, HeartbeatReply]) -> None:
 
 def chosen(tx: Transaction, choice: StrayChoice) -> list[Any]:
     """Locks the undecided strays that match, oldest attempt first."""
-    rows = tx.rows(
-        f"""SELECT *, {OBSTACLE} AS obstacle FROM strays s
+    query = f"""SELECT *, {OBSTACLE} AS obstacle, %(store)s::text AS store FROM strays s
         WHERE NOT doomed AND job = coalesce(%(job)s, job)
             AND index = coalesce(%(task)s, index) AND host = coalesce(%(host)s, host)
-        ORDER BY generation, job, index, host FOR UPDATE""",
-        **choice.model_dump(exclude={"all"}),
-    )
+        ORDER BY generation, job, index, host FOR UPDATE"""
+    wanted = choice.model_dump(exclude={"all"})
+    rows = [row for each in tx.each_store() for row in each.rows(query, store=each.store, **wanted)]
     if not rows:
         raise NotFound("no such stray waits for a decision; see `tw stray list`")
     return rows
@@ -170,17 +170,18 @@ def indexes_of(tx: Transaction, job: str) -> list[int]:
 
 
 def decided(tx: Transaction, count: int) -> Decided:
-    return Decided(strays=count, undecided=tx.value("SELECT count(*) FROM strays WHERE NOT doomed"))
+    query = "SELECT count(*) FROM strays WHERE NOT doomed"
+    return Decided(strays=count, undecided=sum(each.value(query) for each in tx.each_store()))
 
 
 def stop(tx: Transaction, caller: Caller, choice: StrayChoice) -> Decided:
     """Stops them gracefully, without asking a budget or a controller. Their volumes stay."""
     caller.require_fleet_operator("stop strays")
     rows = chosen(tx, choice)
-    tx.update(Stray, [dict(zip(KEY, key_of(r), strict=True), doomed=True) for r in rows])
     recovery.ask_for_full_heartbeats(tx, {row.host for row in rows})
     discovery.announce(tx, {row.job for row in rows})
     for row in rows:
+        tx.at(row.store).update(Stray, [dict(zip(KEY, key_of(row), strict=True), doomed=True)])
         tx.record(
             "stray.stopped",
             f"asked {row.host} to stop the stray task {row.index}",

@@ -21,7 +21,8 @@ def placed_jobs(tx: Transaction, accounts: dict[str, EntitlementAccount]) -> dic
     """The jobs that take up room on any host."""
     return {
         name: PlacedJob(JobSpec.model_validate(spec), count, accounts[accounts[team].pool])
-        for name, spec, count, team in tx.tuples(
+        for each in tx.each_store()
+        for name, spec, count, team in each.tuples(
             "SELECT j.name, r.spec, j.count, j.entitlement FROM jobs j "
             "JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) "
             "WHERE EXISTS (SELECT FROM placements WHERE job = j.name) ORDER BY j.name"

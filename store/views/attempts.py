@@ -6,6 +6,7 @@ from ...schemas.access import Caller
 from ...schemas.errors import Conflict, NotFound
 from ..db import Transaction
 from ..db.paging import Where
+from ..directory import homes
 from ..shard.jobs import require_job
 
 
@@ -38,6 +39,7 @@ def log_sources(
     tx: Transaction, caller: Caller, name: str, task: int | None, attempt: int | None
 ) -> LogSources:
     """For each task, the latest attempt that its agent has reported on."""
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     where = Where("serial > 0").given("job = {}", name).given("index = {}", task)
     where.given("generation = {}", attempt)
@@ -58,6 +60,7 @@ def log_sources(
 
 
 def running_attempt(tx: Transaction, caller: Caller, name: str, task: int) -> Target:
+    tx = homes.of_job(tx, name)
     require_job(tx, caller, name)
     where = Where("state IN ('running', 'stopping')").given("job = {}", name)
     current = "SELECT generation FROM tasks t WHERE (t.job, t.index) = (a.job, a.index)"

@@ -13,6 +13,7 @@ from ...schemas.tables.elastic import Autoscaler
 from ...schemas.tables.jobs import Job
 from ...schemas.views.metrics import AutoscaleStatus, ChartPoint, ScalingChart
 from ..db import Transaction
+from ..directory import homes
 from ..shard import metrics
 from ..shard.autoscaling import power_domains
 from ..shard.jobs import require_job, spec_of
@@ -62,6 +63,7 @@ def _status(tx: Transaction, job: Job, autoscale: Autoscale) -> AutoscaleStatus:
 
 def scaling_chart(tx: Transaction, caller: Caller, name: str, span: float = 86400) -> ScalingChart:
     """The last `span` seconds in about 300 points. Each has the highest values of its interval."""
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     spec = spec_of(tx, job)
     if (autoscale := spec.autoscale) is None:

@@ -15,6 +15,7 @@ from ...schemas.messages.live import JobUsage
 from ...schemas.views.capacity import Capacity, HostType, WhatIf
 from ..broker.fleet_cache import read_hosts
 from ..db import Transaction
+from ..directory import homes
 from ..shard import workload
 
 COST_LABEL = "cost"
@@ -54,10 +55,11 @@ def survey(
         hosts = [host for host in hosts if (host.user or host.lender) in (pool, None)]
         recalled = [host for host in recalled if (host.user or host.lender) in (pool, None)]
     places: dict[str, Counter[str]] = {}
-    for job, host, tasks in tx.tuples(
+    placed = (
         "SELECT p.job, p.host, count(*) FROM placements p JOIN tasks t USING (job, index, host) "
         "WHERE p.tenant AND p.shape != '' GROUP BY 1, 2"
-    ):
+    )
+    for job, host, tasks in (row for each in tx.each_store() for row in each.tuples(placed)):
         places.setdefault(job, Counter())[host] = tasks
     jobs = {
         name: job.demand(places[name])
@@ -67,8 +69,9 @@ def survey(
     watts = tx.tuples("SELECT name, idle_watts, peak_watts FROM hosts WHERE tenants > 0")
     measured: Counter[str] = Counter()
     query = "SELECT name, entitlement FROM jobs WHERE name = ANY(%(jobs)s)"
-    for job, owner in tx.tuples(query, jobs=list(usage)):
-        measured[owner] += usage[job].cpu_milli
+    for home, its_jobs in homes.of_reachable_jobs(tx, usage):
+        for job, owner in home.tuples(query, jobs=its_jobs):
+            measured[owner] += usage[job].cpu_milli
     return Survey(
         entitlements={name: e for name, e in accounts.items() if only in (None, name)},
         hosts=hosts,

@@ -21,6 +21,7 @@ from ..broker.host_state import USABLE_MEMORY
 from ..broker.hosts import facts_in, require_host
 from ..db import Transaction
 from ..db.paging import Page, Where, count_rows, select_page
+from ..directory import homes
 from . import switches
 from .strays import list_strays
 from .tasks import TASK_JOINS
@@ -152,7 +153,8 @@ def host_status(tx: Transaction, caller: Caller, name: str) -> HostStatus:
     host.holds = tx.select(HostHold, requests, name=name)
     where = Where().given("p.host = {}", name).given("p.entitlement = {}", caller.entitlement)
     tasks = f"{_TASKS} WHERE {where} ORDER BY p.job, p.index"
-    host.tasks = tx.select(HostTask, tasks, **where.parameters)
+    stores = tx.each_store(homes.stores_on(tx, [name]))
+    host.tasks = [t for each in stores for t in each.select(HostTask, tasks, **where.parameters)]
     host.strays = list_strays(tx, caller, host=name, limit=None).items
     return host
 

@@ -2,9 +2,11 @@
 
 from ...schemas.access import Caller
 from ..db import Transaction
+from ..directory import homes
 
 
 def owned_since(tx: Transaction, caller: Caller, name: str) -> float | None:
     """Returns None if there is no such job, and also if the caller may not read it."""
+    tx = homes.of_job(tx, name)
     job = tx.row("SELECT entitlement, created_at FROM jobs WHERE name = %(name)s", name=name)
     return float(job.created_at) if job and caller.may_read(job.entitlement) else None

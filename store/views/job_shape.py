@@ -4,6 +4,7 @@ from ...schemas.access import Caller
 from ...schemas.views.jobs import OperationView
 from ...schemas.views.work import GridCell, OperationGroup, SpreadRow
 from ..db import Transaction
+from ..directory import homes
 from ..shard.jobs import require_job
 from .tasks import IS_LISTED, OPERATION_REASON, TASK_JOINS, operations_of
 
@@ -38,6 +39,7 @@ _OPERATIONS = f"""SELECT kind, cause, state, count(*) AS count, min(created_at) 
 
 def task_grid(tx: Transaction, caller: Caller, name: str) -> list[GridCell]:
     """Newest revision first."""
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     count, top = tx.tuples(
         f"SELECT count(*), max(index) FROM tasks t WHERE {_LISTED}", job=name, goal=job.goal
@@ -47,6 +49,7 @@ def task_grid(tx: Transaction, caller: Caller, name: str) -> list[GridCell]:
 
 
 def spread(tx: Transaction, caller: Caller, name: str) -> list[SpreadRow]:
+    tx = homes.of_job(tx, name)
     require_job(tx, caller, name)
     return tx.select(SpreadRow, _SPREAD, job=name)
 
@@ -55,6 +58,7 @@ def operation_groups(
     tx: Transaction, caller: Caller, name: str, limit: int
 ) -> list[OperationGroup]:
     """Operations in progress come first, then those that have waited longest."""
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     reason = job.gate_reason or job.controller_fault
     return tx.select(OperationGroup, _OPERATIONS, job=name, gate_reason=reason, limit=limit)
@@ -63,6 +67,7 @@ def operation_groups(
 def awaiting_approval(
     tx: Transaction, caller: Caller, name: str, limit: int
 ) -> list[OperationView]:
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     tasks = tx.values(
         f"SELECT index FROM operations WHERE job = %(job)s AND outcome IS NULL AND {_APPROVABLE} "

@@ -1,6 +1,7 @@
 """Jobs, summed up or in full."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,7 +14,8 @@ from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import JobStatus, JobSummary
 from ...schemas.views.work import JobTotals
 from ..db import Transaction
-from ..db.paging import Page, Where, count_rows, select_page
+from ..db.paging import Page, Where, count_rows, merge_pages, select_page
+from ..directory import homes
 from ..shard.jobs import require_job
 from .autoscaling import autoscale_status
 from .rollouts import ROLLOUT_COLUMNS
@@ -119,14 +121,20 @@ def list_jobs(
         name, equals, value = label.partition("=")
         where.given(_LABELS + " ? {}", name)
         where.given(_LABELS + " @> {}::jsonb", json.dumps({name: value}) if equals else None)
-    total = count_rows(tx, _SUMMARIES if state else "SELECT FROM jobs j", where) if count else None
+    stores = list(homes.of_team(tx, entitlement or caller.entitlement))
+    counted = _SUMMARIES if state else "SELECT FROM jobs j"
+    total = sum(count_rows(each, counted, where) for each in stores) if count else None
     where.given("j.name > {}", after)
     if state is None:
         # Only the page's own jobs have their tasks counted.
         own = f"SELECT name FROM jobs j WHERE {where} ORDER BY name LIMIT %(limit)s"
         where = Where(f"j.name = ANY(ARRAY({own}))", **where.parameters)
-    page = select_page(tx, JobSummary, _SUMMARIES, where, "j.name", limit, lambda j: j.name, total)
-    return replace(page, items=[_with_next_run(tx, job) for job in page.items])
+    pages = [
+        select_page(each, JobSummary, _SUMMARIES, where, "j.name", limit, lambda job: job.name)
+        for each in stores
+    ]
+    page = merge_pages(tx, pages, lambda job: (job.name,), limit)
+    return replace(page, items=[_with_next_run(tx, job) for job in page.items], total=total)
 
 
 def _with_next_run(tx: Transaction, job: JobSummary) -> JobSummary:
@@ -138,6 +146,7 @@ def _with_next_run(tx: Transaction, job: JobSummary) -> JobSummary:
 def job_summary(
     tx: Transaction, caller: Caller, name: str, *, even_if_gone: bool = False
 ) -> JobSummary:
+    tx = homes.of_job(tx, name)
     return _summary(tx, require_job(tx, caller, name, even_if_gone=even_if_gone).name)
 
 
@@ -145,6 +154,7 @@ def job_status(
     tx: Transaction, caller: Caller, name: str, *, limit: int | None = None
 ) -> JobStatus:
     """With the first `limit` tasks and operations, or with all."""
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     return JobStatus(
         **dict(_summary(tx, name)),
@@ -161,6 +171,7 @@ def _summary(tx: Transaction, name: str) -> JobSummary:
 
 def task_control_request(tx: Transaction, caller: Caller, name: str, sequence: int) -> str:
     """The whole of a TaskControl request that was cut short, as JSON."""
+    tx = homes.of_job(tx, name)
     require_job(tx, caller, name)
     body = tx.value(
         "SELECT body FROM whole_requests WHERE job = %(job)s AND sequence = %(sequence)s",
@@ -177,8 +188,15 @@ def job_totals(tx: Transaction, caller: Caller) -> list[JobTotals]:
     caller.require_reader()
     where = Where(EXISTS).given("j.entitlement = {}", caller.entitlement)
     query = f"""SELECT state, count(*) AS jobs, sum(wanted) AS tasks, sum(up) AS healthy
-        FROM ({_SUMMARIES} WHERE {where} OFFSET 0) each GROUP BY state ORDER BY 2 DESC, 1"""
-    return tx.select(JobTotals, query, **where.parameters)
+        FROM ({_SUMMARIES} WHERE {where} OFFSET 0) each GROUP BY state"""
+    totals: dict[str, JobTotals] = {}
+    for each in homes.of_team(tx, caller.entitlement):
+        for part in each.select(JobTotals, query, **where.parameters):
+            if (total := totals.setdefault(part.state, part)) is not part:
+                total.jobs += part.jobs
+                total.tasks += part.tasks
+                total.healthy += part.healthy
+    return sorted(totals.values(), key=lambda each: (-each.jobs, each.state))
 
 
 _RESTARTS_AND_UNHEALTHY = f"""SELECT coalesce(sum(a.restarts), 0), count(*) FILTER (
@@ -191,3 +209,17 @@ def restarts_and_unhealthy(tx: Transaction, job: str) -> tuple[int, int]:
     """How often its tasks have crashed, and how many are down with no operation under way."""
     restarts, unhealthy = tx.tuples(_RESTARTS_AND_UNHEALTHY, job=job)[0]
     return restarts, unhealthy
+
+
+def count_jobs(tx: Transaction, entitlements: list[str], condition: str = EXISTS) -> Counter[str]:
+    """How many jobs `j` of each entitlement meet the SQL condition."""
+    kept_in = "SELECT store, array_agg(name) FROM entitlements WHERE name = ANY(%(n)s) GROUP BY 1"
+    by_store = dict(tx.tuples(kept_in, n=entitlements))
+    query = (
+        "SELECT entitlement, count(*) FROM jobs j "
+        f"WHERE entitlement = ANY(%(n)s) AND {condition} GROUP BY 1"
+    )
+    counts: Counter[str] = Counter()
+    for each in tx.each_store(by_store):
+        counts.update(dict(each.tuples(query, n=by_store[each.store])))
+    return counts

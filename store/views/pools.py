@@ -8,19 +8,18 @@ from ..broker import profiles
 from ..db import Transaction
 from ..db.paging import Page, Where, select_page
 from . import loans, switches
-from .jobs import EXISTS, WAITS
+from .jobs import WAITS, count_jobs
 
 _LATEST_LOANS = 20
-_ENTITLEMENT = f"""name, pool, shard, hosts_used, cpu_used, memory_used,
-    spec ->> 'profile' AS profile, coalesce(spec -> 'quota', '{{}}') AS quota,
-    coalesce((spec ->> 'opportunistic')::boolean, false) AS opportunistic,
-    (SELECT count(*) FROM jobs j WHERE entitlement = e.name AND {EXISTS}) AS jobs"""
+_ENTITLEMENT = """name, pool, shard, hosts_used, cpu_used, memory_used,
+    spec ->> 'profile' AS profile, coalesce(spec -> 'quota', '{}') AS quota,
+    coalesce((spec ->> 'opportunistic')::boolean, false) AS opportunistic, 0 AS jobs"""
 _ENTITLEMENT_STATUS = f"""SELECT {_ENTITLEMENT}, spec,
     CASE WHEN spec ? 'lend' THEN (SELECT count(*) FROM hosts
         WHERE owner = e.name AND offered AND lent_to IS NULL) ELSE 0 END AS hosts_offered,
     (SELECT count(*) FROM hosts WHERE owner = e.name AND lent_to IS NOT NULL) AS hosts_lent,
     (SELECT count(*) FROM hosts WHERE lent_to = e.name) AS hosts_borrowed,
-    (SELECT count(*) FROM jobs j WHERE entitlement = e.name AND {WAITS}) AS jobs_waiting
+    0 AS jobs_waiting
     FROM entitlements e WHERE name = %(name)s"""
 _PROFILE = """name, version, spec, ARRAY(SELECT name FROM entitlements
     WHERE spec ->> 'profile' = p.name AND name = coalesce(%(team)s, name) ORDER BY name)
@@ -36,12 +35,18 @@ def list_entitlements(
     caller.require_reader()
     where = Where().given("name = {}", caller.entitlement).given("name > {}", after)
     query = f"SELECT {_ENTITLEMENT} FROM entitlements e"
-    return select_page(tx, EntitlementView, query, where, "name", limit, lambda each: each.name)
+    page = select_page(tx, EntitlementView, query, where, "name", limit, lambda each: each.name)
+    counts = count_jobs(tx, [each.name for each in page.items])
+    for each in page.items:
+        each.jobs = counts[each.name]
+    return page
 
 
 def entitlement_status(tx: Transaction, caller: Caller, name: str) -> EntitlementStatus:
     caller.require_reader(name)
     for entitlement in tx.select(EntitlementStatus, _ENTITLEMENT_STATUS, name=name):
+        entitlement.jobs = count_jobs(tx, [name])[name]
+        entitlement.jobs_waiting = count_jobs(tx, [name], WAITS)[name]
         entitlement.switching = switches.of_pool(tx, entitlement.pool)
         entitlement.host_hours = loans.host_hours(tx, name)
         entitlement.loans = loans.list_loans(tx, caller, name, limit=_LATEST_LOANS).items

@@ -6,7 +6,8 @@ from ...schemas.task import Stop
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import HistoryEntry, RevisionView, RolloutView
 from ..db import Transaction
-from ..db.paging import Page, Where, select_page
+from ..db.paging import Page, Where, merge_pages, select_page
+from ..directory import homes
 from ..shard.jobs import require_job, require_revision
 
 # The fields of a RolloutView, for the rollout `r`.
@@ -36,11 +37,17 @@ def list_rollouts(
     caller.require_reader()
     where = Where("NOT j.gone").given("j.entitlement = {}", caller.entitlement)
     where.given("r.job = {}", job).given("r.id < {}", after).when(under_way, "r.ended_at IS NULL")
-    return select_page(tx, RolloutView, _ROLLOUTS, where, "r.id DESC", limit, lambda each: each.id)
+    stores = [homes.of_job(tx, job)] if job else homes.of_team(tx, caller.entitlement)
+    pages = [
+        select_page(each, RolloutView, _ROLLOUTS, where, "r.id DESC", limit, lambda r: r.id)
+        for each in stores
+    ]
+    return merge_pages(tx, pages, lambda rollout: (rollout.id,), limit, descending=True)
 
 
 def get_rollout(tx: Transaction, caller: Caller, rollout_id: int) -> RolloutView:
     caller.require_reader()
+    tx = homes.of_rollout(tx, rollout_id)
     for rollout in tx.select(RolloutView, f"{_ROLLOUTS} WHERE r.id = %(id)s", id=rollout_id):
         require_job(tx, caller, rollout.job, even_if_gone=True)
         return rollout
@@ -56,6 +63,7 @@ def job_history(
     limit: int = DEFAULT_PAGE,
 ) -> Page[HistoryEntry]:
     """Newest first."""
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     where = Where("v.job = %(job)s", job=name, current=job.revision).given("v.number < {}", after)
     order = "v.number DESC"
@@ -63,6 +71,7 @@ def job_history(
 
 
 def get_revision(tx: Transaction, caller: Caller, name: str, number: int) -> RevisionView:
+    tx = homes.of_job(tx, name)
     require_job(tx, caller, name)
     revision = require_revision(tx, name, number)
     view = RevisionView.model_validate(revision.model_dump() | {"revision": number})

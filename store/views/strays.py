@@ -1,13 +1,20 @@
 """Tasks that the database has no record of."""
 
+import re
+
 from ...schemas.access import Caller
+from ...schemas.errors import BadInput
 from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.recovery import StrayView
 from ..db import Transaction
-from ..db.paging import Page, Where, select_page
-from ..shard.strays import OBSTACLE
+from ..db.paging import Page, Where, merge_pages, select_page
+from ..directory import homes
+from ..shard.strays import OBSTACLE, key_of
 
-_ORDER = "format('%%s/%%10s/%%19s/%%s', job, index, generation, host) COLLATE \"C\""
+_ORDER = "job, index, generation, host"
+_AFTER = f"""({_ORDER}) > (split_part({{}}, '/', 1), split_part({{}}, '/', 2)::bigint,
+    split_part({{}}, '/', 3)::bigint, split_part({{}}, '/', 4))"""
+_CURSOR = re.compile(r"[^/]+/ *\d{1,10}/ *\d{1,18}/[^/]+", re.ASCII)
 
 
 def list_strays(
@@ -20,16 +27,18 @@ def list_strays(
     limit: int | None = DEFAULT_PAGE,
 ) -> Page[StrayView]:
     caller.require_reader()
+    if after is not None and not _CURSOR.fullmatch(after):
+        raise BadInput("`after` must be the cursor that came with the page before")
     where = Where().given("job = {}", job).given("host = {}", host)
-    where.given("entitlement = {}", caller.entitlement).given(f"{_ORDER} > {{}}", after)
+    where.given("entitlement = {}", caller.entitlement).given(_AFTER, after)
     query = f"""SELECT job, index, generation, host, entitlement, state, healthy, pid, found_at,
         coalesce(nullif({OBSTACLE}, ''), 'waits to be adopted or stopped') AS note FROM strays s"""
-    return select_page(
-        tx,
-        StrayView,
-        query,
-        where,
-        _ORDER,
-        limit,
-        lambda s: f"{s.job}/{s.index:10}/{s.generation:19}/{s.host}",
-    )
+    pages = [
+        select_page(each, StrayView, query, where, _ORDER, limit, _cursor)
+        for each in tx.each_store(homes.stores_on(tx, [host]) if host else None)
+    ]
+    return merge_pages(tx, pages, key_of, limit)
+
+
+def _cursor(stray: StrayView) -> str:
+    return "/".join(map(str, key_of(stray)))

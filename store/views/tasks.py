@@ -7,6 +7,7 @@ from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.jobs import AttemptView, OperationView, TaskView
 from ..db import Transaction
 from ..db.paging import Page, Where, count_rows, select_page
+from ..directory import homes
 from ..shard.jobs import require_job
 
 # A task that keeps ending soon is in a crash loop until a run has clearly outlasted the last.
@@ -144,6 +145,7 @@ def list_tasks(
     limit: int = DEFAULT_PAGE,
     count: bool = False,
 ) -> Page[TaskView]:
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     return tasks_of(tx, job, state=state, host=host, after=after, limit=limit, count=count)
 
@@ -156,6 +158,7 @@ def list_operations(
     after: int | None = None,
     limit: int = DEFAULT_PAGE,
 ) -> Page[OperationView]:
+    tx = homes.of_job(tx, name)
     return operations_of(tx, require_job(tx, caller, name), after=after, limit=limit)
 
 
@@ -169,6 +172,7 @@ def list_attempts(
     limit: int = DEFAULT_PAGE,
 ) -> Page[AttemptView]:
     """Newest first."""
+    tx = homes.of_job(tx, name)
     require_job(tx, caller, name)
     where = Where("job = %(job)s", "index = %(index)s", job=name, index=index)
     slot = f"SELECT true FROM tasks WHERE {where}"

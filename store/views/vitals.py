@@ -1,7 +1,8 @@
 """The figures behind `/metrics`. No query reads every host, task or attempt."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ...schemas.access import SYSTEM, Caller
 from ..db import Transaction
@@ -28,7 +29,21 @@ class Figure:
 
 def of_region(tx: Transaction) -> list[Figure]:
     """These name no team, job or host, so anyone may read them."""
-    return [*_work(tx), *_fleet(tx), *_shards(tx)]
+    work = [_combined(parts) for parts in zip(*map(_work, tx.each_store()), strict=True)]
+    up: list[tuple[object, ...]] = [
+        (store, int(store not in tx.group.missing)) for store in tx.group.stores if store
+    ]
+    meaning = "1 if the shard's own database answers. If not, the figures leave out its jobs."
+    return [*work, *_fleet(tx), *_shards(tx), Figure("shard_database_up", meaning, up, ("shard",))]
+
+
+def _combined(parts: Sequence[Figure]) -> Figure:
+    """One figure from each store's: the largest of a time, and the sum of a count."""
+    numbers: dict[tuple[object, ...], list[Any]] = {}
+    for row in (row for part in parts for row in part.rows):
+        numbers.setdefault(row[:-1], []).append(row[-1])
+    combine = max if parts[0].name.endswith("_seconds") else sum
+    return replace(parts[0], rows=[(*labels, combine(each)) for labels, each in numbers.items()])
 
 
 def _work(tx: Transaction) -> Iterator[Figure]:
@@ -131,13 +146,16 @@ def of_teams(tx: Transaction, caller: Caller) -> list[Figure]:
         Figure(name, text, [(r[0], r[at]) for r in use if r[at] is not None], ("entitlement",))
         for at, (name, text) in enumerate(columns.items(), 1)
     ]
-    waiting = tx.tuples(
+    longest = (
         f"SELECT entitlement, name, %(now)s - {WAITING_SINCE} FROM jobs j WHERE {WAITS} "
-        "AND entitlement = coalesce(%(team)s, entitlement) ORDER BY 3 DESC LIMIT %(most)s",
-        now=tx.now,
-        team=caller.entitlement,
-        most=_MOST_JOBS,
+        "AND entitlement = coalesce(%(team)s, entitlement) ORDER BY 3 DESC LIMIT %(most)s"
     )
+    waiting = [
+        row
+        for each in tx.each_store()
+        for row in each.tuples(longest, now=each.now, team=caller.entitlement, most=_MOST_JOBS)
+    ]
+    waiting = sorted(waiting, key=lambda row: -row[2])[:_MOST_JOBS]
     meaning = f"How long the job has waited, for the {_MOST_JOBS} that have waited longest."
     # Prometheus keeps the label `job` for itself.
     return [*figures, Figure("job_waiting_seconds", meaning, waiting, ("entitlement", "job_name"))]

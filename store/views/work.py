@@ -35,7 +35,12 @@ _UNDER_WAY = f"""SELECT 'job' AS kind, j.name, r.started_at AS since, r.updated 
 def _oldest(tx: Transaction, caller: Caller, query: str, limit: int) -> list[Work]:
     caller.require_reader()
     oldest = f"SELECT *, count(*) OVER () AS of FROM ({query}) work ORDER BY since LIMIT %(limit)s"
-    return tx.select(Work, oldest, team=caller.entitlement, limit=limit)
+    parts = [
+        each.select(Work, oldest, team=caller.entitlement, limit=limit) for each in tx.each_store()
+    ]
+    total = sum(part[0].of for part in parts if part)
+    found = sorted((work for part in parts for work in part), key=lambda work: work.since)
+    return [work.model_copy(update={"of": total}) for work in found[:limit]]
 
 
 def longest_waits(tx: Transaction, caller: Caller, limit: int) -> list[Work]:
@@ -61,7 +66,8 @@ def failing_workflows(tx: Transaction, caller: Caller, limit: int) -> dict[str, 
     """Each one's error, by its id. They may be any team's, so a team's token gets none."""
     caller.require_reader()
     query = "SELECT kind || '/' || key, fault FROM outbox WHERE fault != '' ORDER BY 1 LIMIT %(n)s"
-    return {} if caller.entitlement else dict(tx.tuples(query, n=limit))
+    stores = [] if caller.entitlement else tx.each_store()
+    return dict(row for each in stores for row in each.tuples(query, n=limit))
 
 
 def is_drained(tx: Transaction, caller: Caller, host: str) -> bool:

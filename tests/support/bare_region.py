@@ -3,6 +3,7 @@
 It needs no Temporal and no processes, and its clock can be put forward.
 """
 
+from collections import defaultdict
 from functools import cached_property
 
 from opentwine.activities import entitlements, heartbeats, job_commands, job_control
@@ -41,7 +42,7 @@ class BareRegion:
         now.__set_name__(Transaction, "now")
         monkeypatch.setattr(Transaction, "now", now)
         # It would still hold the hosts of an earlier test's database.
-        monkeypatch.setattr(DryRunPlacer, "cache", FleetCache())
+        monkeypatch.setattr(DryRunPlacer, "caches", defaultdict(FleetCache))
 
     @property
     def now(self):

@@ -25,6 +25,7 @@ from support.bare_region import BareRegion
 from support.procedures import Suspend
 
 KNOB = "net.core.somaxconn"
+_DUE = "SELECT kind, key FROM outbox WHERE due <= %(now)s AND kind NOT IN ('relay', 'host-report')"
 
 # Each query finds the rows that break one rule.
 _BREACHES = {
@@ -57,11 +58,14 @@ _ANY_BREACH = " UNION ALL ".join(
 )
 
 
-def check_books(database):
+def breaches(tx):
     """In one statement, so that it sees one moment."""
     rules = list(_BREACHES)
-    breaches = database.run(lambda tx: tx.tuples(_ANY_BREACH))
-    assert not [(rules[number], row) for number, row in breaches]
+    return [(rules[number], row) for number, row in tx.tuples(_ANY_BREACH)]
+
+
+def check_books(database):
+    assert not database.run(breaches)
 
 
 class _Crash(Exception):
@@ -72,7 +76,10 @@ class _Crashing:
     """A database whose process dies right after its nth commit."""
 
     def __init__(self, database, commits):
-        self._database, self._left = database, commits
+        self._database, self._left, self.stores = database, commits, database.stores
+
+    def of_shard(self, shard):
+        return self
 
     def run(self, *arguments):
         result = self._database.run(*arguments)
@@ -193,22 +200,38 @@ class PoolRegion(BareRegion):
 
     def _step(self):
         self.beat()
-        self._starved.retry()
+        self.retry_starved()
         now = self.now
-        due = set(self.sql("SELECT kind, key FROM outbox WHERE due <= %(now)s", now=now))
+        due = set(self.sql(_DUE, now=now))
         due |= {wake for wake, at in self._timers.items() if at <= now}
         for kind, key in sorted(due):
             self._timers.pop((kind, key), None)
             if kind == "rollout":
-                self.run(outbox.drop, kind, key)
+                self.home_of(kind, key).run(outbox.drop, kind, key)
             elif kind != "job":
                 self.run(outbox.release_claim, kind, key, outbox.REDELIVERY)
                 self.procedures.signal(kind, key)
             elif (again := self._job(key)) is not None:
                 self._timers[kind, key] = now + again
         if busy := self.procedures.advance() or bool(due):
-            check_books(self.database)
+            self.check_books()
         return busy
+
+    def check_books(self):
+        check_books(self.database)
+
+    def retry_starved(self):
+        self._starved.retry()
+
+    def round_input(self, job, **fields):
+        return RoundInput(job=job, **fields)
+
+    def cache_for(self, given):
+        return self._fleet
+
+    def home_of(self, kind, key):
+        """The database whose outbox has this entry."""
+        return self.database
 
     def run_step(self, step, call):
         return self._activity(step.run, call)
@@ -222,10 +245,10 @@ class PoolRegion(BareRegion):
         return work(self.database, self.settings, *arguments)
 
     def _job(self, name):
-        given = RoundInput(job=name, results=self._results.pop(name, Results()), resend=True)
+        given = self.round_input(name, results=self._results.pop(name, Results()), resend=True)
         result = self._activity(job_control.round_for, given)
         if result.allocate:
-            self._activity(job_control.allocate_for, self._fleet, RoundInput(job=name))
+            self._activity(job_control.allocate_for, self.cache_for(given), self.round_input(name))
         for start in result.starts:
             self.starts += [(name, start.host, self.knob(start.host))] * len(start.attempts)
         if any(stop.kill_after == 0 for stop in result.stops):

@@ -8,7 +8,7 @@ from fastapi import Depends, Path, Query, Request, Response
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput
 from ...schemas.units import Name
-from ...schemas.views.common import MAX_PAGE, NEXT_HEADER
+from ...schemas.views.common import MAX_PAGE, MISSING_HEADER, NEXT_HEADER
 from ...store.db import Transaction
 from ...store.db.database import Arguments, Result
 from ...store.db.paging import Item, Page, take_snapshot
@@ -54,6 +54,8 @@ class Session:
         self.services = services
         self.caller = caller
         self._response = response
+        # The shards that the reads so far have left out.
+        self.missing: set[str] = set()
 
     async def change(
         self,
@@ -73,9 +75,14 @@ class Session:
     ) -> Result:
         def in_snapshot(tx: Transaction) -> Result:
             take_snapshot(tx)
-            return view(tx, self.caller, *arguments, **keywords)
+            result = view(tx, self.caller, *arguments, **keywords)
+            self.missing |= tx.group.missing
+            return result
 
-        return await self.services.run(in_snapshot)
+        result = await self.services.run(in_snapshot)
+        if self.missing:
+            self._response.headers[MISSING_HEADER] = ", ".join(sorted(self.missing))
+        return result
 
     async def page(
         self,

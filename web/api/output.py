@@ -13,6 +13,7 @@ from ...schemas.job import JobSpec
 from ...schemas.messages.relay import Exec, Stream
 from ...schemas.views.output import Output, RunCommand
 from ...store.db import Transaction
+from ...store.directory import homes
 from ...store.shard.jobs import require_job, require_revision
 from ...store.views.attempts import Target, running_attempt
 from ..task_output import Logs, Outputs, relay_output
@@ -79,6 +80,7 @@ async def run_command(
 def _admit_command(
     tx: Transaction, caller: Caller, name: str, task: int, command: list[str]
 ) -> Target:
+    tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name)
     caller.require_manager(job.entitlement)
     target = running_attempt(tx, caller, name, task)

@@ -107,6 +107,7 @@ class Visit(Session):
             viewer=caller,
             runs_fleet=caller.role in ("admin", "operator") and not caller.entitlement,
             proof=self._proof,
+            missing_shards=sorted(self.missing),
             region=self.services.settings.region,
             **values,
         )

@@ -1,0 +1,272 @@
+"""Shards with databases of their own, on the real store and gate."""
+
+from collections import Counter
+
+import pytest
+from pydantic import SecretStr
+from sqlmodel import SQLModel
+
+from opentwine.activities import job_commands, maintenance_commands, store_moves
+from opentwine.planning import jobs as commands
+from opentwine.schemas.access import SYSTEM
+from opentwine.schemas.errors import Conflict, Unavailable
+from opentwine.schemas.messages.steps import StepCall
+from opentwine.schemas.views.maintenance import DrainHosts
+from opentwine.store.broker import health
+from opentwine.store.shard import discovery, secrets, transfer
+from opentwine.store.views import discovery as services
+from opentwine.store.views import jobs as job_views
+from opentwine.store.views import rollouts, vitals
+from opentwine.store.views import secrets as secret_views
+from support.split_region import SplitRegion, three_databases
+
+KEY = SecretStr("k" * 43)
+WHOLE_HOST = {"resources": {"cpu": 10}}
+MOVE = [
+    store_moves.freeze_jobs,
+    store_moves.copy_to_new_database,
+    store_moves.switch_directory,
+    store_moves.delete_from_old_database,
+    store_moves.refresh_new_database,
+    store_moves.unfreeze_jobs,
+]
+
+
+@pytest.fixture
+def region(new_database, monkeypatch, tmp_path):
+    with three_databases(new_database) as database:
+        region = SplitRegion(database, monkeypatch, tmp_path)
+        region.add_hosts(4)
+        region.entitle("shop", "shard-2")
+        region.entitle("bank", "shard-3")
+        yield region
+
+
+def command(region, job, what, *arguments):
+    region.run(job_commands.run, SYSTEM, job, what, *arguments)
+
+
+def jobs_in(region, store):
+    return region.database.stores[store].run(
+        lambda tx: tx.values("SELECT name FROM jobs ORDER BY 1")
+    )
+
+
+def attempts(region, job):
+    return [(task.host, task.generation) for task in region.status(job).tasks]
+
+
+def listed(region, view, **filters):
+    def read(tx):
+        found, page = [], view(tx, SYSTEM, limit=2, **filters)
+        while found := found + page.items:
+            if page.next is None:
+                break
+            after = int(page.next) if page.next.isdecimal() else page.next
+            page = view(tx, SYSTEM, limit=2, after=after, **filters)
+        return found, sorted(tx.group.missing)
+
+    return region.run(read)
+
+
+def test_each_job_is_in_its_shards_database_and_the_region_lists_them_all(region):
+    for name, team in [
+        ("a", "bank"),
+        ("b", "shop"),
+        ("c", "default"),
+        ("d", "bank"),
+        ("e", "shop"),
+    ]:
+        region.submit(name, entitlement=team)
+        region.run(job_commands.set_secrets, SYSTEM, KEY, team, {name: "value"})
+    region.settle()
+    assert [jobs_in(region, store) for store in region.database.stores] == [
+        ["c"],
+        ["b", "e"],
+        ["a", "d"],
+    ]
+    jobs, missing = listed(region, job_views.list_jobs)
+    assert ([(job.name, job.state) for job in jobs], missing) == (
+        [(n, "running") for n in "abcde"],
+        [],
+    )
+    assert [each.job for each in listed(region, rollouts.list_rollouts)[0]] == list("edcba")
+    assert [each.name for each in listed(region, secret_views.list_secrets)[0]] == list("adcbe")
+    assert [(each.jobs, each.healthy) for each in region.run(job_views.job_totals, SYSTEM)] == [
+        (5, 5)
+    ]
+    assert (region.entitlement("bank").jobs, region.entitlement("bank").cpu_used) == (2, 2000)
+    assert [task.job for task in region.host(region.places("a")[0]).tasks] == ["a", "d"]
+    assert len(region.events("rollout.succeeded")) == 5
+
+
+def test_a_host_that_one_shard_empties_goes_to_the_other(region):
+    region.apply("web", entitlement="shop", count=4, **WHOLE_HOST)
+    region.apply("vault", entitlement="bank", **WHOLE_HOST)
+    assert "4 belong to other entitlements" in region.status("vault").waiting
+    command(region, "web", commands.scale, 3)
+    region.until(lambda: region.places("vault"))
+    assert sorted(region.places("web") + region.places("vault")) == region.hosts
+
+
+def test_with_one_database_down_the_other_shards_work_and_lists_say_what_is_missing(region):
+    region.apply("vault", entitlement="bank", ports={"http": "auto"})
+    region.apply("web", entitlement="shop", count=2)
+    with region.down("shard-3"):
+        region.apply("web", entitlement="shop", count=2, command=["run", "2"])
+        assert [task.revision for task in region.status("web").tasks] == [2, 2]
+        drained = region.places("web")[:1]
+        region.run(maintenance_commands.drain, SYSTEM, DrainHosts(hosts=drained), region.settings)
+        region.until(lambda: region.host(drained[0]).state == "drained")
+        jobs, missing = listed(region, job_views.list_jobs)
+        assert ([job.name for job in jobs], missing) == (["web"], ["shard-3"])
+        figures = {each.name: each.rows for each in region.run(vitals.of_region)}
+        assert figures["shard_database_up"] == [("shard-2", 1), ("shard-3", 0)]
+        # A client must keep the endpoints that it has, so it is never told that there are none.
+        assert region.run(discovery.endpoints_of, ["vault"]) == []
+        for work in (
+            lambda: region.status("vault"),
+            lambda: region.run(services.list_services, SYSTEM),
+        ):
+            with pytest.raises(Unavailable, match="shard-3"):
+                work()
+
+
+def test_a_drain_waits_for_a_database_that_is_down_and_has_a_task_on_the_host(region):
+    region.apply("vault", entitlement="bank")
+    (host,) = region.places("vault")
+    with region.down("shard-3"):
+        region.run(maintenance_commands.drain, SYSTEM, DrainHosts(hosts=[host]), region.settings)
+        region.pass_time(6)
+        assert region.host(host).state != "drained"
+    region.until(lambda: region.host(host).state == "drained")
+    assert region.places("vault") not in ([], [host])
+
+
+def test_a_lost_host_fails_over_in_a_shards_own_database(region):
+    region.apply("web", entitlement="shop")
+    (host,) = region.places("web")
+    region.lose(host)
+    region.until(lambda: region.places("web") not in ([], [host]))
+    region.run(health.fence, SYSTEM, host)
+    region.until(lambda: region.host(host).entitlement is None)
+
+
+@pytest.mark.parametrize("team", ["default", "shop"])
+def test_a_whole_fleet_job_runs_on_every_shards_hosts_and_leaves_a_drained_one_last(region, team):
+    region.apply("vault", entitlement="bank", resources={"cpu": 9}, controller={"name": "own"})
+    everywhere = {"type": "system", "placement": {"whole_fleet": True}, "entitlement": team}
+    region.apply("logs", **everywhere)
+    assert region.places("logs") == region.hosts
+    region.apply("big", entitlement="bank", **WHOLE_HOST)
+    assert "4 lack CPU" in region.status("big").waiting
+
+    region.controller, (host,) = lambda request: [], region.places("vault")
+    region.run(maintenance_commands.drain, SYSTEM, DrainHosts(hosts=[host]), region.settings)
+    region.pass_time(6)
+    assert region.places("logs") == region.hosts
+    region.controller = lambda request: [op.id for op in request.pending]
+    region.until(lambda: region.host(host).state == "drained")
+    assert host not in region.places("logs") + region.places("vault")
+    region.add_hosts(1)
+    region.until(lambda: "host-5" in region.places("logs"))
+
+
+@pytest.mark.parametrize("team", ["default", "shop"])
+@pytest.mark.parametrize("order", [("logs", "vault"), ("vault", "logs")])
+def test_two_databases_cannot_both_take_a_hosts_last_core_between_reports(region, team, order):
+    region.apply("vault", entitlement="bank", count=4, resources={"cpu": 9})
+    everywhere = {"type": "system", "placement": {"whole_fleet": True}}
+    region.submit("logs", entitlement=team, **everywhere)
+    region.submit("vault", entitlement="bank", count=4, update={"max_unavailable": 4}, **WHOLE_HOST)
+    for job in order:
+        region.run_job(job)
+    booked = Counter()
+    for host, cpu in region.sql("SELECT host, cpu FROM placements"):
+        booked[host] += cpu
+    assert booked == dict.fromkeys(region.hosts, 10_000)
+
+
+def test_a_reference_follows_a_job_in_another_database(region):
+    region.apply("web", entitlement="shop", env={"DB": "${jobs.db.address}:${jobs.db.ports.sql}"})
+    assert "waits for job db" in region.status("web").waiting
+    region.apply("db", entitlement="bank", ports={"sql": 5432})
+    assert len(first := attempts(region, "web")) == 1 and region.places("web")
+    with region.down("shard-3"):
+        command(region, "web", commands.pause)
+        command(region, "web", commands.resume)
+        region.settle()
+        assert attempts(region, "web") == first
+    region.apply("db", entitlement="bank", ports={"sql": 5433})
+    assert attempts(region, "web") != first and region.places("web")
+
+
+def test_a_name_belongs_to_one_database_until_its_job_is_deleted(region):
+    region.apply("web", entitlement="shop")
+    for team in ("bank", "default"):
+        with pytest.raises(Conflict, match="taken by a job of another entitlement"):
+            region.submit("web", entitlement=team)
+    command(region, "web", commands.delete, False)
+    region.settle()
+    region.apply("web", entitlement="bank")
+    assert (region.status("web").revision, jobs_in(region, "shard-2")) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("team", "target"), [("default", "shard-2"), ("shop", "shard-1"), ("shop", "shard-3")]
+)
+def test_a_move_that_starts_again_after_each_step_restarts_no_task(region, team, target):
+    region.entitle("till", share=team)
+    region.run(job_commands.set_secrets, SYSTEM, KEY, team, {"token": "value"})
+    region.apply(
+        "web", entitlement=team, count=2, secrets={"token": {"env": "TOKEN"}}, **WHOLE_HOST
+    )
+    region.apply("db", entitlement="till", volumes={"data": {"path": "/data"}})
+    before, owned = [attempts(region, job) for job in ("web", "db")], region.where("owner != ''")
+
+    region.move(team, target)
+    region.forget_signals("shard-migration")
+    for reached in range(1, len(MOVE) + 1):
+        with pytest.raises(Unavailable, match="being moved"):
+            region.exchange()
+            command(region, "web", commands.scale, 1)
+        for step in MOVE[:reached]:
+            region.run_step(step, StepCall(kind=None, key=team))
+        region.pass_time(0 if reached < len(MOVE) else 3)
+        assert region.where(f"owner = '{team}'") == owned
+        assert [job.name for job in listed(region, job_views.list_jobs)[0]] == ["db", "web"]
+        assert [attempts(region, job) for job in ("web", "db")] == before
+
+    home = region.database.of_shard(target)
+    assert [jobs_in(region, name) for name in region.database.stores if name != home.store] == [
+        [],
+        [],
+    ]
+    assert home.run(secrets.read_secret, KEY, team, "token", 1) == "value"
+    command(region, "web", commands.scale, 1)
+    region.settle()
+    assert (len(region.places("web")), region.entitlement(team).hosts_used) == (1, 2)
+
+
+def test_a_switch_without_a_copy_is_refused(region):
+    region.apply("web", entitlement="shop")
+    region.move("shop", "shard-3")
+    with pytest.raises(Unavailable, match="whole copy"):
+        region.run_step(store_moves.switch_directory, StepCall(kind=None, key="shop"))
+    with pytest.raises(Conflict, match="still being moved"):
+        region.move("shop", "shard-1")
+
+
+def test_a_move_takes_every_table_that_names_an_entitlement_or_leaves_it_on_purpose():
+    of_the_region = {
+        "tokens",
+        "events",
+        "global_rollouts",
+        "host_counts",
+        "host_time",
+        "shard_moves",
+    }
+    named = {
+        name for name, table in SQLModel.metadata.tables.items() if "entitlement" in table.columns
+    }
+    assert named - transfer.tables().keys() == of_the_region
