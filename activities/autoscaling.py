@@ -54,7 +54,7 @@ def scale(
         return  # Its metric was changed after the query was made.
     live, missing = (None, found) if isinstance(found, str) else (found, "")
 
-    policy = Policy.from_spec(autoscale, spec.resources.cpu_milli)
+    policy = Policy.from_spec(autoscale, spec.cpu_milli)
     history = metrics.history(tx, name, autoscale) if policy.forecast else History()
     last = tx.get(Autoscaler, name) or Autoscaler(job=name, count=job.count)
     # If a person has changed the count, the wait before scaling in starts again.

@@ -1,7 +1,7 @@
 """`tw job`: the commands that change nothing."""
 
 from collections.abc import Iterable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -87,10 +87,18 @@ def status(job: JobName, limit: Limit = None, as_json: Json = False) -> None:
     columns["up"] = _uptime
     last = {"exit": attrgetter("exit_code"), "reason": attrgetter("reason")}
     output.print_section(found.tasks, {"task": attrgetter("index")} | columns | last)
+    _print_parts(found.tasks)
     columns = output.fields("kind", "cause", "task", "state", "reason")
     output.print_section(found.operations, {"operation": attrgetter("id")} | columns)
     if (total := sum(found.task_states.values())) > len(found.tasks):
         output.note(f"These are {len(found.tasks):,} of {total:,} tasks. Use --limit or --json.")
+
+
+def _print_parts(tasks: "list[TaskView]") -> None:
+    rows = [{"task": task.index} | dict(part) for task in tasks for part in task.parts]
+    columns = {"task": "task", "part": "name", "kind": "kind", "state": "state"}
+    columns |= {"restarts": "restarts", "exit": "exit_code", "reason": "reason"}
+    output.print_section(rows, {heading: itemgetter(key) for heading, key in columns.items()})
 
 
 def _uptime(task: "TaskView") -> str:

@@ -78,6 +78,9 @@ def logs(
             "--previous", "-p", help="The run that crashed last, else the attempt before."
         ),
     ] = False,
+    part: Annotated[
+        str | None, typer.Option(metavar="NAME", help="An init step or a sidecar.")
+    ] = None,
     stream: Annotated[str | None, typer.Option(help="Only stdout or stderr.")] = None,
     raw: Raw = False,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object for each line.")] = False,
@@ -87,10 +90,17 @@ def logs(
     Example: tw logs web --task 0 --follow
     """
     if previous and attempt is None:
-        attempt, previous = _previous_run(job, task)
+        attempt, previous = _previous_run(job, task, part)
     prefixed = task is None and attempt is None and _has_several_tasks(job)
     pieces = client().tasks.logs(
-        job, task, attempt=attempt, tail=tail, stream=stream, follow=follow, previous=previous
+        job,
+        task,
+        attempt=attempt,
+        tail=tail,
+        stream=stream,
+        follow=follow,
+        previous=previous,
+        part=part,
     )
     sink, lines, complete, found = _Sink(sys.stdout, raw), _Lines(), True, False
     marks: dict[tuple[int, int], str] = {}
@@ -124,13 +134,14 @@ def _has_several_tasks(job: str) -> bool:
     return max(summary.count, sum(summary.task_states.values())) > 1
 
 
-def _previous_run(job: str, task: int | None) -> tuple[int, bool]:
+def _previous_run(job: str, task: int | None, part: str | None) -> tuple[int, bool]:
     """Returns an attempt, and whether to read only its run that crashed last."""
     if task is None:
         raise BadInput("--previous needs --task")
     attempts = list(client().tasks.attempts(job, task, limit=2))
     for latest in attempts[:1]:
-        if latest.restarts or (latest.state == "backoff" and latest.exit_code is not None):
+        run = next((each for each in latest.parts if each.name == part), None) if part else latest
+        if run and (run.restarts or (run.state == "backoff" and run.exit_code is not None)):
             return latest.generation, True
     if len(attempts) < 2:
         raise Conflict(f"task {task} of job {job} has not crashed, and has no earlier attempt")

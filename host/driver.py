@@ -35,7 +35,7 @@ class TaskFolders:
     # Unique on the machine, even if several agents share it. Uses only [a-z0-9._-].
     id: str
     # The supervisor creates this folder and removes it after `tear_down`. The driver owns its
-    # contents, except for `network`.
+    # contents, except for `network`, `parts` and `scratch`.
     root: Path
     # The supervisor creates this folder, and keeps it after the attempt is removed.
     logs: Path
@@ -47,6 +47,16 @@ class TaskFolders:
     @property
     def network(self) -> "NetworkFolder":
         return NetworkFolder(self.root / "network")
+
+    def of_part(self, name: str) -> "TaskFolders":
+        """A driver runs an init step or a sidecar as it runs a task, in folders of its own."""
+        return TaskFolders(
+            f"{self.id}.{name}", self.root / "parts" / name, self.logs / "parts" / name
+        )
+
+    def with_parts(self) -> list["TaskFolders"]:
+        """The folders of the parts that have any on the disk, and then these."""
+        return [*(self.of_part(path.name) for path in self.root.glob("parts/*")), self]
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,7 @@ class VolumeMount:
     path: str
     owner: str | None = None
     size: int = 0
+    mode: int = 0o755
 
 
 @dataclass(frozen=True)
@@ -101,6 +112,7 @@ class TaskPlan:
     # HOME. The task inherits none of the agent's variables.
     env: dict[str, str] = field(repr=False)
     files: list[TaskFile]
+    # With the scratch folders.
     volumes: list[VolumeMount]
     # Positions in the host's list of GPUs.
     gpus: list[int]
@@ -109,6 +121,8 @@ class TaskPlan:
     # The default is the host's own.
     hostname: str | None = None
     network: NetworkFolder | None = None
+    # For an init step or a sidecar: the folders of its task's main process.
+    part_of: TaskFolders | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Which of the features in `schemas/features.py` this host has."""
 
-from ..schemas.features import FEATURES, PRIVATE_NETWORK
+from ..schemas.features import FEATURES, PART_IMAGES, PRIVATE_NETWORK
 from ..schemas.inventory import HostFacts
 from .network.check import missing_for_network
 from .settings import AgentSettings
@@ -11,7 +11,7 @@ def missing_for_features(
 ) -> dict[str, list[str]]:
     """For each feature that cannot work here, a sentence for each unmet requirement."""
     network_lacks = missing_for_network(facts.address or "", settings.network)
-    lacks = {PRIVATE_NETWORK: containers_lack + network_lacks}
+    lacks = {PRIVATE_NETWORK: containers_lack + network_lacks, PART_IMAGES: containers_lack}
     return {feature: missing for feature, missing in lacks.items() if missing}
 
 

@@ -224,7 +224,7 @@ def collect_logs(
     for folder in logs.iterdir():
         with contextlib.suppress(FileNotFoundError):
             if folder.name not in live:
-                stats = [path.stat() for path in (folder, *folder.iterdir())]
+                stats = [path.stat() for path in (folder, *folder.rglob("*"))]
                 newest = max(stat.st_mtime for stat in stats)
                 found.append((newest, sum(stat.st_size for stat in stats), folder))
     for newest, used, folder in sorted(found, reverse=True):

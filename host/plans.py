@@ -25,14 +25,26 @@ def _volumes(launch: Launch, folder: AgentFolder) -> list[VolumeMount]:
     ]
 
 
-def context_of(launch: Launch, folder: AgentFolder) -> dict[str, Any]:
+def _scratch(launch: Launch, folder: AgentFolder) -> list[VolumeMount]:
+    """Like /tmp, these are open to every user, since a task's containers may have several."""
+    parent = folder.of_attempt(launch.job, launch.index, launch.generation).root / "scratch"
+    return [
+        VolumeMount(name, parent / name, path, mode=0o1777)
+        for name, path in launch.spec.scratch.items()
+    ]
+
+
+def context_of(launch: Launch, folder: AgentFolder, part: str | None = None) -> dict[str, Any]:
+    in_container = (launch.spec.of_part(part) if part else launch.spec).image
+
+    def paths(mounts: list[VolumeMount]) -> dict[str, str]:
+        return {each.name: each.path if in_container else str(each.source) for each in mounts}
+
     return {
         "task": launch.model_dump(include={"index", "replacement", "joining"}),
         "host": {"name": launch.host, "address": launch.address},
-        "volumes": {
-            volume.name: volume.path if launch.spec.image else str(volume.source)
-            for volume in _volumes(launch, folder)
-        },
+        "volumes": paths(_volumes(launch, folder)),
+        "scratch": paths(_scratch(launch, folder)),
         "ports": launch.spec.inner_ports(launch.ports),
         **launch.model_dump(include={"tasks", "jobs"}),
     }
@@ -40,6 +52,8 @@ def context_of(launch: Launch, folder: AgentFolder) -> dict[str, Any]:
 
 def substitute(text: str, context: dict[str, Any]) -> str:
     def value_of(match: re.Match[str]) -> str:
+        if match[1].startswith("scratch.") and not context["scratch"]:
+            return match[0]  # Release 0.1.0 left this text as it was.
         value: Any = context
         for key in match[1].split("."):
             if key not in value:
@@ -63,25 +77,28 @@ def _hostname(launch: Launch, context: dict[str, Any]) -> str | None:
     return name and name[:_LONGEST_HOSTNAME]
 
 
-def plan_of(launch: Launch, folder: AgentFolder) -> TaskPlan:
-    """Builds the plan without its files, which only `prepare` needs. Does no I/O."""
-    spec, context = launch.spec, context_of(launch, folder)
+def plan_of(launch: Launch, folder: AgentFolder, part: str | None = None) -> TaskPlan:
+    """Builds the plan of the main process or of a part, without its files. Does no I/O."""
+    spec = launch.spec.of_part(part) if part else launch.spec
+    context = context_of(launch, folder, part)
     folders = folder.of_attempt(launch.job, launch.index, launch.generation)
+    digests = dict.fromkeys(launch.spec.images[:1], launch.image_digest) | launch.other_digests
     env = {key: substitute(value, context) for key, value in spec.env.items()}
-    env |= {use.env: _secret(launch, name) for name, use in spec.secrets.items() if use.env}
+    env = {use.env: _secret(launch, name) for name, use in spec.secrets.items() if use.env} | env
     return TaskPlan(
-        folders=folders,
+        folders=folders.of_part(part) if part else folders,
         spec=spec,
-        image_digest=launch.image_digest,
+        image_digest=digests.get(spec.image or ""),
         command=[substitute(word, context) for word in spec.command],
         args=[substitute(word, context) for word in spec.args],
         env=env,
         files=[],
-        volumes=_volumes(launch, folder),
+        volumes=_volumes(launch, folder) + _scratch(launch, folder),
         gpus=launch.gpus,
         endpoints_folder=folder.endpoints / folders.root.name if discovered_jobs(launch) else None,
         hostname=_hostname(launch, context),
         network=folders.network if spec.network == "private" else None,
+        part_of=folders if part else None,
     )
 
 
@@ -99,11 +116,15 @@ async def files_of(launch: Launch, folder: AgentFolder, templates: Templates) ->
 
 
 def make_folders(plan: TaskPlan) -> None:
+    if plan.part_of:  # The main process's folders hold everything else.
+        for path in (plan.folders.root, plan.folders.logs):
+            path.mkdir(0o700, parents=True, exist_ok=True)
+        return
     # Only a plain process reaches its folders by their path on the host.
     folder_mode = 0o700 if plan.spec.image else TRAVERSE_ONLY
     wanted: list[tuple[Path, int]] = [(plan.folders.root, folder_mode), (plan.folders.logs, 0o700)]
     for volume in plan.volumes:
-        wanted += [(volume.source.parent, folder_mode), (volume.source, 0o755)]
+        wanted += [(volume.source.parent, folder_mode), (volume.source, volume.mode)]
     if plan.endpoints_folder:
         wanted.append((plan.endpoints_folder, 0o755))
     for path, mode in wanted:

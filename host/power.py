@@ -27,11 +27,11 @@ async def _kill_all(folder: AgentFolder) -> None:
     monitors = [action_monitor(run) for run in folder.actions.glob("*")]
     containers = []
     for attempt in folder.attempts_present():
-        folders = folder.of_attempt(*attempt)
-        unmount(folders.network.namespace)
-        if Container(folders).folder.exists():
-            containers.append(ContainerDriver(ImageStore(folder.images)).tear_down(folders))
-        else:
-            monitors.append(Monitored(folders.root, folders.id))
+        for folders in folder.of_attempt(*attempt).with_parts():
+            unmount(folders.network.namespace)
+            if Container(folders).folder.exists():
+                containers.append(ContainerDriver(ImageStore(folder.images)).tear_down(folders))
+            else:
+                monitors.append(Monitored(folders.root, folders.id))
     await asyncio.gather(*containers, *(monitor.cut_power() for monitor in monitors))
     await Router(folder).remove()

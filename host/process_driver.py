@@ -29,7 +29,7 @@ def _monitored(folders: TaskFolders) -> Monitored:
 
 
 def _work_folder(plan: TaskPlan) -> Path:
-    return plan.folders.root / "work"
+    return (plan.part_of or plan.folders).root / "work"
 
 
 def _write_file(file: TaskFile, folder: Path, owner: Owner | None) -> None:

@@ -16,7 +16,21 @@ log = logging.getLogger(__name__)
 Intent = Literal["prepare", "run", "stop", "remove"]
 
 
-class AttemptRecord(Message):
+class RunRecord(Message):
+    """The latest run of one of a task's processes."""
+
+    # Set while a run may be alive.
+    handle: Handle | None = None
+    has_run: bool = False
+    # Times on the monotonic clock, which stays valid across agent restarts but not across reboots.
+    started_at: float = 0
+    stop_began: float | None = None
+    signalled_at: float | None = None
+
+
+class AttemptRecord(RunRecord):
+    """Its own run is that of the main process."""
+
     report: AttemptReport
     intent: Intent
     # None if the attempt was stopped before this host had heard of it, or if the server refused it.
@@ -25,14 +39,8 @@ class AttemptRecord(Message):
     start_refused: str | None = None
     # The last boot in which the attempt was known to belong on this host.
     boot_id: str
-    # Set while a run may be alive.
-    handle: Handle | None = None
-    has_run: bool = False
-    # Times on the monotonic clock, which stays valid across agent restarts but not across reboots.
-    started_at: float = 0
-    stop_began: float | None = None
-    signalled_at: float | None = None
     kill_by: float | None = None
+    parts: dict[str, RunRecord] = Field(default_factory=dict)
 
 
 class SlotRecord(Message):

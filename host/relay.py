@@ -165,9 +165,10 @@ class TaskAnswers:
             raise SetupError(f"it did not finish within {limit}") from None
 
     async def _logs(self, ask: ReadLogs, attempt: Attempt | None, emit: Emit) -> None:
-        folder = self._folder.of_attempt(check_name(ask.job), ask.index, ask.generation).logs
-        if attempt is None and not folder.exists():
+        folders = self._folder.of_attempt(check_name(ask.job), ask.index, ask.generation)
+        if attempt is None and not folders.logs.exists():
             raise SetupError("this host has no logs of that attempt: they may have expired")
+        folder = (folders.of_part(ask.part) if ask.part else folders).logs
         with contextlib.closing(LogReader(folder, ask.stream)) as reader:
             if ask.tail is not None or ask.previous:
                 tail = ask.tail and max(0, ask.tail)

@@ -121,8 +121,11 @@ class SimulatedHost:
         self.tasks = SimulatedTasks(self.session)
 
     async def fetch_image(self, request: FetchImage) -> FetchedImage:
-        made_up = f"sha256:{hashlib.sha256(request.image.encode()).hexdigest()}"
-        return FetchedImage(digest=request.digest or made_up)
+        def digest(image: str, known: str | None) -> str:
+            return known or f"sha256:{hashlib.sha256(image.encode()).hexdigest()}"
+
+        others = {image: digest(image, known) for image, known in request.others.items()}
+        return FetchedImage(digest=digest(request.image, request.digest), others=others)
 
     async def apply_profile(self, request: ApplyProfile) -> ProfileOutcome:
         return ProfileOutcome(state="verified", private=True)

@@ -10,6 +10,7 @@ import psutil
 from ..schemas.messages.agent_api import TaskUsage, Usage
 from .attempt import Attempt
 from .driver import SetupError
+from .task_process import TaskProcess
 
 # Measuring may delay a heartbeat by at most this long.
 _TIMEOUT = 0.5
@@ -32,13 +33,22 @@ class UsageMeter:
     async def _of_task(self, attempt: Attempt, into: list[TaskUsage]) -> None:
         record = attempt.record
         with contextlib.suppress(SetupError, OSError):
-            used = record.handle and await attempt.driver.usage(attempt.plan, record.handle)
-            if not used:
+            figures = [await self._of_process(process) for process in attempt.processes]
+            if figures[0] is None:  # The main process has none.
                 return
-            cores = self._rate((attempt.folders.id, record.started_at), used.cpu_seconds)
-            if cores is not None:  # A rate needs two samples, and 0 would mislead autoscaling.
-                job, index, milli = record.report.job, record.report.index, round(cores * 1000)
-                into.append(TaskUsage(job=job, index=index, cpu_milli=milli, memory=used.memory))
+            cores, memory = map(sum, zip(*filter(None, figures), strict=True))
+            job, index, milli = record.report.job, record.report.index, round(cores * 1000)
+            into.append(TaskUsage(job=job, index=index, cpu_milli=milli, memory=memory))
+
+    async def _of_process(self, process: TaskProcess) -> tuple[float, int] | None:
+        """Its cores and its memory."""
+        record = process.record
+        used = record.handle and await process.driver.usage(process.plan, record.handle)
+        if not used:
+            return None
+        cores = self._rate((process.folders.id, record.started_at), used.cpu_seconds)
+        # A rate needs two samples, and 0 would mislead autoscaling.
+        return None if cores is None else (cores, used.memory)
 
     async def measure(self) -> Usage | None:
         self._earlier, self._latest = self._latest, {}

@@ -107,8 +107,8 @@ def fit(
         present,
         entitlement=spec.entitlement,
         shape=revision.shape,
-        cpu=max(present.cpu, spec.resources.cpu_milli),
-        memory=max(present.memory, spec.resources.memory),
+        cpu=max(present.cpu, spec.cpu_milli),
+        memory=max(present.memory, spec.memory),
         disk=max(present.disk, spec.disk),
     )
     for name, more, free in (
@@ -136,7 +136,7 @@ def exact_placement(
     """Shrinks a placement to the one attempt that runs in it."""
     spec = revision.spec
     placement.shape, placement.charged = revision.shape, not spec.placement.whole_fleet
-    placement.cpu, placement.memory = spec.resources.cpu_milli, spec.resources.memory
+    placement.cpu, placement.memory = spec.cpu_milli, spec.memory
     placement.disk = spec.disk
     placement.ports, placement.taken_ports = ports, sorted(ports.values())
     placement.gpus, placement.gpu_shares = gpus, _gpu_shares(spec.resources.gpu_milli, gpus)

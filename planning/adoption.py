@@ -64,12 +64,13 @@ def _revision_of(state: JobState, context: Context, found: Found) -> Revision:
     digest, task_part = found.told.image_digest, found.told.spec.task_part()
     for _, known in sorted(state.revisions.items(), reverse=True):
         if known.image_digest in (None, digest) and known.spec.task_part() == task_part:
-            known.image_digest = digest
+            known.image_digest, known.other_digests = digest, found.told.other_digests
             return known
     # The task runs already, so the rules on changing a job do not apply to it.
     secrets = admit(JobState(state.now, Job(state.job.name), {}), context, found.spec)
     revision = add_revision(state, context, found.spec, secrets, note=_NOTE)
     revision.task_version, revision.image_digest = revision.number, digest
+    revision.other_digests = found.told.other_digests
     return revision
 
 

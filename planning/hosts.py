@@ -96,6 +96,7 @@ def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt
         reason=report.reason,
         ports_in_use=report.ports_in_use,
         cannot_start=report.cannot_start,
+        parts=[part.model_dump() for part in report.parts] or None,
         started_at=attempt.started_at or (now if has_started else None),
         changed_at=now if changed else attempt.changed_at,
     )

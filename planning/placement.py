@@ -294,7 +294,7 @@ def _within_quota(
     revision: Revision,
     operations: list[Operation],
 ) -> list[Operation]:
-    cpu, memory = revision.spec.resources.cpu_milli, revision.spec.resources.memory
+    cpu, memory = revision.spec.cpu_milli, revision.spec.memory
     wanted = len(operations)
     allowed = entitlement.tasks_that_fit(cpu, memory, wanted)
     if allowed < wanted and room.all_or_nothing(state, operations[0]):

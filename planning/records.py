@@ -85,7 +85,9 @@ class Revision:
     spec: JobSpec
     # Equal for two revisions if going from one to the other restarts nothing.
     task_version: int
+    # Of the first of `spec.images`, and of the others by name. One fetch sets both.
     image_digest: str | None = None
+    other_digests: dict[str, str] = field(default_factory=dict)
     secret_versions: dict[str, int] = field(default_factory=dict)
     # A revision with the same spec and newer secrets. This one's tasks are to restart with it.
     renewed_by: int | None = None
@@ -105,7 +107,7 @@ class Revision:
         """Equal for two revisions if a placement made for one serves the other."""
         spec, resources = self.spec, self.spec.resources
         needs = (
-            (spec.entitlement, resources.cpu_milli, resources.memory, spec.disk),
+            (spec.entitlement, spec.cpu_milli, spec.memory, spec.disk),
             (resources.gpu_milli, sorted(spec.host_ports.items()), bool(spec.volumes)),
         )
         return sha256(repr(needs).encode()).hexdigest()[:12]
@@ -209,6 +211,8 @@ class Attempt:
     # How many runs in a row have ended soon after they began.
     short_runs: int = 0
     cannot_start: bool = False
+    # Each `PartStatus` that its agent reported. They are only shown.
+    parts: list[dict[str, Any]] | None = None
     # When it last turned healthy or unhealthy, or was first heard of.
     changed_at: float = 0
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .task import TaskSpec
 
 PRIVATE_NETWORK = "private-network"
+PART_IMAGES = "part-images"
 IMAGE_LOOKUP = "image-lookup"
 
 
@@ -33,6 +34,11 @@ FEATURES: dict[str, Feature] = {
     # No job needs it. The server asks only such agents which image a tag points at.
     IMAGE_LOOKUP: Feature(lambda spec: False),
     "liveness": Feature(lambda spec: spec.liveness),
+    "parts": Feature(lambda spec: spec.init or spec.sidecars or spec.scratch),
+    # A job with an image of its own is placed by its driver.
+    PART_IMAGES: Feature(
+        lambda spec: spec.images and not spec.image, "a current agent that can run containers"
+    ),
     "container-options": Feature(
         lambda spec: spec.workdir or spec.hostname or spec.read_only or spec.capabilities
     ),

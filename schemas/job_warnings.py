@@ -18,6 +18,7 @@ _PLACEHOLDERS: _Keys = {
     "host": {"name": {}, "address": {}},
     "ports": {"*": {}},
     "volumes": {"*": {}},
+    "scratch": {"*": {}},
     "jobs": {"*": {"address": {}, "ports": {"*": {}}}},
 }
 _TEMPLATE_VARIABLES: _Keys = {
@@ -28,7 +29,9 @@ _TEMPLATE_VARIABLES: _Keys = {
 }
 # A shell's `${NAME}` has no dot, so it never matches.
 _DOTTED = re.compile(r"\$\{\s*(\w+(?:\.[\w-]+)+)\s*\}")
-_TEMPLATE_USE = re.compile(r"\{\{-?\s*((?:host|task|ports|volumes|jobs)(?:\.[\w-]+)+)\s*-?\}\}")
+_TEMPLATE_USE = re.compile(
+    r"\{\{-?\s*((?:host|task|ports|volumes|scratch|jobs)(?:\.[\w-]+)+)\s*-?\}\}"
+)
 
 
 def job_warnings(job: JobSpec) -> list[DocumentWarning]:

@@ -20,7 +20,7 @@ _NAME = NAME_PATTERN.pattern
 # Its one group is the dotted path between the braces, such as `jobs.db.ports.pg`.
 PLACEHOLDER = re.compile(
     rf"\$\{{(task\.index|host\.name|host\.address|ports\.{_NAME}|volumes\.{_NAME}"
-    rf"|jobs\.{_NAME}\.address|jobs\.{_NAME}\.ports\.{_NAME})\}}"
+    rf"|scratch\.{_NAME}|jobs\.{_NAME}\.address|jobs\.{_NAME}\.ports\.{_NAME})\}}"
 )
 
 # The keys that lead from a variable to a value: ("jobs", "db", "address"). In a template, a path
@@ -67,6 +67,8 @@ def _placeholder_texts(spec: "TaskSpec") -> Iterator[str]:
     yield from spec.args
     yield from spec.env.values()
     yield spec.hostname or ""
+    for part in spec.parts.values():
+        yield from (*part.command, *part.args, *part.env.values())
     for check in spec.checks.values():
         yield from check.command or ()
     if controller := getattr(spec, "controller", None):

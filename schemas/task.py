@@ -10,6 +10,7 @@ from .base import Spec, added
 from .checks import Check, Health
 from .features import features_of
 from .mistakes import quoted, refuse
+from .parts import MOST_PARTS_OF_A_KIND, InitStep, Sidecar
 from .references import template_paths
 from .task_rules import port_name, task_mistakes
 from .text_fields import (
@@ -179,6 +180,10 @@ class TaskSpec(Spec):
     network: Literal["host", "private"] = added("host")
     ports: dict[Name, _PortChoice] = Field(default_factory=dict, max_length=256)
     volumes: dict[Name, Volume] = Field(default_factory=dict, max_length=64)
+    # Folders that last as long as an attempt, by name, with their paths in a container.
+    scratch: dict[Name, MountPath] = added({}, max_length=64)
+    init: list[InitStep] = added([], max_length=MOST_PARTS_OF_A_KIND)
+    sidecars: list[Sidecar] = added([], max_length=MOST_PARTS_OF_A_KIND)
     # Path in the container to path on the host, read-only. For admins' system jobs only.
     host_mounts: dict[MountPath, HostPath] = Field(default_factory=dict)
     # Jobs whose healthy endpoints are kept in the file $TW_ENDPOINTS_FILE, besides referenced ones.
@@ -242,6 +247,55 @@ class TaskSpec(Spec):
     @property
     def movable(self) -> bool:
         return all(volume.movable for volume in self.volumes.values())
+
+    @property
+    def parts(self) -> dict[str, InitStep | Sidecar]:
+        """In the order of their starts."""
+        return {step.name: step for step in self.init} | {each.name: each for each in self.sidecars}
+
+    def of_part(self, name: str) -> "TaskSpec":
+        """The spec that a driver runs an init step or a sidecar with."""
+        part = self.parts[name]
+        own = part.model_dump(include={"image", "user", "workdir", "read_only"}, exclude_none=True)
+        # Another image may have neither the job's user nor its folder.
+        is_other = part.image not in (None, self.image)
+        changes: dict[str, Any] = {"user": None, "workdir": None} if is_other else {}
+        limits = dict(part.resources) if part.resources else {}
+        changes |= own | {
+            "command": part.command,
+            "args": part.args,
+            "env": self.env | part.env,
+            "resources": self.resources.model_copy(update=limits),
+            "stop": Stop(**part.stop.model_dump(exclude_none=True)),
+        }
+        return self.model_copy(update=changes | {"init": [], "sidecars": []})
+
+    @property
+    def images(self) -> list[str]:
+        """Each image once, the job's own first."""
+        named = (self.image, *(part.image for part in self.parts.values()))
+        return [image for image in dict.fromkeys(named) if image]
+
+    @property
+    def cpu_milli(self) -> int:
+        return self._reserved("cpu_milli")
+
+    @property
+    def memory(self) -> int:
+        return self._reserved("memory")
+
+    def _reserved(self, resource: str) -> int:
+        """Sidecars run beside the main process, and each init step runs alone."""
+        amount: int = getattr(self.resources, resource)
+        for sidecar in self.sidecars:
+            amount += getattr(sidecar.resources, resource)
+        for step in self.init:
+            amount = max(amount, getattr(step.resources or self.resources, resource))
+        return amount
+
+    @property
+    def longest_stop(self) -> float:
+        return self.stop.delay + self.stop.timeout + sum(s.stop.timeout for s in self.sidecars)
 
     @property
     def disk(self) -> int:

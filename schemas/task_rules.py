@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from .mistakes import Location, Mistake, quoted, repeats, suggest
+from .parts import Part
 from .references import PLACEHOLDER, Path, placeholder_paths, template_paths
 from .text_fields import HOST_NAME, path_parts
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 def task_mistakes(spec: "TaskSpec") -> Iterator[Mistake]:
     yield from _program(spec)
+    yield from _parts(spec)
     yield from _hostname(spec)
     yield from _ports(spec)
     yield from _references(spec)
@@ -44,9 +46,11 @@ def _fixed_inner_ports(spec: "TaskSpec") -> list[tuple[str, int]]:
 
 
 def undeclared_in(spec: "TaskSpec", location: Location, paths: Iterable[Path]) -> Iterator[Mistake]:
-    """The ports and volumes that are referred to but not declared."""
+    """The ports, volumes and scratch folders that are referred to but not declared."""
+    # In a job with no scratch folders, ${scratch.NAME} is plain text, as it was in release 0.1.0.
+    fields = ("ports", "volumes", "scratch") if spec.scratch else ("ports", "volumes")
     for path in dict.fromkeys(path[:2] for path in paths):
-        if len(path) == 2 and path[0] in ("ports", "volumes"):
+        if len(path) == 2 and path[0] in fields:
             field, name = path
             if name not in getattr(spec, field):
                 yield location, _undeclared(field, name, getattr(spec, field))
@@ -80,6 +84,24 @@ def _program(spec: "TaskSpec") -> Iterator[Mistake]:
             yield ("files", name), "an absolute path needs an image: leave out the first /"
 
 
+def _located_parts(spec: "TaskSpec") -> Iterator[tuple[Location, Part]]:
+    yield from ((("init", position), step) for position, step in enumerate(spec.init))
+    yield from ((("sidecars", position), each) for position, each in enumerate(spec.sidecars))
+
+
+def _parts(spec: "TaskSpec") -> Iterator[Mistake]:
+    for at, first in repeats((at, part.name) for at, part in _located_parts(spec)):
+        yield (*at, "name"), f"is already a name under {first[0]}"
+    for at, part in _located_parts(spec):
+        if part.command and not part.command[0].strip():
+            yield (*at, "command", 0), "the program's name is empty"
+        if not (part.command or part.image or (part.args and spec.image)):
+            yield at, "needs a command or an image"
+        for field in ("user", "workdir", "read_only"):
+            if getattr(part, field) and not (part.image or spec.image):
+                yield (*at, field), "needs an image"
+
+
 def _hostname(spec: "TaskSpec") -> Iterator[Mistake]:
     if spec.hostname is not None:
         sample = PLACEHOLDER.sub("0", spec.hostname)
@@ -110,12 +132,16 @@ def _ports(spec: "TaskSpec") -> Iterator[Mistake]:
 def _references(spec: "TaskSpec") -> Iterator[Mistake]:
     commands: dict[Location, list[str]] = {("command",): spec.command, ("args",): spec.args}
     commands |= {(field, "command"): check.command or [] for field, check in spec.checks.items()}
+    env: dict[Location, str] = {("env", name): value for name, value in spec.env.items()}
+    for at, part in _located_parts(spec):
+        commands |= {(*at, "command"): part.command, (*at, "args"): part.args}
+        env |= {(*at, "env", name): value for name, value in part.env.items()}
     yield from undeclared_in(spec, ("hostname",), placeholder_paths(spec.hostname or ""))
     for location, words in commands.items():
         for position, word in enumerate(words):
             yield from undeclared_in(spec, (*location, position), placeholder_paths(word))
-    for name, value in spec.env.items():
-        yield from undeclared_in(spec, ("env", name), placeholder_paths(value))
+    for location, value in env.items():
+        yield from undeclared_in(spec, location, placeholder_paths(value))
     for name, file in spec.files.items():
         if file.template:
             yield from undeclared_in(spec, ("files", name, "text"), template_paths(file.text))
@@ -135,6 +161,7 @@ def _paths(spec: "TaskSpec") -> Iterator[Mistake]:
     files: dict[Location, str] = {("files", name): name for name in spec.files}
     files |= {("secrets", name, "file"): u.file for name, u in spec.secrets.items() if u.file}
     paths = files | {("volumes", name, "path"): v.path for name, v in spec.volumes.items()}
+    paths |= {("scratch", name): path for name, path in spec.scratch.items()}
     paths |= {("host_mounts", path): path for path in spec.host_mounts}
     keys = {at: (path.startswith("/"), *path_parts(path)) for at, path in paths.items()}
     for location, first in repeats(keys.items()):

@@ -53,10 +53,11 @@ class Logs:
         attempt: int | None = None,
         stream: Stream | None = None,
         previous: bool = False,
+        part: str | None = None,
     ) -> None:
         self._services, self._caller = services, caller
         self._job, self._task, self._attempt, self._stream = job, task, attempt, stream
-        self._previous = previous
+        self._previous, self._part = previous, part
 
     async def open(self, *, tail: int | None, follow: bool) -> Outputs:
         """Raises any error now, before the first byte of the reply is sent."""
@@ -70,7 +71,7 @@ class Logs:
     def _sources(self, tx: Transaction) -> LogSources:
         # A stream must not outlive its token.
         caller = tokens.caller_by_id(tx, self._caller.token_id)
-        return log_sources(tx, caller, self._job, self._task, self._attempt)
+        return log_sources(tx, caller, self._job, self._task, self._attempt, self._part)
 
     def _read(self, target: Target, tail: int | None, follow: bool) -> Outputs:
         ask = ReadLogs(
@@ -81,6 +82,7 @@ class Logs:
             follow=follow,
             stream=self._stream,
             previous=self._previous,
+            part=self._part,
         )
         return relay_output(self._services, target, ask)
 

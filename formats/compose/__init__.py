@@ -12,11 +12,12 @@ from ...schemas.errors import BadInput
 from ...schemas.job_order import find_cycle
 from ...schemas.mistakes import suggest
 from .advice import advice_for
-from .files import add_files_and_volumes, add_secrets
+from .files import add_files_and_volumes, add_secrets, note_unshared_volumes
 from .job import Job, Project, slug
 from .loading import load_project
 from .network import add_implied_ports, add_names, add_order, add_ports
 from .nodes import Node, Notes
+from .parts import add_init_steps, fold_into_network_owner
 from .process import add_health, add_process
 from .scheduling import add_resources, add_scheduling
 
@@ -59,6 +60,11 @@ def convert(paths: Sequence[str], options: Options) -> tuple[list[dict[str, Any]
         add_files_and_volumes(job)
         add_scheduling(job)
         add_resources(job)
+        add_init_steps(job)
+    every_service = list(jobs)
+    for job in every_service:
+        fold_into_network_owner(job)
+    note_unshared_volumes(every_service)
     for job in jobs:
         add_implied_ports(job)
     documents = [job.finish() for job in jobs]

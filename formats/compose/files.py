@@ -35,17 +35,22 @@ def add_files_and_volumes(job: Job) -> None:
             _add_volume(job, mount)
         elif mount.type == "bind":
             _add_bind(job, mount)
-        elif mount.type != "tmpfs":
+        elif mount.type == "tmpfs":
+            _add_scratch(job, mount.target, mount.node)
+        else:
             job.notes.drop(mount.node, "put these files into the image, or use a volume")
-    temporary = [mount.node for mount in mounts if mount.type == "tmpfs"]
-    temporary += job.service["tmpfs"].items()
-    for node in temporary:
-        job.notes.drop(node, "write there as usual: a task's filesystem is new at every start")
-    if temporary and job.fields.pop("read_only", False):
-        advice = (
-            "the task could not write to its tmpfs folders: make them volumes, and set it again"
-        )
-        job.notes.drop(job.service["read_only"], advice)
+    for node in job.service["tmpfs"].items():
+        _add_scratch(job, node.text().partition(":")[0], node)
+
+
+def _add_scratch(job: Job, path: str, node: Node) -> None:
+    job.set(("scratch", slug(path, job.fields.get("scratch", ()))), path, node)
+    node.read = True
+    job.notes.add(
+        node,
+        "becomes a scratch folder: it starts empty, is on the host's disk, has no size limit or "
+        "mount options, and keeps its files when the task crashes",
+    )
 
 
 def _mounts(service: Node) -> list[_Mount]:
@@ -78,6 +83,9 @@ def _mount(node: Node) -> _Mount:
 
 
 def _add_volume(job: Job, mount: _Mount) -> None:
+    if not mount.source and job.fields.get("read_only"):
+        _add_scratch(job, mount.target, mount.node)  # The task could not write there otherwise.
+        return
     if not mount.source:
         advice = "an empty volume would hide the image's files: to keep data there, add a volume"
         job.notes.drop(mount.node, advice)
@@ -93,20 +101,21 @@ def _add_volume(job: Job, mount: _Mount) -> None:
 def _set_volume(job: Job, name: str, mount: _Mount) -> None:
     name = slug(name, job.fields.get("volumes", ()))
     job.set(("volumes", name), {"path": mount.target}, mount.node)
-    users = [
-        other
-        for other in job.project.jobs.values()
-        for each in _mounts(other.service)
-        if each.source == mount.source
-    ]
-    replicas = max(job.service["scale"].integer(1), job.service["deploy"]["replicas"].integer(1))
-    if len(users) > 1 or replicas > 1:
-        others = ", ".join(each.service_name for each in users if each is not job)
-        job.notes.add(
-            mount.node,
-            f"is not shared with {others or 'the other tasks or paths'}: each task has volumes of "
-            "its own, so exchange these files over the network, or put them into the image",
-        )
+    job.volume_mounts.append((mount.source, mount.node))
+
+
+def note_unshared_volumes(jobs: list[Job]) -> None:
+    for job in jobs:
+        for source, node in job.volume_mounts:
+            users = [each for each in jobs for m in _mounts(each.service) if m.source == source]
+            apart = [each.service_name for each in users if each.runs_in is not job.runs_in]
+            if apart or users.count(job) > 1 or job.runs_in.fields.get("count", 1) > 1:
+                job.notes.add(
+                    node,
+                    f"is not shared with {', '.join(apart) or 'the other tasks or paths'}: each "
+                    "task has volumes of its own, so exchange these files over the network, or "
+                    "put them into the image",
+                )
 
 
 def _add_bind(job: Job, mount: _Mount) -> None:

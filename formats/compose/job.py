@@ -60,6 +60,10 @@ class Job:
         self.service_name, self.service = service_name, service
         self.name = project.name_of("services", service_name)
         self.fields: dict[str, Any] = {"kind": "job", "name": self.name}
+        # Another job, if this service has become a sidecar of it.
+        self.runs_in = self
+        # The source and the node of each mount that has become a volume.
+        self.volume_mounts: list[tuple[str, Node]] = []
         self._origins: dict[Location, Node] = {}
         if project.entitlement:
             self.fields["entitlement"] = project.entitlement

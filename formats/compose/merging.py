@@ -15,13 +15,15 @@ _LISTS = ("env_file", "label_file", "tmpfs", "dns", "dns_search")
 def in_long_form(document: Node) -> Node:
     """Where a service's key may be a list or a mapping, makes it a mapping, so that both merge."""
     for service in document["services"].entries().values():
-        for node in [*(service[key] for key in _PAIRS), service["deploy"]["labels"]]:
+        steps = service["pre_start"].items()
+        pairs = [*(service[key] for key in _PAIRS), *(step["environment"] for step in steps)]
+        for node in [*pairs, service["deploy"]["labels"]]:
             if isinstance(node.value, list):
                 node.value = dict(map(_pair, node.value))
         for node in (service[key] for key in _NAMES):
             if isinstance(node.value, list):
                 node.value = {each.text(): replace(each, value=None) for each in node.value}
-        for node in (service[key] for key in _LISTS):
+        for node in [*(service[key] for key in _LISTS), *(step["env_file"] for step in steps)]:
             if isinstance(node.value, str):
                 node.value = [replace(node, tag="")]
     return document

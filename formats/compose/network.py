@@ -70,12 +70,7 @@ def add_ports(job: Job) -> None:
     if _is_private(job):
         job.set(("network",), "private", service["network_mode"])
     mode = service["network_mode"].text()
-    if mode.startswith(("service:", "container:")):
-        advice = (
-            f"it has a network of its own: reach {mode.partition(':')[2]} by name, not localhost"
-        )
-        job.notes.drop(service["network_mode"], advice)
-    elif mode not in ("", "host", "bridge", "default"):
+    if mode.partition(":")[0] not in ("", "host", "bridge", "default", "service", "container"):
         job.notes.drop(service["network_mode"], "a job's network is either private or the host's")
     for node in service["ports"].items():
         _add_published(job, node)
@@ -224,7 +219,9 @@ def _implied_ports(job: Job, others: list[Job]) -> Iterator[tuple[int, str]]:
 def _settings(job: Job) -> list[str]:
     """The texts in which a service may name another's address."""
     fields = job.fields
-    commands = [fields.get("command", []) + fields.get("args", [])]
-    commands.append(fields.get("health", {}).get("command", []))
+    processes = [fields, fields.get("health", {}), *fields.get("init", ())]
+    processes += fields.get("sidecars", ())
+    commands = [" ".join(each.get("command", []) + each.get("args", [])) for each in processes]
+    values = [value for each in processes for value in each.get("env", {}).values()]
     files = [file["text"] for file in fields.get("files", {}).values()]
-    return [*map(" ".join, commands), *fields.get("env", {}).values(), *files]
+    return [*commands, *values, *files]

@@ -21,8 +21,8 @@ _MAX_RETRIES = 100
 
 def add_process(job: Job) -> None:
     service = job.service
-    _add_command(job)
-    _add_environment(job)
+    add_command(job)
+    add_environment(job)
     job.copy(("user",), service["user"])
     job.copy(("workdir",), service["working_dir"])
     job.copy(("stop", "signal"), service["stop_signal"])
@@ -40,7 +40,7 @@ def add_process(job: Job) -> None:
     _add_labels(job)
 
 
-def _words(node: Node, notes: Notes) -> list[str]:
+def words_of(node: Node, notes: Notes) -> list[str]:
     """Splits a command as Compose does, which is not quite as a shell does."""
     if not isinstance(node.value, str):
         return [each.text() for each in node.items()]
@@ -63,9 +63,9 @@ def _unquoted(part: re.Match[str]) -> str:
     return re.sub(r"(?s)\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), text)
 
 
-def _add_command(job: Job) -> None:
+def add_command(job: Job) -> None:
     entrypoint, command = job.service["entrypoint"], job.service["command"]
-    program, arguments = _words(entrypoint, job.notes), _words(command, job.notes)
+    program, arguments = words_of(entrypoint, job.notes), words_of(command, job.notes)
     if program:
         job.set(("command",), program, entrypoint)
     # An empty entrypoint removes the image's, so the command's first word is the program.
@@ -80,7 +80,7 @@ def _add_command(job: Job) -> None:
         job.notes.drop(command, "to leave out the image's arguments, set command to its entrypoint")
 
 
-def _add_environment(job: Job) -> None:
+def add_environment(job: Job) -> None:
     written = job.service["environment"].entries()
     own = {name: node.text() for name, node in written.items() if node}
     _add_pairs_from_files(job, "env", job.service["env_file"], own)
@@ -137,7 +137,8 @@ def _add_logs(job: Job) -> None:
 def add_health(job: Job) -> None:
     check = job.service["healthcheck"]
     test = check["test"]
-    words = ["CMD-SHELL", test.text()] if isinstance(test.value, str) else _words(test, job.notes)
+    is_text = isinstance(test.value, str)
+    words = ["CMD-SHELL", test.text()] if is_text else words_of(test, job.notes)
     if not check or check["disable"].flag() or words[:1] == ["NONE"]:
         check.read = True
         return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..driver import ENDPOINTS_NAME, NetworkFolder, SetupError, TaskFile, TaskPlan, VolumeMount
+from ..driver import ENDPOINTS_NAME, NetworkFolder, SetupError, TaskFile, TaskPlan
 from .paths import ROOT, Account, View, find_account
 
 _ENDPOINTS_FOLDER = "/run/opentwine"
@@ -17,6 +17,14 @@ _NSSWITCH = TaskFile("/etc/nsswitch.conf", b"hosts: files dns\n")
 
 def hostname_of(plan: TaskPlan) -> str:
     return plan.hostname or os.uname().nodename
+
+
+def claim_volumes(plan: TaskPlan, view: View, user: Account) -> None:
+    """Gives each empty volume to its `owner`, or else to the user of the main process."""
+    for volume in plan.volumes:
+        owner = find_account(view, volume.owner) if volume.owner else user
+        if not any(volume.source.iterdir()):
+            os.chown(volume.source, owner.uid, owner.gid)
 
 
 class Contents:
@@ -44,10 +52,9 @@ class Contents:
             self._place_file(_NSSWITCH, root)
 
         # Look up owners before mounting, so that a volume at /etc cannot redefine them.
-        owners = {volume.name: self._owner(volume) for volume in plan.volumes}
+        if not plan.part_of:
+            claim_volumes(plan, self._view, self._account)
         for volume in sorted(plan.volumes, key=lambda each: len(self._absolute(each.path).parts)):
-            if not any(volume.source.iterdir()):
-                os.chown(volume.source, owners[volume.name].uid, owners[volume.name].gid)
             self._bind(volume.source, self._target(volume.path), "rw")
         for path, source in sorted(plan.spec.host_mounts.items()):
             self._mount_host(Path(os.path.realpath(source)), self._target(path), protected)
@@ -71,9 +78,6 @@ class Contents:
                 link = self._view.on_host(target)
                 link.unlink(missing_ok=True)
                 link.symlink_to(folder / PurePosixPath(name).name)
-
-    def _owner(self, volume: VolumeMount) -> Account:
-        return find_account(self._view, volume.owner) if volume.owner else self._account
 
     def _absolute(self, path: str) -> PurePosixPath:
         if ".." in PurePosixPath(path).parts:

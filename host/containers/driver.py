@@ -12,9 +12,11 @@ from ...schemas.units import KIB, MIB
 from ..driver import Consumption, ExecCommand, Exit, Handle, SetupError, TaskFolders, TaskPlan
 from . import cgroups, log_parts
 from .bundle import build_bundle
+from .contents import claim_volumes
 from .gpus import gpu_access
 from .images import Image, ImageStore
 from .mounts import mount, remove_tree, unmount
+from .paths import View, find_account
 from .renames import RenameWatcher
 from .rootfs import RootFilesystem
 from .runtime import Container
@@ -45,7 +47,9 @@ class ContainerDriver:
     async def prepare(self, plan: TaskPlan) -> None:
         container = Container(plan.folders)
         if container.monitor() is None:
-            await self._make_root(plan, container)
+            image = await self._make_root(plan, container)
+            if plan.spec.parts:  # They start first, and may write to the volumes.
+                await asyncio.to_thread(_claim_volumes, plan, container, image)
 
     async def start(self, plan: TaskPlan) -> Handle:
         container = Container(plan.folders)
@@ -162,6 +166,11 @@ class ContainerDriver:
         rootfs = RootFilesystem(container.folder).path
         config = build_bundle(plan, image.config, rootfs, container.tmpfs, gpus, self._settings)
         (container.tmpfs / "config.json").write_text(json.dumps(config))
+
+
+def _claim_volumes(plan: TaskPlan, container: Container, image: Image) -> None:
+    view = View(RootFilesystem(container.folder).path)
+    claim_volumes(plan, view, find_account(view, plan.spec.user or image.config.user or ""))
 
 
 def _pid(handle: Handle) -> int:

@@ -54,10 +54,15 @@ class ImageStore:
     async def fetch(self, request: FetchImage) -> FetchedImage:
         try:
             image = await self.get(request.image, request.digest)
+            others = {name: await self.get(name, known) for name, known in request.others.items()}
         except ImageError as error:
             return FetchedImage(error=str(error)[:2000], permanent=isinstance(error, BadImage))
         volumes = [path[:255] for path in sorted(image.config.volumes or ())]
-        return FetchedImage(digest=image.digest, volumes=volumes[:MOST_IMAGE_VOLUMES])
+        return FetchedImage(
+            digest=image.digest,
+            others={name: other.digest for name, other in others.items()},
+            volumes=volumes[:MOST_IMAGE_VOLUMES],
+        )
 
     async def get(self, name: str, digest: str | None = None) -> Image:
         """Fetches the image unless `digest` is already cached. Raises `ImageError`."""

@@ -60,8 +60,13 @@ class PrivateNetwork:
     def resume(self, attempts: Iterable[tuple[TaskFolders, AttemptRecord]]) -> None:
         """Loads what an earlier agent process left. Call it before any attempt runs."""
         for folders, record in attempts:
-            if record.launch and record.handle and record.launch.spec.image:
-                self._note_neighbour(folders, record.launch.spec, int(record.handle["pid"] or 0))
+            if record.launch is None:
+                continue
+            spec = record.launch.spec
+            runs = [(folders.of_part(n), spec.of_part(n), run) for n, run in record.parts.items()]
+            for where, its_spec, run in [(folders, spec, record), *runs]:
+                if run.handle and its_spec.image:
+                    self._note_neighbour(where, spec, int(run.handle["pid"] or 0))
         for attempt in self._folder.attempts_present():
             folders = self._folder.of_attempt(*attempt)
             with contextlib.suppress(FileNotFoundError, ValueError):

@@ -69,8 +69,7 @@ def enforce_deadlines(state: JobState) -> None:
             continue
         task = state.tasks[op.index]
         # A recalled host must be empty at the deadline, so the stop begins a grace period earlier.
-        stop = state.spec_of(task).stop
-        due = op.deadline - (stop.delay + stop.timeout if op.cause == "recall" else 0)
+        due = op.deadline - (state.spec_of(task).longest_stop if op.cause == "recall" else 0)
         if due > state.now:
             state.check_within(due - state.now)
             continue

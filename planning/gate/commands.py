@@ -151,9 +151,13 @@ def _fetches(state: JobState, fetching: set[str]) -> list[Fetch]:
         most = MOST_FETCHES_IN_FLIGHT if revision.image_digest else 1
         if op.retry_at > state.now:
             state.check_within(op.retry_at - state.now)
-        elif len(fetching) < most and host.ready and not host.silent and revision.spec.image:
+        elif len(fetching) < most and host.ready and not host.silent:
+            first, *others = revision.spec.images
             request = host_steps.FetchImage(
-                job=state.job.name, image=revision.spec.image, digest=revision.image_digest
+                job=state.job.name,
+                image=first,
+                digest=revision.image_digest,
+                others={image: revision.other_digests.get(image) for image in others},
             )
             fetches.append(Fetch(host=host.name, revision=revision.number, request=request))
             fetching.add(host.name)

@@ -82,11 +82,9 @@ def _lack_of_room(state: JobState, task: Task, host: Host) -> str:
     placement = state.placement_of(task)
     if placement and not placement.shape:
         # It holds only a volume, and would book the rest when it starts again.
-        resources = state.spec_of(task).resources
+        spec = state.spec_of(task)
         is_small = (
-            resources.cpu_milli > host.cpu
-            or resources.memory > host.memory
-            or resources.gpu > host.gpus
+            spec.cpu_milli > host.cpu or spec.memory > host.memory or spec.resources.gpu > host.gpus
         )
         return "is too small for it" if is_small else ""
     if has_lost_a_gpu(state, task):

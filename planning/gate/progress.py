@@ -50,8 +50,7 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
             return False
         since = task.refused_since
     elif attempt.started_at is None:
-        stop = state.spec_of(task).stop
-        since = attempt.changed_at + stop.delay + stop.timeout
+        since = attempt.changed_at + state.spec_of(task).longest_stop
     else:
         # A task that keeps turning healthy for a moment does not restart the clock.
         unproven = (op and op.state == "starting") or attempt.restarts >= _CRASH_LOOP

@@ -76,7 +76,7 @@ def _why_unprepared(state: JobState, op: Operation, inputs: Inputs) -> str:
 def needs_fetch(state: JobState, op: Operation) -> bool:
     if op.fetched or op.to_host is None or state.hosts[op.to_host].agentless:
         return False
-    return state.revisions[op.revision].spec.image is not None
+    return bool(state.revisions[op.revision].spec.images)
 
 
 def record_fetches(state: JobState, fetches: list[Fetched]) -> None:
@@ -84,17 +84,19 @@ def record_fetches(state: JobState, fetches: list[Fetched]) -> None:
         asked, result = state.revisions.get(fetched.revision), fetched.result
         if asked is None:
             continue
-        error = result.error or ("" if result.digest else "the host gave no digest")
+        is_complete = result.digest and result.others.keys() == set(asked.spec.images[1:])
+        error = result.error or ("" if is_complete else "the host gave no digest")
         alike = {n: r for n, r in state.revisions.items() if r.task_version == asked.task_version}
         for revision in alike.values():
             if not error and revision.image_digest is None:
-                revision.image_digest = result.digest
-        if not error and state.is_current(asked.number):
+                revision.image_digest, revision.other_digests = result.digest, result.others
+        if not error and asked.spec.image and state.is_current(asked.number):
             _warn_of_volumes(state, result.volumes)
         since = state.now
+        pinned = (asked.image_digest, asked.other_digests)
         for op in state.pending():
             if op.to_host == fetched.host and op.revision in alike:
-                op.fetched = not error and result.digest == asked.image_digest
+                op.fetched = not error and (result.digest, result.others) == pinned
                 op.fetch_error, op.retry_at = error, state.now + _FETCH_RETRY if error else 0
                 op.failing_since = (op.failing_since or state.now) if error else None
                 since = min(since, op.failing_since or since)
@@ -102,12 +104,14 @@ def record_fetches(state: JobState, fetches: list[Fetched]) -> None:
             # A registry that is down, or a full disk, has until the deadline to recover.
             late = state.now - since > state.spec.update.progress_deadline
             if result.permanent or (late and fetched.answered):
-                fail(state, f"{fetched.host} cannot fetch {asked.spec.image}: {error}")
+                images = " or ".join(asked.spec.images)
+                fail(state, f"{fetched.host} cannot fetch {images}: {error}")
 
 
 def _warn_of_volumes(state: JobState, declared: list[str]) -> None:
     """Docker keeps the data at an image's VOLUME paths. Here only the job's volumes keep data."""
     kept = [path_parts(volume.path) for volume in state.spec.volumes.values()]
+    kept += map(path_parts, state.spec.scratch.values())  # The job says that it need not last.
     lost = [
         quoted(path)
         for path in declared

@@ -167,8 +167,8 @@ def demand_for(
 def shape_of(spec: JobSpec) -> Shape:
     resources = spec.resources
     return Shape(
-        resources.cpu_milli,
-        resources.memory,
+        spec.cpu_milli,
+        spec.memory,
         spec.disk,
         resources.gpu_milli,
         tuple(resources.gpu_models),

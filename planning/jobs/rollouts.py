@@ -43,6 +43,7 @@ def add_revision(
         spec,
         task_version=twin.task_version if twin else number,
         image_digest=source.image_digest if source else None,
+        other_digests=source.other_digests if source else {},
         secret_versions=secrets,
         author=context.caller.name,
         note=note,

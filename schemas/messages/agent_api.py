@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainSerializer, model_validator
 
-from ..base import Message
+from ..base import Message, added
 from ..errors import Conflict
 from ..inventory import HostFacts
+from ..parts import MOST_PARTS_OF_A_KIND, PartStatus
 from ..task import TaskSpec
 from ..units import Name, Text
-from .host_steps import Attempts, Leftover
+from .host_steps import Attempts, Digest, Leftover
 
 PROTOCOL = 1
 MOST_DESCRIPTIONS = 8
@@ -100,7 +101,8 @@ class Description(AttemptName):
 
     spec: _SentSpec
     job_fields: dict[str, Any] = Field(default_factory=dict)
-    image_digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
+    image_digest: Digest | None = None
+    other_digests: dict[Text, Digest] = Field(default_factory=dict, max_length=64)
     ports: dict[Name, Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=dict)
     gpus: list[Int32] = Field(default_factory=list)
     volume_id: Int64 = 0
@@ -129,6 +131,8 @@ class AttemptReport(AttemptName):
     reason: Text = Field(default="", max_length=2000)
     # Names of ports that something else holds. The attempt has exited without starting.
     ports_in_use: list[Name] = Field(default_factory=list)
+    # Its init steps and sidecars, from when the first of them starts.
+    parts: list[PartStatus] = added([], max_length=2 * MOST_PARTS_OF_A_KIND)
 
 
 class TaskUsage(Message):
@@ -206,7 +210,9 @@ class Launch(Message):
     spec: _SentSpec
     # The rest of the job's spec. The agent only keeps it, for a `Description`.
     job_fields: dict[str, Any] = Field(default_factory=dict)
+    # Of the first of `spec.images`, and of the others by name.
     image_digest: str | None = None
+    other_digests: dict[str, str] = Field(default_factory=dict)
     host: str
     address: str
     ports: dict[str, int] = Field(default_factory=dict)

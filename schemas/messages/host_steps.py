@@ -24,6 +24,7 @@ MOST_IMAGE_VOLUMES = 16
 
 # Text from a host. PostgreSQL cannot store a NUL.
 Remark = Annotated[str, Field(max_length=2000), AfterValidator(lambda text: text.replace("\0", ""))]
+Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 
 class FetchImage(Message):
@@ -31,10 +32,13 @@ class FetchImage(Message):
     image: str
     # None for the first host, whose answer pins the revision.
     digest: str | None = None
+    # The same for each further image that the job's init steps and sidecars have.
+    others: dict[str, str | None] = Field(default_factory=dict)
 
 
 class FetchedImage(Message):
-    digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
+    digest: Digest | None = None
+    others: dict[Remark, Digest] = Field(default_factory=dict, max_length=64)
     error: Remark | None = None
     # Trying again cannot help: no such image, a wrong digest, a corrupt layer, a refused login.
     permanent: bool = False

@@ -31,6 +31,8 @@ class ReadLogs(_AboutAttempt):
     stream: Stream | None = None
     # Read only the last run that ended and was to be restarted. Agents of 0.1.0 ignore this.
     previous: bool = False
+    # An init step or a sidecar, in place of the main process.
+    part: Name | None = None
 
 
 class Exec(_AboutAttempt):

@@ -58,6 +58,7 @@ class Revision(SQLModel, table=True):
     spec: dict[str, Any] = c.mapping()
     task_version: int = c.number()
     image_digest: str | None = c.optional()
+    other_digests: dict[str, str] = c.mapping()
     secret_versions: dict[str, int] = c.mapping()
     renewed_by: int | None = c.optional(BigInteger)
     author: str = c.words()
@@ -160,6 +161,7 @@ class Attempt(SQLModel, table=True):
     last_run_seconds: float | None = c.optional(Double)
     short_runs: int = c.number()
     cannot_start: bool = c.flag()
+    parts: list[dict[str, Any]] | None = c.optional_mapping()
     changed_at: float = c.real()
     created_at: float = c.time_of_insert()
 

@@ -1,11 +1,12 @@
 """Jobs, their tasks, operations, rollouts and revisions."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ..base import Message, Spec
+from ..parts import PartStatus
 from ..units import Text
 from .common import Id, Index
 from .metrics import AutoscaleStatus
@@ -107,6 +108,10 @@ class JobSummary(Message):
         return f"{self.healthy:,}/{self.count:,} healthy{looping}"
 
 
+# The database has NULL for none.
+_Parts = Annotated[list[PartStatus], BeforeValidator(lambda parts: parts or [])]
+
+
 class TaskView(Message):
     index: int
     # While it is pending: the host that is reserved for it, if any.
@@ -132,6 +137,8 @@ class TaskView(Message):
     condition: str = ""
     # For a batch task: how often it has been tried in this run of its job.
     tries: int | None = None
+    # Its init steps and sidecars, from when the first of them starts.
+    parts: _Parts = Field(default_factory=list)
 
 
 class OperationView(Message):
@@ -171,6 +178,7 @@ class AttemptView(Message):
     reason: str
     created_at: datetime
     started_at: datetime | None
+    parts: _Parts = Field(default_factory=list)
 
 
 class HistoryEntry(Message):

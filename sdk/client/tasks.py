@@ -34,10 +34,11 @@ class Tasks(Resource):
         stream: str | None = None,
         follow: bool = False,
         previous: bool = False,
+        part: str | None = None,
     ) -> Iterator[Output]:
         """Each attempt's last piece is `done`, and has an `error` if it could not be read."""
         options = {"attempt": attempt, "tail": tail, "stream": stream, "follow": follow}
-        options["previous"] = previous
+        options |= {"previous": previous, "part": part}
         return self._api.lines(Output, "GET", job_path(job, "/logs"), task=task, **options)
 
     def run(

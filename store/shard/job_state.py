@@ -204,8 +204,9 @@ def read_revisions(tx: Transaction, wanted: Collection[Slot]) -> list[tuple[str,
     """By job and number."""
     found = []
     for row in tx.rows(
-        "SELECT job, number, spec::text, task_version, image_digest, secret_versions, renewed_by, "
-        "author, note FROM unnest(%(jobs)s::text[], %(numbers)s::bigint[]) wanted(job, number) "
+        "SELECT job, number, spec::text, task_version, image_digest, other_digests, "
+        "secret_versions, renewed_by, author, note "
+        "FROM unnest(%(jobs)s::text[], %(numbers)s::bigint[]) wanted(job, number) "
         "JOIN revisions USING (job, number) WHERE job = ANY(%(jobs)s)",
         jobs=[job for job, _ in wanted],
         numbers=[number for _, number in wanted],
@@ -334,9 +335,10 @@ def _save_revisions(tx: Transaction, before: JobState, after: JobState) -> None:
             )
         if revision.image_digest != old.image_digest:
             tx.execute(
-                "UPDATE revisions SET image_digest = %(digest)s WHERE job = %(job)s "
-                "AND task_version = %(version)s AND image_digest IS NULL",
+                "UPDATE revisions SET image_digest = %(digest)s, other_digests = %(others)s::jsonb "
+                "WHERE job = %(job)s AND task_version = %(version)s AND image_digest IS NULL",
                 digest=revision.image_digest,
+                others=json.dumps(revision.other_digests),
                 job=name,
                 version=revision.task_version,
             )

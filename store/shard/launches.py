@@ -55,6 +55,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
                 spec=spec.task_part(),
                 job_fields=job_fields,
                 image_digest=revision.image_digest,
+                other_digests=revision.other_digests,
                 host=request.host,
                 address=host.address,
                 tasks=peers[request.job] if wanted.lists_tasks else [],

@@ -63,7 +63,8 @@ def close_forgotten(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
         "WHERE host = ANY(%(names)s) AND state != 'exited' AND serial > 0",
         names=list(sent),
     )
-    ended = {"state": "exited", "healthy": False, "reason": "its host has no record of it"}
+    ended = {"state": "exited", "healthy": False, "parts": None}
+    ended["reason"] = "its host has no record of it"
     forgotten = [
         {"job": job, "index": index, "generation": generation, "changed_at": tx.now, **ended}
         for host, job, index, generation, serial in rows

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict, NotFound
+from ...schemas.mistakes import suggest
+from ...schemas.tables.jobs import Job
 from ..db import Transaction
 from ..db.paging import Where
 from ..directory import homes
+from ..shard.job_state import read_revisions
 from ..shard.jobs import require_job
 
 
@@ -36,7 +39,12 @@ def _latest(tx: Transaction, where: Where) -> list[Target]:
 
 
 def log_sources(
-    tx: Transaction, caller: Caller, name: str, task: int | None, attempt: int | None
+    tx: Transaction,
+    caller: Caller,
+    name: str,
+    task: int | None,
+    attempt: int | None,
+    part: str | None = None,
 ) -> LogSources:
     """For each task, the latest attempt that its agent has reported on."""
     tx = homes.of_job(tx, name)
@@ -45,6 +53,8 @@ def log_sources(
     where.given("generation = {}", attempt)
     where.when(task is None and attempt is None and job.goal == "run", _IS_A_SLOT)
     targets = _latest(tx, where)
+    if part is not None:
+        targets = _with_part(tx, job, targets, part)
     if attempt is not None:
         if not targets:
             raise NotFound(f"job {name} has no attempt {attempt} that has started")
@@ -57,6 +67,18 @@ def log_sources(
     if task is not None and unfinished is None and not targets and not job.waiting:
         raise NotFound(f"job {name} has no task {task}")
     return LogSources(targets, goes_on=bool(unfinished or job.waiting))
+
+
+def _with_part(tx: Transaction, job: Job, targets: list[Target], part: str) -> list[Target]:
+    """During a rollout, only some tasks may have the init step or sidecar."""
+    numbers = {job.revision, *(target.revision for target in targets)}
+    revisions = read_revisions(tx, [(job.name, number) for number in numbers])
+    parts = {revision.number: revision.spec.parts for _, revision in revisions}
+    known = sorted({name for each in parts.values() for name in each})
+    if part not in known:
+        advice = suggest(part, known) if known else "it has none"
+        raise NotFound(f"job {job.name} has no init step or sidecar {part}: {advice}")
+    return [target for target in targets if part in parts.get(target.revision, ())]
 
 
 def running_attempt(tx: Transaction, caller: Caller, name: str, task: int) -> Target:

@@ -73,7 +73,7 @@ def scaling_chart(tx: Transaction, caller: Caller, name: str, span: float = 8640
     past = tx.select(ChartPoint, _PAST, now=tx.now, slot=FINEST_STEP, points=_POINTS, **parameters)
     # The forecast must not crowd out a past that is shorter than the span.
     span = min(span, max(tx.now - past[0].at.timestamp(), _SHORTEST_SPAN)) if past else span
-    policy, ahead = Policy.from_spec(autoscale, spec.resources.cpu_milli), []
+    policy, ahead = Policy.from_spec(autoscale, spec.cpu_milli), []
     if policy.forecast:
         curve = forecast_curve(metrics.history(tx, name, autoscale), tx.now, span * _AHEAD)
         domains = power_domains(tx, spec)

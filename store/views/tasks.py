@@ -60,6 +60,7 @@ _TASKS = f"""SELECT t.index, h.name AS host, s.state, s.healthy, s.condition, t.
     coalesce(y.ports, CASE WHEN t.attached THEN a.ports END, t.place -> 'ports', '{{}}') AS ports,
     coalesce(y.restarts, a.restarts, 0) AS restarts,
     CASE WHEN y.host IS NULL THEN a.exit_code END AS exit_code,
+    CASE WHEN y.host IS NULL AND s.state NOT IN ('pending', 'lost') THEN a.parts END AS parts,
     CASE WHEN %(is_batch)s THEN t.failures + (s.state NOT IN ('pending', 'failed'))::int END
         AS tries,
     CASE WHEN s.state != 'pending' AND y.host IS NULL

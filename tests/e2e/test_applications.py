@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import re
+import signal
 
 import httpx
 import pytest
@@ -185,3 +188,54 @@ def test_a_plan_says_when_a_tag_points_at_another_image(stack, tmp_path):
 
     (tmp_path / "image/index.json").unlink()
     assert "it is not known whether the tag" in notes()
+
+
+def test_a_job_with_an_init_step_and_a_sidecar_from_its_rollout_to_its_pages(stack, tmp_path):
+    def apply(*flags, check=True, **changes):
+        return stack.tw("apply", "-", *flags, input=json.dumps(job | changes), check=check)
+
+    def logs(part, *flags):
+        return stack.tw("logs", "pod", "--part", part, "--task", "0", *flags).stdout
+
+    def tools(text):
+        return images.busybox_image(tmp_path / "tools", images.entry("made", text), tag="v1").name
+
+    serve = ["sh", "-c", "cat /made; exec httpd -f -p 80 -h /www"]
+    sidecar = {"name": "server", "image": tools("first\n"), "command": serve}
+    sidecar |= {"resources": {"cpu": 0.5, "memory": "64Mi"}, "stop": {"timeout": 0}}
+    step = {"name": "page", "command": ["sh", "-c", "echo '<b>' | tee /www/index.html"]}
+    job = {"kind": "job", "name": "pod", "image": images.busybox_image(tmp_path / "main").name}
+    job |= {"command": ["sleep", "3600"], "resources": {"cpu": 0.25}, "stop": {"timeout": 0}}
+    job |= {"network": "private", "ports": {"web": {"to": 80}}, "health": {"http": "/"}}
+    job |= {"scratch": {"www": "/www"}, "init": [step], "sidecars": [sidecar]}
+    job |= {"update": {"min_healthy": 0}}
+    apply("--strict")
+
+    [task] = stack.get("jobs/pod")["tasks"]
+    assert [(part["name"], part["state"]) for part in task["parts"]] == [
+        ("page", "succeeded"),
+        ("server", "running"),
+    ]
+    assert (logs("page"), logs("server")) == ("<b>\n", "first\n")
+    misspelt = stack.tw("logs", "pod", "--part", "servr", check=False)
+    assert misspelt.returncode and re.search("did you mean .?server", misspelt.stderr)
+
+    os.kill(task["parts"][1]["pid"], signal.SIGKILL)
+    wait_until(lambda: stack.get("jobs/pod")["tasks"][0]["parts"][1]["restarts"])
+    status = stack.tw("job", "status", "pod").stdout
+    assert re.search(r"0 +server +sidecar +running +1 +137", status)
+    assert logs("server", "--previous") == "first\n"
+    with stack.http_as(None) as browser:
+        browser.post("/sign-in", data={"token": stack.env["TW_TOKEN"]})
+        wait_until(lambda: "exited with code 137" in browser.get("/jobs/pod/tasks/0").text)
+        assert "&lt;b&gt;" in browser.get("/jobs/pod/logs?task=0&part=page").text
+
+    # A task that starts later gets the image that the first one got, wherever the tag points now.
+    tools("second\n")
+    stack.tw("job", "restart", "pod")
+    wait_until(lambda: logs("server") == "first\n")
+
+    [task] = stack.get("jobs/pod")["tasks"]
+    failed = apply(check=False, sidecars=[sidecar | {"image": f"oci:{tmp_path}/absent:v1"}])
+    assert failed.returncode == 1 and "absent" in failed.stderr
+    assert stack.get("jobs/pod")["tasks"][0]["pid"] == task["pid"]

@@ -78,6 +78,21 @@ def test_mounted_files_are_found_from_the_file_that_names_them():
             {"resources": {"cpu": 1, "memory": "64Mi", "gpu": 2}},
         ),
         ("scale: 0", {"count": 0}),
+        (
+            "read_only: true, tmpfs: '/run:size=1m', volumes: [{type: tmpfs, target: /t}, /v/c]",
+            {"read_only": True, "scratch": {"t": "/t", "v-c": "/v/c", "run": "/run"}},
+        ),
+        (
+            "entrypoint: /e, user: u, pre_start: [{command: up now, environment: [A=1]}, "
+            "{image: tools, entrypoint: [fix], user: root}]",
+            {
+                "init": [
+                    {"name": "step-1", "command": ["/e"], "args": ["up", "now"], "user": "u"}
+                    | {"env": {"A": "1"}},
+                    {"name": "step-2", "image": "tools", "command": ["fix"], "user": "root"},
+                ]
+            },
+        ),
         ("deploy: {mode: global}", {"type": "system"}),
         ("deploy: {update_config: {parallelism: 0}}", {"update": {"max_unavailable": "100%"}}),
         ("healthcheck: {test: [NONE], interval: 1s}", {"health": None}),
@@ -98,6 +113,10 @@ def test_a_key_becomes_its_field(imported, keys, fields):
     ("keys", "says"),
     [
         ("privileged: true", "a.privileged: is not carried over: no task is privileged"),
+        ("tmpfs: /dev/shm", "a.tmpfs[0]: is not carried over: in a job, scratch.dev-shm"),
+        ("pre_start: [{command: x, privileged: true}]", "[0].privileged: is not carried over"),
+        ("scale: 2, pre_start: [{command: x}]", "runs in every task"),
+        ("network_mode: 'container:other'", "because other is not imported as a job"),
         ("privilged: true", "did you mean privileged?"),
         ("from_the_future: {a: b}", "a.from_the_future: is not carried over"),
         ("deploy: {resources: {limits: {gpus: 1}}}", "limits.gpus: is not carried over"),
@@ -307,3 +326,43 @@ def test_an_odd_value_at_any_key_gives_valid_jobs_or_a_clear_refusal(tmp_path, o
             assert "compose.json:1: " in str(refusal)
             outcomes.add(False)
     assert outcomes == {True, False}
+
+
+def test_a_service_in_the_network_of_another_becomes_its_sidecar(imported):
+    others = """b: {image: shipper, network_mode: 'service:a', depends_on: [a, db], command: [go],
+    environment: {TO: 'db:7000'}, volumes: ['logs:/logs'], healthcheck: {test: 'true'}}
+  c: {image: client, depends_on: [b]}
+  db: {image: store}"""
+    keys = "read_only: true, volumes: ['logs:/logs']"
+
+    jobs, notes = imported(keys, others=others, top="volumes: {logs: }")
+
+    assert list(jobs) == ["a", "c", "db"]
+    assert jobs["a"]["sidecars"] == [
+        {"name": "b", "image": "shipper", "args": ["go"], "env": {"TO": "db:7000"}}
+        | {"read_only": False, "resources": {"cpu": 1, "memory": "1Gi"}}
+    ]
+    assert (jobs["a"]["after"], jobs["c"]["after"]) == (["db"], ["a"])
+    assert jobs["db"]["ports"] == {"port-7000": {"to": 7000}}
+    assert "becomes a sidecar of job a" in notes and "it has no health of its own" in notes
+    assert "is not shared" not in notes
+
+
+@pytest.mark.parametrize(
+    ("keys", "because"),
+    [
+        ("volumes: ['logs:/elsewhere']", "the two differ in logs under volumes"),
+        ("tmpfs: [/logs]", "is already used under volumes"),
+        ("cap_add: [NET_ADMIN]", "the two differ in their capabilities"),
+        ("depends_on: [c]", "another service must start between the two"),
+    ],
+)
+def test_a_service_that_cannot_be_a_sidecar_stays_a_job_and_says_why(imported, keys, because):
+    others = f"b: {{image: b, network_mode: 'service:a', {keys}}}\n"
+    others += "  c: {image: c, depends_on: [a]}"
+
+    jobs, notes = imported("volumes: ['logs:/logs']", others=others, top="volumes: {logs: }")
+
+    assert list(jobs) == ["a", "b", "c"] and "sidecars" not in jobs["a"]
+    assert "b.network_mode: is not carried over: it cannot be a sidecar" in notes
+    assert because in notes

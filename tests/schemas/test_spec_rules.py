@@ -269,6 +269,17 @@ PRIVATE = "image: a, network: private"
             "one line",
         ),
         ("liveness: {tcp: a}", "liveness.tcp", "not among"),
+        ("init: [{name: a}]", "init[0]", "needs a command or an image"),
+        ("init: [{name: a, command: [b], user: c}]", "init[0].user", "needs an image"),
+        (
+            "init: [{name: a, image: b}], sidecars: [{name: a, image: b}]",
+            "sidecars[0].name",
+            "init",
+        ),
+        ("init: [{name: a, command: ['${ports.b}']}]", "init[0].command[0]", "not among"),
+        ("init: [{name: a, image: b, resources: {cpu: 0}}]", "init[0].resources.cpu", "0.001"),
+        ("scratch: {a: /a}, env: {A: '${scratch.b}'}", "env.A", "not among"),
+        ("scratch: {a: /a}, volumes: {b: {path: /a}}", "scratch.a", "already used"),
         ("liveness: {command: [a], restart_after: 1m}", "liveness.restart_after", "not a field"),
     ],
 )
@@ -281,6 +292,9 @@ def test_mistakes_in_networks_checks_and_container_options(fields, field, words)
     [
         ("aliases: [db], network: host, read_only: false, ports: {a: 1}, health: {http: /}", []),
         (PRIVATE, ["private-network"]),
+        ("scratch: {a: /a}", ["parts"]),
+        ("image: a, sidecars: [{name: b, image: c}]", ["parts"]),
+        ("init: [{name: b, image: c}]", ["part-images", "parts"]),
         ("ports: {a: 1}, health: {http: /, headers: {A: b}}", ["https-checks"]),
         ("ports: {a: 1}, liveness: {https: /}", ["https-checks", "liveness"]),
         ("image: a, capabilities: {drop: [ALL]}", ["container-options"]),
@@ -302,3 +316,18 @@ def test_a_task_that_needs_no_feature_is_written_with_the_keys_that_release_0_1_
         *("http", "port", "tcp", "command", "interval", "timeout", "grace", "failures"),
         "restart_after",
     }
+
+
+@pytest.mark.parametrize(
+    ("step", "reserved"), [("", (1600, 292)), (", resources: {cpu: 1m, memory: 1Gi}", (1600, 1024))]
+)
+def test_a_task_reserves_its_sidecars_too_or_its_largest_init_step(step, reserved):
+    sidecars = "[{name: a, image: a}, {name: b, image: b, resources: {cpu: 0.5, memory: 64Mi}}]"
+    init = f"[{{name: c, image: c{step}}}]"
+    spec = job(f"resources: {{cpu: 1, memory: 100Mi}}, sidecars: {sidecars}, init: {init}")
+    assert (spec.cpu_milli, spec.memory // 2**20) == reserved
+
+
+def test_a_job_that_refers_to_another_only_in_a_part_waits_for_it():
+    spec = job("init: [{name: a, command: [ping, '${jobs.db.address}']}]")
+    assert references(spec).jobs == {"db"}

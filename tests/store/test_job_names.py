@@ -97,3 +97,14 @@ def test_the_default_stop_signal_is_always_shown_and_never_a_change(region, firs
         plan = region.run(plan_job, SYSTEM, spec(image="app", stop=stop))
         assert (plan.action, plan.changes) == ("none", [])
         assert not apply(region, image="app", stop=stop).changed
+
+
+def test_sidecars_count_towards_what_a_task_books(region):
+    region.add_host("new", features=ALL_FEATURES)
+    sidecar = {"name": "side", "command": ["run"], "resources": {"cpu": 2, "memory": "1Gi"}}
+
+    region.apply("job", resources={"cpu": 1, "memory": "1Gi"}, sidecars=[sidecar])
+
+    assert region.sql("SELECT host, cpu, memory FROM placements") == [("new", 3000, 2 * 2**30)]
+    too_large = spec(sidecars=[sidecar | {"resources": {"cpu": 10}}])
+    assert not region.run(plan_job, SYSTEM, too_large).fits

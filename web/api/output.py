@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from ...schemas.access import Caller
 from ...schemas.job import JobSpec
 from ...schemas.messages.relay import Exec, Stream
+from ...schemas.units import Name
 from ...schemas.views.output import Output, RunCommand
 from ...store.db import Transaction
 from ...store.directory import homes
@@ -54,6 +55,7 @@ async def read_logs(
     previous: Annotated[
         bool, Query(description="Only the attempt's last run that ended in a restart.")
     ] = False,
+    part: Annotated[Name | None, Query(description="An init step or a sidecar.")] = None,
 ) -> StreamingResponse:
     logs = Logs(
         session.services,
@@ -63,6 +65,7 @@ async def read_logs(
         attempt=attempt,
         stream=stream,
         previous=previous,
+        part=part,
     )
     return _streamed(await logs.open(tail=tail, follow=follow and not previous))
 

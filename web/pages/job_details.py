@@ -8,6 +8,7 @@ from typing import Annotated, Literal, get_args
 from fastapi import Query, Response
 
 from ...schemas.errors import NotFound
+from ...schemas.units import Name
 from ...schemas.views.jobs import TaskCondition, TaskState
 from ...store.views import rollouts, tasks
 from ..api.common import IndexPath, NamePath
@@ -88,13 +89,20 @@ async def log_page(
     task: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
     attempt: After = None,
     stream: Literal["", "stdout", "stderr"] = "",
+    part: Annotated[Name | Literal[""], Query()] = "",
     tail: Annotated[int, Query(ge=1, le=5000)] = 200,
 ) -> Response:
     if task is None:
         first = await visit.read(tasks.list_tasks, name, limit=1)
         task = first.items[0].index if first.items else 0
     logs = Logs(
-        visit.services, visit.caller, name, task=task, attempt=attempt, stream=stream or None
+        visit.services,
+        visit.caller,
+        name,
+        task=task,
+        attempt=attempt,
+        stream=stream or None,
+        part=part or None,
     )
     text, problem = await _last_lines(logs, tail)
     shown = None
@@ -103,7 +111,10 @@ async def log_page(
         found = await visit.read(tasks.list_attempts, name, task, after=after, limit=1)
         shown = next((each for each in found.items if each.generation == attempt), None)
     values = {"task": task, "attempt": shown, "tail": tail, "text": text, "problem": problem}
-    return await show_job(visit, name, "job_logs", **values)
+    found_tasks = await visit.read(tasks.list_tasks, name, after=task - 1, limit=1)
+    sources = [shown] if shown else found_tasks.items
+    parts = {each.name for source in sources for each in source.parts} | {part} - {""}
+    return await show_job(visit, name, "job_logs", parts=sorted(parts), **values)
 
 
 async def _last_lines(logs: Logs, tail: int) -> tuple[str, str]:
