@@ -160,6 +160,8 @@ class StandInServer:
                     await socket.send_bytes(b"")
                     continue
                 message = frame.json()
+                if "known_names" in message:
+                    continue
                 if "watch" in message:
                     watched.clear()
                     watched.update(message["watch"])
