@@ -17,7 +17,7 @@ from .job import Job, Project, slug
 from .loading import load_project
 from .network import add_implied_ports, add_names, add_order, add_ports
 from .nodes import Node, Notes
-from .parts import add_init_steps, fold_into_network_owner
+from .parts import add_init_steps, add_sidecars
 from .process import add_health, add_process
 from .scheduling import add_resources, add_scheduling
 
@@ -62,8 +62,7 @@ def convert(paths: Sequence[str], options: Options) -> tuple[list[dict[str, Any]
         add_resources(job)
         add_init_steps(job)
     every_service = list(jobs)
-    for job in every_service:
-        fold_into_network_owner(job)
+    add_sidecars(every_service)
     note_unshared_volumes(every_service)
     for job in jobs:
         add_implied_ports(job)

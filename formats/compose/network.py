@@ -61,8 +61,21 @@ def _service(job: Job, name: str, node: Node, required: bool) -> Job | None:
     return None
 
 
+def network_owner(job: Job) -> Job:
+    """The service at the end of a chain of `network_mode: service:NAME`."""
+    chain = [job]
+    for link in chain:
+        mode = link.service["network_mode"].text()
+        for other in job.project.jobs.values():
+            container = other.service["container_name"].text()
+            is_named = mode in (f"service:{other.service_name}", f"container:{container}")
+            if is_named and other not in chain:
+                chain.append(other)
+    return chain[-1]
+
+
 def _is_private(job: Job) -> bool:
-    return job.service["network_mode"].text() != "host"
+    return network_owner(job).service["network_mode"].text() != "host"
 
 
 def add_ports(job: Job) -> None:

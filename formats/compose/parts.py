@@ -6,6 +6,7 @@ from ...schemas.errors import BadInput
 from ...schemas.job_order import find_cycle
 from ..documents import parse_job
 from .job import Job
+from .network import network_owner
 from .nodes import Node
 from .process import add_command, add_environment, words_of
 
@@ -45,16 +46,19 @@ def _init_step(job: Job, node: Node, number: int) -> _Fields:
     return {"name": f"step-{number}"} | fields
 
 
-def fold_into_network_owner(job: Job) -> None:
-    """Makes a service with `network_mode: service:NAME` a sidecar of NAME, if that is possible."""
+def add_sidecars(jobs: list[Job]) -> None:
+    """Makes each service with `network_mode: service:NAME` a sidecar of NAME, if it can be one."""
+    for job, owner in [(job, network_owner(job)) for job in jobs]:
+        _fold(job, owner)
+
+
+def _fold(job: Job, owner: Job) -> None:
     node, jobs = job.service["network_mode"], job.project.jobs
     kind, _, name = node.text().partition(":")
     if kind not in ("service", "container"):
         return
-    named = (each for each in jobs.values() if _is_named(each, kind, name) and each is not job)
-    owner = next(named, None)
     try:
-        if owner is None:
+        if owner is job or owner.runs_in is not owner:
             raise BadInput(f"{name} is not imported as a job")
         own = job.finish()
         merged = _with_sidecar(owner.finish(), own)
@@ -77,10 +81,6 @@ def fold_into_network_owner(job: Job) -> None:
     if lost := [key for key in _ONLY_OF_A_JOB if key in own and own[key] != merged.get(key)]:
         advice = f"set them for job {owner.name} if they suit both"
         job.notes.add(job.service, f"as a sidecar it has no {', '.join(lost)} of its own: {advice}")
-
-
-def _is_named(job: Job, kind: str, name: str) -> bool:
-    return name == (job.service_name if kind == "service" else job.service["container_name"].text())
 
 
 def _with_sidecar(owner: _Fields, own: _Fields) -> _Fields:

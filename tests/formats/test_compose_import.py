@@ -366,3 +366,13 @@ def test_a_service_that_cannot_be_a_sidecar_stays_a_job_and_says_why(imported, k
     assert list(jobs) == ["a", "b", "c"] and "sidecars" not in jobs["a"]
     assert "b.network_mode: is not carried over: it cannot be a sidecar" in notes
     assert because in notes
+
+
+def test_sidecars_follow_a_chain_of_services_to_the_network_at_its_end(imported):
+    others = "b: {image: b, network_mode: 'container:first', expose: [81]}\n"
+    others += "  c: {image: c, network_mode: 'service:b'}"
+
+    [job] = imported("network_mode: host, container_name: first", others=others)[0].values()
+
+    assert [sidecar["name"] for sidecar in job["sidecars"]] == ["b", "c"]
+    assert (job.get("network"), job["ports"]) == (None, {"port-81": 81})
