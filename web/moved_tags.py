@@ -30,7 +30,7 @@ async def note_moved_tags(
 
     async def check(spec: JobSpec, image: str, plan: Plan) -> None:
         async with limit:
-            if (pinned := await services.run(pinned_image, caller, spec)) is None:
+            if (pinned := await services.run(pinned_image, caller, spec, image)) is None:
                 return
             try:
                 async with asyncio.timeout_at(deadline):
@@ -49,7 +49,7 @@ async def note_moved_tags(
                 f"the tag {image} now points at another image, {digest} ({runs}): {effect}"
             )
 
-    tagged = [(s, s.image, plan) for s, plan in plans if s.image and "@sha256:" not in s.image]
+    tagged = [(s, image, p) for s, p in plans for image in s.images if "@sha256:" not in image]
     await asyncio.gather(*(check(*each) for each in tagged))
 
 

@@ -17,13 +17,16 @@ class PinnedImage(NamedTuple):
     host: str | None
 
 
-def pinned_image(tx: Transaction, caller: Caller, spec: JobSpec) -> PinnedImage | None:
+def pinned_image(tx: Transaction, caller: Caller, spec: JobSpec, image: str) -> PinnedImage | None:
     """None unless the job already runs the same tag."""
     job = tx.get(Job, spec.name)
     if job is None or job.gone or not caller.may_manage(job.entitlement):
         return None
     revision = tx.get(Revision, (job.name, job.revision))
-    if revision is None or not revision.image_digest or revision.spec.get("image") != spec.image:
+    if revision is None or not revision.image_digest:
+        return None
+    present = JobSpec.model_validate(revision.spec)
+    if image not in present.images:
         return None
     host = tx.value(
         """SELECT h.name FROM attempts a JOIN hosts h ON h.name = a.host
@@ -32,5 +35,5 @@ def pinned_image(tx: Transaction, caller: Caller, spec: JobSpec) -> PinnedImage 
         job=job.name,
         feature=IMAGE_LOOKUP,
     )
-    is_kept = JobSpec.model_validate(revision.spec).task_part() == spec.task_part()
-    return PinnedImage(revision.image_digest, is_kept, host)
+    is_kept = present.task_part() == spec.task_part()
+    return PinnedImage(revision.other_digests.get(image, revision.image_digest), is_kept, host)

@@ -232,6 +232,8 @@ def test_a_job_with_an_init_step_and_a_sidecar_from_its_rollout_to_its_pages(sta
 
     # A task that starts later gets the image that the first one got, wherever the tag points now.
     tools("second\n")
+    planned = stack.tw("plan", "-", input=json.dumps(job)).stdout
+    assert f"the tag {sidecar['image']} now points at another image" in planned
     stack.tw("job", "restart", "pod")
     wait_until(lambda: logs("server") == "first\n")
 
