@@ -92,4 +92,4 @@ def test_a_move_in_mid_rollout_survives_its_scheduler_and_restarts_no_task(stack
     tw.jobs.promote("vault")
     assert outcome(tw, submitted).state == "succeeded"
     assert len(set(pids(tw, "vault")) & set(before)) == 1
-    wait_until(lambda: "version 2 opal" in logs_of(tw, "vault", 1))
+    wait_until(lambda: logs_of(tw, "vault").count("version 2 opal") == 2)

@@ -1,19 +1,30 @@
 """Shards with databases of their own, on the real store and gate."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from pydantic import SecretStr
 from sqlmodel import SQLModel
 
-from opentwine.activities import job_commands, maintenance_commands, store_moves
+from opentwine.activities import (
+    adoption,
+    exchange,
+    heartbeats,
+    job_commands,
+    maintenance_commands,
+    store_moves,
+)
 from opentwine.planning import jobs as commands
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict, Unavailable
+from opentwine.schemas.messages.agent_api import Description, Heartbeat, LaunchRequest
 from opentwine.schemas.messages.steps import StepCall
 from opentwine.schemas.views.maintenance import DrainHosts
+from opentwine.schemas.views.recovery import StrayChoice
 from opentwine.store.broker import health
-from opentwine.store.shard import discovery, secrets, transfer
+from opentwine.store.directory import recovery
+from opentwine.store.shard import discovery, launches, region_copies, restore, secrets, transfer
 from opentwine.store.views import discovery as services
 from opentwine.store.views import jobs as job_views
 from opentwine.store.views import rollouts, vitals
@@ -141,6 +152,93 @@ def test_a_drain_waits_for_a_database_that_is_down_and_has_a_task_on_the_host(re
         assert region.host(host).state != "drained"
     region.until(lambda: region.host(host).state == "drained")
     assert region.places("vault") not in ([], [host])
+
+
+def test_a_host_is_lent_to_another_database_and_recalled_by_its_deadline(region):
+    region.define("fast", 1111)
+    region.define("bulk", 2222)
+    region.entitle("shop", profile="fast", lend={"recall_deadline": "5s"})
+    region.entitle("research", "shard-3", profile="bulk", opportunistic=True)
+    region.apply("web", entitlement="shop", count=4, **WHOLE_HOST)
+    command(region, "web", commands.scale, 3)
+    stubborn = {"type": "batch", "controller": {"name": "own"}, "stop": {"timeout": "1s"}}
+    region.submit("train", entitlement="research", **stubborn, **WHOLE_HOST)
+    region.until(lambda: region.places("train"))
+    (host,) = region.where("owner = 'shop' AND lent_to = 'research'")
+    assert region.starts[-1] == ("train", host, 2222)
+
+    region.controller = lambda request: []
+    command(region, "web", commands.scale, 4)
+    region.until(lambda: region.places("web") == region.hosts)
+    assert (region.starts[-1], region.places("train")) == (("web", host, 1111), [])
+
+
+def test_reports_that_a_database_missed_are_asked_for_again(region):
+    region.apply("vault", entitlement="bank")
+    (task,) = region.status("vault").tasks
+    crashed = {"job": "vault", "index": 0, "generation": task.generation, "state": "backoff"}
+    beat = Heartbeat(
+        host=task.host, agent_id=task.host, boot_id="1", attempts=[crashed | {"serial": 99}]
+    )
+    asked = f"SELECT host FROM beats WHERE boot_id = '{recovery.UNCONFIRMED}'"
+    with region.down("shard-3"):
+        assert region.run(heartbeats.record_reports, [beat])
+        region.exchange()
+        assert region.sql(asked) == []
+    region.skip(2)
+    region.exchange()
+    assert region.sql(asked) == [(task.host,)]
+
+
+def test_an_event_is_forwarded_once_though_the_shards_commit_is_lost(region):
+    own = region.database.stores["shard-2"]
+    own.run(lambda tx: tx.record("test", "once"))
+    with suppress(KeyError), own.transaction() as tx:
+        region_copies.forward_events(tx)
+        tx.region.connection.commit()
+        raise KeyError
+    region.exchange()
+    assert region.events("test") == ["once"]
+
+
+def test_restoring_one_shards_database_pauses_the_region_and_its_strays_are_adopted(region):
+    own = region.database.stores["shard-2"]
+    exchange.copy_the_rest(own)
+    region.apply("web", entitlement="shop")
+    (task,) = region.status("web").tasks
+    wanted = {"index": 0, "generation": task.generation}
+    asked = LaunchRequest(host=task.host, agent_id=task.host, job="web", attempts=[wanted])
+    (launch,) = region.run(launches.launches_for, None, asked)
+
+    # The dump is older than the job.
+    own.run(transfer.delete, ["web"])
+    own.run(lambda tx: tx.execute("UPDATE entitlements SET cpu_used = 0, memory_used = 0"))
+    own.run(lambda tx: tx.execute("UPDATE lineage SET mark = 'elsewhere'"))
+    own.run(exchange.report_every_host)
+    exchange.copy_the_rest(own)
+    assert "the database of shard-2 was restored" in region.run(restore.status, SYSTEM).reason
+    region.submit("vault", entitlement="bank")
+    exchange.copy_the_rest(region.database.stores["shard-3"])
+    region.run_job("vault")
+    assert "paused after a restore" in region.status("vault").waiting
+
+    running = wanted | {"job": "web", "state": "running", "healthy": True, "serial": 99}
+    told = Description.model_validate(launch, from_attributes=True)
+    beat = Heartbeat(
+        host=task.host,
+        agent_id=task.host,
+        boot_id="1",
+        full=True,
+        attempts=[running],
+        descriptions=[told],
+    )
+    region.run(heartbeats.record_reports, [beat])
+    region.exchange()
+    assert region.host(task.host).closed and len(region.host(task.host).strays) == 1
+    assert region.run(adoption.adopt, SYSTEM, StrayChoice(all=True), 3600).undecided == 0
+    region.check_books()
+    assert attempts(region, "web") == [(task.host, task.generation)]
+    assert region.where("owner = 'shop' AND closed = ''") == [task.host]
 
 
 def test_a_lost_host_fails_over_in_a_shards_own_database(region):
