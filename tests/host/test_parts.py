@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -226,3 +227,15 @@ def test_a_job_without_scratch_folders_keeps_text_that_looks_like_one(agent):
     task = agent.run(command=["echo", "${scratch.dir}"], type="batch")
     task.until(state="exited", exit_code=0)
     assert task.logs() == "${scratch.dir}\n"
+
+
+def test_what_a_task_uses_includes_its_sidecars(agent):
+    hog = [sys.executable, "-c", "import time; held = b'x' * 2**26; time.sleep(1000)"]
+    task = agent.run(WAIT, sidecars=[{"name": "hog", "command": hog}])
+
+    def memory():
+        measured = [beat["usage"] for beat in agent.server.heartbeats if beat.get("usage")]
+        return [t["memory"] for usage in measured for t in usage["tasks"] if t["job"] == task.job]
+
+    wait_until(lambda: max(memory(), default=0) > 2**26)
+    task.tear_down()
