@@ -241,7 +241,12 @@ class Needs:
         asked, repair = self._for_owner(task), self._for_changed_host(task, task.revision)
         if asked is None or repair is None:
             return asked or repair
-        is_held = self.state.job.paused or (asked.cause == "rollout" and not self.may_update)
+        op = self.state.operations.get(task.index)
+        # The canary may be full because of this task's own surge task.
+        may_update = self.may_update or (
+            op and op.cause == "rollout" and op.surge_index is not None
+        )
+        is_held = self.state.job.paused or (asked.cause == "rollout" and not may_update)
         return repair if is_held or asked.blocked else asked
 
     def _for_changed_host(self, task: Task, revision: int) -> Intent | None:

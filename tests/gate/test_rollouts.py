@@ -294,3 +294,13 @@ def test_the_deadline_of_a_failing_fetch_counts_from_that_tasks_first_error(monk
     monkeypatch.setattr(world, "_fetch", fail_once)
     world.run(steps=1000)
     assert (errors, job.state.rollout.state) == ([], "succeeded")
+
+
+def test_a_canary_goes_ahead_on_a_task_whose_host_has_a_new_address(world):
+    fields = {"count": 1, "ports": {"http": "auto"}}
+    update = {"canary": 1, "max_surge": 1, "max_unavailable": 0}
+    job = release(world, "1", update=update | {"canary": 0}, **fields)
+    world.run()
+    world.hosts[job.state.tasks[0].host].address = "127.0.10.1"
+    release(world, "2", update=update, **fields)
+    world.run(lambda: versions(world) == {"2": 1})
