@@ -1,6 +1,7 @@
 """`tw plan` for a maintenance. It checks for room by reserving it in a dry run."""
 
 from ..planning.diff import name_some
+from ..planning.gate.needs import Intent
 from ..planning.gate.state import JobState
 from ..planning.maintenance import forecast, wave
 from ..planning.maintenance.model import Maintenance, MaintenanceState
@@ -59,23 +60,24 @@ def _try_moves(
     no_room = {}
     with tx.dry_run():
         for stored in states:
-            tasks = [t for t in stored.regular() if t.host in away]
-            if not any(forecast.moves(stored, task, work) for task in tasks):
+            needs = forecast.needs_of(stored, away, work)
+            moves = {index: need for index, need in needs.items() if forecast.moves(need)}
+            if not moves:
                 continue
             state, placer = stored.draft(), DryRunPlacer(tx, stored.job.name, away)
             placer.lock_entitlements(state.pools)
-            if reason := _reserve_moves(state, placer, away, work):
+            if reason := _reserve_moves(state, placer, moves):
                 no_room[state.job.name] = reason
             placer.commit()
     return no_room
 
 
-def _reserve_moves(state: JobState, placer: DryRunPlacer, away: set[str], work: Maintenance) -> str:
+def _reserve_moves(state: JobState, placer: DryRunPlacer, moves: dict[int, Intent]) -> str:
     state.operations = {}
-    for task in state.regular():
-        if task.host in away and forecast.moves(state, task, work):
-            op = state.new_operation(task, "move", "maintenance", task.revision)
-            op.from_host, state.operations[task.index], task.not_before = task.host, op, 0
+    for index, need in moves.items():
+        task = state.tasks[index]
+        op = state.new_operation(task, need.kind, need.cause, need.revision)
+        op.from_host, state.operations[index], task.not_before = task.host, op, 0
     # A job may reserve only so many moves at a time.
     while (changes := reserve_room(state, placer)).placements:
         state = changes.after

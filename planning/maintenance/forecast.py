@@ -1,12 +1,14 @@
-"""What a maintenance would do to a job, if its controller leaves the choices to the defaults."""
+"""What a maintenance would do to a job. The gate's own rules say what each task needs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from ...schemas.views.maintenance import JobEffect
+from .. import drains
+from ..gate.needs import Intent, Needs
 from ..gate.state import JobState, name_tasks
-from ..records import Task
-from .model import Maintenance
+from .model import Maintenance, MaintenanceState
 
 
 def heaviest_waves(
@@ -20,27 +22,36 @@ def heaviest_waves(
     return sorted(waves, key=lambda wave: -sum(load[host] for host in wave))
 
 
-def moves(state: JobState, task: Task, work: Maintenance) -> bool:
-    if task.role != "regular" or state.spec.type != "service":
-        return False
-    return state.may_move(task) if work.destroys_state else not state.holds_volume(task)
+def needs_of(state: JobState, hosts: Collection[str], work: Maintenance) -> dict[int, Intent]:
+    """What the gate would do with each task on these hosts once their drains have begun."""
+    state, whole = state.draft(), MaintenanceState(state.now, 0, work)
+    state.hosts = state.hosts | {
+        name: replace(
+            host, drains=[replace(whole.request_for(name), phase="draining", stops_allowed=True)]
+        )
+        for name, host in state.hosts.items()
+        if name in hosts
+    }
+    needs = Needs(state)
+    found = {task.index: needs.of(task) for task in state.regular() if task.host in hosts}
+    return {index: need for index, need in found.items() if need}
+
+
+def moves(need: Intent) -> bool:
+    return need.kind == "move" and not need.blocked
 
 
 def effect_on(
     state: JobState, domains: Mapping[str, str], work: Maintenance, no_room: str
 ) -> JobEffect:
     effect = JobEffect(job=state.job.name, no_room=no_room)
-    for task in state.tasks.values():
-        if task.host not in domains:
-            continue
-        if work.destroys_state and not task.home and not state.may_move(task):
-            effect.cannot_move.append(task.index)
-        elif moves(state, task, work):
-            effect.move += 1
-        elif task.role == "regular" and not task.outcome:
-            left = work.impact == "network" and state.spec.type != "batch"
-            effect.leave += left
-            effect.stop_in_place += not left
+    for need in needs_of(state, domains, work).values():
+        effect.move += moves(need)
+        effect.leave += need.leave
+        effect.stop_in_place += need.kind == "stop" and not need.leave
+    if work.destroys_state:
+        here = (each for each in state.placements.values() if each.host in domains)
+        effect.cannot_move = sorted(p.index for p in here if drains.why_volume_stays(state, p))
     if work.deadline is not None and state.spec.type == "service":
         effect.at_risk = _risk(state, effect, domains, work)
     return effect

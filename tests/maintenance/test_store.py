@@ -384,6 +384,14 @@ def test_the_plan_tells_what_moves_what_cannot_and_what_a_deadline_could_break(r
     assert region.query("SELECT FROM drain_requests UNION ALL SELECT FROM maintenances") == []
 
 
+def test_the_plan_says_that_tasks_with_volumes_move_where_the_gate_then_moves_them(region):
+    region.job("db", on=["a1"], count=2, volumes={"data": {"path": "/data", "movable": True}})
+    (effect,) = region.plan("a1").jobs
+    assert (effect.move, effect.stop_in_place) == (2, 0)
+    region.apply("m", "a1")
+    assert "a1" not in region.serving("db") and region.serving("db")
+
+
 def test_the_plan_does_not_promise_the_same_room_to_two_jobs(region):
     for job, host in (("x", "a1"), ("y", "a2")):
         region.job(job, on=[host], resources={"cpu": 3})
