@@ -174,7 +174,8 @@ def _on_hosts(
     tx: Transaction, hosts: Mapping[str, Host], run: Callable[[list[Preview]], list[str]]
 ) -> DryRun:
     """The fate of every task on these hosts, which are given as the command would leave them."""
-    concerned = jobs.on_hosts(tx, hosts)
+    with_data = set(jobs.on_hosts(tx, hosts, with_volumes=True))
+    concerned = sorted(jobs.on_hosts(tx, hosts), key=lambda job: job not in with_data)
     previews, there = [], []
     for state in job_state.read(tx, concerned[:_MOST_JOBS]):
         state.hosts = {name: hosts.get(name, host) for name, host in state.hosts.items()}
@@ -184,9 +185,13 @@ def _on_hosts(
     with tx.dry_run():
         notes = run(previews) + _controller_notes(previews)
     if rest := concerned[_MOST_JOBS:]:
-        notes.append(f"these jobs have tasks there too, and are left out: {name_some(rest)}")
+        notes.insert(
+            0,
+            f"only {_MOST_JOBS} jobs are tried, first those that keep data there. "
+            f"{len(rest):,} more have tasks there, whose fates are not shown: {name_some(rest)}",
+        )
     fates = [fate for each, own in zip(previews, there, strict=True) for fate in each.fates(own)]
-    return DryRun(tasks=fates, notes=notes)
+    return DryRun(tasks=fates, notes=notes, jobs_left_out=len(rest))
 
 
 def _of_tasks(indexes: Collection[int]) -> Callable[[Operation], bool]:

@@ -145,7 +145,10 @@ class Preview:
         if steps:
             first, last = steps[0], steps[-1]
             is_rerun = first.kind == "stop" and last.kind == "start"
-            fate.action = "leave" if last.leave else "restart" if is_rerun else last.kind
+            stays = is_rerun or (
+                last.kind == "move" and fate.host == (last.to_host or last.only_host)
+            )
+            fate.action = "leave" if last.leave else "restart" if stays else last.kind
             fate.to = last.to_host if last.kind != "stop" else None
             fate.reason = "forced by the deadline" if first.forced else first.why
             fate.starts_first = last.surge_index is not None or (not done and last.start_first)

@@ -77,6 +77,8 @@ class DryRun(Message):
     tasks: list[TaskFate] = Field(default_factory=list)
     changes: list[FieldChange] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
+    # The jobs that it would touch too, and that were not tried because there are too many.
+    jobs_left_out: int = 0
 
     @property
     def summary(self) -> str:
@@ -84,7 +86,9 @@ class DryRun(Message):
         parts = [f"{outcome} ({count:,})" for outcome, count in outcomes.items()]
         wiped = sum(task.deletes_data for task in self.tasks)
         data = f"the data of {wiped:,} task{'s' * (wiped > 1)}" if wiped else "no data"
-        return f"{', '.join(parts) or 'no task starts or stops'}; {data} is deleted"
+        found = f"{', '.join(parts) or 'no task starts or stops'}; {data} is deleted"
+        rest = f"; that leaves out {self.jobs_left_out:,} job(s)" if self.jobs_left_out else ""
+        return found + rest
 
     def gravest_first(self) -> list[TaskFate]:
         return sorted(

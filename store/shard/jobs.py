@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ...planning import records
 from ...planning.jobs import Entitlement, Past
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict, NotFound
@@ -9,7 +10,7 @@ from ...schemas.job import JobSpec
 from ...schemas.messages.rollout import SUBMITTED_CHANNEL, Submission
 from ...schemas.tables.jobs import Job, Receipt, Revision, WholeRequest
 from ...schemas.taskcontrol import Request
-from ..db import Transaction
+from ..db import Transaction, columns
 from ..directory import audiences, homes, shards
 from . import transfer
 from .job_state import JOB_CHANNEL, read_revisions
@@ -37,6 +38,11 @@ def require_revision(tx: Transaction, job: str, number: int) -> Revision:
     if revision is None:
         raise NotFound(f"job {job} has no revision {number}")
     return revision
+
+
+def find_rollout(tx: Transaction, job: str, id: int | None) -> records.Rollout | None:
+    query = f"SELECT {columns(records.Rollout)} FROM rollouts WHERE (job, id) = (%(job)s, %(id)s)"
+    return next(iter(tx.select(records.Rollout, query, job=job, id=id)), None)
 
 
 def spec_of(tx: Transaction, job: Job) -> JobSpec:
@@ -201,10 +207,14 @@ def lacks_room(tx: Transaction, pool: str) -> bool:
 
 
 def on_hosts(
-    tx: Transaction, hosts: Collection[str], *, running_tenants: bool = False
+    tx: Transaction,
+    hosts: Collection[str],
+    *,
+    running_tenants: bool = False,
+    with_volumes: bool = False,
 ) -> list[str]:
     """The jobs that have a placement on any of these hosts."""
-    only = " AND tenant AND shape != ''" * running_tenants
+    only = " AND tenant AND shape != ''" * running_tenants + " AND volume_id != 0" * with_volumes
     query = f"SELECT DISTINCT job FROM placements WHERE host = ANY(%(hosts)s){only}"
     stores = homes.on_hosts(tx, hosts)
     return sorted({job for each in stores for job in each.values(query, hosts=list(hosts))})

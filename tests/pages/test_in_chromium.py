@@ -180,6 +180,22 @@ def test_a_live_page_keeps_what_is_typed_and_says_when_it_is_out_of_date(new_pag
     expect(page.get_by_role("status")).to_contain_text("not answering")
 
 
+def test_a_log_stands_still_while_it_is_read_and_the_page_says_so(new_page, admin):
+    script = "seq 200; while sleep 0.2; do date +%s%N; done"
+    deploy(admin, NAP | {"name": "chatty", "command": ["sh", "-c", script]})
+    page = new_page("/jobs/chatty/logs?tail=150")
+    log, live = page.locator("#log"), page.locator("#live")
+    expect(log).to_contain_text(re.compile("[0-9]{19}"))
+    log.evaluate("log => log.scrollTop = -300")
+    read = log.text_content()
+    expect(live).to_have_text("Paused")
+    assert (log.text_content(), log.evaluate("log => log.scrollTop")) == (read, -300)
+    log.evaluate("log => log.scrollTop = 0")
+    expect(log).not_to_have_text(read)
+    expect(live).to_have_text("Live")
+    admin.jobs.stop("chatty")
+
+
 def test_an_action_needs_this_sessions_form_from_this_site(new_page, admin, region):
     page, other = new_page("/jobs/nap/actions/pause"), new_page("/")
     own, foreign = proof_in(page.content()), proof_in(other.content())
@@ -320,10 +336,14 @@ def test_every_page_fits_a_phone_and_every_link_leads_somewhere(new_page, admin,
         "/maintenance/later": "#turn-host-1",
         "/profiles": "a[href='/profiles/plain']",
         "/shards": "#shard-shard-1",
+        "/jobs/elastic/tasks": "a[href='/hosts/host-1']",
+        "/jobs/elastic/actions/stop": "#fate-elastic-0",
     }.items():
         assert "default-src 'none'" in page.goto(path).headers["content-security-policy"]
         expect(page.locator(shown)).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+        ends = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+        assert max(page.locator("main td").evaluate_all(ends), default=0) <= 360, path
         links.update(re.findall(r'<a [^>]*href="(/(?!openapi)[^"#]*)', page.content()))
     for link in links:
         assert region.http.get(link.replace("&amp;", "&")).status_code == 200, link

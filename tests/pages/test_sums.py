@@ -2,9 +2,11 @@
 
 import pytest
 
+from opentwine.activities import entitlements
 from opentwine.schemas.access import SYSTEM, Caller
 from opentwine.schemas.errors import Unauthenticated
 from opentwine.schemas.messages.agent_api import Usage
+from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.views.fleet import Place
 from opentwine.store.broker.reservations import count_hosts
 from opentwine.store.directory import sign_in_links, tokens
@@ -54,6 +56,21 @@ def test_the_map_is_drawn_in_the_finest_unit_that_fits_and_drills_down_to_hosts(
     rack = database.run(fleet.fleet_map, SYSTEM, Place("dc0", "p0", "r0"), "reserved")
     assert [tile.host for tile in rack.tiles] == [f"h{n}" for n in range(20)]
     assert paint(rack, "reserved").places["dc0"]["p0"]["r0"][0].swatch.code == "25"
+
+
+def test_the_legend_keeps_its_codes_and_colours_at_every_zoom(database):
+    database.run(add_hosts, 400)
+    change = "UPDATE hosts SET owner = 'shark' WHERE name = 'h399'"
+    database.run(lambda tx: tx.execute(change))
+    for name in ("shark", "shop"):
+        database.run(entitlements.apply_entitlement, SYSTEM, EntitlementSpec(name=name))
+
+    def swatch_of_shop(place):
+        found = database.run(fleet.fleet_map, SYSTEM, place, "entitlement")
+        return next(s[:2] for s in paint(found, "entitlement").legend if s.label == "shop")
+
+    style, code = swatch_of_shop(Place())
+    assert (code, swatch_of_shop(Place("dc0", "p0", "r0"))) == ("S1", (style, code))
 
 
 def test_with_too_many_racks_the_map_shows_power_domains(database):

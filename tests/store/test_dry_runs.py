@@ -84,7 +84,8 @@ def check_that_it_comes_true(region, found, act):
             [True],
             dict.fromkeys(["db/0", "db/1"], "stops, and its data is deleted"),
         ),
-        (commands.replace, [0, True], {"db/0": "moves, and its data is deleted"}),
+        # There is no other host.
+        (commands.replace, [0, True], {"db/0": "restarts, and its data is deleted"}),
     ],
 )
 def test_a_command_on_a_job(region, command, arguments, expected):
@@ -224,3 +225,20 @@ def test_a_dry_run_needs_the_right_to_act(region):
         region.run(dry_runs.job_command, reader, "web", commands.stop)
     with pytest.raises(Forbidden):
         region.run(dry_runs.fence, reader, "host-1")
+
+
+def test_a_dry_run_that_leaves_jobs_out_says_so_and_keeps_those_with_data(region, monkeypatch):
+    monkeypatch.setattr(dry_runs, "_MOST_JOBS", 1)
+    region.apply("api")
+    region.apply("store", **MOVABLE)
+    request = DrainHosts(hosts=region.hosts)
+    found = try_out(region, dry_runs.drain, request, region.settings)
+    assert ([fate.job for fate in found.tasks], found.jobs_left_out) == (["store"], 1)
+    assert found.summary.endswith("that leaves out 1 job(s)")
+    assert found.notes[0].endswith("whose fates are not shown: api")
+
+
+def test_a_task_that_is_replaced_on_its_own_host_is_not_said_to_move(region):
+    region.apply("monitor", type="system", placement={"whole_fleet": True})
+    found = try_out(region, dry_runs.job_command, "monitor", commands.replace, 0, False)
+    assert sentences(found) == {"monitor/0": "restarts"}

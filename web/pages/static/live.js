@@ -10,19 +10,25 @@ let shownAt = new Date();
 // Keep what the user is typing into a filter.
 Idiomorph.defaults.callbacks.beforeNodeMorphed = (node) => node.id !== "filters";
 
+// A log is laid out from its end, so any other position means that someone has scrolled back.
+const isReading = () => !getSelection().isCollapsed || document.getElementById("log")?.scrollTop < -1;
+
+function showWhetherLive() {
+  const label = paused || isReading() ? "Paused" : "Live";
+  if (toggle.textContent !== label) toggle.textContent = label;
+  toggle.classList.toggle("paused", label !== "Live");
+}
+
 toggle.hidden = false;
 toggle.addEventListener("click", () => {
   paused = !paused;
-  toggle.textContent = paused ? "Paused" : "Live";
-  toggle.classList.toggle("paused", paused);
+  showWhetherLive();
 });
-
-// A log is laid out from its end, so any other position means that someone has scrolled back.
-const isReading = () => !getSelection().isCollapsed || document.getElementById("log")?.scrollTop < -1;
 
 // The second event covers a refresh that was on its way when the reading began.
 for (const name of ["htmx:confirm", "htmx:beforeSwap"]) {
   document.addEventListener(name, (event) => {
+    showWhetherLive();
     if (paused || isReading() || document.hidden) event.preventDefault();
   });
 }
