@@ -100,9 +100,7 @@ def run(
     *arguments: Arguments.args,
     **keywords: Arguments.kwargs,
 ) -> Result:
-    # A deleted job may have kept its volumes. These two commands can still delete them.
-    frees_volumes = command in (commands.delete, commands.replace) and arguments[-1:] == (True,)
-    state = load(tx, caller, name, even_if_gone=frees_volumes)
+    state = load(tx, caller, name, even_if_gone=command in commands.FOR_DELETED_JOBS)
     context = context_for(tx, Origin(caller), state)
     return commit(tx, command(state, context, *arguments, **keywords))
 

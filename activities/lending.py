@@ -15,7 +15,7 @@ from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
 from ..store.directory import homes
 from ..store.shard import jobs, reports
-from .steps import Wait, last_step, step
+from .steps import Wait, condition, last_step, step
 
 _MOST_AT_ONCE = 2000
 _POLL = 5.0
@@ -61,6 +61,7 @@ def _locked(tx: Transaction, handoff: str) -> tuple[StoredReservations, list[Loa
     return reservations, loans.of_handoff(tx, handoff)
 
 
+@condition
 @step
 def switched_to_borrower(tx: Transaction, settings: Settings, handoff: str) -> Wait | None:
     """The allocator has lent the hosts, and `HostProfileSwitch` sets them up for the borrower."""
@@ -82,6 +83,7 @@ def _recall_due(reservations: StoredReservations, lent: list[Loan]) -> dict[Reca
     return due
 
 
+@condition
 @step
 def recalled_or_given_back(tx: Transaction, settings: Settings, handoff: str) -> Wait | None:
     """Waits until each host is recalled or given back. Recalls them itself if the window closes."""
@@ -111,6 +113,7 @@ def evict_borrower(tx: Transaction, settings: Settings, handoff: str) -> None:
             drain_requests.put(tx, request.owner, {host: replace(request, phase="draining")})
 
 
+@condition
 @last_step
 def borrower_has_left(tx: Transaction, settings: Settings, handoff: str) -> Wait | list[str]:
     """Returns the hosts that the borrower has left, or an empty list once all are returned."""

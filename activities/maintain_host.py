@@ -15,7 +15,7 @@ from ..store.db import Transaction
 from ..store.shard import job_state
 from . import retirement
 from .maintenance import LONGEST_WAIT
-from .steps import Wait, backoff, last_step, step
+from .steps import Wait, backoff, condition, last_step, step
 
 _SLOWEST_POLL = 5.0
 
@@ -68,6 +68,7 @@ def _advance(
     return Wait(f"{host.name}: {progress.reason}", poll)
 
 
+@condition
 @step
 def drained_and_handed_over(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     """Waits for the jobs' `JobControl`s to clear the host, and then hands it over."""
@@ -81,6 +82,7 @@ def drained_and_handed_over(tx: Transaction, settings: Settings, key: str) -> Wa
     return _advance(tx, settings, key, ("draining",), decide)
 
 
+@condition
 @step
 def work_is_over_or_action_due(
     tx: Transaction, settings: Settings, key: str
@@ -102,11 +104,13 @@ def record_action(
     _advance(tx, settings, key, ("away",), decide)
 
 
+@condition
 @step
 def host_is_back_and_uncordoned(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     return _advance(tx, settings, key, ("returning",), rules.reopen)
 
 
+@condition
 @step
 def its_tasks_are_healthy(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     def decide(state: MaintenanceState, host: Host) -> MaintenanceState:
@@ -116,6 +120,7 @@ def its_tasks_are_healthy(tx: Transaction, settings: Settings, key: str) -> Wait
     return _advance(tx, settings, key, ("restarting",), decide)
 
 
+@condition
 @step
 def flag_is_cleared(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     """A missing host must reconnect. A failed one needs `tw maintenance resume` or `done`."""

@@ -8,7 +8,7 @@ from ..schemas.settings import Settings
 from ..store.broker import drain_requests, host_state, maintenances
 from ..store.db import Transaction
 from ..store.shard import job_state
-from .steps import Wait, backoff, last_step, step
+from .steps import Wait, backoff, condition, last_step, step
 
 # Each host gets a child workflow, and Temporal limits how many can be started at once.
 _HOSTS_AT_ONCE = 200
@@ -41,6 +41,7 @@ def give_notice(tx: Transaction, settings: Settings, name: str) -> None:
         maintenances.save(tx, state, after, by=name)
 
 
+@condition
 @step
 def start_time_reached(tx: Transaction, settings: Settings, name: str) -> Wait | None:
     """Also waits for earlier maintenances that share a host with this one."""

@@ -15,7 +15,7 @@ from ..store.broker import brokers, drain_requests, host_state, profiles
 from ..store.broker.reservations import batch_key
 from ..store.db import Transaction, outbox
 from ..store.shard import job_state
-from .steps import Wait, last_step, step
+from .steps import Wait, condition, last_step, step
 
 _MOST_CHOSEN_FROM = 1000
 _POLL_WHILE_SWITCHING = 60.0
@@ -75,6 +75,7 @@ def _leave(tx: Transaction, batch: str, hosts: set[str]) -> None:
         profiles.leave_switch(tx, {name: chosen_by[name] for name in hosts if name in chosen_by})
 
 
+@condition
 @step
 def hosts_are_drained(tx: Transaction, settings: Settings, batch: str) -> Wait | None:
     """Only a host that runs tasks is drained, and such a host is alone in its switch."""
@@ -178,10 +179,10 @@ def mark_ready(
     tx.update(fleet.Host, [rules.after_success(each) for each in verified])
     for each in verified:
         setup, pool = each.setup, each.ownership.profile_pool
-        spec = profiles.spec_of(tx, setup.profile) if setup.has_kernel_args else None
-        is_current = setup.version == each.target.version
-        if setup.has_kernel_args and is_current and not (spec and spec.kernel_args):
-            tx.upsert(pools.HostSetup, [replace(setup, has_kernel_args=False)])
+        if setup.has_kernel_args:
+            spec = profiles.spec_of(tx, setup.profile)
+            kernel_args = bool(spec and spec.kernel_args)
+            tx.upsert(pools.HostSetup, [rules.setup_after_success(each, kernel_args=kernel_args)])
         what = f"profile {setup.profile}" if setup.profile else "its own settings"
         where = ", on a private copy of /proc/sys and /sys" if setup.private else ""
         cleared = ", and cleared away what its last user left" if setup.clear else ""
@@ -198,6 +199,18 @@ def mark_ready(
     _hosts_of(tx, settings, batch)
 
 
+def _record_failure(tx: Transaction, setup: rules.Setup) -> None:
+    host, profile = setup.host, setup.profile
+    message = f"{rules.describe_switch(setup)} failed on {host}: {setup.detail}"
+    tx.record("profile.failed", message, host=host)
+    record = profiles.record_of(tx, setup)
+    if failure := rules.judge_failure(setup, record, tx.now):
+        profiles.save_failure(tx, setup, failure)
+        if profile and failure.halts and not record.failures.halted:
+            tx.record("profile.halted", profiles.failures_of(tx, profile).halted)
+            tx.signal(names.PROFILE_ROLLOUT, profiles.users_of(tx, profile))
+
+
 @step
 def quarantine(
     tx: Transaction, settings: Settings, batch: str, replies: list[ProfileReply]
@@ -205,7 +218,7 @@ def quarantine(
     """The profile failed and was rolled back on these hosts. It is not tried there again."""
     for each in _record_replies(tx, settings, replies):
         tx.update(fleet.Host, [rules.after_failure(each)])
-        profiles.record_failure(tx, each.setup)
+        _record_failure(tx, each.setup)
         host_state.signal_jobs(tx, [each.name])
         if each.ownership.owner and not each.host.tenants:
             tx.signal(names.OFFER_HOSTS, each.ownership.owner)

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from ..planning import region_status
 from ..schemas.access import Caller
 from ..schemas.errors import BadInput, Conflict
 from ..schemas.job import JobSpec
 from ..schemas.messages.regions import RegionRequest, RegionStatus
 from ..schemas.messages.rollout import Revert, RolloutInput, Submission
-from ..schemas.tables.jobs import Job, Receipt, Revision, Rollout
-from ..schemas.views.jobs import JobSummary
+from ..schemas.tables.jobs import Job, Receipt, Revision
 from ..store.db import Transaction
 from ..store.directory import homes
-from ..store.shard.jobs import previous_revision, require_job, spec_of
+from ..store.shard.jobs import find_rollout, previous_revision, require_job, spec_of
 from ..store.views.jobs import job_summary, restarts_and_unhealthy
 from . import job_commands
 
@@ -67,49 +67,14 @@ def _status(
 ) -> RegionStatus:
     tx = homes.of_job(tx, name)
     job = require_job(tx, caller, name, even_if_gone=True)
-    summary = job_summary(tx, caller, name, even_if_gone=True)
-    restarts, unhealthy = restarts_and_unhealthy(tx, name)
-    up = summary.healthy + summary.task_states.get("placed", 0)
-    is_batch = job.type == "batch"
-    status = RegionStatus(
-        revision=revision,
-        rollout=rollout_id,
-        state="rolled_out",
-        count=job.count,
-        healthy=up,
-        missing=0 if is_batch else max(0, job.count - up),
-        unwell=summary.task_states.get("failed", 0) if is_batch else unhealthy,
-        restarts=restarts,
+    found = region_status.RegionalJob(
+        job_summary(tx, caller, name, even_if_gone=True),
+        job.goal == "run",
+        _still_runs(tx, job, revision),
+        *restarts_and_unhealthy(tx, name),
     )
-    rollout = tx.get(Rollout, rollout_id) if rollout_id else None
-    if rollout and rollout.job == name and rollout.state != "succeeded":
-        _describe_rollout(tx, status, rollout, summary)
-    elif job.goal != "run":
-        status.state, status.reason = "displaced", f"the job is {summary.state} there"
-    elif not _still_runs(tx, job, revision):
-        status.state, status.reason = "displaced", f"revision {job.revision} was applied there"
+    rollout = find_rollout(tx, name, rollout_id)
+    revert = find_rollout(tx, name, rollout.reverted_by) if rollout else None
+    status = region_status.judge(found, revision, rollout, revert)
+    status.rollout = rollout_id
     return status
-
-
-def _describe_rollout(
-    tx: Transaction, status: RegionStatus, rollout: Rollout, job: JobSummary
-) -> None:
-    revert = tx.get(Rollout, rollout.reverted_by) if rollout.reverted_by else None
-    status.state, status.reason = "rolling", rollout.reason
-    if rollout.state == "superseded":
-        status.state = "displaced"
-    elif revert and revert.ended_at:
-        status.state = "reverted"
-        status.reason += (
-            "; it was reverted" if revert.state == "succeeded" else "; its revert failed"
-        )
-    elif revert or rollout.state == "reverting":
-        status.reason += "; reverting"
-    elif rollout.state == "failed":
-        status.state = "failed"
-    elif job.state == "canary":
-        status.reason = f"the canary is healthy; run `tw job promote {job.name}` in that region"
-    elif job.paused:
-        status.reason = f"paused; run `tw job resume {job.name}` in that region"
-    else:
-        status.reason = job.waiting

@@ -19,7 +19,7 @@ from ..store.db import Transaction
 from ..store.directory import global_rollouts, peers
 from . import region_requests
 from .context import Control
-from .steps import Wait, last_step, remote_step, step
+from .steps import Wait, condition, last_step, remote_step, step
 
 _TIMEOUT = 15.0
 _LONGEST_REASON = 1000
@@ -84,11 +84,13 @@ async def submit_to_region(control: Control, job: str, id: int, region: str) -> 
     return await _advance(control, id, region, "pending", rules.after_submission)
 
 
+@condition
 @remote_step
 async def region_is_updated(control: Control, job: str, id: int, region: str) -> Wait | bool:
     return await _advance(control, id, region, "rolling", rules.follow_rollout)
 
 
+@condition
 @remote_step
 async def region_has_baked(control: Control, job: str, id: int, region: str) -> Wait | bool:
     return await _advance(control, id, region, "baking", rules.follow_bake)
@@ -99,6 +101,7 @@ async def submit_revert(control: Control, job: str, id: int, region: str) -> Wai
     return await _advance(control, id, region, "to_revert", rules.follow_revert)
 
 
+@condition
 @remote_step
 async def region_is_reverted(control: Control, job: str, id: int, region: str) -> Wait | bool:
     return await _advance(control, id, region, "reverting", rules.follow_revert)

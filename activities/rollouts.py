@@ -20,7 +20,7 @@ from ..store.directory import homes, tokens
 from . import job_commands
 from .context import Control, with_heartbeats
 from .job_commands import Origin
-from .steps import Wait, rollout_step
+from .steps import Wait, condition, rollout_step
 
 # Every change signals the workflow, so this only covers a signal that is lost.
 _POLL = 300.0
@@ -91,6 +91,7 @@ def _follow(tx: Transaction, key: str, is_done: Callable[[Rollout], bool]) -> Pr
     return Wait("; ".join(filter(None, (summary, progress.reason))), _POLL, progress)
 
 
+@condition
 @rollout_step
 def earlier_jobs_are_ready(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     """Begins the rollout once the jobs in its `after` are ready, and fails it if one has failed."""
@@ -100,16 +101,19 @@ def earlier_jobs_are_ready(tx: Transaction, settings: Settings, key: str) -> Pro
     return _follow(tx, key, lambda rollout: rollout.state != "waiting")
 
 
+@condition
 @rollout_step
 def canary_is_healthy(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     return _follow(tx, key, lambda rollout: rollout.state == "canary" or rollout.promoted)
 
 
+@condition
 @rollout_step
 def promoted(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     return _follow(tx, key, lambda rollout: rollout.promoted)
 
 
+@condition
 @rollout_step
 def all_tasks_updated(tx: Transaction, settings: Settings, key: str) -> Progress | Wait:
     return _follow(tx, key, lambda rollout: False)

@@ -13,7 +13,7 @@ from ..schemas.tables.shards import ShardMove
 from ..store.db import Transaction
 from ..store.directory import shards
 from .context import Control
-from .steps import Wait, last_step, remote_step
+from .steps import Wait, condition, last_step, remote_step
 
 _CALL = timedelta(seconds=5)
 _AT_ONCE = 32
@@ -62,6 +62,7 @@ async def _still_on_old_shard(control: Control, move: ShardMove) -> list[Workflo
     return list(filter(None, runs))
 
 
+@condition
 @remote_step
 async def old_shard_hands_over(control: Control, entitlement: str) -> Wait | int | None:
     """A live shard moves each `JobControl` over once its calls have ended. Returns the epoch."""

@@ -146,6 +146,15 @@ def last_step(
     return Step(function, last=True)
 
 
+def condition(check: Step[Arguments, Value]) -> Step[Arguments, Value]:
+    """Marks a step that is named after what it waits for.
+
+    Temporal's UI shows a summary for each call, which must not say that this has happened.
+    """
+    check.words = f"check whether {check.words}"
+    return check
+
+
 def backoff(waited: float, *, quickest: float = 0.3, slowest: float = 30.0) -> float:
     """How long to wait before polling again: a tenth of the time waited so far, within limits."""
     return min(max(waited / 10, quickest), slowest)

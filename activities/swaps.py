@@ -16,7 +16,7 @@ from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
 from ..store.directory import homes
 from ..store.shard import job_state, jobs
-from .steps import Wait, last_step, step
+from .steps import Wait, condition, last_step, step
 
 _POLL = 5.0
 
@@ -44,6 +44,7 @@ def _is_open(tx: Transaction, key: str) -> bool:
     return bool(drain_requests.of_owner(tx, _owner(key), key.split("+")))
 
 
+@condition
 @step
 def both_hosts_are_drained(tx: Transaction, settings: Settings, key: str) -> Wait | None:
     """Raises `Conflict` if the swap cannot go on."""

@@ -1,7 +1,7 @@
 """Which idle hosts a pool offers, which lent hosts it needs back, and what a recall does."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -157,7 +157,47 @@ def recall_for_window(owner: EntitlementSpec | None, now: float) -> Recall | Non
     return Recall(why, keep_for=0)
 
 
-def recall(reservations: Reservations, loan: Loan, how: Recall, handoff: str) -> Loan:
+@dataclass
+class RecallPlan:
+    # The hosts that were not recalled already.
+    newly_recalled: list[str]
+    # By host.
+    loans: dict[str, Loan] = field(default_factory=dict)
+    # By the request's owner, and then by host.
+    requests: dict[str, dict[str, DrainRequest]] = field(default_factory=dict)
+    # The keys of the `ElasticHandoff` workflows that have something new to do.
+    handoffs: set[str] = field(default_factory=set)
+
+
+def plan_recall(
+    reservations: Reservations,
+    loans: Sequence[Loan],
+    how: Recall,
+    *,
+    requests: Mapping[str, DrainRequest],
+    batches: Iterable[Loan],
+    new_key: Callable[[Collection[str]], str],
+) -> RecallPlan:
+    """`requests` are those of earlier recalls. `batches` are all open loans of the same handoffs.
+
+    A batch that is recalled whole keeps its workflow. Any other hosts get a new one.
+    """
+    new = [loan for loan in loans if loan.recalled_at is None]
+    plan, handoff = RecallPlan([loan.host for loan in new]), ""
+    if new:
+        batch = {loan.id for loan in batches if loan.handoff == new[0].handoff}
+        is_whole = batch == {loan.id for loan in new}
+        handoff = new[0].handoff if is_whole else new_key(plan.newly_recalled)
+        plan.handoffs = {handoff, *(loan.handoff for loan in new)} - {""}
+    for loan in loans:
+        recalled = plan.loans[loan.host] = _recall(reservations, loan, how, handoff)
+        owner = reservations.hosts[loan.host].ownership.owner
+        request = _recall_request(recalled, owner, requests.get(loan.host))
+        plan.requests.setdefault(request.owner, {})[loan.host] = request
+    return plan
+
+
+def _recall(reservations: Reservations, loan: Loan, how: Recall, handoff: str) -> Loan:
     """A second recall can only bring the deadline forward, and keep the host for longer."""
     host = reservations.hosts[loan.host].ownership
     owner = reservations.entitlement(host.owner).spec if host.owner else None
@@ -179,7 +219,7 @@ def recall(reservations: Reservations, loan: Loan, how: Recall, handoff: str) ->
     )
 
 
-def recall_request(loan: Loan, owner: str | None, present: DrainRequest | None) -> DrainRequest:
+def _recall_request(loan: Loan, owner: str | None, present: DrainRequest | None) -> DrainRequest:
     """The request cordons the recalled host. `ElasticHandoff` then evicts the borrower."""
     request = present or DrainRequest(
         0,

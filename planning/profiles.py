@@ -276,6 +276,14 @@ def after_success(each: Candidate) -> Ownership:
     return made_ready(each.target, ownership) if is_set_up else ownership
 
 
+def setup_after_success(each: Candidate, *, kernel_args: bool) -> Setup:
+    """A host has no kernel arguments once it has verified a current profile that has none."""
+    is_current = each.setup.version == each.target.version
+    return (
+        replace(each.setup, has_kernel_args=False) if is_current and not kernel_args else each.setup
+    )
+
+
 def made_ready(target: PoolProfile, ownership: Ownership) -> Ownership:
     user = ownership.last_user if ownership.ready else ownership.pool
     return replace(
@@ -313,7 +321,46 @@ def why_halted(profile: str | None, failures: Mapping[str, str], one_halted: boo
     )
 
 
-def may_quarantine(profile: str | None, earlier: Failures, quarantined: int, hosts: int) -> bool:
+@dataclass(frozen=True)
+class Record:
+    """How a profile has fared, and how many hosts are quarantined for any profile."""
+
+    # Its current version. None if there is no such profile.
+    version: int | None
+    failures: Failures
+    verified: int
+    quarantined: int
+    # They need be counted only up to `hosts_needed_to_quarantine`.
+    healthy_hosts: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    quarantine: DrainRequest | None
+    halts: bool
+
+
+def hosts_needed_to_quarantine(count: int) -> int:
     """At most about a third of the fleet is quarantined, whatever fails."""
+    return 3 * count - 1
+
+
+def describe_switch(setup: Setup) -> str:
+    return f"profile {setup.profile}" if setup.profile else "restoring its own settings"
+
+
+def judge_failure(setup: Setup, record: Record, now: float) -> Failure | None:
+    """None if the profile has been changed since, so that the failure does not count."""
+    profile, earlier = setup.profile, record.failures
+    if profile and setup.version != record.version:
+        return None
+    has_room = record.healthy_hosts >= hosts_needed_to_quarantine(record.quarantined + 1)
+    quarantine = None
     # A host that cannot even restore its own settings is of no use to anyone.
-    return profile is None or (not earlier.halted and quarantined < (hosts + 1) // 3)
+    if profile is None or (has_room and not earlier.halted):
+        note = f"set aside, as {describe_switch(setup)} failed: {setup.detail}"
+        quarantine = DrainRequest(
+            0, "profile", phase="closed", owner=QUARANTINE, starts_at=now, note=note
+        )
+    failed = len({*earlier.hosts, setup.host})
+    return Failure(quarantine, halts=profile is not None and halts(failed, record.verified))

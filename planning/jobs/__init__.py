@@ -14,6 +14,7 @@ what is wanted: the gate then starts and stops the tasks.
 """
 
 from .commands import (
+    FOR_DELETED_JOBS,
     abort,
     abort_queued,
     approve,
@@ -35,6 +36,7 @@ from .order import begin_queued
 from .releases import apply, renew_secrets, revert, revert_automatically
 
 __all__ = [
+    "FOR_DELETED_JOBS",
     "Context",
     "Decision",
     "Entitlement",

@@ -10,7 +10,7 @@ from ..gate.slots import add_slots
 from ..gate.state import JobState
 from ..rebalance import Move
 from ..records import Rollout, Task
-from .model import Context, announce, command
+from .model import Command, Context, announce, command
 from .order import fail_queued, withdraw_queued
 from .rollouts import begin, supersede
 
@@ -29,6 +29,12 @@ def _require_begun(state: JobState) -> None:
         waiting = state.waiting_rollout
         why = f"it {waiting.reason}" if waiting else "apply it again"
         raise Conflict(f"job {state.job.name} has not begun yet: {why}")
+
+
+def _require_job_or_volumes(state: JobState, *, deletes_volumes: bool) -> None:
+    """All that can be done to a deleted job is to delete the volumes that it has kept."""
+    if state.job.gone and not (deletes_volumes and state.tasks):
+        raise NotFound(f"there is no job {state.job.name}")
 
 
 def _require_running(state: JobState) -> None:
@@ -125,6 +131,7 @@ def run_on_schedule(state: JobState, context: Context) -> bool:
 @command
 def replace(state: JobState, context: Context, index: int, discard_volume: bool = False) -> None:
     """Moves a task, to another host if there is one. It starts there with empty volumes."""
+    _require_job_or_volumes(state, deletes_volumes=discard_volume)
     name, spec = state.job.name, state.spec
     retired = index in state.tasks and state.tasks[index].role == "retired"
     if (
@@ -201,15 +208,18 @@ def start(state: JobState, context: Context) -> None:
 
 @command
 def delete(state: JobState, context: Context, volumes: bool = False) -> None:
+    _require_job_or_volumes(state, deletes_volumes=volumes)
     job = state.job
-    if job.gone and not state.tasks:
-        raise NotFound(f"there is no job {job.name}")
     supersede(state, "the job was deleted")
     withdraw_queued(state, "the job was deleted")
     job.goal, job.gone, job.refers_to = "delete", False, []
     job.delete_volumes = job.delete_volumes or volumes
     what = "asked to delete the job" + (" and its volumes" if volumes else "")
     announce(state, context, "job.deleting", what)
+
+
+# These can delete the volumes that a deleted job has kept. For the others there is no such job.
+FOR_DELETED_JOBS: tuple[Command[..., None], ...] = (delete, replace)
 
 
 @command

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...planning import lending
 from ...planning.allocator import Demand
@@ -36,31 +37,23 @@ def on_hosts(tx: Transaction, hosts: Collection[str]) -> list[Loan]:
 def recall(reservations: StoredReservations, loans: Sequence[Loan], how: Recall) -> list[str]:
     """The caller has locked the hosts. Returns those that were not recalled already."""
     tx = reservations.tx
-    stored = {loan.id: loan for loan in on_hosts(tx, [loan.host for loan in loans])}
+    stored = {loan.host: loan for loan in on_hosts(tx, [loan.host for loan in loans])}
     tx.update(pools.Loan, [{"id": loan.id, "promised": loan.promised} for loan in loans])
-    new = [loan for loan in stored.values() if loan.recalled_at is None]
-    handoff = _handoff_for(tx, new) if new else ""
-    requests = _recall_requests(tx, loans)
-    by_owner: dict[str, dict[str, tuple[Loan, DrainRequest]]] = {}
-    for loan in stored.values():
-        loan = lending.recall(reservations, loan, how, handoff)
-        owner = reservations.hosts[loan.host].ownership.owner
-        request = lending.recall_request(loan, owner, requests.get(loan.host))
-        by_owner.setdefault(request.owner, {})[loan.host] = (loan, request)
-    for owner, theirs in by_owner.items():
-        ids = drain_requests.put(tx, owner, {host: pair[1] for host, pair in theirs.items()})
-        recalled = [replace(loan, drain=ids[host]) for host, (loan, _) in theirs.items()]
-        changes = [(stored[loan.id], loan) for loan in recalled if loan != stored[loan.id]]
-        tx.write(pools.Loan, changes)
-    tx.signal(names.ELASTIC_HANDOFF, {handoff, *(loan.handoff for loan in new)} - {""})
-    return [loan.host for loan in new]
-
-
-def _handoff_for(tx: Transaction, recalled: Sequence[Loan]) -> str:
-    """Returns their batch's key if the whole batch is recalled, and otherwise a new key."""
-    first = recalled[0].handoff
-    whole = {loan.id for loan in of_handoff(tx, first)} == {loan.id for loan in recalled}
-    return first if whole else batch_key(tx, [loan.host for loan in recalled])
+    handoffs = [loan.handoff for loan in stored.values()]
+    plan = lending.plan_recall(
+        reservations,
+        list(stored.values()),
+        how,
+        requests=_recall_requests(tx, loans),
+        batches=_select(tx, f"handoff = ANY(%(handoffs)s) AND {_OPEN}", handoffs=handoffs),
+        new_key=partial(batch_key, tx),
+    )
+    for owner, requests in plan.requests.items():
+        ids = drain_requests.put(tx, owner, requests)
+        changes = [(stored[host], replace(plan.loans[host], drain=ids[host])) for host in requests]
+        tx.write(pools.Loan, [(old, new) for old, new in changes if old != new])
+    tx.signal(names.ELASTIC_HANDOFF, plan.handoffs)
+    return plan.newly_recalled
 
 
 def _recall_requests(tx: Transaction, loans: Sequence[Loan]) -> dict[str, DrainRequest]:

@@ -6,7 +6,6 @@ from functools import cache
 from ...planning import profiles as rules
 from ...planning.ownership import UNVERIFIED, Ownership, PoolProfile
 from ...planning.profiles import QUARANTINE, Candidate, Failures, Setup
-from ...planning.records import DrainRequest
 from ...schemas import names
 from ...schemas.pool import ProfileSpec, huge_page_bytes
 from ...schemas.tables import fleet, pools
@@ -143,41 +142,32 @@ def failures_of(tx: Transaction, profile: str | None) -> Failures:
     return Failures(hosts, rules.why_halted(profile, hosts, any(row.halts for row in rows)))
 
 
-def record_failure(tx: Transaction, setup: Setup) -> None:
-    """Records a failure on a locked host, and quarantines it unless too many are quarantined."""
-    host, profile = setup.host, setup.profile
-    what = f"profile {profile}" if profile else "restoring its own settings"
-    tx.record("profile.failed", f"{what} failed on {host}: {setup.detail}", host=host)
-    current = tx.value("SELECT version FROM profiles WHERE name = %(name)s", name=profile)
-    if profile and setup.version != current:
-        return
-    earlier, quarantine = failures_of(tx, profile), None
-    verified, quarantined = tx.tuples(
-        """SELECT (SELECT count(*) FROM host_setups WHERE profile = %(profile)s
+def record_of(tx: Transaction, setup: Setup) -> rules.Record:
+    """How the profile that this host was asked for has fared elsewhere."""
+    version, verified, quarantined = tx.tuples(
+        """SELECT (SELECT version FROM profiles WHERE name = %(profile)s),
+        (SELECT count(*) FROM host_setups WHERE profile = %(profile)s
             AND version = %(version)s AND state = 'verified'),
         (SELECT count(*) FROM drain_requests WHERE owner = %(owner)s AND phase = 'closed')""",
-        profile=profile,
+        profile=setup.profile,
         version=setup.version,
         owner=QUARANTINE,
     )[0]
-    # Stop counting at the size that would allow this quarantine.
     healthy = tx.value(
         "SELECT count(*) FROM (SELECT FROM hosts WHERE state = 'healthy' LIMIT %(enough)s) h",
-        enough=3 * (quarantined + 1),
+        enough=rules.hosts_needed_to_quarantine(quarantined + 1),
     )
-    if rules.may_quarantine(profile, earlier, quarantined, healthy):
-        note = f"set aside, as {what} failed: {setup.detail}"
-        request = DrainRequest(
-            0, "profile", phase="closed", owner=QUARANTINE, starts_at=tx.now, note=note
-        )
-        quarantine = drain_requests.put(tx, QUARANTINE, {host: request})[host]
-    halts = profile is not None and rules.halts(len({*earlier.hosts, host}), verified)
-    failure = {"version": setup.version, "detail": setup.detail, "halts": halts, "at": tx.now}
-    key = {"profile": profile or "", "host": host}
-    tx.upsert(pools.ProfileFailure, [key | failure | {"quarantine": quarantine}])
-    if profile and halts and not earlier.halted:
-        tx.record("profile.halted", failures_of(tx, profile).halted)
-        tx.signal(names.PROFILE_ROLLOUT, users_of(tx, profile))
+    return rules.Record(version, failures_of(tx, setup.profile), verified, quarantined, healthy)
+
+
+def save_failure(tx: Transaction, setup: Setup, failure: rules.Failure) -> None:
+    """The host is locked."""
+    host, quarantine = setup.host, None
+    if failure.quarantine:
+        quarantine = drain_requests.put(tx, QUARANTINE, {host: failure.quarantine})[host]
+    key = {"profile": setup.profile or "", "host": host}
+    facts = {"version": setup.version, "detail": setup.detail, "halts": failure.halts, "at": tx.now}
+    tx.upsert(pools.ProfileFailure, [key | facts | {"quarantine": quarantine}])
 
 
 def reset_failures(

@@ -43,4 +43,4 @@ async def test_a_held_rollout_tells_its_story_and_adds_hardly_any_events(new_sta
     shown = [e.user_metadata.summary.data.decode() for e in before if e.event_type in SUMMARIZED]
     assert all(shown)
     assert any("start task 0 on host-" in summary for summary in shown)
-    assert any("canary is healthy: revision 2 of web" in summary for summary in shown)
+    assert any("check whether canary is healthy: revision 2 of web" in summary for summary in shown)

@@ -25,11 +25,17 @@ class Loans:
     def _recall(self, placer, loan, how):
         region, name = self.region, loan.host
         if not loan.ended_at and region.ownership[name].lent_to:
-            loan = region.loans[name] = lending.recall(placer, loan, replace(how, within=8), "key")
-            request = lending.recall_request(
-                loan, region.ownership[name].owner, self._request(name)
+            plan = lending.plan_recall(
+                placer,
+                [loan],
+                replace(how, within=8),
+                requests={name: request} if (request := self._request(name)) else {},
+                batches=(),
+                new_key=min,
             )
-            region.put_drain(name, request.owner, request)
+            region.loans |= plan.loans
+            for owner, requests in plan.requests.items():
+                region.put_drain(name, owner, requests[name])
 
     def _recall_for_a_task(self, placer, loans, how):
         for loan in loans:

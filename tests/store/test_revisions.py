@@ -7,7 +7,7 @@ from opentwine.activities.dry_runs import plan_job
 from opentwine.formats.documents import parse_job
 from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.errors import Conflict
+from opentwine.schemas.errors import Conflict, NotFound
 from opentwine.schemas.messages.job_control import RoundInput
 from opentwine.schemas.messages.rollout import Revert, RolloutInput
 from opentwine.store.shard import jobs
@@ -105,6 +105,19 @@ def test_a_spec_that_would_strand_data_is_refused(region, fields, cause):
     region.apply("job", count=2, **VOLUME)
     with pytest.raises(Conflict, match=cause):
         submit(region, **fields)
+
+
+def test_a_deleted_job_takes_only_commands_that_delete_its_volumes(region):
+    region.apply("job", **VOLUME)
+    region.run(job_commands.run, SYSTEM, "job", job_rules.delete)
+    region.settle()
+    region.sql("DELETE FROM cleanups RETURNING job")
+    region.settle()
+    for command, *arguments in [(job_rules.delete,), (job_rules.replace, 0), (job_rules.start,)]:
+        with pytest.raises(NotFound, match="there is no job job"):
+            region.run(job_commands.run, SYSTEM, "job", command, *arguments)
+    region.run(lambda tx: job_commands.run(tx, SYSTEM, "job", job_rules.delete, volumes=True))
+    assert region.sql("SELECT delete_volumes FROM jobs") == [(True,)]
 
 
 def test_a_deleted_jobs_volumes_wait_for_a_job_of_its_name(region):
