@@ -17,6 +17,7 @@ from ..store.broker.fleet_cache import FleetCache
 from ..store.db import Database
 from ..store.db.notifications import Notifications
 from .live import Brokers
+from .temporals import Temporals
 
 Result = TypeVar("Result")
 
@@ -36,6 +37,10 @@ class Control:
     @cached_property
     def brokers(self) -> Brokers:
         return Brokers(self.settings, self.database, self.notifications)
+
+    @cached_property
+    def temporals(self) -> Temporals:
+        return Temporals(self.settings, self.temporal)
 
     async def in_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
         loop = asyncio.get_running_loop()

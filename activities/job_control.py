@@ -40,7 +40,11 @@ def activities(control: Control) -> list[Callable[..., Any]]:
         # An earlier attempt may have committed and then lost its result, with the commands in it.
         given.resend |= activity.info().attempt > 1
         result = await control.in_thread(round_for, database, settings, given)
-        control.brokers.wake(result.hosts(), settings.temporal_namespace)
+        moved_to = result.moved_to
+        if moved_to and settings.temporal_of(moved_to.name) != settings.temporal_of(given.shard):
+            # A workflow cannot continue in another Temporal. It ends, and the outbox restarts it.
+            return RoundResult()
+        control.brokers.wake(result.hosts(), settings.route(given.shard))
         return result
 
     @activity.defn(name=ALLOCATE)

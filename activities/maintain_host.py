@@ -91,7 +91,7 @@ def work_is_over_or_action_due(
     wait = _advance(tx, settings, key, ("away",), rules.end_work)
     found = _load(tx, settings, key) if wait else None
     if found and (action := rules.action_to_run(*found)):
-        brokers.wake(tx, [found[1].name], settings.temporal_namespace)
+        brokers.wake(tx, [found[1].name], settings.route())
         return action
     return wait
 

@@ -134,7 +134,7 @@ def request_profile(tx: Transaction, settings: Settings, batch: str) -> Wait | l
             request = ApplyProfile(generation=setup.generation, profile=spec, clear=setup.clear)
             requests.append(ProfileRequest(host=each.name, request=request))
     _leave(tx, batch, occupied)
-    brokers.wake(tx, [each.host for each in requests], settings.temporal_namespace)
+    brokers.wake(tx, [each.host for each in requests], settings.route())
     return Wait(waits[0], rules.POLL) if waits and not requests else requests
 
 

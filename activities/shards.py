@@ -7,6 +7,7 @@ from datetime import timedelta
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..schemas.errors import Unavailable
 from ..schemas.names import shard_queue
 from ..schemas.settings import Settings
 from ..schemas.tables.shards import ShardMove
@@ -47,19 +48,30 @@ async def end_on_other_shard(temporal: Client, run: WorkflowExecution) -> None:
 async def _still_on_old_shard(control: Control, move: ShardMove) -> list[WorkflowExecution]:
     """If this misses a workflow, the dispatcher terminates it once it ignores a signal."""
     query = f"TaskQueue = '{shard_queue(move.source or '')}' AND ExecutionStatus = 'Running'"
-    listed = set()
+    temporal, listed = await control.temporals.of_shard(move.source or ""), set()
     with suppress(RPCError):
-        async for run in control.temporal.list_workflows(query, rpc_timeout=_CALL):
+        async for run in temporal.list_workflows(query, rpc_timeout=_CALL):
             listed.add(run.id.removeprefix("job/"))
     jobs = await control.database.call(shards.busy_jobs, move.entitlement, frozenset(listed))
     runs = []
     for at in range(0, len(jobs), _AT_ONCE):
         calls = (
-            find_on_other_shard(control.temporal, job, move.target)
-            for job in jobs[at : at + _AT_ONCE]
+            find_on_other_shard(temporal, job, move.target) for job in jobs[at : at + _AT_ONCE]
         )
         runs += await asyncio.gather(*calls)
     return list(filter(None, runs))
+
+
+def _changes_temporal(control: Control, move: ShardMove) -> bool:
+    return control.settings.temporal_of(move.source) != control.settings.temporal_of(move.target)
+
+
+async def _end_on_old_shard(control: Control, move: ShardMove) -> list[str]:
+    """Returns the jobs whose workflows it has terminated."""
+    runs = await _still_on_old_shard(control, move)
+    temporal = await control.temporals.of_shard(move.source or "")
+    await asyncio.gather(*(end_on_other_shard(temporal, run) for run in runs))
+    return [run.id.removeprefix("job/") for run in runs]
 
 
 @condition
@@ -69,6 +81,8 @@ async def old_shard_hands_over(control: Control, entitlement: str) -> Wait | int
     call = control.database.call
     if (move := await call(shards.open_move, entitlement)) is None:
         return None
+    if _changes_temporal(control, move):
+        return move.epoch
     alive = set(map(shard_queue, await call(shards.live_shards)))
     left = [run for run in await _still_on_old_shard(control, move) if run.task_queue in alive]
     age = await call(shards.note_jobs_left, move, len(left))
@@ -81,12 +95,16 @@ async def old_shard_hands_over(control: Control, entitlement: str) -> Wait | int
 async def restart_the_rest_on_new_shard(control: Control, entitlement: str, epoch: int) -> None:
     """Terminates the workflows that a dead or slow shard has. The outbox restarts them."""
     move = await control.database.call(shards.open_move, entitlement)
-    if move and move.epoch == epoch:
-        runs = await _still_on_old_shard(control, move)
-        await asyncio.gather(*(end_on_other_shard(control.temporal, run) for run in runs))
-        await control.database.call(
-            shards.restart_jobs, [run.id.removeprefix("job/") for run in runs]
-        )
+    if not move or move.epoch != epoch:
+        return
+    if _changes_temporal(control, move):
+        # The old Temporal may be dead. A workflow that is left in it ends at its next round.
+        with suppress(RPCError, Unavailable, TimeoutError):
+            await asyncio.wait_for(_end_on_old_shard(control, move), _CALL.total_seconds())
+        jobs = await control.database.call(shards.busy_jobs, entitlement)
+    else:
+        jobs = await _end_on_old_shard(control, move)
+    await control.database.call(shards.restart_jobs, jobs)
 
 
 @last_step

@@ -16,6 +16,7 @@ class Part(StrEnum):
     server = "server"
     broker = "broker"
     scheduler = "scheduler"
+    stores = "stores"
 
 
 def bootstrap(
@@ -49,10 +50,16 @@ def health(
 ) -> None:
     """Check this machine's server, broker or scheduler. It exits with 0 if that is healthy.
 
+    `stores` checks every PostgreSQL and Temporal that the settings name.
+
     Example: tw health scheduler --shard shard-2
     """
     from ..workers import health as checks
 
+    if part == Part.stores:
+        checks.check_stores()
+        output.report(as_json, {"status": "ok"}, "every store is healthy")
+        return
     if part == Part.scheduler:
         checks.check_scheduler(shard)
     else:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ..schemas.errors import Conflict, Unavailable
 from .common import database_url
 from .output import say
 
@@ -60,11 +61,23 @@ def scheduler(
 
 
 def migrate() -> None:
-    """Bring the database to this release's schema. Safe to repeat.
+    """Bring the region's and the shards' databases to this release's schema. Safe to repeat.
 
     Example: TW_DATABASE_URL=postgresql://tw@db/tw tw migrate
     """
+    from ..store.db.database import title_of
     from ..store.db.migrate import upgrade
+    from ..workers.settings import read_shard_databases
 
+    shards = read_shard_databases()
     upgrade(database_url())
     say("the database's schema is up to date")
+    failures = []
+    for shard, url in shards.items():
+        try:
+            upgrade(url, shard)
+            say(f"{title_of(shard)} is up to date")
+        except (Conflict, Unavailable) as error:
+            failures.append(f"{shard}: {error}")
+    if failures:
+        raise Unavailable("not migrated: " + "; ".join(failures))

@@ -66,8 +66,9 @@ def begin(as_json: Json = False) -> None:
     from ..schemas.access import SYSTEM
     from ..store.db import Database, migrate
     from ..store.shard import restore
+    from ..workers.settings import read_shard_databases
 
-    with closing(Database(database_url(), connections=1)) as database:
+    with closing(Database(database_url(), 1, read_shard_databases())) as database:
         migrate.require_current(database)
         reason = "an operator said that the database was restored"
         database.run(restore.begin, reason, certain=True, author="tw recovery begin")

@@ -3,13 +3,32 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from .units import MIB, Bytes, Duration, Name
 
 
-class Settings(BaseSettings):
+class ShardTemporal(BaseModel):
+    """The `temporal_` settings of one shard. Each that is left out is the region's."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    server: str = Field(default="", min_length=1)
+    namespace: str = Field(default="", min_length=1)
+    api_key: SecretStr | None = None
+    tls: bool = False
+    tls_ca: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_server_name: str | None = None
+    ui_url: str | None = None
+
+
+_NO_OVERRIDES = ShardTemporal()
+
+
+class DatabaseSettings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="TW_", env_ignore_empty=True, extra="ignore", validate_default=False
     )
@@ -17,6 +36,9 @@ class Settings(BaseSettings):
     database_url: str
     # JSON: the URL of each shard that has a database of its own. The rest use the region's.
     shard_databases: dict[Name, str] = {}
+
+
+class Settings(DatabaseSettings):
     database_connections: int = Field(default=16, ge=2)
     region: Name = "local"
     # Encrypts secrets and signs task tokens and sessions. The same on every server.
@@ -32,6 +54,7 @@ class Settings(BaseSettings):
     temporal_tls_key: Path | None = None
     temporal_tls_server_name: str | None = None
     temporal_ui_url: str | None = None
+    shard_temporals: dict[Name, ShardTemporal] = {}
 
     listen: str = "127.0.0.1:7700"
     gateway_listen: str = "127.0.0.1:7701"
@@ -81,6 +104,35 @@ class Settings(BaseSettings):
     def broker_lease(self) -> float:
         """A broker or server that has not reached the database for this long counts as down."""
         return self.suspect_after / 2
+
+    def for_shard(self, shard: str | None) -> Self:
+        """These settings, with the shard's Temporal in place of the region's."""
+        own = self.shard_temporals.get(shard or "")
+        given = own.model_dump(exclude_unset=True) if own else {}
+        return self.model_copy(update={f"temporal_{key}": value for key, value in given.items()})
+
+    def temporal_of(self, shard: str | None) -> str:
+        """Names the shard's Temporal: "" for the region's, or else the first shard that uses it."""
+
+        def identity(name: str) -> tuple[str, str]:
+            own = self.shard_temporals.get(name, _NO_OVERRIDES)
+            return own.server or self.temporal_server, own.namespace or self.temporal_namespace
+
+        wanted = identity(shard or "")
+        return next(
+            name for name in ["", *sorted(self.shard_temporals)] if identity(name) == wanted
+        )
+
+    @property
+    def temporals(self) -> list[str]:
+        """The name of each distinct Temporal, the region's first."""
+        return sorted({"", *map(self.temporal_of, self.shard_temporals)})
+
+    def route(self, shard: str = "") -> str:
+        """The namespace that leads through the gateway to a shard's Temporal, or the region's."""
+        if not self.shard_temporals:
+            return self.temporal_namespace
+        return f"{self.temporal_namespace}@{self.temporal_of(shard)}"
 
     @model_validator(mode="after")
     def _allows_a_missed_heartbeat(self) -> Self:

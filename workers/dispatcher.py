@@ -46,10 +46,15 @@ def _target(due: outbox.Due) -> _Target:
 
 class Dispatcher:
     def __init__(
-        self, database: Database, temporal: Client, notifications: Notifications, shard: str
+        self,
+        database: Database,
+        temporal: Client,
+        notifications: Notifications,
+        shard: str,
+        shard_temporal: Client | None = None,
     ) -> None:
         self._database, self._temporal, self._shard = database, temporal, shard
-        self._notifications = notifications
+        self._notifications, self._shard_temporal = notifications, shard_temporal or temporal
 
     async def deliver(self) -> None:
         with self._notifications.watch(OUTBOX_CHANNEL, [""]) as watch:
@@ -61,18 +66,19 @@ class Dispatcher:
 
     async def _deliver(self, due: outbox.Due) -> None:
         target = _target(due)
+        temporal = self._shard_temporal if due.kind == names.JOB else self._temporal
         try:
             if due.over:
-                handle = self._temporal.get_workflow_handle(target.id)
+                handle = temporal.get_workflow_handle(target.id)
                 await handle.signal(names.CHANGED_SIGNAL, rpc_timeout=_CALL)
                 await self._database.call(outbox.drop, due.kind, due.key)
                 return
             if due.kind == names.JOB and due.unanswered:
                 # Its workflow may be left on the queue of a shard that has died.
-                misplaced = await find_on_other_shard(self._temporal, due.key, self._shard)
+                misplaced = await find_on_other_shard(temporal, due.key, self._shard)
                 if misplaced:
-                    await end_on_other_shard(self._temporal, misplaced)
-            await self._temporal.start_workflow(
+                    await end_on_other_shard(temporal, misplaced)
+            await temporal.start_workflow(
                 target.workflow,
                 target.argument,
                 id=target.id,

@@ -41,3 +41,33 @@ def check_scheduler(shard: str) -> None:
         raise Unavailable(f"the database is unavailable: {error}") from None
     if not seen:
         raise Unavailable(f"no scheduler of {shard} on this machine has checked in lately")
+
+
+def check_stores() -> None:
+    """Names every database and Temporal that does not answer, or is not set up for this release."""
+    import asyncio
+    from contextlib import closing
+
+    from ..activities import temporals
+    from ..store.db import Database, migrate
+
+    settings = read_settings()
+
+    async def check_temporal(name: str) -> None:
+        await temporals.check_namespace(await temporals.connect(settings.for_shard(name)))
+
+    async def check_all(database: Database) -> list[str]:
+        checks = [
+            (name, asyncio.to_thread(migrate.require_current, store))
+            for name, store in database.stores.items()
+        ] + [(name, check_temporal(name)) for name in settings.temporals]
+        errors = await asyncio.gather(*(check for _, check in checks), return_exceptions=True)
+        return [
+            f"{name or 'region'}: {error}"
+            for (name, _), error in zip(checks, errors, strict=True)
+            if error
+        ]
+
+    with closing(Database(settings.database_url, 1, settings.shard_databases)) as database:
+        if problems := asyncio.run(check_all(database)):
+            raise Unavailable("\n".join(problems))

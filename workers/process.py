@@ -6,23 +6,23 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import Client, TLSConfig
-from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.client import Client
 from temporalio.runtime import MetricBuffer
-from temporalio.service import RPCError, RPCStatusCode
 
-from ..schemas.errors import BadInput, Conflict, Refusal, Unavailable
+from ..activities import temporals
+from ..activities.context import Control
+from ..schemas.errors import BadInput, Refusal, Unavailable
 from ..schemas.settings import Settings
 from ..store.db import Database, migrate
 from .logs import configure_logs, temporal_runtime
 from .settings import read_settings
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 async def open_database(settings: Settings) -> Database:
@@ -31,87 +31,38 @@ async def open_database(settings: Settings) -> Database:
         settings.database_url, settings.database_connections, settings.shard_databases
     )
     await until_it_works(lambda: asyncio.to_thread(migrate.require_current, database))
+    for shard in settings.shard_databases:
+        migrate.check_when_reached(database.of_shard(shard))
     return database
 
 
-async def until_it_works(step: Callable[[], Awaitable[object]]) -> None:
+async def until_it_works(step: Callable[[], Awaitable[Result]]) -> Result:
     while True:
         try:
-            await step()
+            return await step()
         except Unavailable as error:
             log.warning("waiting: %s", error)
-            await asyncio.sleep(1)
-        else:
-            return
+            await asyncio.sleep(0.5)
 
 
 async def connect_temporal(
     settings: Settings, *, lazy: bool = False, measurements: MetricBuffer | None = None
 ) -> Client:
-    api_key = settings.temporal_api_key
     runtime = temporal_runtime(measurements) if measurements else None
-    while True:
-        try:
-            return await Client.connect(
-                settings.temporal_server,
-                namespace=settings.temporal_namespace,
-                api_key=api_key.get_secret_value() if api_key else None,
-                tls=_temporal_tls(settings),
-                data_converter=pydantic_data_converter,
-                lazy=lazy,
-                runtime=runtime,
-            )
-        except RuntimeError as error:
-            log.warning("waiting for Temporal at %s: %s", settings.temporal_server, error)
-            await asyncio.sleep(0.5)
+    return await until_it_works(partial(temporals.connect, settings, lazy=lazy, runtime=runtime))
 
 
-async def require_namespace(temporal: Client, settings: Settings) -> None:
+async def require_namespace(temporal: Client) -> None:
     """Waits for Temporal to answer."""
-    name, address = settings.temporal_namespace, settings.temporal_server
-    while True:
-        try:
-            await temporal.workflow_service.describe_namespace(
-                DescribeNamespaceRequest(namespace=name), timeout=timedelta(seconds=5)
-            )
-        except (RPCError, RuntimeError) as error:
-            status = getattr(error, "status", None)
-            if status == RPCStatusCode.NOT_FOUND:
-                raise Conflict(
-                    f"Temporal at {address} has no namespace {name}: set TW_TEMPORAL_NAMESPACE, "
-                    f"or run `temporal operator namespace create --namespace {name}`"
-                ) from None
-            if status in (RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.PERMISSION_DENIED):
-                raise Conflict(
-                    f"Temporal at {address} refuses access to the namespace {name} ({error}): "
-                    "check TW_TEMPORAL_API_KEY and TW_TEMPORAL_TLS_CERT"
-                ) from None
-            log.warning("waiting for Temporal at %s: %s", address, error)
-            await asyncio.sleep(1)
-        else:
-            return
+    await until_it_works(partial(temporals.check_namespace, temporal))
 
 
-def _temporal_tls(settings: Settings) -> TLSConfig | bool:
-    files = (settings.temporal_tls_ca, settings.temporal_tls_cert, settings.temporal_tls_key)
-    if not (settings.temporal_tls or settings.temporal_tls_server_name or any(files)):
-        return False
-    if bool(settings.temporal_tls_cert) != bool(settings.temporal_tls_key):
-        raise BadInput("set both TW_TEMPORAL_TLS_CERT and TW_TEMPORAL_TLS_KEY, or neither")
-    authority, certificate, key = map(_read, files)
-    return TLSConfig(
-        server_root_ca_cert=authority,
-        client_cert=certificate,
-        client_private_key=key,
-        domain=settings.temporal_tls_server_name,
-    )
-
-
-def _read(path: Path | None) -> bytes | None:
-    try:
-        return path.read_bytes() if path else None
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+async def open_shard_stores(control: Control, shard: str) -> Client:
+    """Waits for the shard's database and its Temporal, and returns the client of that Temporal."""
+    await until_it_works(partial(control.database.of_shard(shard).call, lambda tx: tx.now))
+    temporal = await until_it_works(partial(control.temporals.of_shard, shard))
+    await require_namespace(temporal)
+    return temporal
 
 
 async def repeat(what: str, period: float, step: Callable[[], Awaitable[object]]) -> None:

@@ -59,12 +59,15 @@ async def serve(shard: str, settings: Settings) -> None:
     database = await process.open_database(settings)
     presence = Presence(database, shard)
     temporal = await process.connect_temporal(settings, measurements=presence.measurements)
-    await process.require_namespace(temporal, settings)
+    await process.require_namespace(temporal)
     notifications = Notifications(database, [OUTBOX_CHANNEL, relay.ANSWER_CHANNEL])
     control = Control(settings, database, temporal, notifications, FleetCache(shard))
+    shard_temporal = await process.open_shard_stores(control, shard)
     own = database.of_shard(shard)
     stores = [database] if own is database else [database, own]
-    dispatchers = [Dispatcher(each, temporal, notifications, shard) for each in stores]
+    dispatchers = [
+        Dispatcher(each, temporal, notifications, shard, shard_temporal) for each in stores
+    ]
     starved = StarvedJobs(database, settings, control.fleet, shard)
     main_worker = _worker(
         temporal,
@@ -73,7 +76,7 @@ async def serve(shard: str, settings: Settings) -> None:
         main_activities(control) + release_0_1.activities(),
     )
     shard_worker = _worker(
-        temporal, names.shard_queue(shard), SHARD_WORKFLOWS, shard_activities(control)
+        shard_temporal, names.shard_queue(shard), SHARD_WORKFLOWS, shard_activities(control)
     )
     gc.freeze()
     # A big job's round makes many thousands of records, and no cycles among them.
@@ -85,7 +88,7 @@ async def serve(shard: str, settings: Settings) -> None:
         *(process.repeat("deliver signals", 0.5, each.deliver) for each in dispatchers),
         *exchange.loops(database, notifications, shard),
         process.repeat("find room for waiting jobs", 1, partial(asyncio.to_thread, starved.retry)),
-        process.repeat("check in", 3, presence.check_in),
+        process.repeat("check in", 3, partial(presence.check_in, control)),
         process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
         process.repeat("forget old demand", 900, partial(own.call, autoscaling.forget_old)),
         process.repeat("sweep the relay", 60, partial(database.call, relay.sweep)),

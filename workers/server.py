@@ -47,7 +47,7 @@ async def _prune(services: Services) -> None:
 
 async def _keep_house(services: Services) -> None:
     # The server runs while it connects, since heartbeats do not need Temporal.
-    await process.require_namespace(services.temporal, services.settings)
+    await process.require_namespace(services.temporal)
     await process.repeat("delete old records", _PRUNE_PERIOD, lambda: _prune(services))
 
 
@@ -62,7 +62,10 @@ async def serve(settings: Settings) -> None:
     own_broker = Broker(settings, database, notifications)
     app = make_app(services, own_broker)
     gateway = await start_gateway(
-        settings, services.authenticate, lambda caller, job: services.run(owned_since, caller, job)
+        settings,
+        services.authenticate,
+        lambda caller, job: services.run(owned_since, caller, job),
+        database,
     )
     try:
         listener = listen(settings.listen, "TW_LISTEN")

@@ -1,15 +1,22 @@
 """Brings a database to this release's schema, with Alembic."""
 
+import logging
 import threading
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 
+import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from ...schemas.errors import Conflict
-from .database import Database
+from ...schemas.errors import Conflict, Unavailable
+from .database import Database, title_of
+from .transaction import REGION
+
+log = logging.getLogger(__name__)
 
 _MIGRATION_LOCK = 7_700_001
 # Alembic keeps the connection that it migrates in a global.
@@ -23,29 +30,60 @@ def _config() -> Config:
     return config
 
 
-def _is_current(database: Database) -> bool:
-    scripts = ScriptDirectory.from_config(_config())
-    with database.transaction() as tx:
-        found = MigrationContext.configure(tx.connection).get_current_revision()
-    if found and found not in {script.revision for script in scripts.walk_revisions()}:
-        raise Conflict(f"the database (schema {found}) was written by a newer OpenTwine")
-    return found == scripts.get_current_head()
+@cache
+def _revisions() -> list[str]:
+    """The newest comes first."""
+    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 
-def upgrade(url: str) -> None:
+def _is_current(connection: sqlalchemy.Connection, store: str) -> bool:
+    found = MigrationContext.configure(connection).get_current_revision()
+    if found and found not in _revisions():
+        raise Conflict(f"{title_of(store)} (schema {found}) was written by a newer OpenTwine")
+    return found == _revisions()[0]
+
+
+def _require_current(connection: sqlalchemy.Connection, store: str) -> None:
+    if not _is_current(connection, store):
+        raise Conflict(f"{title_of(store)} has a schema older than this release: run `tw migrate`")
+
+
+def upgrade(url: str, store: str = REGION) -> None:
     """Safe to run from several processes at once."""
-    database = Database(url, connections=1)
-    try:
-        if not _is_current(database):
-            with _ALEMBIC, database.transaction() as tx:
-                tx.execute("SELECT pg_advisory_xact_lock(%(lock)s)", lock=_MIGRATION_LOCK)
-                config = _config()
-                config.attributes["connection"] = tx.connection
+    with (
+        closing(Database(url, connections=1, store=store)) as database,
+        database.transaction() as tx,
+    ):
+        tx.execute("SELECT pg_advisory_xact_lock(%(lock)s)", lock=_MIGRATION_LOCK)
+        if not _is_current(tx.connection, store):
+            config = _config()
+            config.attributes["connection"] = tx.connection
+            with _ALEMBIC:
                 command.upgrade(config, "head")
-    finally:
-        database.close()
 
 
 def require_current(database: Database) -> None:
-    if not _is_current(database):
-        raise Conflict("the database's schema is older than this release: run `tw migrate`")
+    with database.transaction() as tx:
+        _require_current(tx.connection, database.store)
+
+
+def check_when_reached(database: Database) -> None:
+    """For a shard's database, which may be down now. With the wrong schema it counts as down."""
+    passed, complaint = False, ""
+
+    def check(connection: sqlalchemy.Connection) -> None:
+        nonlocal passed, complaint
+        if passed:
+            return
+        try:
+            _require_current(connection, database.store)
+        except Conflict as error:
+            connection.close()
+            if complaint != str(error):
+                log.error("%s", error)
+            complaint = str(error)
+            raise Unavailable(complaint) from None
+        connection.rollback()
+        passed = True
+
+    sqlalchemy.event.listen(database.engine, "engine_connect", check)

@@ -87,6 +87,16 @@ def live_shards(tx: Transaction) -> list[str]:
     )
 
 
+def by_entitlement(tx: Transaction) -> dict[str, str]:
+    return dict(tx.tuples("SELECT name, shard FROM entitlements WHERE shard IS NOT NULL"))
+
+
+def of_job(tx: Transaction, job: str) -> str | None:
+    team = homes.of_job(tx, job).value("SELECT entitlement FROM jobs WHERE name = %(job)s", job=job)
+    shard: str | None = tx.value("SELECT shard FROM entitlements WHERE name = %(team)s", team=team)
+    return shard
+
+
 def lease(tx: Transaction, entitlement: str) -> tuple[str | None, int]:
     """Returns its shard and epoch, which cannot change until the commit. Lock the job first."""
     tx.lock(f"shard of {entitlement}", shared=True)

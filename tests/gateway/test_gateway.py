@@ -73,6 +73,15 @@ class Control:
         await workflow.wait_condition(lambda: False)
 
 
+@workflow.defn
+class CallHost:
+    @workflow.run
+    async def run(self) -> str:
+        return await workflow.execute_activity(
+            "Work", None, task_queue="host/host-2", start_to_close_timeout=timedelta(seconds=10)
+        )
+
+
 @activity.defn(name="Work")
 async def work(do: str) -> str:
     activity.heartbeat("working")
@@ -156,6 +165,46 @@ async def test_a_stock_client_starts_follows_and_updates_a_rollout(gateway, sche
     paged = [event async for event in rollout.fetch_history_events(page_size=1)]
     assert paged == list((await rollout.fetch_history()).events)
     assert len(paged) > 5
+
+
+async def test_a_host_reaches_one_temporal_by_its_route_and_all_that_live_without_one(
+    temporal, scheduler, claims, database
+):
+    await scheduler.workflow_service.register_namespace(
+        api.RegisterNamespaceRequest(
+            namespace="own", workflow_execution_retention_period={"seconds": 86_400}
+        )
+    )
+    own = await Client.connect(temporal.address, namespace="own")
+    shards = {"b": {"namespace": "own"}, "dead": {"server": f"127.0.0.1:{claims.port()}"}}
+
+    @activity.defn(name="Work")
+    async def name_the_worker(_: None) -> str:
+        return activity.client().namespace
+
+    def host(client):
+        return Worker(client, task_queue="host/host-2", activities=[name_the_worker])
+
+    async def call_host(client):
+        async def start():
+            return await client.start_workflow(
+                CallHost.run, id=str(uuid.uuid4()), task_queue="calls"
+            )
+
+        # A new namespace takes a moment to be known everywhere.
+        return asyncio.create_task((await eventually(start, ignoring=RPCError)).result())
+
+    options = {"workflows": [CallHost], "workflow_runner": UnsandboxedWorkflowRunner()}
+    serving = running_gateway(temporal.address, claims.port(), database, shard_temporals=shards)
+    async with serving as gateway, Worker(scheduler, task_queue="calls", **options):
+        from_region, from_shard = await call_host(scheduler), await call_host(own)
+        async with Worker(own, task_queue="calls", **options):
+            async with host(await gateway.client("host-2", namespace="default@b")):
+                assert await from_shard == "default@b"
+                assert not from_region.done()
+            async with host(await gateway.client("host-2")):
+                assert await from_region == "default"
+                assert await (await call_host(own)) == "default"
 
 
 async def test_a_second_start_cannot_terminate_the_first(gateway, scheduler):

@@ -15,7 +15,7 @@ from opentwine.web.gateway.seals import Seals
 from support.gateway import CALLERS
 
 SEALS = Seals(b"secret")
-POLICY = Policy("default", SEALS)
+POLICY = Policy("default", SEALS, {"default@b": "b"})
 RED_MANAGERS = {"admin", "operator", "red-operator"}
 RED_READERS = RED_MANAGERS | {"reader", "red-reader", "red-controller"}
 
@@ -149,6 +149,10 @@ def test_a_poll_cannot_throttle_or_version_its_queue():
         (start(task_queue={"name": "controller/red/db"}), set()),
         (start(namespace="other"), set()),
         (start(namespace=""), set()),
+        (start(namespace="default@b"), set()),
+        (api.DescribeNamespaceRequest(namespace="default@b"), {"admin", "host-1", "host-2"}),
+        (api.DescribeNamespaceRequest(namespace="default@c"), set()),
+        (api.ListWorkflowExecutionsRequest(namespace="default@b"), {"admin"}),
         *[(update(name=name), RED_MANAGERS) for name in ("pause", "resume", "promote", "abort")],
         (update(name="approve"), set()),
         (update("job/web"), set()),

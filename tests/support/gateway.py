@@ -43,8 +43,8 @@ class Gateway:
             raise Unauthenticated("the token is not known here")
         return CALLERS[token]
 
-    async def client(self, token, tls=False):
-        return await Client.connect(self.address, api_key=token, tls=tls)
+    async def client(self, token, tls=False, namespace="default"):
+        return await Client.connect(self.address, api_key=token, tls=tls, namespace=namespace)
 
     def call(self, token, method, request, timeout=30):
         """One raw call. Awaiting it gives the reply's bytes."""
@@ -66,6 +66,7 @@ async def running_gateway(temporal_server, port, database=None, **settings):
             Settings(database_url="", temporal_server=temporal_server, **settings),
             gateway.authenticate,
             lambda caller, job: database.call(owned_since, caller, job),
+            database,
         )
         try:
             yield gateway

@@ -6,8 +6,8 @@ effect.
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import temporalio.api.workflowservice.v1 as api
@@ -32,9 +32,9 @@ ROLLOUT = "JobRollout"
 UPDATES = ("pause", "resume", "promote", "abort")
 MAX_RESULT_BYTES = MIB
 
-_CONTROLLER_QUEUE = re.compile(f"controller/({NAME_PATTERN.pattern})/{NAME_PATTERN.pattern}")
+CONTROLLER_QUEUE = re.compile(f"controller/({NAME_PATTERN.pattern})/{NAME_PATTERN.pattern}")
 _ROLLOUT_ID = re.compile(f"rollout/({NAME_PATTERN.pattern})/")
-_JOB_ID = re.compile(f"job/({NAME_PATTERN.pattern})")
+JOB_ID = re.compile(f"job/({NAME_PATTERN.pattern})")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Forward:
     edit_reply: Callable[[bytes], bytes] = lambda reply: reply
     # If set, the request reads this job's `JobControl`. Send it only if the caller owns the job.
     job: str | None = None
+    # The Temporal that the caller asked for by its route, if it did.
+    temporal: str | None = None
 
     @property
     def path(self) -> str:
@@ -52,8 +54,11 @@ class Forward:
 
 
 class Policy:
-    def __init__(self, namespace: str, seals: Seals) -> None:
-        self._namespace = namespace
+    def __init__(
+        self, namespace: str, seals: Seals, routes: Mapping[str, str] | None = None
+    ) -> None:
+        """`routes` are further namespaces, for hosts and admins. Each names one Temporal."""
+        self._namespace, self._routes = namespace, routes or {}
         self._seals = seals
         self._rules: dict[str, Callable[[Caller, Any], Forward | None]] = {
             "GetSystemInfo": self._system_info,
@@ -91,9 +96,13 @@ class Policy:
             request = getattr(api, f"{method}Request").FromString(body)
         except DecodeError:
             raise BadInput(f"this is not a {method} request") from None
-        if getattr(request, "namespace", self._namespace) != self._namespace:
+        namespace = getattr(request, "namespace", self._namespace)
+        if namespace == self._namespace:
+            return self._rules[method](caller, request)
+        if namespace not in self._routes or caller.role not in ("host", "admin"):
             raise Forbidden(f"the only namespace here is {self._namespace}")
-        return self._rules[method](caller, request)
+        forward = self._rules[method](caller, request)
+        return forward and replace(forward, temporal=self._routes[namespace])
 
     def _system_info(self, caller: Caller, _: api.GetSystemInfoRequest) -> Forward:
         def edit(data: bytes) -> bytes:
@@ -103,7 +112,7 @@ class Policy:
 
         return Forward(api.GetSystemInfoRequest(), edit)
 
-    def _describe_namespace(self, caller: Caller, _: api.DescribeNamespaceRequest) -> Forward:
+    def _describe_namespace(self, caller: Caller, request: api.DescribeNamespaceRequest) -> Forward:
         def edit(data: bytes) -> bytes:
             # A worker that saw the other capabilities would rely on calls that we do not pass.
             info = api.DescribeNamespaceResponse.FromString(data).namespace_info
@@ -113,7 +122,7 @@ class Policy:
                 poller_autoscaling=info.capabilities.poller_autoscaling,
             )
             shown = NamespaceInfo(
-                name=info.name, id=info.id, state=info.state, capabilities=offered
+                name=request.namespace, id=info.id, state=info.state, capabilities=offered
             )
             return api.DescribeNamespaceResponse(namespace_info=shown).SerializeToString()
 
@@ -176,6 +185,8 @@ class Policy:
     def _start(self, caller: Caller, request: api.StartWorkflowExecutionRequest) -> Forward:
         if (request.workflow_type.name, request.task_queue.name) != (ROLLOUT, MAIN_QUEUE):
             raise Forbidden(f"only {ROLLOUT} can be started, on the task queue {MAIN_QUEUE}")
+        if request.namespace != self._namespace:
+            raise Forbidden(f"{ROLLOUT} runs only in the namespace {self._namespace}")
         caller.require_manager(_entitlement_of(request.workflow_id))
         if len(request.input.payloads) != 1:
             raise BadInput(f'{ROLLOUT} takes one argument: {{"spec": THE JOB}}')
@@ -280,7 +291,7 @@ class Policy:
 def may_poll(caller: Caller, queue: str) -> bool:
     if caller.role == "host":
         return caller.host is not None and queue == host_queue(caller.host)
-    match = _CONTROLLER_QUEUE.fullmatch(queue)
+    match = CONTROLLER_QUEUE.fullmatch(queue)
     if match is None or caller.role not in ("admin", "operator", "controller"):
         return False
     return caller.entitlement in (None, match[1])
@@ -309,7 +320,7 @@ def _readable(caller: Caller, given: WorkflowExecution) -> tuple[WorkflowExecuti
     execution = WorkflowExecution(workflow_id=given.workflow_id, run_id=given.run_id)
     if caller.role == "admin":
         return execution, None
-    job = _JOB_ID.fullmatch(given.workflow_id)
+    job = JOB_ID.fullmatch(given.workflow_id)
     caller.require_reader(None if job else _entitlement_of(given.workflow_id))
     return execution, job[1] if job else None
 

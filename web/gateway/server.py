@@ -17,9 +17,11 @@ from ...schemas.addresses import is_loopback
 from ...schemas.errors import BadInput, Conflict, Forbidden, Refusal, Unauthenticated, Unavailable
 from ...schemas.settings import Settings
 from ...schemas.units import KIB, MIB
+from ...store.db import Database
 from .policy import Forward, Policy
+from .routing import Router
 from .seals import Seals
-from .upstream import Upstream, read_pem
+from .upstream import read_pem
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ _STATUS: dict[type[Refusal], StatusCode] = {
 
 
 async def start_gateway(
-    settings: Settings, authenticate: Authenticate, owned_since: OwnedSince
+    settings: Settings, authenticate: Authenticate, owned_since: OwnedSince, database: Database
 ) -> grpc.aio.Server:
     """Listens on `settings.gateway_listen`. Temporal need not be up yet."""
     credentials = _credentials(settings)
@@ -77,8 +79,12 @@ async def start_gateway(
     else:
         log.warning("without TW_SECRET_KEY, only this process can take its activities' results")
         secret = secrets.token_bytes()
-    policy = Policy(settings.temporal_namespace, Seals(secret))
-    gateway = _Gateway(authenticate, owned_since, policy, Upstream(settings))
+    routes = {
+        f"{settings.temporal_namespace}@{shard}": settings.temporal_of(shard)
+        for shard in ["", *settings.shard_temporals]
+    }
+    policy = Policy(settings.temporal_namespace, Seals(secret), routes)
+    gateway = _Gateway(authenticate, owned_since, policy, Router(settings, database))
     server = grpc.aio.server(handlers=[gateway], options=_OPTIONS)
     try:
         if credentials:
@@ -100,12 +106,12 @@ class _Gateway(grpc.GenericRpcHandler):
         authenticate: Authenticate,
         owned_since: OwnedSince,
         policy: Policy,
-        upstream: Upstream,
+        router: Router,
     ) -> None:
         self._authenticate = authenticate
         self._owned_since = owned_since
         self._policy = policy
-        self._upstream = upstream
+        self._router = router
         self._open_calls: Counter[str] = Counter()
 
     def service(
@@ -173,9 +179,8 @@ class _Gateway(grpc.GenericRpcHandler):
     async def _send(self, forward: Forward, context: Context) -> bytes:
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
         remaining = context.time_remaining()
-        reply = await self._upstream.call(
-            forward.path,
-            forward.request.SerializeToString(),
+        reply = await self._router.send(
+            forward,
             _MAX_CALL_SECONDS if remaining is None else min(remaining, _MAX_CALL_SECONDS),
             [(key, headers[key]) for key in _CLIENT_HEADERS if _is_plain(headers.get(key))],
         )

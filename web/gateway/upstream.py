@@ -28,6 +28,7 @@ _OPTIONS = (
 
 class Upstream:
     def __init__(self, settings: Settings) -> None:
+        self.namespace = settings.temporal_namespace
         self._channel = _open_channel(settings)
         self._metadata = [("temporal-namespace", settings.temporal_namespace)]
         if key := settings.temporal_api_key:

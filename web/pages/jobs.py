@@ -9,6 +9,7 @@ from ...schemas.access import Caller
 from ...schemas.settings import Settings
 from ...schemas.views.jobs import JobState, JobSummary
 from ...store.db import Transaction
+from ...store.directory import shards
 from ...store.views import autoscaling, events, job_shape, jobs, rollouts, tasks
 from ..api.common import NamePath
 from .charts import SECONDS, Span, scaling_charts
@@ -85,4 +86,6 @@ async def job_page(visit: VisitDep, name: NamePath, span: Span = "1d") -> Respon
     if page["spec"].get("autoscale"):
         scaling = (await visit.tally(autoscaling.scaling_chart, name, SECONDS[span])).value
     charts = scaling_charts(scaling) if scaling else []
+    settings = visit.services.settings.for_shard(await visit.services.run(shards.of_job, name))
+    page["control_workflow"] = workflow_address(settings, f"job/{name}")
     return await show_job(visit, name, "job", scaling=scaling, charts=charts, span=span, **page)
