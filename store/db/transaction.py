@@ -183,18 +183,22 @@ class Transaction:
 
         `shared` has the columns that the records lack, such as the name of their job.
         """
-        self.delete(table, [as_row(before) | shared for before, after in changes if after is None])
+
+        def rows(records: Iterable[Any], names: Sequence[str]) -> list[dict[str, Any]]:
+            return [{name: getattr(record, name) for name in names} | shared for record in records]
+
+        key = [name for name in _key(table) if name not in shared]
+        self.delete(table, rows((before for before, after in changes if after is None), key))
         self.insert(table, [as_row(after) | shared for before, after in changes if before is None])
-        pairs = [pair for pair in changes if pair[0] is not None and pair[1] is not None]
-        if pairs:
+        if pairs := [pair for pair in changes if pair[0] is not None and pair[1] is not None]:
             # Most rounds change few columns, so only those are sent.
-            names = [
-                name
-                for name in _field_names(pairs[0][0].__class__)
-                if name in _key(table)
-                or any(getattr(a, name) != getattr(b, name) for a, b in pairs)
-            ]
-            self.update(table, [{n: getattr(row, n) for n in names} | shared for _, row in pairs])
+            old, new = zip(*pairs, strict=True)
+            names = _field_names(type(old[0]))
+            before, after = (
+                zip(*map(attrgetter(*names), each), strict=True) for each in (old, new)
+            )
+            changed = [name for name, a, b in zip(names, before, after, strict=True) if a != b]
+            self.update(table, rows(new, [*key, *changed]))
 
     def _join(self, verb: str, table: Table, rows: Sequence[Any]) -> None:
         rows, key = [as_row(row) for row in rows], _key(table)
