@@ -51,7 +51,7 @@ def activities(control: Control) -> list[Callable[..., Any]]:
     async def allocate(given: RoundInput) -> RoundResult:
         """Reserves destinations, then runs the round that they make possible."""
         await control.in_thread(allocate_for, database, settings, control.fleet, given)
-        return await run_round(given)
+        return await run_round(given.model_copy(update={"allocated": True}))
 
     return [run_round, allocate]
 

@@ -49,6 +49,9 @@ def _worker(temporal: Client, queue: str, workflows: list[type], activities: lis
         activities=activities,
         workflow_runner=workflow_runner(),
         interceptors=INTERCEPTORS,
+        # A round runs inside its workflow task. In a burst, tasks must wait in Temporal's queue and
+        # not for a thread here, where they would time out and have to be repeated.
+        max_concurrent_workflow_tasks=12,
         # If this process dies, its cached workflows move to another one after this long.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
         max_heartbeat_throttle_interval=timedelta(seconds=1),

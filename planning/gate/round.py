@@ -42,6 +42,9 @@ def run_round(before: JobState, given: RoundInput) -> tuple[JobChanges, RoundRes
     rollout.judge_success(state)
 
     wanting = room.wanting_room(state)
+    if given.allocated:
+        # On a busy scheduler a refusal's pause may be over already, and the job would never rest.
+        wanting = [op for op in wanting if not (op.no_room and op.retry_at)]
     result = RoundResult(allocate=bool(wanting))
     if state.spec.controller:
         # Wait for the allocator, so that the operations it makes ready are in the same offer.
@@ -123,9 +126,11 @@ def _conclude(state: JobState) -> None:
 
 
 def poll_interval(state: JobState) -> float:
-    """A job polls in case a signal is lost, backing off from 2 s to 60 s."""
+    """A job polls in case a signal is lost, backing off to 60 s."""
     waited = state.now - (state.job.waiting_since or state.now)
-    return min(max(waited / 5, 2), _SLOWEST_POLL)
+    # An approved operation waits only for its host's reports, and those signal the job.
+    quickest = 2 if state.pending() else 5
+    return min(max(waited / 5, quickest), _SLOWEST_POLL)
 
 
 def _waits_for_room(state: JobState) -> bool:

@@ -89,6 +89,8 @@ class RoundInput(JobControlInput):
     busy: list[str] = Field(default_factory=list)
     # Earlier rounds' commands may have been lost with an earlier run or attempt.
     resend: bool = False
+    # The allocator has run just before this round.
+    allocated: bool = False
 
 
 class Shard(Message):

@@ -193,7 +193,7 @@ class Transaction:
         if pairs := [pair for pair in changes if pair[0] is not None and pair[1] is not None]:
             # Most rounds change few columns, so only those are sent.
             old, new = zip(*pairs, strict=True)
-            names = _field_names(type(old[0]))
+            names = _field_names(pairs[0][0].__class__)
             before, after = (
                 zip(*map(attrgetter(*names), each), strict=True) for each in (old, new)
             )

@@ -3,6 +3,8 @@
 import pytest
 
 from opentwine.activities import job_control
+from opentwine.schemas.messages.job_control import RoundInput
+from opentwine.store.broker.fleet_cache import FleetCache
 
 WHOLE_HOST = {"cpu": 10}
 
@@ -56,3 +58,14 @@ def test_a_new_reason_for_waiting_is_shown(region, rounds):
     assert "ssd" not in region.status("late").waiting
     region.add_hosts(1)
     region.until(lambda: "ssd" in region.status("late").waiting, seconds=3)
+
+
+def test_a_slow_scheduler_does_not_ask_the_allocator_again_after_a_refusal(region):
+    region.submit("late")
+    given = RoundInput(job="late")
+    assert job_control.round_for(region.database, region.settings, given).allocate
+    job_control.allocate_for(region.database, region.settings, FleetCache(), given)
+    region.wait(5)
+    given.allocated = True
+    result = job_control.round_for(region.database, region.settings, given)
+    assert not result.allocate and result.again >= 300
