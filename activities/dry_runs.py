@@ -112,6 +112,7 @@ def _roll_out(tx: Transaction, plan: JobPlan) -> None:
     ahead.run()
     plan.tasks = ahead.fates()
     lists = {"start": plan.start, "restart": plan.restart, "move": plan.move, "stop": plan.stop}
+    lists["reload"] = plan.reload
     for fate in plan.tasks:
         lists.get(fate.action, []).append(fate.index)
     for op in ahead.waiting():

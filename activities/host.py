@@ -19,6 +19,8 @@ class TaskSteps(Protocol):
 
     async def start(self, request: steps.Attempts) -> steps.StepDone: ...
 
+    async def reload(self, request: steps.Attempts) -> steps.StepDone: ...
+
     async def stop(self, request: steps.StopAttempts) -> steps.StepDone: ...
 
     async def tear_down(self, request: steps.TearDown) -> steps.TornDown: ...
@@ -45,6 +47,7 @@ def host_steps(host: Host) -> dict[str, Step]:
         steps.FETCH_IMAGE: Step(steps.FetchImage, host.fetch_image),
         steps.MAKE_ROOT_FILESYSTEM: Step(steps.Attempts, host.tasks.make_root_filesystem),
         steps.START_TASKS: Step(steps.Attempts, host.tasks.start),
+        steps.RELOAD_TASKS: Step(steps.Attempts, host.tasks.reload),
         steps.STOP_TASKS: Step(steps.StopAttempts, host.tasks.stop),
         steps.TEAR_DOWN_TASKS: Step(steps.TearDown, host.tasks.tear_down),
         steps.APPLY_PROFILE: Step(steps.ApplyProfile, host.apply_profile),

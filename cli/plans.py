@@ -21,7 +21,7 @@ def describe_plan(plan: Plan) -> Iterator[str]:
         yield from describe_change(change)
     if isinstance(plan, JobPlan) and plan.action != "none":
         effects = {"start": plan.start, "restart": plan.restart, "move": plan.move}
-        for verb, indexes in (effects | {"stop": plan.stop}).items():
+        for verb, indexes in (effects | {"reload": plan.reload, "stop": plan.stop}).items():
             if indexes:
                 more = ", ..." if len(indexes) > _MAX_INDEXES_SHOWN else ""
                 listed = ", ".join(map(str, indexes[:_MAX_INDEXES_SHOWN])) + more

@@ -1,7 +1,8 @@
 """`tw secret`."""
 
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +11,9 @@ from . import output
 from .common import Detach, Json, Timeout, client, group, read_input
 from .job_progress import describe_submission, watch_rollout
 from .progress import exit_unless, follow
+
+if TYPE_CHECKING:
+    from ..schemas.views.secrets import SecretSet, SecretsSet, SecretView
 
 app = group("Set, list and delete secrets. Their values are never shown.")
 
@@ -30,7 +34,9 @@ def _value(name: str, file: str | None) -> str:
     if file is None and "\n" not in line:
         value = line
     if not value:
-        raise BadInput("the value is empty: pipe it in, or use --from-file")
+        raise BadInput(
+            f"{file} is empty" if file else "the value is empty: pipe it in, or use --from-file"
+        )
     return value
 
 
@@ -53,14 +59,54 @@ def set_secret(
     Example: openssl rand -hex 24 | tw secret set db-password --entitlement shop
     """
     secret = client().secrets.set(name, _value(name, from_file), entitlement=entitlement)
+    _follow_rollouts(secret, [secret], detach, timeout, as_json)
+
+
+@app.command("set-many")
+def set_many(
+    pairs: Annotated[list[str], typer.Argument(metavar="NAME=FILE...")],
+    entitlement: Owner = None,
+    detach: Detach = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Set several secrets together, with one rollout for each job that uses them.
+
+    Each value is a file's content, exactly.
+
+    Example: tw secret set-many tls-cert=tls.crt tls-key=tls.key
+    """
+    values: dict[str, str] = {}
+    for position, pair in enumerate(pairs, 1):
+        name, _, file = pair.partition("=")
+        if not name or not file:
+            raise BadInput(f"argument {position} is not NAME=FILE")
+        if name in values:
+            raise BadInput(f"the secret {name} is given twice")
+        try:
+            values[name] = _value(name, file)
+        except BadInput as error:
+            raise BadInput(f"secret {name}: {error}") from None
+    done = client().secrets.set_many(values, entitlement=entitlement)
+    _follow_rollouts(done, done.secrets, detach, timeout, as_json)
+
+
+def _follow_rollouts(
+    done: "SecretSet | SecretsSet",
+    secrets: "Sequence[SecretView]",
+    detach: bool,
+    timeout: Timeout,
+    as_json: bool,
+) -> None:
     tell = output.note if as_json else output.say
-    tell(f"secret {name} of entitlement {secret.entitlement} is at version {secret.version}")
-    for each in secret.rollouts:
+    for one in secrets:
+        tell(f"secret {one.name} of entitlement {one.entitlement} is at version {one.version}")
+    for each in done.rollouts:
         tell(f"job {each.job}: {describe_submission(each)}")
-    watched = [] if detach else list(filter(None, map(watch_rollout, secret.rollouts)))
+    watched = [] if detach else list(filter(None, map(watch_rollout, done.rollouts)))
     succeeded = follow(watched, as_json=as_json, timeout=timeout)
     if as_json:
-        output.print_json(secret)
+        output.print_json(done)
     exit_unless(succeeded)
 
 

@@ -54,6 +54,7 @@ files:
   /etc/storefront.ini:
     template: true
     mode: "0640"
+    on_change: {signal: HUP}
     text: |
       worker = {{ task.index }}
       database = {{ jobs["orders-db"].address }}

@@ -22,6 +22,7 @@ from .parts import PartFailed, Parts
 from .plans import context_of, discovered_jobs, files_of, make_folders, plan_of, substitute
 from .ports import ports_in_use
 from .records import AttemptRecord, Intent
+from .reloads import Reloader, digests_of
 from .task_process import COULD_NOT_START, TaskProcess, backoff, describe_exit
 from .templates import Templates
 
@@ -74,6 +75,7 @@ class Attempt:
         self._changed = asyncio.Event()
         self.main = TaskProcess(self, record)
         self._parts = Parts(self)
+        self._reloader = Reloader(self)
         # Set when the current run ends. Each run has a new event.
         self.run_ended = asyncio.Event()
 
@@ -123,8 +125,34 @@ class Attempt:
             raise SetupError("the task is not running")
         return await self.driver.exec_command(self.plan, self.record.handle, command)
 
+    async def in_task(self, command: list[str]) -> ExecCommand:
+        """Like `exec_command`, for a command of the spec, which may have placeholders."""
+        context = context_of(self.launch, self._agent.folder)
+        return await self.exec_command([substitute(word, context) for word in command])
+
+    def take_launch(self, launch: Launch) -> None:
+        """For a reload. A task that is not running gets the new files when it next starts."""
+        if self.record.intent == "run" and self.record.launch:
+            if launch.files_version != self.launch.files_version:
+                self.record.launch = launch
+                self._reloader.new_launch.set()
+                self.notify()
+            # Report even if nothing is new, since the server asks only when it lacks a report.
+            self.report(serial=-1)
+
+    async def replace_files(self, files: list[TaskFile]) -> None:
+        self._prepared = None
+        if folder := self.plan.endpoints_folder:
+            make_folders(self.plan)
+            self._agent.endpoints.track(folder, discovered_jobs(self.launch))
+        for process in self.processes:
+            # A part that is a plain process shares the main process's files.
+            if process is self.main or (process.record.handle and process.spec.image):
+                await process.driver.replace_files(process.plan, files)
+
     def report(self, **changes: Any) -> None:
-        report = self.record.report
+        report, launch = self.record.report, self.record.launch
+        changes["received"] = launch.files_version if launch else {}
         if "reason" in changes:
             changes["reason"] = changes["reason"].replace("\0", "")[:2000]
         if any(getattr(report, key) != value for key, value in changes.items()):
@@ -259,7 +287,12 @@ class Attempt:
             self.report(
                 state="backoff", healthy=False, pid=None, reason=reason, cannot_start=failed
             )
-            await self.main.back_off(self.may_not_start)
+            await self._back_off()
+
+    async def _back_off(self) -> None:
+        """New files end the pause after a crash, since they may be the cure."""
+        launch = self.launch
+        await self.main.back_off(lambda: self.may_not_start() or self.launch is not launch)
 
     async def _wait_for_start_command(self) -> None:
         """If the command came but the server refused the launch, reports why and keeps asking.
@@ -345,10 +378,15 @@ class Attempt:
         record, spec = self.record, self.launch.spec
         again = record.has_run and spec.type != "batch"
         self.main.note_start(handle)
+        # A run that an earlier agent process started may have had any files.
+        launch, plan = self._prepared or (None, self.plan)
+        record.file_digests = digests_of(plan.files)
         waiting = "Waiting for its health check to pass." if spec.health else ""
         self.report(
             state="running",
             pid=handle["pid"],
+            loaded=launch.files_version if launch else {},
+            reload_error="",
             cannot_start=False,
             restarts=record.report.restarts + again,
             healthy=not spec.health and not again,
@@ -362,6 +400,8 @@ class Attempt:
         if liveness := self.launch.spec.liveness:
             watching = watch_liveness(liveness, self._probe(liveness), record.started_at)
             checks.append(asyncio.create_task(watching))
+        if self.launch.files_version:
+            checks.append(asyncio.create_task(self._reloader.run()))
         for check in checks:
             check.add_done_callback(lambda _: self.notify())
 
@@ -396,12 +436,7 @@ class Attempt:
         return reason
 
     def _probe(self, check: Check) -> Probe:
-        context = context_of(self.launch, self._agent.folder)
-
-        async def in_task(command: list[str]) -> ExecCommand:
-            return await self.exec_command([substitute(word, context) for word in command])
-
-        return probe_of(check, self.launch, in_task)
+        return probe_of(check, self.launch, self.in_task)
 
     async def _check_health(self) -> str:
         """Reports the task's health. Returns only when the task must be restarted, and says why."""

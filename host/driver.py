@@ -84,6 +84,8 @@ class TaskFile:
     content: bytes = field(repr=False)
     mode: int = 0o644
     secret: bool = False
+    # `replace_files` may change it while the task runs.
+    reloadable: bool = False
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,12 @@ class Driver(Protocol):
 
     async def signal(self, plan: TaskPlan, handle: Handle, number: int) -> None:
         """Asks the task to stop. Does nothing if it has exited."""
+
+    async def signal_first_process(self, plan: TaskPlan, handle: Handle, number: int) -> None:
+        """Sends a signal that is not meant to stop the task."""
+
+    async def replace_files(self, plan: TaskPlan, files: Sequence[TaskFile]) -> None:
+        """Gives a running task new contents for files that were reloadable at its start."""
 
     async def kill(self, folders: TaskFolders) -> None:
         """Kills every process of the attempt, if there is any, and returns when they are gone."""

@@ -135,7 +135,7 @@ def probe_of(
     return probe
 
 
-async def _run_probe(probe: Probe, timeout: float) -> str | None:
+async def run_probe(probe: Probe, timeout: float) -> str | None:
     try:
         async with asyncio.timeout(timeout):
             return await probe()
@@ -164,7 +164,7 @@ async def watch_health(
     in_grace = not healthy
     while True:
         await asyncio.sleep(max(_FIRST_PAUSE, min(pause, health.interval)))
-        fault = await _run_probe(probe, health.timeout)
+        fault = await run_probe(probe, health.timeout)
         now = time.monotonic()
         if fault is None:
             pause, failures, failing_since, in_grace = health.interval, 0, None, False
@@ -186,7 +186,7 @@ async def watch_liveness(check: Check, probe: Probe, started_at: float) -> str:
     failures, has_passed = 0, False
     while True:
         await asyncio.sleep(check.interval)
-        fault = await _run_probe(probe, check.timeout)
+        fault = await run_probe(probe, check.timeout)
         if fault is None:
             failures, has_passed = 0, True
         elif has_passed or time.monotonic() >= started_at + check.grace:

@@ -177,6 +177,11 @@ class Monitored:
             monitor.signal_each([pid], signal.SIGUSR1)
             monitor.signal_each(monitor.descendants(pid), number)
 
+    def signal_first_process(self, number: int) -> None:
+        watcher, pid = self.monitor_pid(), self.task_pid()
+        if watcher and pid and pid in monitor.descendants(watcher):
+            monitor.signal_each([pid], number)
+
     async def kill(self) -> None:
         if pid := self.monitor_pid():
             monitor.signal_each([pid], signal.SIGUSR2)

@@ -1,11 +1,13 @@
 """Turns a launch into a plan for a driver: placeholders, templates, secrets and folders."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..schemas.messages.agent_api import Launch
 from ..schemas.references import PLACEHOLDER
+from ..schemas.reloading import reloadable_files
 from .driver import SetupError, TaskFile, TaskPlan, VolumeMount
 from .folder import TRAVERSE_ONLY, AgentFolder, make_folder
 from .templates import Templates
@@ -40,13 +42,17 @@ def context_of(launch: Launch, folder: AgentFolder, part: str | None = None) -> 
     def paths(mounts: list[VolumeMount]) -> dict[str, str]:
         return {each.name: each.path if in_container else str(each.source) for each in mounts}
 
+    jobs = {name: job.model_dump() for name, job in launch.jobs.items()}
+    for name, peers in launch.healthy.items():
+        jobs.setdefault(name, {})["healthy"] = [peer.model_dump() for peer in peers]
     return {
         "task": launch.model_dump(include={"index", "replacement", "joining"}),
         "host": {"name": launch.host, "address": launch.address},
         "volumes": paths(_volumes(launch, folder)),
         "scratch": paths(_scratch(launch, folder)),
         "ports": launch.spec.inner_ports(launch.ports),
-        **launch.model_dump(include={"tasks", "jobs"}),
+        "tasks": [peer.model_dump() for peer in launch.tasks],
+        "jobs": jobs,
     }
 
 
@@ -112,7 +118,8 @@ async def files_of(launch: Launch, folder: AgentFolder, templates: Templates) ->
     for name, use in launch.spec.secrets.items():
         if use.file:
             files.append(TaskFile(use.file, _secret(launch, name).encode(), 0o400, secret=True))
-    return files
+    reloadable = reloadable_files(launch.spec)
+    return [replace(file, reloadable=file.path in reloadable) for file in files]
 
 
 def make_folders(plan: TaskPlan) -> None:

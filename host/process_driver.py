@@ -20,6 +20,8 @@ from .driver import (
 from .monitored import Monitored
 
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# A file is written under this name and then renamed, so that a running task never reads half of it.
+_NEW_FILE = ".opentwine-new"
 
 Owner = tuple[int, int]
 
@@ -58,11 +60,12 @@ def _write_file(file: TaskFile, folder: Path, owner: Owner | None) -> None:
             except NotADirectoryError:
                 raise SetupError(f"cannot write {file.path!r}: {part!r} is not a folder") from None
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(path.name, dir_fd=parent)
-        descriptor = open_owned(path.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, parent)
+            os.unlink(_NEW_FILE, dir_fd=parent)
+        descriptor = open_owned(_NEW_FILE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, parent)
         with open(descriptor, "wb", closefd=False) as writer:
             writer.write(file.content)
         os.fchmod(descriptor, file.mode & 0o777)
+        os.rename(_NEW_FILE, path.name, src_dir_fd=parent, dst_dir_fd=parent)
 
 
 class ProcessDriver:
@@ -113,6 +116,13 @@ class ProcessDriver:
 
     async def signal(self, plan: TaskPlan, handle: Handle, number: int) -> None:
         _monitored(plan.folders).signal(number)
+
+    async def signal_first_process(self, plan: TaskPlan, handle: Handle, number: int) -> None:
+        _monitored(plan.folders).signal_first_process(number)
+
+    async def replace_files(self, plan: TaskPlan, files: Sequence[TaskFile]) -> None:
+        for file in files:
+            _write_file(file, _work_folder(plan), self._owner)
 
     async def kill(self, folders: TaskFolders) -> None:
         await _monitored(folders).kill()

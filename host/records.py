@@ -41,6 +41,8 @@ class AttemptRecord(RunRecord):
     boot_id: str
     kill_by: float | None = None
     parts: dict[str, RunRecord] = Field(default_factory=dict)
+    # Of each reloadable file, as the current run last read it.
+    file_digests: dict[str, str] = Field(default_factory=dict)
 
 
 class SlotRecord(Message):

@@ -37,6 +37,10 @@ def _simulated_report(launch: Launch) -> dict[str, Any]:
     return {"state": "running", "healthy": True}
 
 
+def _loaded(launch: Launch) -> dict[str, Any]:
+    return {"received": launch.files_version, "loaded": launch.files_version}
+
+
 class SimulatedTasks:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -79,7 +83,15 @@ class SimulatedTasks:
                 self._report(*slot, generation, state="exited")
                 continue
             self._end_up_to(*slot, generation - 1)
-            self._report(*slot, generation, **_simulated_report(launch))
+            self._report(*slot, generation, **_simulated_report(launch), **_loaded(launch))
+        return StepDone()
+
+    async def reload(self, request: Attempts) -> StepDone:
+        for launch in await self._session.launches(request):
+            last = self._slots.get((launch.job, launch.index))
+            if last and last.generation == launch.generation:
+                fields = last.model_dump(exclude={"job", "index", "generation", "serial"})
+                self._report(last.job, last.index, last.generation, **fields | _loaded(launch))
         return StepDone()
 
     async def stop(self, request: StopAttempts) -> StepDone:

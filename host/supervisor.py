@@ -36,6 +36,8 @@ class Supervisor:
         self._agent = agent
         self._slots: dict[tuple[str, int], Slot] = {}
         self._removals: dict[tuple[str, int, int, int | None], asyncio.Task[bool]] = {}
+        # Launches are fetched one at a time, so that an older one cannot replace a newer.
+        self._reloading = asyncio.Lock()
 
     def resume(self) -> None:
         """Loads the slots that an earlier agent process saved, and supervises their attempts."""
@@ -106,6 +108,22 @@ class Supervisor:
             for launch in launches:
                 self._slot(launch.job, launch.index).admit(launch, intent)
         return await self._save(self._slot(job, one.index) for one in request.attempts)
+
+    async def reload(self, request: Attempts) -> StepDone:
+        async with self._reloading:
+            try:
+                launches = await self._agent.session.launches(request)
+            except Unavailable:
+                raise
+            except Refusal as error:
+                for one in request.attempts:
+                    if attempt := self.find(request.job, one.index, one.generation):
+                        attempt.report(reload_error=f"the server refused: {describe(error)}")
+                return StepDone()
+            for launch in launches:
+                if attempt := self.find(launch.job, launch.index, launch.generation):
+                    attempt.take_launch(launch)
+        return await self._save(self._slot(request.job, one.index) for one in request.attempts)
 
     async def stop(self, request: StopAttempts) -> StepDone:
         for one in request.attempts:

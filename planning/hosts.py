@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
-from ..schemas.messages.agent_api import AttemptReport
+from ..schemas.messages.agent_api import SPEC_KEY, AttemptReport
 from ..schemas.units import format_bytes
 from .records import Attempt, DrainRequest, Host, Placement
 
@@ -85,6 +85,8 @@ def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt
     has_started = report.state in ("running", "backoff") or report.exit_code is not None
     changed = (attempt.healthy, attempt.restarts) != (report.healthy, report.restarts)
     changed |= not attempt.serial or report.state == "exited"
+    changed |= attempt.received.get(SPEC_KEY) != report.received.get(SPEC_KEY)
+    changed |= attempt.loaded.get(SPEC_KEY) != report.loaded.get(SPEC_KEY)
     return replace(
         _with_runs(attempt, report, now),
         serial=report.serial,
@@ -97,6 +99,9 @@ def after_report(attempt: Attempt, report: AttemptReport, now: float) -> Attempt
         ports_in_use=report.ports_in_use,
         cannot_start=report.cannot_start,
         parts=[part.model_dump() for part in report.parts] or None,
+        received=report.received,
+        loaded=report.loaded,
+        reload_error=report.reload_error,
         started_at=attempt.started_at or (now if has_started else None),
         changed_at=now if changed else attempt.changed_at,
     )
@@ -119,8 +124,9 @@ def _with_runs(attempt: Attempt, report: AttemptReport, now: float) -> Attempt:
 
 def concerns_the_gate(before: Attempt, after: Attempt) -> bool:
     ended = after.state != before.state and after.state in ("exited", "backoff")
-    watched = attrgetter("healthy", "restarts", "cannot_start")
-    return ended or watched(after) != watched(before)
+    watched = attrgetter("healthy", "restarts", "cannot_start", "reload_error")
+    reloaded = before.loaded != after.loaded == after.received
+    return ended or reloaded or watched(after) != watched(before)
 
 
 def is_notable_crash(before: Attempt, after: Attempt) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+from ..schemas.messages.agent_api import SPEC_KEY
 from ..schemas.plan import TaskFate
 from . import drains
 from .gate import approval, readiness, room
@@ -40,6 +41,7 @@ class Preview:
         self, state: JobState, around: Surroundings, concerns: Callable[[Operation], bool]
     ) -> None:
         self.before, self.state = state, state.draft()
+        self.state.clients = {}  # They reload at once.
         self.events: list[Event] = []
         self._around, self._concerns = around, concerns
         self._done: dict[int, list[Operation]] = defaultdict(list)
@@ -94,6 +96,8 @@ class Preview:
         # Tasks that come back take turns, so one free place in the budget is enough for them all.
         if len(state.down()) < state.max_unavailable:
             approval.let_through(state, [op for op in ready if op.kind in ("restart", "move")])
+        if len(state.down()) < max(state.max_unavailable, 1):
+            approval.let_through(state, [op for op in ready if op.kind == "reload"])
         approval.commit(state, [op for op in ready if op.state == "pending" and not op.outcome], "")
         if not state.approved:
             approval.enforce_deadlines(state)
@@ -200,6 +204,10 @@ def _prepare(state: JobState) -> None:
                 state.attempts[index] = replace(
                     attempt, state="running", serial=1, healthy=True, started_at=state.now
                 )
+            if state.tasks[index].reloaded:
+                version = {SPEC_KEY: str(state.revisions[state.tasks[index].revision].task_version)}
+                loaded = replace(state.attempts[index], received=version, loaded=version)
+                state.attempts[index] = replace(loaded, reload_error="")
         settle(state)
     state.cleanups = [each for each in state.cleanups if state.hosts[each.host].silent]
     for op in state.pending():

@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 from ..schemas.features import ALL_FEATURES, missing_feature
 from ..schemas.job import JobSpec
-from ..schemas.messages.agent_api import AttemptState
+from ..schemas.messages.agent_api import SPEC_KEY, AttemptState
 from ..schemas.references import References, references
+from ..schemas.reloading import reloadable_files, restart_part
 from ..schemas.taskcontrol import Action, Cause, Impact, Kind, Outcome
 
 # regular: one of the job's `count` slots.
@@ -22,6 +23,8 @@ from ..schemas.taskcontrol import Action, Cause, Impact, Kind, Outcome
 # dropped: a surge task that is no longer wanted.
 # retired: stopped, and kept only for its volume.
 Role = Literal["regular", "spare", "leaving", "dropped", "retired"]
+# To a controller, a reload is a restart that has the flag `reload`.
+OperationKind = Kind | Literal["reload"]
 
 IMPACTS: tuple[Impact, ...] = ("network", "runtime_state", "full_state", "host_loss")
 
@@ -71,6 +74,8 @@ class Job:
     waiting: str = ""
     waiting_since: float | None = None
     refers_to: list[str] = field(default_factory=list)
+    # Those of them whose healthy tasks its templates list.
+    watches: list[str] = field(default_factory=list)
     created_at: float = 0
 
     @property
@@ -83,7 +88,7 @@ class Job:
 class Revision:
     number: int
     spec: JobSpec
-    # Equal for two revisions if going from one to the other restarts nothing.
+    # Equal for two revisions if going from one to the other changes nothing for a task.
     task_version: int
     # Of the first of `spec.images`, and of the others by name. One fetch sets both.
     image_digest: str | None = None
@@ -97,6 +102,33 @@ class Revision:
     @cached_property
     def references(self) -> References:
         return references(self.spec)
+
+    @cached_property
+    def restart_references(self) -> References:
+        return references(self.spec, "restart")
+
+    @cached_property
+    def reload_references(self) -> References:
+        return references(self.spec, "reload")
+
+    @cached_property
+    def reloads(self) -> bool:
+        return bool(reloadable_files(self.spec))
+
+    def differs_only_in_reloads(self, spec: JobSpec, secrets: dict[str, int]) -> bool:
+        fixed = [name for name, use in spec.secrets.items() if use.on_change == "restart"]
+        return (
+            self.reloads
+            and restart_part(self.spec) == restart_part(spec)
+            and all(self.secret_versions.get(name) == secrets.get(name) for name in fixed)
+        )
+
+    def can_reload_to(self, other: "Revision") -> bool:
+        same_images = (self.image_digest, self.other_digests) == (
+            other.image_digest,
+            other.other_digests,
+        )
+        return same_images and self.differs_only_in_reloads(other.spec, other.secret_versions)
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -165,6 +197,10 @@ class Task:
     joining: bool = False
     # A digest of what its references resolved to when it started.
     inputs: str = ""
+    # A generation that was taken when it was last given a new revision by a reload.
+    reloaded: int = 0
+    # When it left discovery, while its stop waits for the jobs that list it to reload.
+    unlisted_at: float | None = None
     # The address that its host had when it started.
     address: str = ""
     # Why its host has not confirmed its start or stop, and since when the host has refused to.
@@ -213,15 +249,24 @@ class Attempt:
     cannot_start: bool = False
     # Each `PartStatus` that its agent reported. They are only shown.
     parts: list[dict[str, Any]] | None = None
-    # When it last turned healthy or unhealthy, or was first heard of.
+    # See `AttemptReport`.
+    received: dict[str, str] = field(default_factory=dict)
+    loaded: dict[str, str] = field(default_factory=dict)
+    reload_error: str = ""
+    # When it was first heard of, turned healthy or unhealthy, or began or ended a reload.
     changed_at: float = 0
+
+    @property
+    def is_reloading(self) -> bool:
+        """Its host has a revision that it does not use yet."""
+        return self.received.get(SPEC_KEY) != self.loaded.get(SPEC_KEY)
 
 
 @dataclass(slots=True)
 class Operation:
     number: int
     index: int
-    kind: Kind
+    kind: OperationKind
     cause: Cause
     revision: int
     created_at: float

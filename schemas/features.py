@@ -9,6 +9,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .references import references
+from .reloading import reloadable_files
+
 if TYPE_CHECKING:
     from .task import TaskSpec
 
@@ -33,6 +36,7 @@ FEATURES: dict[str, Feature] = {
     "https-checks": Feature(lambda spec: any(c.https or c.headers for c in spec.checks.values())),
     # No job needs it. The server asks only such agents which image a tag points at.
     IMAGE_LOOKUP: Feature(lambda spec: False),
+    "reload": Feature(lambda spec: reloadable_files(spec) or references(spec).watched_jobs),
     "liveness": Feature(lambda spec: spec.liveness),
     "parts": Feature(lambda spec: spec.init or spec.sidecars or spec.scratch),
     # A job with an image of its own is placed by its driver.

@@ -27,6 +27,9 @@ def job_mistakes(job: "JobSpec") -> Iterator[Mistake]:
         yield ("after", position), "is listed twice"
     if job.after and job.regions:
         yield ("after",), "cannot go with regions: apply the jobs one after another"
+    if job.files and job.name in references(job, "restart").watched_jobs:
+        cause = "a template that uses its own job's `healthy` would restart the job without end"
+        yield ("files",), f"{cause}: give it an on_change, such as ignore"
     if job.name in job.after:
         yield ("after", job.after.index(job.name)), "is a cycle: a job cannot wait for itself"
 

@@ -25,7 +25,7 @@ _TEMPLATE_VARIABLES: _Keys = {
     **_PLACEHOLDERS,
     "task": {"index": {}, "replacement": {}, "joining": {}},
     "tasks": {},
-    "jobs": {"*": {name: {} for name in ReferencedJob.model_fields}},
+    "jobs": {"*": {name: {} for name in (*ReferencedJob.model_fields, "healthy")}},
 }
 # A shell's `${NAME}` has no dot, so it never matches.
 _DOTTED = re.compile(r"\$\{\s*(\w+(?:\.[\w-]+)+)\s*\}")
@@ -49,6 +49,13 @@ def _doubts(job: JobSpec) -> Iterator[Mistake]:
         doubts = _template_doubts(text) if is_template else _not_a_template(text, is_file_text)
         for cause in islice(doubts, MAX_MISTAKES):
             yield location, cause
+    for path, file in job.files.items():
+        if file.template and file.on_change == "restart":
+            for name in (
+                p[1] for p in template_paths(file.text) if p[::2][:2] == ("jobs", "healthy")
+            ):
+                cause = f"every task restarts whenever a task of job {name} starts or stops"
+                yield ("files", path, "text"), f"{cause}: set on_change, such as {{signal: HUP}}"
 
 
 def _texts(value: Any, at: Location) -> Iterator[tuple[Location, str]]:

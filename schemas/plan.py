@@ -36,7 +36,7 @@ class TaskFate(Message):
     host: str | None = None
     to: str | None = None
     # leave: it keeps running through a maintenance of the network.
-    action: Literal["start", "restart", "move", "stop", "leave", "none"] = "none"
+    action: Literal["start", "restart", "reload", "move", "stop", "leave", "none"] = "none"
     # The action cannot go ahead as things stand, and `reason` says why.
     blocked: bool = False
     # It is meant to run, and would not.
@@ -112,6 +112,7 @@ class JobPlan(Plan):
     revision: int = 0
     start: list[int] = Field(default_factory=list)
     restart: list[int] = Field(default_factory=list)
+    reload: list[int] = Field(default_factory=list)
     move: list[int] = Field(default_factory=list)
     stop: list[int] = Field(default_factory=list)
     tasks: list[TaskFate] = Field(default_factory=list)

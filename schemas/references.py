@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from .mistakes import quoted, suggest
+from .reloading import reload_commands
 from .units import NAME_PATTERN
 
 if TYPE_CHECKING:
@@ -40,21 +41,41 @@ class References:
     lists_tasks: bool = False
     # Whether a placeholder or a template may use its host's address.
     own_address: bool = False
+    # Jobs whose `healthy` a template uses, and those of them of which it uses nothing else.
+    watched_jobs: frozenset[str] = frozenset()
+    only_watched: frozenset[str] = frozenset()
+
+    @property
+    def placed_jobs(self) -> frozenset[str]:
+        """The jobs that must have a task. A list of healthy tasks may be empty."""
+        return self.jobs - self.only_watched
 
 
-def references(spec: "TaskSpec") -> References:
-    """Everything outside a task that its commands, environment and templates depend on."""
-    paths = [path for text in _placeholder_texts(spec) for path in placeholder_paths(text)]
+def references(spec: "TaskSpec", causing: Literal["restart", "reload"] | None = None) -> References:
+    """Everything outside a task that its commands, environment and templates depend on.
+
+    With `causing`, only those whose change has that effect.
+    """
+    texts = {
+        "restart": list(_placeholder_texts(spec)),
+        "reload": [word for _, words in reload_commands(spec) for word in words],
+    }
+    found = {key: [p for text in texts[key] for p in placeholder_paths(text)] for key in texts}
     for file in spec.files.values():
         if file.template:
-            paths += template_paths(file.text)
+            effect = "restart" if file.on_change == "restart" else "reload"
+            found[effect] += template_paths(file.text)
+    paths = found[causing] if causing else found["restart"] + found["reload"]
     to_jobs = [path[1:] for path in paths if path[0] == "jobs"]
+    watched = frozenset(path[0] for path in to_jobs if path[1:2] == ("healthy",))
     return References(
         jobs=frozenset(path[0] for path in to_jobs),
         ports=frozenset((p[0], p[2]) for p in to_jobs if len(p) > 2 and p[1] == "ports"),
         listed_jobs=frozenset(p[0] for p in to_jobs if len(p) == 1 or p[1] == "tasks"),
         lists_tasks=any(path[0] == "tasks" for path in paths),
         own_address=any(path[:2] in (("host",), ("host", "address")) for path in paths),
+        watched_jobs=watched,
+        only_watched=watched - {path[0] for path in to_jobs if path[1:2] != ("healthy",)},
     )
 
 

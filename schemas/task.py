@@ -1,4 +1,4 @@
-"""The fields of a job that define its tasks. Changing any of them restarts the tasks."""
+"""The fields of a job that define its tasks. A change to one restarts or reloads them."""
 
 import re
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from .features import features_of
 from .mistakes import quoted, refuse
 from .parts import MOST_PARTS_OF_A_KIND, InitStep, Sidecar
 from .references import template_paths
+from .reloading import OnChange
 from .task_rules import port_name, task_mistakes
 from .text_fields import (
     Argument,
@@ -105,6 +106,7 @@ class File(Spec):
     text: Text
     template: bool = False
     mode: FileMode = "0644"
+    on_change: OnChange = added("restart")
 
     @model_validator(mode="after")
     def _template_parses(self) -> Self:
@@ -119,11 +121,15 @@ class File(Spec):
 class SecretUse(Spec):
     env: EnvName | None = None
     file: FilePath | None = None
+    on_change: OnChange = added("restart")
 
     @model_validator(mode="after")
     def _goes_somewhere(self) -> Self:
         if self.env is None and self.file is None:
             raise ValueError("say where the secret goes: {env: NAME} or {file: PATH}")
+        if self.env and self.on_change != "restart":
+            cause = "cannot go with env, since a running task's variables cannot change"
+            refuse([(("on_change",), cause)])
         return self
 
 

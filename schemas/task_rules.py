@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from .mistakes import Location, Mistake, quoted, repeats, suggest
 from .parts import Part
 from .references import PLACEHOLDER, Path, placeholder_paths, template_paths
+from .reloading import reload_commands
 from .text_fields import HOST_NAME, path_parts
 
 if TYPE_CHECKING:
@@ -136,6 +137,7 @@ def _references(spec: "TaskSpec") -> Iterator[Mistake]:
     for at, part in _located_parts(spec):
         commands |= {(*at, "command"): part.command, (*at, "args"): part.args}
         env |= {(*at, "env", name): value for name, value in part.env.items()}
+    commands |= reload_commands(spec)
     yield from undeclared_in(spec, ("hostname",), placeholder_paths(spec.hostname or ""))
     for location, words in commands.items():
         for position, word in enumerate(words):

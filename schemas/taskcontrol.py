@@ -33,6 +33,8 @@ class Operation(Message):
     host: str | None = None
     to: Destination | None = None
     deadline: datetime | None = None
+    # For a `restart`: the task only reloads its files, and keeps running.
+    reload: bool = False
 
 
 class CompletedOperation(Operation):

@@ -122,6 +122,8 @@ class JobControl:
             self._command(stop.host, self._stop(stop))
         for start in result.starts:
             self._command(start.host, self._start(start))
+        for reload in result.reloads:
+            self._command(reload.host, self._reload(reload))
         for cleanup in result.cleanups:
             self._command(cleanup.host, self._tear_down(cleanup))
         for fetch in result.fetches:
@@ -163,6 +165,13 @@ class JobControl:
             await calls.on_host(
                 start.host, h.START_TASKS, h.StepDone, attempts, summary=f"start {where}"
             )
+        )
+
+    async def _reload(self, reload: c.Reload) -> None:
+        attempts = h.Attempts(job=self._job, attempts=reload.attempts)
+        summary = f"reload {_where(reload)}"
+        _require(
+            await calls.on_host(reload.host, h.RELOAD_TASKS, h.StepDone, attempts, summary=summary)
         )
 
     async def _stop(self, stop: c.Stop) -> None:
@@ -221,7 +230,7 @@ class JobControl:
         self._results.answer, self._calling, self._signalled = answer, False, True
 
 
-def _where(command: c.Start | c.Stop) -> str:
+def _where(command: c.Start | c.Reload | c.Stop) -> str:
     return f"{name_tasks(each.index for each in command.attempts)} on {command.host}"
 
 

@@ -6,6 +6,14 @@ command: [sh, start.sh]
 env:
   ETCD_SNAPSHOT_COUNT: "10000"
 files:
+  members.sh:
+    template: true
+    # Only a member that is starting reads this, so moving one member restarts no other.
+    on_change: ignore
+    text: |
+      members='{% for t in tasks %}etcd-{{ t.index }}=http://{{ t.address }}:{{ t.ports.peer }}{{ "" if loop.last else "," }}{% endfor %}'
+      others='{% for t in tasks if t.index != task.index %}{{ t.address }}:{{ t.ports.client }}{{ "" if loop.last else "," }}{% endfor %}'
+      state={{ "existing" if task.joining and tasks | length > 1 else "new" }}
   start.sh:
     template: true
     text: |
@@ -13,8 +21,7 @@ files:
       data='{{ volumes.data }}/etcd'
       peer='http://{{ host.address }}:{{ ports.peer }}'
       client='http://{{ host.address }}:{{ ports.client }}'
-      others='{% for t in tasks if t.index != task.index %}{{ t.address }}:{{ t.ports.client }}{{ "" if loop.last else "," }}{% endfor %}'
-      state={{ "existing" if task.joining and tasks | length > 1 else "new" }}
+      . ./members.sh
       # If the cluster expects a new member here, the data is that of a removed one, such as a
       # scale-in leaves behind. It is set aside, not deleted.
       if [ -d "$data" ] && [ -n "$others" ] &&
@@ -28,7 +35,7 @@ files:
       exec etcd --name 'etcd-{{ task.index }}' --data-dir "$data" \
         --listen-peer-urls "$peer" --initial-advertise-peer-urls "$peer" \
         --listen-client-urls "$client" --advertise-client-urls "$client" \
-        --initial-cluster '{% for t in tasks %}etcd-{{ t.index }}=http://{{ t.address }}:{{ t.ports.peer }}{{ "" if loop.last else "," }}{% endfor %}' \
+        --initial-cluster "$members" \
         --initial-cluster-state "$state" --pre-vote --strict-reconfig-check=false
 resources: {cpu: 1, memory: 1Gi}
 ports: {client: auto, peer: auto}

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..driver import ENDPOINTS_NAME, NetworkFolder, SetupError, TaskFile, TaskPlan
 from .paths import ROOT, Account, View, find_account
+from .reloadable import ReloadableFiles
 
 _ENDPOINTS_FOLDER = "/run/opentwine"
 _NETWORK_FOLDER = "/run/opentwine-network"
+_RELOADABLE_FOLDER = "/run/opentwine-files"
 _NAME_FILES = ("/etc/hosts", "/etc/resolv.conf")
 # Without this file, older versions of Go and glibc ask DNS before they read /etc/hosts.
 _NSSWITCH = TaskFile("/etc/nsswitch.conf", b"hosts: files dns\n")
@@ -35,6 +37,7 @@ class Contents:
         self._account = account
         self._workdir = ROOT / workdir
         self._tmpfs = tmpfs
+        self._reloadable = ReloadableFiles(tmpfs)
         self.mounts: list[dict[str, Any]] = []
         self.masked: list[str] = []
         self.env: dict[str, str] = {}
@@ -60,6 +63,9 @@ class Contents:
             self._mount_host(Path(os.path.realpath(source)), self._target(path), protected)
         for path, file in gpu_files.items():
             self._bind(file, self._target(path), "ro")
+        if any(task_file.reloadable for task_file in plan.files):
+            self._reloadable.create()
+            self._bind(self._reloadable.folder, self._target(_RELOADABLE_FOLDER), "ro")
         for task_file in plan.files:
             self._place_file(task_file, self._account)
         if plan.endpoints_folder:
@@ -117,8 +123,14 @@ class Contents:
         target = self._target(file.path)
         if self._view.on_host(target).is_dir():
             raise SetupError(f"the file {file.path} would replace a folder")
-        if file.secret or self._view.is_mounted(target):
-            path = self._tmpfs / f"file-{len(self.mounts)}"
+        if file.reloadable and not self._view.is_mounted(target):
+            path, link = self._reloadable.linked(file), self._view.on_host(target)
+            self._make_folder(target.parent, owner)
+            link.unlink(missing_ok=True)
+            link.symlink_to(self._target(_RELOADABLE_FOLDER) / path.name)
+        elif file.secret or self._view.is_mounted(target):
+            fixed = self._tmpfs / f"file-{len(self.mounts)}"
+            path = self._reloadable.mounted(file) if file.reloadable else fixed
             self._bind(path, target, "ro")
         else:
             self._make_folder(target.parent, owner)

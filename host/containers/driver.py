@@ -9,7 +9,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from ...schemas.units import KIB, MIB
-from ..driver import Consumption, ExecCommand, Exit, Handle, SetupError, TaskFolders, TaskPlan
+from ..driver import (
+    Consumption,
+    ExecCommand,
+    Exit,
+    Handle,
+    SetupError,
+    TaskFile,
+    TaskFolders,
+    TaskPlan,
+)
 from . import cgroups, log_parts
 from .bundle import build_bundle
 from .contents import claim_volumes
@@ -17,6 +26,7 @@ from .gpus import gpu_access
 from .images import Image, ImageStore
 from .mounts import mount, remove_tree, unmount
 from .paths import View, find_account
+from .reloadable import ReloadableFiles
 from .renames import RenameWatcher
 from .rootfs import RootFilesystem
 from .runtime import Container
@@ -116,6 +126,13 @@ class ContainerDriver:
                     signal.pidfd_send_signal(process, number)
             finally:
                 os.close(process)
+
+    async def signal_first_process(self, plan: TaskPlan, handle: Handle, number: int) -> None:
+        await self.signal(plan, handle, number)
+
+    async def replace_files(self, plan: TaskPlan, files: Sequence[TaskFile]) -> None:
+        for file in files:
+            ReloadableFiles(Container(plan.folders).tmpfs).replace(file)
 
     async def kill(self, folders: TaskFolders) -> None:
         await Container(folders).destroy()

@@ -6,6 +6,7 @@ from typing import Any
 from ..records import Operation
 from .lifecycle import begin_attempt
 from .progress import advance
+from .reloads import begin_reload, wait_for_clients
 from .rollout import canary_allowance
 from .state import ROLLING, JobState, name_tasks
 
@@ -27,10 +28,16 @@ def costs_budget(state: JobState, op: Operation) -> bool:
     return state.spec.type != "batch" and state.is_up(task)
 
 
+def _most_down(state: JobState, op: Operation) -> int:
+    """A reload stops nothing and has no surge task, so one may run even with a budget of 0."""
+    return max(state.max_unavailable, op.kind == "reload")
+
+
 def budget(state: JobState, offered: list[Operation]) -> int:
     """How many more tasks may go down now, plus the offered stops that cost no budget."""
     free = sum(state.is_up(state.tasks[op.index]) and not costs_budget(state, op) for op in offered)
-    return max(0, state.max_unavailable - len(state.down())) + free
+    limit = max((_most_down(state, op) for op in offered), default=state.max_unavailable)
+    return max(0, limit - len(state.down())) + free
 
 
 def commit(state: JobState, wanted: Iterable[Operation], by: str, reason: str = "") -> bool:
@@ -43,7 +50,7 @@ def commit(state: JobState, wanted: Iterable[Operation], by: str, reason: str = 
     for op in wanted:
         cost = costs_budget(state, op)
         updates = op.cause == "rollout" and op.kind != "start" and op.surge_index is None
-        if (cost and down >= state.max_unavailable) or (updates and canary == 0):
+        if (cost and down >= _most_down(state, op)) or (updates and canary == 0):
             continue
         down += cost
         if updates and canary is not None:
@@ -75,7 +82,7 @@ def enforce_deadlines(state: JobState) -> None:
             continue
         if task.home and op.blocked:
             continue
-        if op.ready_since is None or op.kind == "restart":
+        if op.ready_since is None or op.kind in ("restart", "reload"):
             op.kind, op.to_host, op.surge_index = "stop", None, None
         op.forced = True
         _begin(state, op)
@@ -89,7 +96,11 @@ def _begin(state: JobState, op: Operation) -> None:
     if op.surge_index is not None:
         surge_task = state.tasks[op.surge_index]
         task.role, surge_task.role, surge_task.request = "leaving", "regular", None
-    if op.kind in ("start", "restart"):
+    if op.kind != "reload" and not op.leave:
+        wait_for_clients(state, task, op)
+    if op.kind == "reload":
+        begin_reload(state, task, op)
+    elif op.kind in ("start", "restart"):
         if op.kind == "restart" and task.request and task.request.get("kind") == "restart":
             task.request = None
         begin_attempt(state, task, op)

@@ -4,6 +4,7 @@ from ...schemas.messages import host_steps
 from ...schemas.messages.job_control import (
     Cleanup,
     Fetch,
+    Reload,
     Results,
     RoundInput,
     RoundResult,
@@ -11,7 +12,9 @@ from ...schemas.messages.job_control import (
     Stop,
 )
 from ..records import PendingCleanup, Task
+from .inputs import Inputs
 from .readiness import needs_fetch
+from .reloads import needs_reload
 from .state import JobState
 
 # Temporal allows a workflow 2,000 pending activities, and slows down well before.
@@ -62,8 +65,9 @@ def _is_unconfirmed(state: JobState, task: Task) -> bool:
 
 def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> None:
     tasks: dict[str, list[Task]] = {}
+    inputs = Inputs(state)
     for task in state.tasks.values():
-        wait = _time_to_send(state, task, resend=given.resend)
+        wait = _time_to_send(state, task, inputs, resend=given.resend)
         if task.host and wait is not None and _is_due(state, task.host, wait):
             tasks.setdefault(task.host, []).append(task)
     cleanups: dict[str, list[PendingCleanup]] = {}
@@ -84,12 +88,15 @@ def add_commands(state: JobState, given: RoundInput, result: RoundResult) -> Non
     result.fetches = _fetches(state, set(given.fetching))
 
 
-def _time_to_send(state: JobState, task: Task, *, resend: bool) -> float | None:
+def _time_to_send(state: JobState, task: Task, inputs: Inputs, *, resend: bool) -> float | None:
     """None if its host needs to be told nothing."""
-    if task.host is None:
+    if task.host is None or task.unlisted_at is not None:
         return None
     again = task.sent_at + _RESEND
     due = [state.now if resend else again] if _is_unconfirmed(state, task) else []
+    if not due and needs_reload(state, task, inputs):
+        # Changes that come faster than this go into one reload.
+        due.append(again if state.hosts[task.host].silent else task.sent_at + _RESEND_SOON)
     stopping = not task.serving and state.is_live(task)
     if stopping and (deadline := _recall_deadline(state, task.host)):
         # Send the stop again at the deadline. It may be lost, or may predate the recall.
@@ -113,7 +120,10 @@ def _is_due(state: JobState, host: str, wait: float) -> bool:
 def _command_tasks(state: JobState, host: str, tasks: list[Task], result: RoundResult) -> None:
     for task in tasks:
         task.sent_at = state.now
-    if starting := [task for task in tasks if task.serving]:
+    if reloading := [task for task in tasks if task.serving and not _is_unconfirmed(state, task)]:
+        result.reloads.append(Reload(host=host, attempts=_ids(reloading)))
+        state.check_within(_RESEND_SOON)
+    if starting := [task for task in tasks if task.serving and _is_unconfirmed(state, task)]:
         containers = any(state.spec_of(task).image for task in starting)
         result.starts.append(Start(host=host, attempts=_ids(starting), containers=containers))
     if stopping := [task for task in tasks if not task.serving]:

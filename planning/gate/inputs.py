@@ -1,9 +1,12 @@
 """Where tasks are found, and what their references to each other resolve to."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...schemas.messages.agent_api import Peer, ReferencedJob
+from ...schemas.messages.agent_api import SPEC_KEY, Peer, ReferencedJob
+from ...schemas.references import References
 from ..records import Revision, Task
 from .state import JobState
 
@@ -42,50 +45,91 @@ def as_referenced(peers: list[Peer]) -> ReferencedJob | None:
     return ReferencedJob(address=peers[0].address, ports=peers[0].ports, tasks=peers)
 
 
+def endpoints_key(job: str) -> str:
+    return f"healthy/{job}"
+
+
+def endpoints_version(healthy: list[Peer]) -> str:
+    return _digest([_listed(healthy)])
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What references are resolved from: the job's own tasks, and other jobs."""
+
+    tasks: list[Peer]
+    jobs: Mapping[str, ReferencedJob]
+    healthy: Mapping[str, list[Peer]]
+
+    def digest(self, wanted: References) -> str:
+        """Raises `Unresolved`."""
+        values: list[object] = [_listed(self.tasks)] if wanted.lists_tasks else []
+        for name in sorted(wanted.placed_jobs):
+            if name not in self.jobs:
+                raise Unresolved(f"waits for job {name}, which it refers to, to have a task")
+            job = self.jobs[name]
+            values.append(_listed(job.tasks) if name in wanted.listed_jobs else job.address)
+        for name, port in sorted(wanted.ports):
+            if port not in self.jobs[name].ports:
+                raise Unresolved(f"refers to the port {port} of job {name}, which has none")
+            values.append(self.jobs[name].ports[port])
+        for name in sorted(wanted.watched_jobs):
+            if name not in self.healthy:
+                raise Unresolved(f"waits for the database of job {name}, which it refers to")
+            values.append(_listed(self.healthy[name]))
+        return _digest(values)
+
+    def files_version(self, revision: Revision) -> dict[str, str]:
+        """Changes whenever a reloadable file may. Each watched job has an entry of its own."""
+        if not revision.reloads:
+            return {}
+        wanted = revision.reload_references
+        return {SPEC_KEY: str(revision.task_version), "references": self.digest(wanted)} | {
+            endpoints_key(name): endpoints_version(self.healthy[name])
+            for name in wanted.watched_jobs
+        }
+
+
+class _Resolved(NamedTuple):
+    digest: str | None = None
+    files_version: dict[str, str] | None = None
+    unresolved: str = ""
+
+
 class Inputs:
-    """Each revision's inputs as a digest. Make a new one after places have changed."""
+    """What each revision's references resolve to. Make a new one after places have changed."""
 
     def __init__(self, state: JobState) -> None:
         self._state = state
-        self._known: dict[int, str | Unresolved] = {}
+        self._known: dict[int, _Resolved] = {}
 
     def digest(self, number: int) -> str | None:
-        found = self._resolve(number)
-        return found if isinstance(found, str) else None
+        """Of the references whose change restarts a task."""
+        return self._resolve(number).digest
+
+    def files_version(self, number: int) -> dict[str, str] | None:
+        return self._resolve(number).files_version
 
     def unresolved(self, number: int) -> str:
         """Why a task of this revision cannot start yet, or nothing."""
-        found = self._resolve(number)
-        return "" if isinstance(found, str) else str(found)
+        return self._resolve(number).unresolved
 
-    def _resolve(self, number: int) -> str | Unresolved:
+    def _resolve(self, number: int) -> _Resolved:
         if number not in self._known:
+            revision = self._state.revisions[number]
+            sources = self._sources(revision.references)
             try:
-                values = self._values(self._state.revisions[number])
-                digest = sha256(repr(values).encode()).hexdigest()[:16] if values else ""
-                self._known[number] = digest
+                digest = sources.digest(revision.restart_references)
+                self._known[number] = _Resolved(digest, sources.files_version(revision))
             except Unresolved as unresolved:
-                self._known[number] = unresolved
+                self._known[number] = _Resolved(unresolved=str(unresolved))
         return self._known[number]
 
-    def _values(self, revision: Revision) -> list[object]:
-        wanted = revision.references
-        values: list[object] = [_listed(self._peers())] if wanted.lists_tasks else []
-        for name in sorted(wanted.jobs):
-            job = self._job(name)
-            values.append(_listed(job.tasks) if name in wanted.listed_jobs else job.address)
-        for name, port in sorted(wanted.ports):
-            if port not in self._job(name).ports:
-                raise Unresolved(f"refers to the port {port} of job {name}, which has none")
-            values.append(self._job(name).ports[port])
-        return values
-
-    def _job(self, name: str) -> ReferencedJob:
-        state = self._state
-        job = as_referenced(self._peers()) if name == state.job.name else state.referenced.get(name)
-        if job is None:
-            raise Unresolved(f"waits for job {name}, which it refers to, to have a task")
-        return job
+    def _sources(self, wanted: References) -> Sources:
+        state, name = self._state, self._state.job.name
+        peers = self._peers() if wanted.lists_tasks or name in wanted.placed_jobs else []
+        jobs = {**state.referenced, name: as_referenced(peers)}
+        return Sources(peers, {name: job for name, job in jobs.items() if job}, state.healthy)
 
     def _peers(self) -> list[Peer]:
         places = ((i, place_of(self._state, task)) for i, task in sorted(self._state.tasks.items()))
@@ -102,3 +146,7 @@ def stamp_inputs(state: JobState) -> None:
 
 def _listed(peers: list[Peer]) -> list[object]:
     return [(peer.index, peer.host, peer.address, sorted(peer.ports.items())) for peer in peers]
+
+
+def _digest(values: list[object]) -> str:
+    return sha256(repr(values).encode()).hexdigest()[:16] if values else ""

@@ -20,7 +20,7 @@ def propose(state: JobState) -> None:
             # A start is cancelled for a new operation only if the task is unhealthy or is recalled.
             if intent is None or intent.blocked:
                 continue
-            if state.is_healthy(task) and intent.cause != "recall":
+            if _is_well(state, task) and intent.cause != "recall":
                 continue
             if intent.cause == "restart" and intent.kind == "restart" and not task.has_run:
                 continue
@@ -29,6 +29,11 @@ def propose(state: JobState) -> None:
             state.end(op, "cancelled")
         if intent:
             _write(state, task, intent)
+
+
+def _is_well(state: JobState, task: Task) -> bool:
+    attempt = state.attempts.get(task.index)
+    return state.is_healthy(task) and not (attempt and attempt.reload_error)
 
 
 def _is_obsolete(state: JobState, task: Task, request: dict[str, Any]) -> bool:
@@ -44,6 +49,7 @@ def _same(state: JobState, op: Operation, intent: Intent) -> bool:
     return (
         (op.cause, op.drain, op.gated) == (intent.cause, intent.drain, intent.gated)
         and (op.kind == "start") == (intent.kind == "start")
+        and (op.kind == "reload") == (intent.kind == "reload")
         and op.discard == intent.discard
         and revisions[op.revision].task_version == revisions[intent.revision].task_version
     )

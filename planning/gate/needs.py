@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...schemas.taskcontrol import Action, Cause, Kind
 from ...schemas.units import share_of
-from ..records import DrainRequest, Host, Task, most_severe
+from ..records import DrainRequest, Host, OperationKind, Task, most_severe
 from . import batch, fit
 from .inputs import Inputs
 from .progress import fence_reason
@@ -15,7 +15,7 @@ from .state import JobState
 
 @dataclass(frozen=True, slots=True)
 class Intent:
-    kind: Kind
+    kind: OperationKind
     cause: Cause
     revision: int
     # What to do instead if there is no room for that.
@@ -67,6 +67,7 @@ class Needs:
         self.misplaced = misplaced(state)
         self.overfull = overfull_hosts(state)
         self.inputs = Inputs(state)
+        self._reloadable: dict[tuple[int, int], bool] = {}
         self.gang_is_broken = batch.gang_is_broken(state)
         spec = state.spec
         self.may_update = state.rolling_out and canary_allowance(state) != 0
@@ -290,6 +291,8 @@ class Needs:
         renewed = state.renewed(task.revision)
         if renewed != task.revision and (state.is_current(renewed) or not self.rolls_freely):
             # A secret has changed, and no rollout is about to bring the task its new value.
+            if self._can_reload(task, renewed):
+                return Intent("reload", "restart", renewed)
             return Intent("restart", "restart", renewed, start_first=self.surges)
         may_relocate = state.spec.type == "service" and not state.holds_volume(task)
         if task.index in self.misplaced:
@@ -301,6 +304,8 @@ class Needs:
                 "move", "rollout", state.job.revision, start_first=start_first, blocked=blocked
             )
         if state.rolling_out and not state.is_current(task.revision):
+            if self._can_reload(task, state.job.revision):
+                return Intent("reload", "rollout", state.job.revision)
             otherwise: Kind | None = "move" if may_relocate else None
             return Intent(
                 "restart", "rollout", state.job.revision, otherwise, start_first=self.surges
@@ -309,6 +314,14 @@ class Needs:
         if stale or task.generation < state.job.restart_before:
             return Intent("restart", "restart", task.revision, start_first=self.surges)
         return self._requested(task) if task.request else None
+
+    def _can_reload(self, task: Task, revision: int) -> bool:
+        """A task that is not running loses nothing by a restart."""
+        revisions, attempt = self.state.revisions, self.state.attempts.get(task.index)
+        pair = (task.revision, revision)
+        if pair not in self._reloadable:
+            self._reloadable[pair] = revisions[task.revision].can_reload_to(revisions[revision])
+        return self._reloadable[pair] and attempt is not None and attempt.state == "running"
 
     def _for_running_batch(self, task: Task) -> Intent | None:
         if self.gang_is_broken:

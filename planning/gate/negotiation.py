@@ -192,7 +192,8 @@ def _described(state: JobState, op: Operation) -> dict[str, Any]:
         to = {"host": op.to_host, "address": address, "ports": ports}
     return {
         "id": state.operation_id(op),
-        "kind": op.kind,
+        "kind": "restart" if op.kind == "reload" else op.kind,
+        "reload": op.kind == "reload",
         "cause": op.cause,
         "task": op.index,
         "host": op.from_host,

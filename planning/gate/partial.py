@@ -21,7 +21,7 @@ from typing import Any
 from ...schemas.messages.job_control import Results, RoundInput, RoundResult
 from ...schemas.units import share_of
 from ..records import Attempt, Job, Operation, Placement, Rollout, Task
-from . import fit, spans
+from . import fit, reloads, spans
 from .changes import JobChanges
 from .readiness import needs_fetch
 from .room import needs_destination
@@ -42,7 +42,7 @@ def _all_fields(record: type, but: str) -> Callable[[Any], object]:
 
 _JOB = _all_fields(Job, but="generation operations_made gate_reason waiting waiting_since")
 _ROLLOUT = _all_fields(Rollout, but="updated")
-_TASK = _all_fields(Task, but="index host generation sent_at address place")
+_TASK = _all_fields(Task, but="index host generation reloaded sent_at address place")
 _ATTEMPT = _all_fields(
     Attempt,
     but="index generation host ports gpus serial pid started_at run_started_at changed_at "
@@ -159,6 +159,7 @@ def _resting(changes: JobChanges) -> dict[int, str]:
     active = {record.index for pairs in changed for pair in pairs for record in pair if record}
     active.update(each.index for each in state.cleanups)
     active.update(index for index, host in state.placements if host != state.tasks[index].host)
+    active.update(reloads.unfinished(state))
     return {
         task.index: _likeness(state, task)
         for task in state.regular()
@@ -179,7 +180,8 @@ def _only_waits(state: JobState, task: Task) -> bool:
 
 def _likeness(state: JobState, task: Task) -> str:
     job, op, attempt = state.job, state.operations.get(task.index), state.attempts.get(task.index)
-    age = (task.generation > job.settled_generation, task.generation < job.restart_before)
+    is_new = max(task.generation, task.reloaded) > job.settled_generation
+    age = (is_new, task.generation < job.restart_before)
     placement = _PLACEMENT(state.placement_of(task)), state.holds_volume(task)
     return repr((_TASK(task), age, placement, attempt and _ATTEMPT(attempt), op and _OPERATION(op)))
 
@@ -190,7 +192,8 @@ def _context(state: JobState) -> str:
         for number, each in sorted(state.revisions.items())
     ]
     surroundings = [
-        sorted(each.items()) for each in (state.pools, state.required, state.referenced)
+        sorted(each.items())
+        for each in (state.pools, state.required, state.referenced, state.healthy)
     ]
     return _digest(
         (_JOB(state.job), state.rollout and _ROLLOUT(state.rollout), revisions, surroundings)

@@ -4,6 +4,7 @@ from ..records import Attempt, Operation, Task, most_severe
 from . import batch
 from .inputs import Inputs
 from .lifecycle import begin_attempt, leave_behind, remove_slot, vacate
+from .reloads import has_loaded, release_stops, why_held, why_not_loaded
 from .state import JobState
 
 _PORT_RETRY = 3.0
@@ -11,6 +12,7 @@ _CRASH_LOOP = 3
 
 
 def settle(state: JobState) -> None:
+    release_stops(state)
     for index, attempt in list(state.attempts.items()):
         task = state.tasks[index]
         if attempt.started_at is not None:
@@ -34,15 +36,18 @@ def advance(state: JobState, operations: list[Operation]) -> None:
             _advance_stop(state, task, op)
         if op.state == "starting":
             _advance_start(state, task, op, inputs)
+        op.reason = why_held(state, task) or op.reason
 
 
 def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
-    """Whether the host has reported the task unhealthy past the progress deadline.
+    """Whether the host has reported the task unhealthy, or reloading, past the progress deadline.
 
     Only the host's reports count, so an outage of the control plane never fails a rollout.
     """
     attempt, host = state.attempts.get(task.index), state.host_of(task)
-    if not attempt or not host or attempt.healthy or not task.serving:
+    if not attempt or not host or not task.serving:
+        return False
+    if attempt.healthy and not attempt.is_reloading:
         return False
     op = state.operations.get(task.index)
     if not attempt.serial:
@@ -51,6 +56,10 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
         since = task.refused_since
     elif attempt.started_at is None:
         since = attempt.changed_at + state.spec_of(task).longest_stop
+    elif attempt.healthy:
+        since = attempt.changed_at
+    elif op and op.kind == "reload" and op.approved_at:
+        since = op.approved_at
     else:
         # A task that keeps turning healthy for a moment does not restart the clock.
         unproven = (op and op.state == "starting") or attempt.restarts >= _CRASH_LOOP
@@ -169,7 +178,9 @@ def _advance_start(state: JobState, task: Task, op: Operation, inputs: Inputs) -
     if attempt is None or (state.spec.type == "batch" and attempt.started_at):
         state.end(op, "done")
         return
-    if state.is_healthy(task):
+    if op.kind == "reload" and not has_loaded(state, task) and not host.silent:
+        op.reason = why_not_loaded(state, task)
+    elif state.is_healthy(task):
         remaining = attempt.changed_at + state.spec.update.min_healthy - state.now
         if remaining <= 0:
             task.failures = 0

@@ -58,7 +58,7 @@ def _why_waiting(state: JobState, op: Operation, canary_is_full: bool) -> str:
 
 def _why_unprepared(state: JobState, op: Operation, inputs: Inputs) -> str:
     if not needs_destination(state, op):
-        return ""
+        return inputs.unresolved(op.revision) if op.kind == "reload" else ""
     if op.to_host is None:
         return f"cannot be placed: {op.no_room}" if op.no_room else NO_HOST_YET
     host = state.hosts[op.to_host]

@@ -6,6 +6,7 @@ from ...schemas.units import format_duration, share_of
 from ..records import Host, Task
 from .fit import over_the_limits, staying_tasks, why_unsuited
 from .progress import overdue
+from .reloads import has_loaded
 from .state import JobState
 
 # A rollout fails after this many starts in a row find a fixed port in use.
@@ -88,8 +89,10 @@ def judge_failure(state: JobState) -> None:
             if state.rolling_out:
                 state.rollout.failed_task = task.index
             deadline = format_duration(state.spec.update.progress_deadline)
-            why = f": {said}" if (said := task.host_error or attempt.reason) else ""
-            fail(state, f"task {task.index} on {task.host} was not healthy within {deadline}{why}")
+            what = "did not reload" if attempt.healthy else "was not healthy"
+            said = task.host_error or attempt.reload_error or attempt.reason
+            why = f": {said}" if said else ""
+            fail(state, f"task {task.index} on {task.host} {what} within {deadline}{why}")
 
 
 def judge_success(state: JobState) -> None:
@@ -99,7 +102,11 @@ def judge_success(state: JobState) -> None:
     if state.spec.type == "batch":
         _judge_batch(state)
         return
-    unsettled = {task.index for task in _started_by_rollout(state) if not state.is_up(task)}
+    unsettled = {
+        task.index
+        for task in _started_by_rollout(state)
+        if not (state.is_up(task) and has_loaded(state, task))
+    }
     rollout.updated = state.number_of(
         task
         for task in state.regular()
@@ -146,11 +153,11 @@ def _succeed(state: JobState) -> None:
 
 
 def _started_by_rollout(state: JobState) -> list[Task]:
-    """Tasks that have been started with the target revision since the job was last settled."""
+    """Tasks that were started or reloaded with the target revision since the job last settled."""
     return [
         task
         for task in state.tasks.values()
-        if task.generation > state.job.settled_generation
+        if max(task.generation, task.reloaded) > state.job.settled_generation
         and task.role in ("regular", "spare")
         and state.is_current(task.revision)
     ]

@@ -19,7 +19,7 @@ _RETRY = 1.0
 
 
 def needs_destination(state: JobState, op: Operation) -> bool:
-    return op.kind != "stop" and goes_alone(state, op)
+    return op.kind not in ("stop", "reload") and goes_alone(state, op)
 
 
 def is_paused(state: JobState, op: Operation) -> bool:

@@ -7,7 +7,7 @@ run. It returns the commands for hosts, and the next question for the job's cont
 from ...schemas.messages.job_control import Offer, RoundInput, RoundResult
 from ...schemas.names import controller_queue
 from ..diff import name_some
-from . import approval, commands, negotiation, readiness, rollout, room, surge
+from . import approval, commands, negotiation, readiness, reloads, rollout, room, surge
 from .changes import JobChanges
 from .inputs import stamp_inputs, update_places
 from .intents import propose
@@ -200,7 +200,7 @@ def _waiting(state: JobState) -> str:
             return f"{tasks}: {'; '.join(filter(None, (first.why, first.reason)))}"
     if state.rollout and state.rollout.state == "canary":
         return f"waits for the canary to be promoted with `tw job promote {job.name}`"
-    return _why_tasks_are_down(state)
+    return reloads.describe_failures(state) or _why_tasks_are_down(state)
 
 
 def _why_tasks_are_down(state: JobState) -> str:

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from ...schemas.job import JobSpec
-from ...schemas.messages.agent_api import ReferencedJob
-from ...schemas.taskcontrol import Cause, Kind, Outcome
+from ...schemas.messages.agent_api import Peer, ReferencedJob
+from ...schemas.taskcontrol import Cause, Outcome
 from ...schemas.units import share_of
 from ..records import (
     Attempt,
@@ -17,6 +17,7 @@ from ..records import (
     Host,
     Job,
     Operation,
+    OperationKind,
     PendingCleanup,
     Placement,
     Revision,
@@ -58,6 +59,10 @@ class JobState:
     # In a partial round: the slots that were not read, by the slot that stands in for them. So
     # count tasks with `number_of`. See `partial.py`.
     left_out: dict[int, spans.Spans] = field(default_factory=dict)
+    # The tasks in discovery, of each job whose `healthy` a template uses.
+    healthy: dict[str, list[Peer]] = field(default_factory=dict)
+    # The jobs that use this one's `healthy`, with the number of their tasks whose list is outdated.
+    clients: dict[str, int] = field(default_factory=dict)
 
     # What this round has produced, besides changes to the above.
     events: list[Event] = field(default_factory=list)
@@ -210,7 +215,9 @@ class JobState:
         self.job.generation = generation_after(self.job.generation, self.now)
         return self.job.generation
 
-    def new_operation(self, task: Task, kind: Kind, cause: Cause, revision: int) -> Operation:
+    def new_operation(
+        self, task: Task, kind: OperationKind, cause: Cause, revision: int
+    ) -> Operation:
         self.job.operations_made += 1
         return Operation(self.job.operations_made, task.index, kind, cause, revision, self.now)
 

@@ -212,7 +212,7 @@ def delete(state: JobState, context: Context, volumes: bool = False) -> None:
     job = state.job
     supersede(state, "the job was deleted")
     withdraw_queued(state, "the job was deleted")
-    job.goal, job.gone, job.refers_to = "delete", False, []
+    job.goal, job.gone, job.refers_to, job.watches = "delete", False, [], []
     job.delete_volumes = job.delete_volumes or volumes
     what = "asked to delete the job" + (" and its volumes" if volumes else "")
     announce(state, context, "job.deleting", what)

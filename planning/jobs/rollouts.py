@@ -37,7 +37,9 @@ def add_revision(
     )
     twin = next(same, None)
     number = max(*state.revisions, context.last_revision) + 1 if state.revisions else 1
-    source = twin or like
+    # A reload keeps the image that is running, even if its tag has moved.
+    reloaded = (r for r in candidates if r.differs_only_in_reloads(spec, secrets))
+    source = twin or like or next(reloaded, None)
     state.revisions[number] = Revision(
         number,
         spec,
@@ -91,6 +93,7 @@ def make_current(state: JobState, revision: Revision) -> None:
     job.revision, job.entitlement = revision.number, revision.spec.entitlement
     job.type, job.goal, job.gone, job.delete_volumes = revision.spec.type, "run", False, False
     job.refers_to = sorted(revision.references.jobs | set(job.refers_to))
+    job.watches = sorted(revision.references.watched_jobs | set(job.watches))
 
 
 def _fallback(state: JobState, revision: Revision) -> int | None:

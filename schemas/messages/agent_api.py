@@ -27,6 +27,13 @@ ENDPOINTS_PATH = "/api/v1/agent/endpoints"  # EndpointsWatch -> EndpointsUpdate;
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=0, lt=2**63)]
+# What a task's reloadable files are made from. `planning/gate/inputs.py` makes it.
+FilesVersion = Annotated[
+    dict[Annotated[Text, Field(max_length=100)], Annotated[Text, Field(max_length=100)]],
+    Field(max_length=4096),
+]
+# The key that changes only with a new revision.
+SPEC_KEY = "spec"
 _SentSpec = Annotated[TaskSpec, PlainSerializer(TaskSpec.to_apply, when_used="json")]
 
 # preparing: being set up, or waiting for the slot's older attempt to exit.
@@ -133,6 +140,11 @@ class AttemptReport(AttemptName):
     ports_in_use: list[Name] = Field(default_factory=list)
     # Its init steps and sidecars, from when the first of them starts.
     parts: list[PartStatus] = added([], max_length=2 * MOST_PARTS_OF_A_KIND)
+    # The `Launch.files_version` that the agent has, and the one that the task uses.
+    received: FilesVersion = added({})
+    loaded: FilesVersion = added({})
+    # Why the task does not use the files that the agent has.
+    reload_error: Text = added("", max_length=2000)
 
 
 class TaskUsage(Message):
@@ -201,7 +213,7 @@ class LaunchRequest(Attempts):
 
 
 class Launch(Message):
-    """All that an agent needs to run one attempt, for as long as it lives."""
+    """All that an agent needs to run one attempt. Only a reload replaces it."""
 
     job: str
     index: int
@@ -227,7 +239,10 @@ class Launch(Message):
     # Filled only where the spec's templates and references use them.
     tasks: list[Peer] = Field(default_factory=list)
     jobs: dict[str, ReferencedJob] = Field(default_factory=dict)
+    healthy: dict[str, list[Peer]] = Field(default_factory=dict)
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
+    # Empty if the task has no reloadable file.
+    files_version: FilesVersion = Field(default_factory=dict)
 
 
 class Launches(Message):

@@ -15,6 +15,7 @@ from ..pool import ProfileSpec
 FETCH_IMAGE = "FetchImage"  # FetchImage -> FetchedImage; heartbeats while it runs
 MAKE_ROOT_FILESYSTEM = "MakeRootFilesystem"  # Attempts -> StepDone
 START_TASKS = "StartTasks"  # Attempts -> StepDone
+RELOAD_TASKS = "ReloadTasks"  # Attempts -> StepDone
 STOP_TASKS = "StopTasks"  # StopAttempts -> StepDone
 TEAR_DOWN_TASKS = "TearDownTasks"  # TearDown -> TornDown
 APPLY_PROFILE = "ApplyProfile"  # ApplyProfile -> ProfileOutcome

@@ -31,6 +31,11 @@ class Start(Message):
     containers: bool
 
 
+class Reload(Message):
+    host: str
+    attempts: list[AttemptId]
+
+
 class Stop(Message):
     host: str
     attempts: list[AttemptId]
@@ -105,6 +110,7 @@ class RoundResult(Message):
     offer: Offer | None = None
     fetches: list[Fetch] = Field(default_factory=list)
     starts: list[Start] = Field(default_factory=list)
+    reloads: list[Reload] = Field(default_factory=list)
     stops: list[Stop] = Field(default_factory=list)
     cleanups: list[Cleanup] = Field(default_factory=list)
     # Some commands had to wait for those in flight.

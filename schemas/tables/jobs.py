@@ -42,7 +42,19 @@ class Job(SQLModel, table=True):
     waiting: str = c.words()
     waiting_since: float | None = c.optional(Double)
     refers_to: list[str] = c.array()
+    watches: list[str] = c.array()
+    # The version of its endpoints when the jobs that watch it were last signalled.
+    endpoints_told: str = c.words()
     created_at: float = c.time_of_insert()
+
+
+class Watch(SQLModel, table=True):
+    """`Job.watches`, in the region's store, where the watched job can find it from any other."""
+
+    __tablename__ = "watches"
+
+    watched: str = c.key()
+    client: str = c.key()
 
 
 class Revision(SQLModel, table=True):
@@ -121,6 +133,8 @@ class Task(SQLModel, table=True):
     replacement: bool = c.flag()
     joining: bool = c.flag()
     inputs: str = c.words()
+    reloaded: int = c.number()
+    unlisted_at: float | None = c.optional(Double)
     address: str = c.words()
     host_error: str = c.words()
     refused_since: float | None = c.optional(Double)
@@ -162,6 +176,9 @@ class Attempt(SQLModel, table=True):
     short_runs: int = c.number()
     cannot_start: bool = c.flag()
     parts: list[dict[str, Any]] | None = c.optional_mapping()
+    received: dict[str, str] = c.mapping()
+    loaded: dict[str, str] = c.mapping()
+    reload_error: str = c.words()
     changed_at: float = c.real()
     created_at: float = c.time_of_insert()
 

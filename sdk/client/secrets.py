@@ -1,9 +1,9 @@
 """Secrets. The entitlement defaults to the token's own, or else to `default`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ...schemas.views.common import Deleted
-from ...schemas.views.secrets import SecretSet, SecretView
+from ...schemas.views.secrets import SecretSet, SecretsSet, SecretView
 from .transport import Resource, segment
 
 
@@ -15,6 +15,11 @@ class Secrets(Resource):
     def set(self, name: str, value: str, *, entitlement: str | None = None) -> SecretSet:
         path = f"/secrets/{segment(name)}"
         return self._api.call(SecretSet, "PUT", path, {"value": value}, entitlement=entitlement)
+
+    def set_many(self, values: Mapping[str, str], *, entitlement: str | None = None) -> SecretsSet:
+        """Sets all of them or none, with one rollout for each job."""
+        body = {"values": dict(values)}
+        return self._api.call(SecretsSet, "POST", "/secrets", body, entitlement=entitlement)
 
     def delete(self, name: str, *, entitlement: str | None = None) -> Deleted:
         path = f"/secrets/{segment(name)}"

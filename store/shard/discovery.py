@@ -46,10 +46,10 @@ def endpoints_of(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
 
     A job whose store is down is left out, so that its clients keep the endpoints that they have.
     """
-    return [each for pair in homes.of_reachable_jobs(tx, jobs) for each in _endpoints(*pair)]
+    return [each for pair in homes.of_reachable_jobs(tx, jobs) for each in endpoints_here(*pair)]
 
 
-def _endpoints(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
+def endpoints_here(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
     found: dict[str, list[Peer]] = {job: [] for job in jobs}
     for job, index, host, address, ports in tx.tuples(
         f"""SELECT t.job, t.index, h.name, h.address, a.ports FROM tasks t, {CURRENT_ATTEMPT},
@@ -70,3 +70,7 @@ def _endpoints(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
         Endpoints(job=job, version=sha256(repr(peers).encode()).hexdigest()[:16], endpoints=peers)
         for job, peers in found.items()
     ]
+
+
+def healthy_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:
+    return {each.job: each.endpoints for each in endpoints_of(tx, jobs)} if jobs else {}

@@ -19,7 +19,7 @@ from ..broker import host_state
 from ..broker.reservations import StoredReservations
 from ..db import Transaction, as_row, columns, outbox
 from ..directory import audiences, homes, shards
-from . import discovery, host_shares, prerequisites
+from . import clients, discovery, host_shares, prerequisites
 from .discovery import CURRENT_ATTEMPT
 
 JOB_CHANNEL = "opentwine_job"
@@ -73,6 +73,7 @@ def load_locked(
     _load_slots(tx, {job.name: state}, slots)
     _load_revisions(tx, {job.name: state}, ())
     load_surroundings(tx, [state], silent_after)
+    state.clients = clients.clients_of(tx, job.name)
     return state
 
 
@@ -134,6 +135,8 @@ def _load(
         _load_slots(tx, applied, slots)
         _load_revisions(tx, applied, revisions)
         load_surroundings(tx, applied.values(), silent_after, whole=slots is None)
+    for name in applied if lock else ():
+        applied[name].clients = clients.clients_of(tx, name)
     return list(states.values())
 
 
@@ -221,6 +224,7 @@ def read_revisions(tx: Transaction, wanted: Collection[Slot]) -> list[tuple[str,
 def _parsed(spec: str) -> r.Revision:
     revision = r.Revision(0, JobSpec.model_validate(json.loads(spec)), 0)
     revision.references, revision.shape, revision.features  # noqa: B018 (computed once, for every copy)
+    revision.restart_references, revision.reload_references, revision.reloads  # noqa: B018
     return revision
 
 
@@ -241,10 +245,13 @@ def load_surroundings(
     for name, placed in _placed_on(tx, [h for h in hosts.values() if h.over_committed]).items():
         hosts[name].excess = host_rules.excess(hosts[name], placed)
     peers = discovery.peers_of(
-        tx, {job for each in revisions for job in each.references.jobs if whole}
+        tx, {job for each in revisions for job in each.references.placed_jobs if whole}
     )
     referenced = {job: found for job in peers if (found := as_referenced(peers[job]))}
+    watched = {job for each in revisions for job in each.references.watched_jobs if whole}
+    healthy = discovery.healthy_of(tx, watched)
     for state, own in zip(states, wanted, strict=True):
+        state.healthy = healthy
         state.pools, state.required, state.referenced = pools, required, referenced
         state.hosts = {name: hosts[name] for name in sorted(own)}
         if whole and state.spec.type == "system":
@@ -294,7 +301,12 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
     tx.write(tables.Task, changes.tasks, job=name)
     tx.write(tables.Operation, changes.operations, job=name)
     tx.insert(tables.Attempt, [as_row(each) | {"job": name} for each in after.begun])
+    _save_reloads(tx, after)
     _save_placements(tx, changes, booked)
+    if after.job.watches != before.job.watches:
+        clients.register(tx, name, after.job.watches)
+    if after.clients:
+        clients.signal_if_changed(tx, name, after.clients)
     _save_cleanups(tx, changes)
     tx.record_all(after.events)
     has_moved = changes.alters("place")
@@ -316,6 +328,14 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
         tx.notify(JOB_CHANNEL, [name])
     if changes.concerns_followers:
         prerequisites.signal_followers(tx, name)
+
+
+def _save_reloads(tx: Transaction, after: JobState) -> None:
+    """An attempt's launch is made from its revision."""
+    reloaded = {op.index for op in after.approved if op.kind == "reload"}
+    tasks = [after.tasks[index] for index in sorted(reloaded) if index in after.tasks]
+    rows = [{"index": t.index, "generation": t.generation, "revision": t.revision} for t in tasks]
+    tx.update(tables.Attempt, [row | {"job": after.job.name} for row in rows])
 
 
 def _save_revisions(tx: Transaction, before: JobState, after: JobState) -> None:

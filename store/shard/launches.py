@@ -4,13 +4,13 @@ from collections.abc import Collection
 
 from pydantic import SecretStr
 
-from ...planning.gate.inputs import as_referenced
+from ...planning.gate.inputs import Sources, Unresolved, as_referenced
 from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Launch, LaunchRequest
 from ...schemas.task import TaskSpec
 from ..db import Transaction
 from ..directory import homes
-from .discovery import CURRENT_ATTEMPT, peers_of
+from .discovery import CURRENT_ATTEMPT, healthy_of, peers_of
 from .job_state import read_revisions
 from .secrets import read_secret
 
@@ -34,12 +34,19 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
     launches = []
     for _, revision in read_revisions(tx, {(request.job, row.revision) for row in rows}):
         wanted, spec = revision.references, revision.spec
-        peers = peers_of(tx, wanted.jobs | ({request.job} if wanted.lists_tasks else set()))
-        jobs = {name: job for name in wanted.jobs if (job := as_referenced(peers[name]))}
-        if len(jobs) < len(wanted.jobs):
+        placed = wanted.placed_jobs
+        peers = peers_of(tx, placed | ({request.job} if wanted.lists_tasks else set()))
+        jobs = {name: job for name in placed if (job := as_referenced(peers[name]))}
+        tasks = peers[request.job] if wanted.lists_tasks else []
+        healthy = healthy_of(tx, wanted.watched_jobs)
+        try:
+            sources = Sources(tasks, jobs, healthy)
+            sources.digest(wanted)
+        except Unresolved:
             # A job that it refers to has just gone. The start is retried until that job is back.
             continue
-        for name in wanted.jobs - wanted.listed_jobs:
+        files_version = sources.files_version(revision)
+        for name in placed - wanted.listed_jobs:
             jobs[name].tasks = []
         own = [row._asdict() for row in rows if row.revision == revision.number]
         secrets = {
@@ -58,7 +65,9 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
                 other_digests=revision.other_digests,
                 host=request.host,
                 address=host.address,
-                tasks=peers[request.job] if wanted.lists_tasks else [],
+                tasks=tasks,
+                healthy=healthy,
+                files_version=files_version,
                 jobs=jobs,
                 secrets=secrets,
             )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ...schemas.access import Caller
 from ...schemas.features import IMAGE_LOOKUP
 from ...schemas.job import JobSpec
+from ...schemas.reloading import restart_part
 from ...schemas.tables.jobs import Job, Revision
 from ..db import Transaction
 
@@ -35,5 +36,5 @@ def pinned_image(tx: Transaction, caller: Caller, spec: JobSpec, image: str) -> 
         job=job.name,
         feature=IMAGE_LOOKUP,
     )
-    is_kept = present.task_part() == spec.task_part()
+    is_kept = restart_part(present) == restart_part(spec)
     return PinnedImage(revision.other_digests.get(image, revision.image_digest), is_kept, host)

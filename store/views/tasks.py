@@ -70,6 +70,7 @@ _TASKS = f"""SELECT t.index, h.name AS host, s.state, s.healthy, s.condition, t.
         WHEN h.state = 'suspect' AND t.attached THEN h.name || ' is not answering'
         WHEN y.host IS NOT NULL THEN 'running, and not yet adopted; see `tw stray list`'
         WHEN t.host_error != '' AND t.attached THEN t.host_error
+        WHEN a.reload_error != '' AND s.healthy THEN 'It cannot reload: ' || a.reload_error || '.'
         WHEN s.condition = 'crash_loop' THEN concat_ws(' ',
             format('It is in a crash loop: its last run ended after %%ss.',
                 round(a.last_run_seconds)),

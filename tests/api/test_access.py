@@ -126,6 +126,7 @@ ROUTES = {
     "GET /profiles/{profile}": (ANY_TEAM, {}),
     "POST /profiles/{profile}/retry": (FLEET, {}),
     "GET /secrets": (ANY_TEAM, {}),
+    "POST /secrets": (MANAGERS, OF_SHOP | {"json": {"values": {"pin": "1234"}}}),
     "PUT /secrets/{secret}": (MANAGERS, OF_SHOP | {"json": {"value": "1234"}}),
     "POST /jobs/{job}/metrics/{metric}": (MANAGERS, {"json": {"value": 1}}),
     "GET /jobs/{job}/autoscale": (READERS, {}),

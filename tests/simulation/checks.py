@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from opentwine.planning.gate.needs import deadline_on
+from opentwine.planning.gate.reloads import CLIENT_TIMEOUT
 from opentwine.schemas.units import share_of
 
 
@@ -18,6 +20,15 @@ def check_round(region, job, given, before):
         region.seen[f"stop {'forced' if op.forced else 'approved'} for {op.cause}"] += (
             op.kind != "start"
         )
+        region.seen[f"reload for {op.cause}"] += op.kind == "reload"
+        task = before.get(op.index)
+        was_listed = task and task.serving and (op.index, task.host) in region.healthy(name)
+        if op.kind != "reload" and was_listed and not (op.forced or op.leave):
+            region.unlisted.setdefault((name, op.index), region.now)
+    for task in state.tasks.values():
+        host = state.host_of(task)
+        if host and (host.silent or deadline_on(state, host)):
+            region.unlisted.pop((name, task.index), None)
     if state.spec.type != "service":
         return
     serving = {
@@ -36,6 +47,7 @@ def check_round(region, job, given, before):
         for index in serving & regular
         if not state.tasks[index].serving
         or state.tasks[index].generation != before[index].generation
+        or state.tasks[index].reloaded != before[index].reloaded
     }
     assert struck <= {op.index for op in state.approved}, "stopped outside the gate"
     forced = {op.index for op in state.approved if op.forced}
@@ -44,6 +56,39 @@ def check_round(region, job, given, before):
         down = (regular - serving) | (struck - forced)
         limit = max(1, share_of(state.spec.update.max_unavailable, state.job.count))
         assert len(down) <= limit, f"the budget of {limit} is broken: {sorted(down)} are down"
+
+
+def check_stop(region, job, index, process):
+    """A planned stop reaches a task only once no client lists it, or after a timeout."""
+    name = job.state.job.name
+    since = region.unlisted.pop((name, index), None)
+    if since is None or region.now - since >= CLIENT_TIMEOUT:
+        return
+    for client, other in region.jobs.items():
+        for peer in region.endpoints(client) if name in other.state.job.watches else ():
+            generation = other.state.tasks[peer.index].generation
+            for each in region.machines[peer.host].slots[client, peer.index]:
+                if (
+                    each.generation == generation
+                    and each.healthy
+                    and not region.hosts[peer.host].silent
+                ):
+                    region.seen["stop behind a client"] += 1
+                    assert index not in each.loaded.listed[name], (
+                        f"{client} still lists {name}.{index}"
+                    )
+
+
+def check_files(region):
+    """Once all is quiet, every task uses the newest files, secrets and lists."""
+    for machine in region.machines.values():
+        for (name, _), process in machine.running():
+            state = region.jobs[name].state
+            if state.target.reloads:
+                assert process.loaded.texts == [file.text for file in state.spec.files.values()]
+                assert process.loaded.secrets == state.target.secret_versions
+                for job, listed in process.loaded.listed.items():
+                    assert listed == [index for index, _ in region.healthy(job)], "a stale list"
 
 
 def check_hosts(region, may_lose_data):

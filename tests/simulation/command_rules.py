@@ -11,7 +11,7 @@ RUN_AGAIN = (jobs.apply, jobs.revert, jobs.restart, jobs.run_on_schedule)
 
 
 def release_of(spec):
-    return spec.env.get("RELEASE")
+    return spec.files["release"].text if "release" in spec.files else spec.env.get("RELEASE")
 
 
 class CommandRules:

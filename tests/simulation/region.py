@@ -23,6 +23,8 @@ class Region(World):
         self.loans = {}
         # What has happened, so that a test can tell a run that proved nothing.
         self.seen = Counter()
+        # When the stop of each healthy task was approved, unless it may not wait for clients.
+        self.unlisted = {}
         self.on_recall = lambda placer, loans, how: None
         self.on_launch = lambda machine, process: None
 

@@ -11,14 +11,19 @@ from simulation.region import Region
 from simulation.switches import Switches
 from simulation.users import Users
 
+# Of each thousand seeds, jobs reload in those from this one on.
+FIRST_WITH_RELOADS = 500
+
 
 class Simulation:
     def __init__(self, seed):
         self.region = region = Region(seed)
-        self.users, self.health, self.loans = Users(region), Health(region), Loans(region)
+        self.users = Users(region, reloads=seed % 1000 >= FIRST_WITH_RELOADS)
+        self.health, self.loans = Health(region), Loans(region)
         self.switches, self.maintenances = Switches(region), Maintenances(region)
         self.planners = (self.health, self.maintenances, self.loans, self.switches)
         region.on_round = partial(checks.check_round, region)
+        region.on_stop = partial(checks.check_stop, region)
         self.log = []
 
     def run(self):
@@ -72,7 +77,9 @@ class Simulation:
         any(self.step() for _ in range(150))
         for name, job in self.region.jobs.items():
             state = job.state
-            sick = any(state.spec_of(task).env["ACT"] == "sick" for task in state.regular())
+            specs = [state.spec_of(task) for task in state.regular()]
+            acts = {s.env["ACT"] for s in specs} | {f.text for s in specs for f in s.files.values()}
+            sick = acts & {"sick", "refused"}
             cramped = any(op.no_room or op.blocked for op in state.operations.values())
             held = any(state.drains_of(state.host_of(task)) for task in state.regular())
             busy = state.operations or state.rolling_out
@@ -102,6 +109,7 @@ class Simulation:
         for machine in region.machines.values():
             for (name, _), process in machine.running():
                 assert process.spec.env == region.jobs[name].state.spec.env, f"{name} leaked a task"
+        checks.check_files(region)
 
     def _settle(self):
         """What still stands after a minute is given hours, as drains are that were given up."""

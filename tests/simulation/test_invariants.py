@@ -9,7 +9,7 @@ from opentwine.planning import drains, failover, profiles
 from opentwine.planning.gate import approval, negotiation
 from opentwine.planning.maintenance import wave
 from opentwine.schemas.taskcontrol import Cause
-from simulation.run import run_seed
+from simulation.run import FIRST_WITH_RELOADS, run_seed
 
 SEEDS_PER_TEST = 100
 CAUSES = get_args(Cause)
@@ -26,6 +26,22 @@ MUST_HAPPEN = {
 def test_invariants_hold_and_all_work_converges(first):
     seen = sum((run_seed(seed).seen for seed in range(first, first + SEEDS_PER_TEST)), Counter())
     assert MUST_HAPPEN - seen.keys() == set()
+
+
+def run_with_reloads():
+    seeds = range(FIRST_WITH_RELOADS, FIRST_WITH_RELOADS + SEEDS_PER_TEST // 2)
+    return sum((run_seed(seed).seen for seed in seeds), Counter())
+
+
+def test_invariants_hold_for_jobs_that_reload():
+    must_happen = {"reload for rollout", "reload for restart", "stop behind a client"}
+    assert must_happen - run_with_reloads().keys() == set()
+
+
+def test_a_stop_that_does_not_wait_for_clients_is_caught(monkeypatch):
+    monkeypatch.setattr(approval, "wait_for_clients", lambda *_: None)
+    with pytest.raises(AssertionError, match="still lists"):
+        run_with_reloads()
 
 
 def test_a_seed_gives_the_same_run_each_time():

@@ -29,6 +29,9 @@ KINDS = {
     "monitor": {"type": "system", "placement": {"whole_fleet": True}},
 }
 SECRET = {"secrets": {"key": {"env": "KEY"}}}
+# With some seeds, these reload their files and their secret. One file lists every healthy task.
+RELOADING = ("web", "cache", "quorum", "monitor")
+HUP = {"on_change": {"signal": "HUP"}}
 SURGING = ("web", "edge", "cache")
 IMPACTS = ("network", "runtime_state", "runtime_state", "full_state", "host_loss")
 ENTITLEMENTS = ("default", "small", "small", "guest", "spot", "spot")
@@ -37,7 +40,8 @@ ENTITLEMENTS = ("default", "small", "small", "guest", "spot", "spot")
 class Users:
     """Each change takes a job's name, and returns what a failure's log should say of it."""
 
-    def __init__(self, region):
+    def __init__(self, region, reloads=False):
+        self.reloading = RELOADING if reloads else ()
         self.region, self.random = region, region.random
         self.names = self.random.sample(sorted(KINDS), 3)
         self.fields = {name: {} for name in self.names}
@@ -75,16 +79,34 @@ class Users:
         elif kind != "system":
             earlier = [fields["entitlement"]] * 4 if "entitlement" in fields else []
             fields["entitlement"] = "default" if last else pick([*earlier, *ENTITLEMENTS])
+        secret = SECRET
+        if name in self.reloading:
+            secret = {"secrets": {"key": {"file": "key", **HUP}}}
+            fields["files"] = self._files(calm)
+            if name == "quorum":
+                fields["files"]["peers"] = PEERS["peers"] | {"on_change": "ignore"}
+            if self.fields[name] and not last and pick([True, True, False]):
+                same = {"env", "resources", "entitlement"} & fields.keys()
+                fields |= {key: self.fields[name][key] for key in same}
         self.fields[name] = fields
         if name not in self.region.jobs:
-            self.region.apply(name, **KINDS[name], **fields, **SECRET)
+            self.region.apply(name, **KINDS[name] | fields | secret)
         else:
             self.command(
                 name,
                 jobs.apply,
-                parse_job({"name": name, "command": ["run"]} | KINDS[name] | fields | SECRET),
+                parse_job({"name": name, "command": ["run"]} | KINDS[name] | fields | secret),
             )
         return fields
+
+    def _files(self, calm):
+        listing = "".join(f"{{{{ jobs.{name}.healthy }}}}" for name in self.names)
+        act = "" if calm else self.random.choice(["", "", "sick", "refused"])
+        return {
+            "list": {"text": listing, "template": True, **HUP},
+            "act": {"text": act, **HUP},
+            "release": {"text": str(self.region.now), **HUP},
+        }
 
     def command(self, name, command, *arguments):
         """Every command goes through here, so that the rules on commands are checked."""

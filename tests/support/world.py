@@ -14,7 +14,7 @@ from opentwine.planning import hosts as host_rules
 from opentwine.planning import records as r
 from opentwine.planning.accounts import EntitlementAccount, HostAccount
 from opentwine.planning.booking import BookedHost
-from opentwine.planning.gate.inputs import as_referenced
+from opentwine.planning.gate.inputs import Inputs, as_referenced, endpoints_key, endpoints_version
 from opentwine.planning.gate.round import run_round
 from opentwine.planning.gate.state import JobState
 from opentwine.planning.ownership import Ownership, PoolProfile
@@ -33,6 +33,17 @@ DIGEST = "sha256:" + "0" * 64
 
 
 @dataclass
+class Files:
+    """A file with the text `sick` makes its task unhealthy, and `refused` fails to load."""
+
+    version: dict
+    texts: list
+    secrets: dict
+    # Job to the indexes that are listed of it.
+    listed: dict
+
+
+@dataclass
 class Process:
     generation: int
     spec: object
@@ -44,6 +55,10 @@ class Process:
     restarts: int = 0
     age: int = 0
     launched: bool = False
+    # The reloadable files that its host has, and those that it uses.
+    received: "Files | None" = None
+    loaded: "Files | None" = None
+    reload_error: str = ""
 
 
 @dataclass
@@ -106,6 +121,7 @@ class World:
         self.deleted_volumes = []
         self.starts = []
         self.on_round = lambda job, given, before: None
+        self.on_stop = lambda job, index, process: None
 
     def add_host(self, **machine):
         n = len(self.hosts)
@@ -258,18 +274,24 @@ class World:
                         self._launch(machine, slot, process)
                 elif process.state == "running":
                     process.age += 1
-                    process.healthy = behaviour != "sick"
+                    self._reload(process)
+                    process.healthy = "sick" not in (behaviour, *process.loaded.texts)
                     if process.spec.type == "batch" and behaviour != "long" and process.age > 2:
                         process.state, process.healthy = "exited", False
                         process.exit_code = int(behaviour == "sick")
         if machine.reachable:
             self.report(machine)
 
+    def _reload(self, process):
+        is_refused = process.received != process.loaded and "refused" in process.received.texts
+        process.reload_error = "its command failed" if is_refused else ""
+        process.loaded = process.loaded if is_refused else process.received
+
     def _launch(self, machine, slot, process):
         if machine.busy_ports.intersection(process.ports.values()):
             process.state = "exited"
             return
-        process.state, process.launched = "running", True
+        process.state, process.launched, process.loaded = "running", True, process.received
         self.starts.append((*slot, machine.view.name))
         if process.volume_id:
             machine.volumes.add(process.volume_id)
@@ -293,6 +315,9 @@ class World:
             restarts=process.restarts,
             exit_code=process.exit_code,
             ports_in_use=busy if refused else [],
+            received=process.received.version,
+            loaded=process.loaded.version if process.loaded else {},
+            reload_error=process.reload_error,
         )
 
     def _name_state(self, host):
@@ -347,12 +372,48 @@ class World:
         state.pools = {name: spec.share or name for name, spec in self.entitlements.items()}
         state.required = {name: spec.require for name, spec in self.entitlements.items()}
         self.refresh()
+        state.healthy = {name: self.endpoints(name) for name in state.job.watches}
+        state.clients = self._clients(state.job.name)
         for name in {job for each in state.revisions.values() for job in each.references.jobs}:
             tasks = sorted(self.jobs[name].state.tasks.items()) if name in self.jobs else []
             peers = [Peer(index=index, **task.place) for index, task in tasks if task.place]
             state.referenced.pop(name, None)
             if peers:
                 state.referenced[name] = as_referenced(peers)
+
+    def endpoints(self, name):
+        state = self.jobs[name].state if name in self.jobs else None
+        return [
+            Peer(
+                index=index, host=each.host, address=self.hosts[each.host].address, ports=each.ports
+            )
+            for index, each in (sorted(state.attempts.items()) if state else ())
+            if state.tasks[index].serving and each.healthy and not self.hosts[each.host].lost
+        ]
+
+    def _clients(self, name):
+        clients = [job.state for job in self.jobs.values() if name in job.state.job.watches]
+        version = clients and endpoints_version(self.endpoints(name))
+        return {
+            state.job.name: sum(
+                any(
+                    files.get(endpoints_key(name), version) != version
+                    for files in (a.loaded, a.received)
+                )
+                for a in (state.attempts[peer.index] for peer in self.endpoints(state.job.name))
+            )
+            for state in clients
+        }
+
+    def files_of(self, state, index):
+        """What the task's host would be sent now."""
+        revision = state.revisions[state.tasks[index].revision]
+        if not revision.reloads:
+            return Files({}, [], {}, {})
+        listed = {name: [p.index for p in peers] for name, peers in state.healthy.items()}
+        texts = [file.text for file in revision.spec.files.values()]
+        version = Inputs(state).files_version(revision.number)
+        return Files(version or {}, texts, revision.secret_versions, listed)
 
     def _refresh(self, name, host):
         placements, ownership = [p for _, p in self.placements_on(name)], self.ownership[name]
@@ -380,12 +441,18 @@ class World:
 
     def _carry_out(self, job, result):
         name, state = job.state.job.name, job.state
-        for command in (*result.stops, *result.starts, *result.cleanups, *result.fetches):
+        commands = (*result.stops, *result.starts, *result.reloads, *result.cleanups)
+        for command in (*commands, *result.fetches):
             machine = self.machines[command.host]
             if isinstance(command, c.Fetch):
                 job.results.fetched.append(self._fetch(machine, command))
             elif not machine.reachable:
                 job.results.unreached.append(command.host)
+            elif isinstance(command, c.Reload):
+                for attempt in command.attempts:
+                    for process in machine.slots[name, attempt.index]:
+                        if process.generation == attempt.generation:
+                            process.received = self.files_of(state, attempt.index)
             elif isinstance(command, c.Cleanup):
                 gone = [each for each in command.leftovers if self._tear_down(machine, each)]
                 job.results.cleaned.append(c.Cleanup(host=command.host, leftovers=gone))
@@ -412,7 +479,11 @@ class World:
             volume_id = state.placements[slot[1], attempt.host].volume_id
             spec = state.revisions[attempt.revision].spec
             processes.append(Process(generation, spec, attempt.ports, volume_id))
+            processes[-1].received = self.files_of(state, slot[1])
         newest_to_stop = generation if isinstance(command, c.Stop) else generation - 1
+        for process in processes:
+            if process.generation <= newest_to_stop and process.state == "running":
+                self.on_stop(self.jobs[slot[0]], slot[1], process)
         machine.stop_up_to(slot, max(newest_to_stop, machine.floor.get(slot, 0)))
 
     def _tear_down(self, machine, leftover):

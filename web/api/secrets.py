@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from ...activities import job_commands
 from ...schemas.units import Name
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
-from ...schemas.views.secrets import SecretSet, SecretView, SetSecret
+from ...schemas.views.secrets import SecretSet, SecretsSet, SecretView, SetSecret, SetSecrets
 from ...store.shard import secrets
 from ...store.views import secrets as views
 from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
@@ -29,6 +29,17 @@ async def list_secrets(
     limit: Limit = DEFAULT_PAGE,
 ) -> list[SecretView]:
     return await session.page(views.list_secrets, entitlement=entitlement, after=after, limit=limit)
+
+
+@router.post("")
+async def set_secrets(
+    session: SessionDep, body: SetSecrets, entitlement: _Owner = None
+) -> SecretsSet:
+    """Sets all of them or none. Each job that uses any gets one rollout."""
+    owner, key = _owner(session, entitlement), session.services.settings.secret_key
+    rollouts = await session.change(job_commands.set_secrets, key, owner, body.values)
+    shown = [await session.read(views.get_secret, owner, name) for name in body.values]
+    return SecretsSet(secrets=shown, rollouts=rollouts)
 
 
 @router.put("/{secret}")
