@@ -71,6 +71,7 @@ def _applied_immediately(plan: "Plan") -> Applied:
 KINDS: dict[str, Kind] = {
     "profile": Kind(lambda spec, _: _applied_immediately(client().profiles.apply(spec))),
     "entitlement": Kind(lambda spec, _: _applied_immediately(client().entitlements.apply(spec))),
+    "notification": Kind(lambda spec, _: _applied_immediately(client().notifications.apply(spec))),
     "job": Kind(_job, concurrent=True),
     "maintenance": Kind(_maintenance),
 }

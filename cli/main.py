@@ -24,6 +24,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "events": ("events:events",),
     "ui": ("ui:ui",),
     "secret": ("secret:app",),
+    "notification": ("notification:app",),
     "host": ("host:app", "maintenance:host_app"),
     "maintenance": ("maintenance:app",),
     "entitlement": ("entitlement:app", "shard:entitlement_commands"),

@@ -83,7 +83,7 @@ class SimulatedTasks:
                 self._report(*slot, generation, state="exited")
                 continue
             self._end_up_to(*slot, generation - 1)
-            self._report(*slot, generation, **_simulated_report(launch), **_loaded(launch))
+            self._report(*slot, generation, **_simulated_report(launch) | _loaded(launch))
         return StepDone()
 
     async def reload(self, request: Attempts) -> StepDone:

@@ -73,6 +73,9 @@ class Settings(DatabaseSettings):
     # Applies to exited attempts, submissions, ended drain requests and old global rollouts.
     keep_history: Duration = 7 * 86_400.0
 
+    # A job or a maintenance that makes no progress for this long gets an event.
+    long_wait: Duration = 900.0
+
     heartbeat_interval: Duration = Field(default=5.0, gt=0)
     suspect_after: Duration = 20.0
     lost_after: Duration = 60.0

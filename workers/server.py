@@ -22,7 +22,7 @@ from ..web.broker.agents import CHANNELS as BROKER_CHANNELS
 from ..web.broker.broker import Broker
 from ..web.context import Services
 from ..web.gateway import start_gateway
-from . import broker, process
+from . import broker, notifier, process
 from .http import check_tls, listen, serve_http
 
 _PRUNE_PERIOD = 600
@@ -77,6 +77,7 @@ async def serve(settings: Settings) -> None:
             process.repeat(
                 "check on hosts", broker.tick(settings), lambda: _check_on_hosts(services)
             ),
+            notifier.run(database, settings),
             _keep_house(services),
         )
     finally:

@@ -46,6 +46,36 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "A job waits for a controller that is silent or failing."}
 
+      - alert: OpenTwineRolloutFailed
+        expr: max by (job) (opentwine_rollouts_failed) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The latest rollout of {{ $value }} job(s) has failed."}
+
+      - alert: OpenTwineCrashLoop
+        expr: max by (job) (opentwine_jobs_in_crash_loop) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} job(s) have a task that keeps crashing."}
+
+      - alert: OpenTwineJobHeld
+        expr: max by (job) (opentwine_jobs_held) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} job(s) have long made no progress. The overview page says why."}
+
+      - alert: OpenTwineMaintenanceBlocked
+        expr: max by (job) (opentwine_maintenances_blocked) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} maintenance(s) cannot go on. The overview page says why."}
+
+      - alert: OpenTwineNotificationsWaiting
+        expr: max by (job) (opentwine_notifications_waiting) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Notifications are not getting through. See `tw notification destinations`."}
+
       - alert: OpenTwineFailoverBrake
         expr: max by (job) (opentwine_failover_brake) == 1
         labels: {severity: critical}

@@ -14,6 +14,7 @@ from ...schemas.errors import BadInput
 from ...schemas.job import JobSpec
 from ...schemas.maintenance import MaintenanceSpec
 from ...schemas.mistakes import MAX_MISTAKES, Location, Mistakes, closest, describe, quoted, suggest
+from ...schemas.notification import NotificationSpec
 from ...schemas.pool import EntitlementSpec, ProfileSpec
 from ...schemas.units import KIB, MIB
 from ..encoding import check_size
@@ -38,7 +39,7 @@ __all__ = [
     "read_variables",
 ]
 
-Document = JobSpec | EntitlementSpec | ProfileSpec | MaintenanceSpec
+Document = JobSpec | EntitlementSpec | ProfileSpec | MaintenanceSpec | NotificationSpec
 
 MAX_FILE_BYTES = 4 * MIB
 MAX_DOCUMENTS = 1000
@@ -51,6 +52,7 @@ _KINDS: dict[str, type[Document]] = {
     "entitlement": EntitlementSpec,
     "profile": ProfileSpec,
     "maintenance": MaintenanceSpec,
+    "notification": NotificationSpec,
 }
 _TOO_LARGE = (
     f"the document is larger than the limit of {MAX_DOCUMENT_BYTES // KIB} KiB as JSON: "

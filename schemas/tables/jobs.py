@@ -152,6 +152,11 @@ class Attempt(SQLModel, table=True):
     __tablename__ = "attempts"
     __table_args__ = (
         Index("attempts_live_by_host", "host", postgresql_where=text("state != 'exited'")),
+        Index(
+            "attempts_crashing",
+            "job",
+            postgresql_where=text("short_runs >= 2 AND state != 'exited'"),
+        ),
         Index("attempts_exited", "changed_at", postgresql_where=text("state = 'exited'")),
     )
 

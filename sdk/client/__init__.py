@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .jobs import Jobs, Rollouts
     from .maintenance import Maintenances
     from .metrics import Metrics
+    from .notifications import Notifications
     from .pages import Pages
     from .pools import Entitlements, Profiles
     from .recovery import Recovery
@@ -36,6 +37,7 @@ _RESOURCES = {
     "jobs": ".jobs:Jobs",
     "maintenances": ".maintenance:Maintenances",
     "metrics": ".metrics:Metrics",
+    "notifications": ".notifications:Notifications",
     "pages": ".pages:Pages",
     "profiles": ".pools:Profiles",
     "regions": ".regions:Regions",
@@ -65,6 +67,7 @@ class Client:
     jobs: "Jobs"
     maintenances: "Maintenances"
     metrics: "Metrics"
+    notifications: "Notifications"
     pages: "Pages"
     profiles: "Profiles"
     regions: "Regions"

@@ -14,6 +14,7 @@ _EXPIRED = {
     "attempts": """state = 'exited' AND changed_at < %(history)s AND created_at < %(history)s
         AND NOT EXISTS (SELECT FROM tasks
             WHERE (job, index, generation) = (r.job, r.index, r.generation))""",
+    "deliveries": "due IS NULL AND created_at < %(yesterday)s",
     "submissions": "created_at < %(history)s",
     "drain_requests": "phase = 'ended' AND greatest(starts_at, ends_at) < %(history)s",
     "global_rollouts": """ended_at < %(history)s

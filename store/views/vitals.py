@@ -13,6 +13,11 @@ from .jobs import EXISTS, WAITING_SINCE, WAITS
 # Past this, the number of hosts is PostgreSQL's own estimate.
 _MOST_COUNTED = 50_000
 _MOST_JOBS = 100
+_PROBLEMS = {
+    "jobs_in_crash_loop": ("job.crash_loop", "Jobs that have a task in a crash loop."),
+    "jobs_held": ("job.held", "Jobs that have waited for TW_LONG_WAIT without progress."),
+    "maintenances_blocked": ("maintenance.blocked", "Maintenances that cannot go on."),
+}
 _HOST_STATES = ("expected", "suspect", "lost", "retired")
 
 
@@ -83,6 +88,20 @@ def _work(tx: Transaction) -> Iterator[Figure]:
         "rollouts_under_way",
         "Rollouts that have not ended.",
         "SELECT count(*) FROM rollouts WHERE ended_at IS NULL",
+    )
+    yield query(
+        "rollouts_failed",
+        "Jobs whose latest rollout has failed, whether or not it was reverted automatically.",
+        f"""SELECT count(*) FROM jobs j WHERE {EXISTS} AND j.goal = 'run' AND EXISTS (
+            SELECT FROM rollouts WHERE job = j.name AND state IN ('failed', 'reverting')
+                AND (id IN (j.rollout_id, j.queued_id) OR reverted_by = j.rollout_id))""",
+    )
+    for name, (kind, meaning) in _PROBLEMS.items():
+        yield query(name, meaning, f"SELECT count(*) FROM problems WHERE kind = '{kind}'")
+    yield query(
+        "notifications_waiting",
+        "Notifications that their destination has not accepted yet.",
+        "SELECT count(*) FROM deliveries WHERE due IS NOT NULL",
     )
     yield query(
         "workflows_failing",

@@ -40,12 +40,15 @@ PATH_VALUES = {
     "secret": "pin",
     "metric": "load",
     "source": "main",
+    "destination": "chat",
+    "notification": "news",
     "token_id": "0" * 12,
     "maintenance": "patch",
 }
 PEER = {"url": "http://127.0.0.1:1", "token": f"twt_{'0' * 12}_{'0' * 48}"}
 ORDER = {"job": "till", "entitlement": "shop", "author": "ci", "request_id": "1"}
 PATCH = {"name": "patch", "hosts": ["spare"], "start": "2100-01-01T00:00:00Z"}
+NEWS = {"name": "news", "entitlement": "shop", "events": ["maintenance.blocked"], "to": "chat"}
 OF_SHOP = {"params": {"entitlement": "shop"}}
 
 # Who may call each route, and what else to send. A new route needs a row. They run in this order.
@@ -139,9 +142,16 @@ ROUTES = {
     "GET /power/limits": (ANY_TEAM, {}),
     "POST /power/limits": (ADMIN, {"json": {"level": "rack", "name": "r1", "watts": 900}}),
     "POST /power/readings": (FLEET, {"json": {"watts": {"metal": 90}}}),
+    "GET /destinations": (ANY_TEAM, {}),
+    "POST /destinations/{destination}/test": (ADMIN, {}),
+    "PUT /destinations/{destination}": (ADMIN, {"json": {"url": "json://127.0.0.1:9"}}),
+    "GET /notifications": (ANY_TEAM, {}),
+    "POST /notifications": (MANAGERS, {"json": NEWS}),
+    "DELETE /destinations/{destination}": (ADMIN, {}),
     "GET /tokens": (ADMIN, {}),
     "POST /tokens": (ADMIN, {"json": {"role": "reader"}}),
     "DELETE /tokens/{token_id}": (ADMIN, {}),
+    "DELETE /notifications/{notification}": (MANAGERS, {}),
     "DELETE /secrets/{secret}": (MANAGERS, OF_SHOP),
     "DELETE /profiles/{profile}": (ADMIN, {}),
     "DELETE /entitlements/{entitlement}": (ADMIN, {}),

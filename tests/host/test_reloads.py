@@ -97,7 +97,7 @@ def test_a_read_only_container_is_given_a_new_file_and_secret(agent, tmp_path, f
 def test_a_sidecar_sees_the_new_file_and_only_the_main_process_is_signalled(agent, tmp_path):
     image = images.busybox_image(tmp_path / "image")
     digest = agent.call("FetchImage", job="any", image=image.name)["digest"]
-    copy = "trap 'echo signalled >/shared/a; exit' HUP; while :; do cp /conf /shared/a; sleep 0.1; done"
+    copy = "trap exit HUP; while :; do cp /conf /shared/a; sleep 0.1; done"
     task = start(
         agent,
         "until grep new /shared/a; do sleep 0.1; done; exec sleep 600",

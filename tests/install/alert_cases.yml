@@ -19,3 +19,22 @@ tests:
           - {labels: '{alertname="OpenTwineShardDown"}', value: 1}
           - {labels: '{alertname="OpenTwineWorkflowTasksFail"}', value: 1}
           - {labels: '{alertname="OpenTwineOperationBlocked"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: opentwine_rollouts_failed, values: 0x10 1x30}
+      - {series: opentwine_jobs_in_crash_loop, values: 1x2 0x7 2x30}
+      - {series: opentwine_jobs_held, values: 0x10 1x30}
+      - {series: opentwine_maintenances_blocked, values: 0x10 1x30}
+      - {series: opentwine_notifications_waiting, values: 1x40}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="OpenTwineRolloutFailed"}', value: 1}
+          - {labels: '{alertname="OpenTwineCrashLoop"}', value: 1}
+          - {labels: '{alertname="OpenTwineJobHeld"}', value: 1}
+          - {labels: '{alertname="OpenTwineMaintenanceBlocked"}', value: 1}
+          - {labels: '{alertname="OpenTwineNotificationsWaiting"}', value: 1}

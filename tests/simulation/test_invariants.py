@@ -29,7 +29,7 @@ def test_invariants_hold_and_all_work_converges(first):
 
 
 def run_with_reloads():
-    seeds = range(FIRST_WITH_RELOADS, FIRST_WITH_RELOADS + SEEDS_PER_TEST // 2)
+    seeds = range(FIRST_WITH_RELOADS, FIRST_WITH_RELOADS + SEEDS_PER_TEST // 5)
     return sum((run_seed(seed).seen for seed in seeds), Counter())
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from opentwine.planning.gate import partial, spans
 from opentwine.planning.gate.state import JobState
-from simulation.run import Simulation
+from simulation.run import FIRST_WITH_RELOADS, Simulation
 
 SEEDS = 8
 
@@ -15,6 +15,8 @@ def run_large_jobs(seed):
     simulation = Simulation(seed)
     users = simulation.users
     users.names, users.size = ["web", "lock"], 6
+    # A job that lists its own tasks has only whole rounds.
+    users.listed = ["lock"]
     users.fields = {"web": {}, "lock": {"placement": {"max_per_host": 5}} if seed % 2 else {}}
     simulation.disturb(steps=150, chance=0.15)
     return sum((job.partial_rounds.seen for job in simulation.region.jobs.values()), Counter())
@@ -24,6 +26,11 @@ def test_a_partial_round_has_the_effects_of_a_whole_one():
     seen = sum(map(run_large_jobs, range(SEEDS)), Counter())
     assert seen["partial round that approved"] > SEEDS
     assert seen["partial round"] > seen["partial round discarded"] > 0
+
+
+def test_so_does_one_of_a_job_that_reloads():
+    seeds = range(FIRST_WITH_RELOADS, FIRST_WITH_RELOADS + SEEDS // 2)
+    assert sum(map(run_large_jobs, seeds), Counter())["partial round"] > SEEDS
 
 
 @pytest.mark.parametrize(

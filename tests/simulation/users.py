@@ -44,6 +44,7 @@ class Users:
         self.reloading = RELOADING if reloads else ()
         self.region, self.random = region, region.random
         self.names = self.random.sample(sorted(KINDS), 3)
+        self.listed = self.names
         self.fields = {name: {} for name in self.names}
         self.may_lose_data = {"quorum"}
         self.drains = []
@@ -100,7 +101,7 @@ class Users:
         return fields
 
     def _files(self, calm):
-        listing = "".join(f"{{{{ jobs.{name}.healthy }}}}" for name in self.names)
+        listing = "".join(f"{{{{ jobs.{name}.healthy }}}}" for name in self.listed)
         act = "" if calm else self.random.choice(["", "", "sick", "refused"])
         return {
             "list": {"text": listing, "template": True, **HUP},

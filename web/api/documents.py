@@ -20,6 +20,7 @@ from ...schemas.plan import DocumentWarning, JobPlan, Plan
 from ...schemas.views.documents import Checked, DocumentSet
 from ...schemas.views.maintenance import MaintenancePlan
 from ...store.db import Transaction
+from ...store.directory import subscriptions
 from ...store.shard import job_state
 from ..moved_tags import note_moved_tags
 from .common import SessionDep
@@ -44,6 +45,7 @@ def _check_maintenance(tx: Transaction, caller: Caller, spec: MaintenanceSpec) -
 KINDS: dict[str, Kind] = {
     "profile": Kind(entitlements.apply_profile),
     "entitlement": Kind(entitlements.apply_entitlement),
+    "notification": Kind(subscriptions.apply),
     "job": Kind(plan_job, job_commands.check_apply),
     "maintenance": Kind(plan_maintenance, _check_maintenance),
 }
