@@ -31,10 +31,10 @@ def test_files_that_change_together_give_one_signal_and_survive_the_agent(new_ag
     pid = task.report["pid"]
     give(task, "2", {"a": "a2\n", "b": "b2\n"})
     task.until(loaded={"spec": "2"})
-    agent.kill_agent()
-    agent.start_agent()
     give(task, "3", {})
     task.until(loaded={"spec": "3"})
+    agent.kill_agent()
+    agent.start_agent()
     give(task, "4", {"b": "b4\n"})
     task.until(loaded={"spec": "4"}, pid=pid, restarts=0)
     wait_until(task.logs, holds=lambda text: text.split() == ["up", "a2", "b2", "a2", "b4"])
