@@ -57,6 +57,24 @@ def test_users_see_one_region(stack, tw):
     assert len(stack.tw_json("job", "stop", "vault", "--dry-run")["tasks"]) == 2
 
 
+def test_a_stop_waits_for_a_client_in_another_database(stack, tw, tmp_path):
+    gate, log = tmp_path / "gate", tmp_path / "log"
+    gate.touch()
+    reload = f"until [ -e {gate} ]; do sleep 0.1; done; cat list >>{log}"
+    listing = {"text": "{{ jobs.vault.healthy | length }}\n", "template": True}
+    files = {"list": listing | {"on_change": {"command": ["sh", "-c", reload]}}}
+    roll_out(tw, job("proxy", "shop", files=files))
+    before = pids(tw, "vault")
+    gate.unlink()
+    stack.tw("job", "restart", "vault", "--task", "0", "--detach")
+    wait_until(lambda: "waits for job proxy to reload" in tw.jobs.status("vault").waiting)
+    gate.touch()
+    wait_until(lambda: log.exists() and log.read_text().split()[-2:] == ["1", "2"])
+    assert pids(tw, "vault")[0] != before[0]
+    tw.jobs.delete("proxy")
+    wait_until(lambda: "proxy" not in [each.name for each in tw.jobs.list()])
+
+
 def test_with_its_database_dead_the_other_shard_works_and_lists_say_what_is_missing(stack, tw):
     before = pids(tw, "vault")
     stack.crash("postgres-shard-2")
