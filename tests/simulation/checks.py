@@ -91,13 +91,13 @@ def check_files(region):
                     assert listed == [index for index, _ in region.healthy(job)], "a stale list"
 
 
-def check_hosts(region, may_lose_data):
+def check_hosts(region, may_lose_data, cpu_limits):
     holders = Counter()
     for name, machine in region.machines.items():
         running = list(machine.running())
         placements = [placement for _, placement in region.placements_on(name)]
-        assert sum(each.cpu for each in placements) <= machine.cpu, f"{name} is over-committed"
-        assert sum(p.spec.resources.cpu_milli for _, p in running) <= machine.cpu
+        assert sum(each.cpu for each in placements) <= cpu_limits[name], f"{name} is over-committed"
+        assert sum(p.spec.resources.cpu_milli for _, p in running) <= cpu_limits[name]
         ports = [port for _, process in running for port in process.ports.values()]
         assert len(ports) == len(set(ports)), f"a port is used twice on {name}"
         pools = {region.pool_of(p) for p in placements if p.tenant}

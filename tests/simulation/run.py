@@ -3,6 +3,7 @@
 from functools import partial
 
 from simulation import checks
+from simulation.hardware import Hardware
 from simulation.health import Health
 from simulation.loans import Loans
 from simulation.maintenances import Maintenances
@@ -21,6 +22,7 @@ class Simulation:
         self.users = Users(region, reloads=seed % 1000 >= FIRST_WITH_RELOADS)
         self.health, self.loans = Health(region), Loans(region)
         self.switches, self.maintenances = Switches(region), Maintenances(region)
+        self.hardware = Hardware(region)
         self.planners = (self.health, self.maintenances, self.loans, self.switches)
         region.on_round = partial(checks.check_round, region)
         region.on_stop = partial(checks.check_stop, region)
@@ -42,7 +44,7 @@ class Simulation:
             *(health.fence, health.release_brake, self.maintenances.steer),
             *(self.loans.recall_all, self.loans.change_terms),
             *(self.switches.change_profile, self.switches.spoil_host, users.wait_for_weeks),
-            *(users.revert, users.set_secret),
+            *(users.revert, users.set_secret, self.hardware.resize, self.hardware.change_address),
         ]
         for name in users.names:
             users.release(name, calm=True)
@@ -61,7 +63,8 @@ class Simulation:
             self.region.refresh()
             planner.step()
         idle = self.region.step()
-        checks.check_hosts(self.region, self.users.may_lose_data)
+        checks.check_hosts(self.region, self.users.may_lose_data, self.hardware.limits())
+        self.hardware.note_use()
         self.users.rules.check()
         for planner in self.planners:
             planner.check()
@@ -84,6 +87,8 @@ class Simulation:
             held = any(state.drains_of(state.host_of(task)) for task in state.regular())
             busy = state.operations or state.rolling_out
             assert sick or cramped or held or not busy, f"{name} never settles: {state.job.waiting}"
+        self.hardware.check_that_the_excess_is_dealt_with()
+        self.hardware.heal()
 
     def converge(self):
         """A good release then repairs whatever is left, and all work ends."""
@@ -110,6 +115,7 @@ class Simulation:
             for (name, _), process in machine.running():
                 assert process.spec.env == region.jobs[name].state.spec.env, f"{name} leaked a task"
         checks.check_files(region)
+        self.hardware.check_addresses()
 
     def _settle(self):
         """What still stands after a minute is given hours, as drains are that were given up."""

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from opentwine.planning import drains, failover, profiles
-from opentwine.planning.gate import approval, negotiation
+from opentwine.planning.gate import approval, fit, negotiation
 from opentwine.planning.maintenance import wave
 from opentwine.schemas.taskcontrol import Cause
 from simulation.run import FIRST_WITH_RELOADS, run_seed
@@ -19,6 +19,7 @@ MUST_HAPPEN = {
     *("host lost", "step under the brake", "host maintained"),
     *("host switched", "host cleared", "host drained for a profile", "switch failed"),
     *("host offered", "host lent", "recall completed", "recall for a waiting task"),
+    *("address changed", "step with a host that is too small"),
 }
 
 
@@ -78,6 +79,7 @@ def without_a_brake(silent, judge=failover.judge, **limits):
         (wave, "pinned_domain", lambda turns, hosts: None, "two fault domains"),
         (profiles, "is_empty", lambda each, jobs: True, "was switched under"),
         (failover, "judge", without_a_brake, "through the brake"),
+        (fit, "why_unfit", lambda state, task: "", "nothing leaves"),
     ],
 )
 def test_a_planner_that_is_broken_on_purpose_is_caught(monkeypatch, module, name, broken, finding):

@@ -49,6 +49,8 @@ class Process:
     spec: object
     ports: dict
     volume_id: int
+    # That of its host when it was started.
+    address: str
     state: str = "preparing"
     healthy: bool = False
     exit_code: int | None = None
@@ -478,7 +480,9 @@ class World:
             attempt = state.attempts[slot[1]]
             volume_id = state.placements[slot[1], attempt.host].volume_id
             spec = state.revisions[attempt.revision].spec
-            processes.append(Process(generation, spec, attempt.ports, volume_id))
+            processes.append(
+                Process(generation, spec, attempt.ports, volume_id, machine.view.address)
+            )
             processes[-1].received = self.files_of(state, slot[1])
         newest_to_stop = generation if isinstance(command, c.Stop) else generation - 1
         for process in processes:
