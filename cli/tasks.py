@@ -1,4 +1,4 @@
-"""`tw logs`, `tw exec` and `tw endpoints`."""
+"""`tw logs` and `tw endpoints`."""
 
 import codecs
 import sys
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from ..schemas.errors import BadInput, Conflict, Refusal, Unavailable
+from ..schemas.errors import BadInput, Conflict
 from . import output
-from .common import JobName, Json, client, read_input, seconds
+from .common import JobName, Json, client
 from .progress import exit_unless
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _MAX_LINE_BYTES = 1024**2
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-class _Sink:
+class Sink:
     """Passes a task's bytes on unchanged, but shows control characters on a terminal as text."""
 
     def __init__(self, stream: TextIO, raw: bool) -> None:
@@ -102,7 +102,7 @@ def logs(
         previous=previous,
         part=part,
     )
-    sink, lines, complete, found = _Sink(sys.stdout, raw), _Lines(), True, False
+    sink, lines, complete, found = Sink(sys.stdout, raw), _Lines(), True, False
     marks: dict[tuple[int, int], str] = {}
     for piece in pieces:
         found = True
@@ -146,47 +146,6 @@ def _previous_run(job: str, task: int | None, part: str | None) -> tuple[int, bo
     if len(attempts) < 2:
         raise Conflict(f"task {task} of job {job} has not crashed, and has no earlier attempt")
     return attempts[1].generation, False
-
-
-def execute(
-    job: JobName,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    task: Annotated[int | None, typer.Option(min=0, help="Default: the first that runs.")] = None,
-    stdin: Annotated[
-        bool, typer.Option("--stdin", "-i", help="Pass standard input on, up to 1 MiB.")
-    ] = False,
-    timeout: Annotated[
-        float | None, typer.Option(parser=seconds, metavar="DURATION", help="Kill it after this.")
-    ] = None,
-    raw: Raw = False,
-    as_json: Json = False,
-) -> None:
-    """Run a command inside a task, and exit with its code. The command is logged as an event.
-
-    Example: tw exec store --task 0 -- ls -l /data
-    """
-    from ..schemas.views.output import MAX_STDIN_BYTES
-
-    given = read_input("-", MAX_STDIN_BYTES) if stdin else b""
-    if len(given) > MAX_STDIN_BYTES:
-        raise BadInput("standard input is longer than the limit of 1 MiB")
-    if task is None:
-        first = next(client().tasks.list(job, state="running", limit=1), None)
-        if first is None:
-            raise Conflict(f"no task of job {job} is running")
-        task = first.index
-    sinks = {"stdout": _Sink(sys.stdout, raw), "stderr": _Sink(sys.stderr, raw)}
-    kept = {name: bytearray() for name in sinks}
-    for piece in client().tasks.run(job, task, command, stdin=given, timeout=timeout):
-        (kept[piece.stream].extend if as_json else sinks[piece.stream].write)(piece.content)
-        if piece.error:
-            raise Refusal(f"task {task}: {piece.error}")
-        if piece.exit_code is not None:
-            if as_json:
-                texts = {name: data.decode(errors="replace") for name, data in kept.items()}
-                output.print_json({"task": task, "exit_code": piece.exit_code, **texts})
-            raise typer.Exit(piece.exit_code)
-    raise Unavailable("the reply ended before the command did")
 
 
 def endpoints(

@@ -1,1 +1,1 @@
-"""Reading what users write: YAML, JSON and CSV."""
+"""Formats: what users write (YAML, JSON and CSV), and what clients and agents both speak."""

@@ -78,6 +78,9 @@ class Attempt:
         self._reloader = Reloader(self)
         # Set when the current run ends. Each run has a new event.
         self.run_ended = asyncio.Event()
+        # Runs a command of `tw debug`. Until it is done, the backoff does not end.
+        self.debug_copy: asyncio.Task[int] | None = None
+        self.is_backing_off = False
 
     @property
     def launch(self) -> Launch:
@@ -197,6 +200,7 @@ class Attempt:
                 try:
                     if not inherited or await self._adopt():
                         await self._keep_running()
+                    await self._end_debug_copy()
                     await self._parts.stop()
                 finally:
                     self._parts.let_go()
@@ -207,6 +211,7 @@ class Attempt:
                 self._slot.stop_up_to(self.generation)
             self.prepare_tried.set()
             await self._slot.older_exited(self.generation)
+            await self._end_debug_copy()
             self.report(state="exited", healthy=False, pid=None)
         self.prepare_tried.set()
         self.exited.set()
@@ -292,7 +297,25 @@ class Attempt:
     async def _back_off(self) -> None:
         """New files end the pause after a crash, since they may be the cure."""
         launch = self.launch
+        self.is_backing_off = True
+        self.notify()
         await self.main.back_off(lambda: self.may_not_start() or self.launch is not launch)
+        await self.until(lambda: not self.debug_copy or self.may_not_start())
+        self.is_backing_off = False
+
+    async def prepare_for_copy(self) -> None:
+        """Does the part of a start that a copy shares, since the last start may have failed."""
+        await self._prepare()
+        if self.launch.spec.volumes:
+            await self._slot.older_exited(self.generation)
+        if self.plan.network:
+            await self._agent.network.connect(self.folders)
+
+    async def _end_debug_copy(self) -> None:
+        if copy := self.debug_copy:
+            if not copy.cancelling():
+                copy.cancel()
+            await asyncio.wait([copy])
 
     async def _wait_for_start_command(self) -> None:
         """If the command came but the server refused the launch, reports why and keeps asking.

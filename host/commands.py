@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import marshal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from subprocess import PIPE
+from typing import Any
 
 from .command_monitor import GRACE_SECONDS
 from .driver import ExecCommand, SetupError
@@ -61,3 +62,17 @@ async def running(
 async def exit_code(process: asyncio.subprocess.Process) -> int:
     code = await process.wait()
     return code if code >= 0 else 128 - code
+
+
+async def while_running(run_ended: asyncio.Event, command: Coroutine[Any, Any, int]) -> int:
+    """Runs a command in a task, and cancels it if the task's run ends first."""
+    work, task_ended = asyncio.create_task(command), asyncio.create_task(run_ended.wait())
+    try:
+        await asyncio.wait([work, task_ended], return_when=asyncio.FIRST_COMPLETED)
+        # Wait a little longer, because a command that stops the task may still print output.
+        if not (await asyncio.wait([work], timeout=1))[0]:
+            raise SetupError("the task ended before the command did")
+        return work.result()
+    finally:
+        work.cancel()
+        task_ended.cancel()

@@ -10,11 +10,13 @@ Rotated files are `output.log.1` (the newest), `output.log.2` and so on. The sup
 a record of the stream `mark` when a run has ended and the task will be restarted.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from ..schemas.messages.streams import Terminal
 from ..schemas.task import TaskSpec
 
 LOG_NAME = "output.log"
@@ -132,6 +134,8 @@ class Exit:
     # 128 + N for signal N. None if it is not known, as after a power cut.
     code: int | None
     out_of_memory: bool = False
+    # On cgroup v1 the kernel may kill other processes of a task, and leave its first one running.
+    oom_kills: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,8 @@ class Consumption:
     # Total CPU time since the task started.
     cpu_seconds: float
     memory: int
+    # So far in this run.
+    oom_kills: int = 0
 
 
 @dataclass(frozen=True)
@@ -156,6 +162,9 @@ class ExecCommand:
     cgroup: Path | None = None
     # Set if `argv` only starts the command, writes the command's pid to this file, and exits.
     pid_file: Path | None = None
+    # Set if a runtime must make the command's terminal. It gives the `argv` to use instead, which
+    # sends the terminal's master to the Unix socket at the path.
+    with_console: Callable[[Terminal, Path], AbstractContextManager[list[str]]] | None = None
 
 
 class Driver(Protocol):
@@ -199,6 +208,12 @@ class Driver(Protocol):
         self, plan: TaskPlan, handle: Handle, command: Sequence[str]
     ) -> ExecCommand:
         """Returns how to run `command` inside the task, as its user and with its environment."""
+
+    async def copy_command(self, plan: TaskPlan) -> ExecCommand:
+        """Returns how to run the plan once, attached to the agent. `tear_down` must follow."""
+
+    def file_access(self, plan: TaskPlan, handle: Handle) -> dict[str, Any]:
+        """Tells `copier.py` where the task's files are, and as whom to open them."""
 
     async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
         """Returns None if the task has exited. Called about once per heartbeat interval."""

@@ -29,6 +29,7 @@ from .process_driver import STANDARD_PATH, DisabledProcessDriver, ProcessDriver
 from .profiles.manager import Mode, ProfileManager
 from .relay import Questions, TaskAnswers
 from .settings import AgentSettings
+from .streams import Streams
 from .supervisor import Supervisor
 from .templates import Templates
 from .usage import UsageMeter
@@ -104,6 +105,7 @@ class Machine:
             folder, self.session, drivers, self._endpoints, self._network, Templates()
         )
         self.tasks = Supervisor(agent)
+        self._streams, self._meter = Streams(link), UsageMeter(self.tasks.attempts)
         self.run_action = actions.run
         self.apply_profile = self._profiles.apply
 
@@ -126,7 +128,8 @@ class Machine:
 
     async def talk_to_server(self) -> None:
         """Sends heartbeats, tracks endpoints and serves the relay. Call it after enrolment."""
-        questions = Questions(self.session, TaskAnswers(self.tasks, self._folder, self._images))
+        answers = TaskAnswers(self.tasks, self._folder, self._images, self._streams, self._meter)
+        questions = Questions(self.session, answers)
         self.session.listeners.append(questions)
         try:
             async with asyncio.TaskGroup() as loops:
@@ -137,10 +140,9 @@ class Machine:
             questions.stop()
 
     async def _send_heartbeats(self) -> None:
-        meter = UsageMeter(self.tasks.attempts)
         while True:
             began = time.monotonic()
-            usage = await meter.measure()
+            usage = await self._meter.measure()
             self.session.beat(usage, usage.model_dump_json().encode() if usage else b"")
             await asyncio.sleep(began + self.session.interval - time.monotonic())
 
@@ -171,5 +173,6 @@ class Machine:
         await self._images.clear()
 
     async def close(self) -> None:
+        await self._streams.close()
         await self.tasks.close()
         await self._images.close()

@@ -185,12 +185,15 @@ def spawn(
             os.setsid()
             for number, descriptor in enumerate(streams):
                 os.dup2(descriptor, number)
+            if os.isatty(0):
+                # Opening it makes it the session's controlling terminal, which sends the signals.
+                os.close(os.open(os.ttyname(0), os.O_RDWR))
             for number in _signal.valid_signals():
                 if _signal.getsignal(number) == _signal.SIG_IGN:
                     _signal.signal(number, _signal.SIG_DFL)
             if user:
                 for stream in (1, 2):  # This lets the command open /dev/stdout.
-                    if stat.S_ISFIFO(os.fstat(stream).st_mode):
+                    if stat.S_ISFIFO(os.fstat(stream).st_mode) or os.isatty(stream):
                         os.fchown(stream, *user)
                 os.setgroups([])
                 os.setgid(user[1])

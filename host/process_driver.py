@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from .driver import (
     ENDPOINTS_NAME,
@@ -133,6 +134,12 @@ class ProcessDriver:
         env = _monitored(plan.folders).marked(self._environment(plan))
         return ExecCommand(list(command), env, _work_folder(plan), self._owner)
 
+    async def copy_command(self, plan: TaskPlan) -> ExecCommand:
+        return await self.exec_command(plan, {}, plan.command + plan.args)
+
+    def file_access(self, plan: TaskPlan, handle: Handle) -> dict[str, Any]:
+        return {"folder": str(_work_folder(plan)), "owner": self._owner}
+
     async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
         return await asyncio.to_thread(_monitored(plan.folders).usage)
 
@@ -151,4 +158,7 @@ class DisabledProcessDriver(ProcessDriver):
     async def exec_command(
         self, plan: TaskPlan, handle: Handle, command: Sequence[str]
     ) -> ExecCommand:
+        raise SetupError(self._REFUSAL)
+
+    def file_access(self, plan: TaskPlan, handle: Handle) -> dict[str, Any]:
         raise SetupError(self._REFUSAL)

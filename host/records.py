@@ -22,6 +22,8 @@ class RunRecord(Message):
     # Set while a run may be alive.
     handle: Handle | None = None
     has_run: bool = False
+    # In all the runs that have ended.
+    oom_kills: int = 0
     # Times on the monotonic clock, which stays valid across agent restarts but not across reboots.
     started_at: float = 0
     stop_began: float | None = None

@@ -20,13 +20,15 @@ from ..schemas.messages.relay import (
     Exec,
     HttpProbe,
     LookUpImage,
+    OpenStream,
     Question,
     ReadLogs,
+    ReadUsage,
     Stream,
 )
 from ..schemas.units import check_name, format_duration
 from .attempt import Attempt
-from .commands import exit_code, running
+from .commands import exit_code, running, while_running
 from .containers.images import ImageStore
 from .driver import SetupError
 from .folder import AgentFolder, describe
@@ -34,7 +36,9 @@ from .health import request_to_task
 from .heartbeat import Session, wait_for_event
 from .logs import LogReader, Piece, Source
 from .plans import context_of, substitute
+from .streams import Streams
 from .supervisor import Supervisor
+from .usage import UsageMeter
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +144,15 @@ async def _answer(session: Session, question: Question, answerer: Answerer) -> N
 
 
 class TaskAnswers:
-    def __init__(self, supervisor: Supervisor, folder: AgentFolder, images: ImageStore) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        folder: AgentFolder,
+        images: ImageStore,
+        streams: Streams,
+        meter: UsageMeter,
+    ) -> None:
+        self._streams, self._meter = streams, meter
         self._images = images
         self._supervisor = supervisor
         self._folder = folder
@@ -152,6 +164,14 @@ class TaskAnswers:
         attempt = self._supervisor.find(ask.job, ask.index, ask.generation)
         if isinstance(ask, ReadLogs):
             await self._logs(ask, attempt, emit)
+            return None
+        if isinstance(ask, OpenStream | ReadUsage):
+            if attempt is None:
+                raise SetupError(f"task {ask.index} of {ask.job} is no longer on its host")
+            if isinstance(ask, OpenStream):
+                await self._streams.open(ask, attempt)
+            else:
+                await emit("stdout", self._meter.history_of(attempt).model_dump_json().encode())
             return None
         if attempt is None or attempt.record.handle is None:
             raise SetupError(f"task {ask.index} of {ask.job} is not running")
@@ -203,16 +223,7 @@ class TaskAnswers:
                 await asyncio.gather(copy(process.stdout, "stdout"), copy(process.stderr, "stderr"))
                 return await exit_code(process)
 
-        work, task_ended = asyncio.create_task(run()), asyncio.create_task(attempt.run_ended.wait())
-        try:
-            await asyncio.wait([work, task_ended], return_when=asyncio.FIRST_COMPLETED)
-            # Wait a little longer, because a command that stops the task may still print output.
-            if not (await asyncio.wait([work], timeout=1))[0]:
-                raise SetupError("the task ended before the command did")
-            return work.result()
-        finally:
-            work.cancel()
-            task_ended.cancel()
+        return await while_running(attempt.run_ended, run())
 
     async def _probe(self, ask: HttpProbe, attempt: Attempt, emit: Emit) -> int:
         launch = attempt.launch

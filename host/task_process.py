@@ -140,6 +140,7 @@ class TaskProcess:
             ended.cancel()
         if run.seconds > BACKOFF_RESET_SECONDS:
             self._crashes = 0
+        self.record.oom_kills += run.exit.oom_kills
         self._note_end()
         return run
 

@@ -7,13 +7,21 @@ from collections.abc import Callable, Hashable
 
 import psutil
 
-from ..schemas.messages.agent_api import TaskUsage, Usage
+from ..schemas.messages.agent_api import OomKills, TaskUsage, Usage
+from ..schemas.messages.relay import UsageSamples
 from .attempt import Attempt
-from .driver import SetupError
+from .driver import Consumption, SetupError
 from .task_process import TaskProcess
+from .usage_history import UsageHistory
 
 # Measuring may delay a heartbeat by at most this long.
 _TIMEOUT = 0.5
+
+
+def _task_of(attempt: Attempt) -> Hashable:
+    """The same for each attempt of a task, unless its job's name has passed to another team."""
+    report, launch = attempt.record.report, attempt.record.launch
+    return launch and launch.spec.entitlement, report.job, report.index
 
 
 class UsageMeter:
@@ -21,6 +29,9 @@ class UsageMeter:
         self._attempts = attempts
         self._earlier: dict[Hashable, tuple[float, float]] = {}
         self._latest: dict[Hashable, tuple[float, float]] = {}
+        # The out-of-memory kills of each run that has not ended.
+        self._kills: dict[Hashable, int] = {}
+        self._history = UsageHistory()
 
     def _rate(self, key: Hashable, total: float) -> float | None:
         now = time.monotonic()
@@ -30,28 +41,46 @@ class UsageMeter:
         then, before = self._earlier[key]
         return max(0, total - before) / (now - then)
 
-    async def _of_task(self, attempt: Attempt, into: list[TaskUsage]) -> None:
-        record = attempt.record
+    async def _of_process(self, process: TaskProcess) -> tuple[float | None, Consumption] | None:
+        """Its cores, if it was measured last time too, and its totals."""
+        record, run = process.record, (process.folders.id, process.record.started_at)
         with contextlib.suppress(SetupError, OSError):
-            figures = [await self._of_process(process) for process in attempt.processes]
-            if figures[0] is None:  # The main process has none.
-                return
-            cores, memory = map(sum, zip(*filter(None, figures), strict=True))
-            job, index, milli = record.report.job, record.report.index, round(cores * 1000)
-            into.append(TaskUsage(job=job, index=index, cpu_milli=milli, memory=memory))
+            if record.handle and (used := await process.driver.usage(process.plan, record.handle)):
+                self._kills[run] = used.oom_kills
+                return self._rate(run, used.cpu_seconds), used
+        return None
 
-    async def _of_process(self, process: TaskProcess) -> tuple[float, int] | None:
-        """Its cores and its memory."""
-        record = process.record
-        used = record.handle and await process.driver.usage(process.plan, record.handle)
-        if not used:
-            return None
-        cores = self._rate((process.folders.id, record.started_at), used.cpu_seconds)
+    async def _of_task(self, attempt: Attempt, into: list[TaskUsage]) -> None:
+        main, *parts = [await self._of_process(process) for process in attempt.processes]
         # A rate needs two samples, and 0 would mislead autoscaling.
-        return None if cores is None else (cores, used.memory)
+        if main and main[0] is not None:
+            found, report = [main, *filter(None, parts)], attempt.record.report
+            milli = round(1000 * sum(cores or 0 for cores, _ in found))
+            memory = sum(used.memory for _, used in found)
+            into.append(
+                TaskUsage(job=report.job, index=report.index, cpu_milli=milli, memory=memory)
+            )
+            self._history.add(_task_of(attempt), time.monotonic(), milli, memory)
+
+    def _oom_kills(self) -> list[OomKills]:
+        """A count must not fall, so a run that was not measured this time keeps its last."""
+        earlier, self._kills, counts = self._kills, {}, {}
+        for attempt in sorted(self._attempts(), key=lambda attempt: attempt.generation):
+            count = 0
+            for process in attempt.processes:
+                count += process.record.oom_kills
+                if process.record.handle:
+                    run = (process.folders.id, process.record.started_at)
+                    count += self._kills.setdefault(run, earlier.get(run, 0))
+            counts[attempt.record.report.job, attempt.record.report.index] = count
+        return [OomKills(job=job, index=at, count=n) for (job, at), n in counts.items() if n]
+
+    def history_of(self, attempt: Attempt) -> UsageSamples:
+        return UsageSamples(samples=self._history.of(_task_of(attempt), time.monotonic()))
 
     async def measure(self) -> Usage | None:
         self._earlier, self._latest = self._latest, {}
+        self._history.forget_old(time.monotonic())
         tasks: list[TaskUsage] = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TIMEOUT):
@@ -67,4 +96,5 @@ class UsageMeter:
             memory=memory.total - memory.available,
             network_bytes_per_second=round(traffic),
             tasks=tasks,
+            oom_kills=self._oom_kills(),
         )

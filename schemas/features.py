@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 PRIVATE_NETWORK = "private-network"
 PART_IMAGES = "part-images"
 IMAGE_LOOKUP = "image-lookup"
+STREAMS = "streams"
+USAGE_HISTORY = "usage-history"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ FEATURES: dict[str, Feature] = {
     # No job needs it. The server asks only such agents which image a tag points at.
     IMAGE_LOOKUP: Feature(lambda spec: False),
     "reload": Feature(lambda spec: reloadable_files(spec) or references(spec).watched_jobs),
+    # Nor these. An older agent cannot read the questions that they stand for.
+    STREAMS: Feature(lambda spec: False),
+    USAGE_HISTORY: Feature(lambda spec: False),
     "liveness": Feature(lambda spec: spec.liveness),
     "parts": Feature(lambda spec: spec.init or spec.sidecars or spec.scratch),
     # A job with an image of its own is placed by its driver.

@@ -58,6 +58,8 @@ class Settings(DatabaseSettings):
 
     listen: str = "127.0.0.1:7700"
     gateway_listen: str = "127.0.0.1:7701"
+    # Leads to this server alone. Agents try it first to open a stream for one of its clients.
+    server_url: str = ""
     # For `tw broker` alone. Agents are told its URL, which by default follows from its address.
     broker_listen: str = "127.0.0.1:7702"
     broker_url: str = ""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
-from fastapi import Header, Response
+from fastapi import Header, Query, Response
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -16,6 +16,7 @@ from ..schemas.errors import Unavailable
 from ..store.views import vitals
 from ..store.views.vitals import Figure
 from .context import Services
+from .task_usage import task_figures
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # /metrics needs no token, so the figures from PostgreSQL are cached for this many seconds.
@@ -44,12 +45,17 @@ class Monitor:
         # By status.
         self.responses: Counter[int] = Counter()
 
-    async def metrics(self, authorization: Annotated[str, Header()] = "") -> Response:
+    async def metrics(
+        self,
+        authorization: Annotated[str, Header()] = "",
+        jobs: Annotated[str, Query(pattern="^[a-z0-9-]*$")] = "",
+    ) -> Response:
         figures = [*await self._of_region()]
         figures += self._of_server(database_up=bool(figures))
         if authorization and self._region:
             caller = await self._services.authenticate(authorization.partition(" ")[2])
             figures += await self._services.run(vitals.of_teams, caller)
+            figures += await task_figures(self._services, caller, jobs)
         registry = CollectorRegistry()
         registry.register(_Figures(figures))
         ProcessCollector(registry=registry)

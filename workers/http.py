@@ -17,6 +17,7 @@ from ..schemas.addresses import is_loopback
 from ..schemas.errors import BadInput, Conflict
 from ..schemas.settings import Settings
 from ..web.broker.agents import Agents
+from ..web.streams import STREAM_PATHS, Streams
 
 # The kernel closes a connection whose peer has been gone for about this many seconds.
 _DEAD_PEER = 120
@@ -68,9 +69,9 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-def _upgrade_to(agents: Agents) -> type[asyncio.Protocol]:
+def _upgrade_to(agents: Agents, streams: Streams | None) -> type[asyncio.Protocol]:
     class Upgrade(asyncio.Protocol):
-        """Takes a WebSocket from uvicorn and gives it to picows.
+        """Takes a WebSocket from uvicorn and gives it to picows, or to aiohttp if it is a stream.
 
         Through ASGI, each heartbeat would cost several times as much.
         """
@@ -82,6 +83,12 @@ def _upgrade_to(agents: Agents) -> type[asyncio.Protocol]:
             self._transport = transport
 
         def data_received(self, request: bytes) -> None:
+            if streams and request.partition(b" ")[2].decode("latin-1").startswith(STREAM_PATHS):
+                handler = streams.protocol()
+                self._transport.set_protocol(handler)
+                handler.connection_made(self._transport)
+                handler.data_received(request)
+                return
             protocol = WSProtocol(
                 host_port=None,
                 ws_path=None,
@@ -110,11 +117,13 @@ def _upgrade_to(agents: Agents) -> type[asyncio.Protocol]:
     return Upgrade
 
 
-async def serve_http(app: ASGIApp, agents: Agents, listener: socket.socket) -> None:
+async def serve_http(
+    app: ASGIApp, agents: Agents, listener: socket.socket, streams: Streams | None = None
+) -> None:
     settings = agents.broker.settings
     config = uvicorn.Config(
         app,
-        ws=cast(Any, _upgrade_to(agents)),
+        ws=cast(Any, _upgrade_to(agents, streams)),
         log_config=None,
         access_log=False,
         lifespan="off",

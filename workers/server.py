@@ -8,7 +8,8 @@ from contextlib import suppress
 import uvloop
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 
-from ..schemas.errors import Unavailable
+from ..host.settings import server_urls
+from ..schemas.errors import BadInput, Unavailable
 from ..schemas.messages.rollout import SUBMITTED_CHANNEL
 from ..schemas.settings import Settings
 from ..store.broker import health, relay
@@ -22,6 +23,7 @@ from ..web.broker.agents import CHANNELS as BROKER_CHANNELS
 from ..web.broker.broker import Broker
 from ..web.context import Services
 from ..web.gateway import start_gateway
+from ..web.streams import Streams
 from . import broker, notifier, process
 from .http import check_tls, listen, serve_http
 
@@ -53,6 +55,8 @@ async def _keep_house(services: Services) -> None:
 
 async def serve(settings: Settings) -> None:
     check_tls(settings, settings.listen, settings.gateway_listen)
+    if len(server_urls(settings.server_url, "TW_SERVER_URL")) > 1:
+        raise BadInput("TW_SERVER_URL takes one address: the one that leads to this server")
     # FastAPI silences this harmless one while it builds a body's model, but ours are built later.
     warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
     database = await process.open_database(settings)
@@ -72,7 +76,7 @@ async def serve(settings: Settings) -> None:
         agents = await broker.start(own_broker)
         gc.freeze()
         await process.run_together(
-            serve_http(app, agents, listener),
+            serve_http(app, agents, listener, Streams(services)),
             *broker.loops(agents),
             process.repeat(
                 "check on hosts", broker.tick(settings), lambda: _check_on_hosts(services)

@@ -86,7 +86,7 @@ def consumption(cpu: Path, memory: Path) -> Consumption:
         seconds = int((cpu / "cpuacct.usage").read_text()) / 1e9
         used = int((memory / "memory.usage_in_bytes").read_text())
         used -= statistics["total_inactive_file"]
-    return Consumption(seconds, max(used, 0))
+    return Consumption(seconds, max(used, 0), oom_kills(memory))
 
 
 def oom_kills(memory: Path) -> int:

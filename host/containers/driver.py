@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ...schemas.units import KIB, MIB
 from ..driver import (
@@ -143,6 +144,19 @@ class ContainerDriver:
         if not _is_alive(handle):
             raise SetupError("the task is not running")
         return Container(plan.folders).exec_command(_pid(handle), command)
+
+    async def copy_command(self, plan: TaskPlan) -> ExecCommand:
+        container = Container(plan.folders)
+        image = await self._make_root(plan, container)
+        (container.tmpfs / "unused").unlink()
+        await asyncio.to_thread(self._write_bundle, plan, container, image)
+        return container.run_command()
+
+    def file_access(self, plan: TaskPlan, handle: Handle) -> dict[str, Any]:
+        if not _is_alive(handle):
+            raise SetupError("the task is not running")
+        bundle = str(Container(plan.folders).tmpfs)
+        return {"pid": _pid(handle), "started": handle["started"], "bundle": bundle}
 
     async def usage(self, plan: TaskPlan, handle: Handle) -> Consumption | None:
         if _is_alive(handle):

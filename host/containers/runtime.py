@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..driver import ExecCommand, Exit, SetupError, TaskFolders
-from . import cgroups
+from . import cgroups, console
 from .tools import ToolError, last_error_line, run_tool, tool_environment
 
 _START_SECONDS = 120
@@ -48,11 +49,26 @@ class Container:
         cgroup = name if cgroups.is_unified() else f"pids:{name}"
         # Without --detach, runc would wait for every process that keeps the output open.
         options = ["--detach", f"--pid-file={pid_file}", f"--cgroup={cgroup}"]
+        argv = self.runc("exec", *options, "--", self.id, *command)
         return ExecCommand(
-            self.runc("exec", *options, "--", self.id, *command),
+            argv,
             tool_environment(),
             cgroup=cgroups.cgroup_of(first_process, "pids") / name,
             pid_file=pid_file,
+            with_console=functools.partial(console.for_exec, self.tmpfs, argv),
+        )
+
+    def run_command(self) -> ExecCommand:
+        """Runs the container without conmon, so that it ends when the agent lets go of it."""
+        pid_file = self.tmpfs / "container.pid"
+        options = ["--detach", f"--pid-file={pid_file}", f"--bundle={self.tmpfs}"]
+        argv = self.runc("run", *options, self.id)
+        return ExecCommand(
+            argv,
+            tool_environment(),
+            umask=0o022,
+            pid_file=pid_file,
+            with_console=functools.partial(console.for_run, self.tmpfs, argv),
         )
 
     async def create(self, log_limit: int) -> int:
@@ -109,7 +125,8 @@ class Container:
         for file in (self.tmpfs / "exit", self._exits / self.id):
             with contextlib.suppress(OSError, ValueError):
                 code = int(file.read_text())
-                return Exit(code, code == _KILLED and self._was_oom_killed(memory_cgroup))
+                killed = code == _KILLED and self._was_oom_killed(memory_cgroup)
+                return Exit(code, killed, max(killed, cgroups.oom_kills(memory_cgroup)))
         return Exit(None)
 
     def _was_oom_killed(self, memory_cgroup: Path) -> bool:

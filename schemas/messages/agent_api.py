@@ -154,11 +154,21 @@ class TaskUsage(Message):
     memory: Int64
 
 
+class OomKills(Message):
+    """How many processes of the task's newest attempt the kernel has killed for lack of memory."""
+
+    job: Name
+    index: Int32
+    count: Int32
+
+
 class Usage(Message):
     cpu_milli: Int32 = 0
     memory: Int64 = 0
     network_bytes_per_second: Int64 = 0
     tasks: list[TaskUsage] = Field(default_factory=list)
+    # Of the tasks that have had any, also while they do not run. None from agents of 0.1.0.
+    oom_kills: list[OomKills] | None = None
 
 
 class Heartbeat(_Versioned):

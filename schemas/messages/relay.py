@@ -6,12 +6,15 @@ from pydantic import Field
 
 from ..base import Message
 from ..units import Name, Text
+from .streams import Action
 
 # Only agents of release 0.1.0 use these two.
 POLL_PATH = "/api/v1/agent/relay/poll"  # Poll -> Questions; blocks up to 30 s
 ANSWER_PATH = "/api/v1/agent/relay/answer"  # Answer -> Heard
 
 MAX_CHUNK_BYTES = 256 * 1024
+# An agent keeps each task's usage for this long, with one sample for each step.
+HISTORY_SECONDS, HISTORY_STEP_SECONDS = 3600, 10
 
 Stream = Literal["stdout", "stderr"]
 
@@ -65,7 +68,36 @@ class LookUpImage(Message):
     image: str
 
 
-Ask = Annotated[ReadLogs | Exec | HttpProbe | LookUpImage, Field(discriminator="kind")]
+class OpenStream(_AboutAttempt):
+    """Answered once the agent has connected to the server that asks. See `streams.py`."""
+
+    kind: Literal["stream"] = "stream"
+    stream: str
+    # That server's own URL, if it knows one.
+    server: str = ""
+    action: Action
+
+
+class ReadUsage(_AboutAttempt):
+    """Answered with `UsageSamples` as JSON."""
+
+    kind: Literal["usage"] = "usage"
+
+
+class UsageSample(Message):
+    # In seconds, so that the host's clock need not be right.
+    age: float = Field(ge=0, le=2 * HISTORY_SECONDS)
+    cpu_milli: int
+    memory: int
+
+
+class UsageSamples(Message):
+    samples: list[UsageSample]
+
+
+Ask = Annotated[
+    ReadLogs | Exec | HttpProbe | LookUpImage | OpenStream | ReadUsage, Field(discriminator="kind")
+]
 
 
 class Question(Message):

@@ -100,9 +100,10 @@ class Transport:
     def __init__(self, server: Server, timeout: float) -> None:
         self._urls = server.urls
         self._timeout = timeout
+        self.token, self.tls = server.token, _tls_context(server)
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {server.token}"},
-            verify=_tls_context(server),
+            verify=self.tls,
             # A proxy cannot reach this machine's loopback.
             trust_env=not all(is_loopback(url.host) for url in server.urls),
         )
@@ -111,6 +112,11 @@ class Transport:
     def address(self) -> str:
         """The URL of the server that answered last."""
         return str(self._urls[0]).rstrip("/")
+
+    @property
+    def urls(self) -> list[str]:
+        """Every server, with the one that answered last first."""
+        return [str(url).rstrip("/") for url in self._urls]
 
     def close(self) -> None:
         self._http.close()

@@ -19,6 +19,7 @@ class Target(NamedTuple):
     host: str
     revision: int
     host_is_lost: bool
+    host_features: list[str]
 
 
 class LogSources(NamedTuple):
@@ -28,7 +29,8 @@ class LogSources(NamedTuple):
 
 
 _TARGETS = """SELECT DISTINCT ON (index) index, generation, host, revision,
-    (SELECT state = 'lost' FROM hosts WHERE name = a.host) FROM attempts a"""
+    (SELECT state = 'lost' FROM hosts WHERE name = a.host),
+    coalesce((SELECT features FROM hosts WHERE name = a.host), '{}') FROM attempts a"""
 _IS_A_SLOT = """EXISTS (SELECT FROM tasks t WHERE (t.job, t.index) = (a.job, a.index)
     AND t.role != 'retired')"""
 
@@ -82,9 +84,21 @@ def _with_part(tx: Transaction, job: Job, targets: list[Target], part: str) -> l
 
 
 def running_attempt(tx: Transaction, caller: Caller, name: str, task: int) -> Target:
+    return _current(tx, caller, name, task, "state IN ('running', 'stopping')", "is not running")
+
+
+def unfinished_attempt(tx: Transaction, caller: Caller, name: str, task: int) -> Target:
+    """One that its host has, whether it runs, is being set up or waits to be restarted."""
+    condition = "serial > 0 AND state != 'exited'"
+    return _current(tx, caller, name, task, condition, "has ended, or has not reached a host")
+
+
+def _current(
+    tx: Transaction, caller: Caller, name: str, task: int, condition: str, otherwise: str
+) -> Target:
     tx = homes.of_job(tx, name)
     require_job(tx, caller, name)
-    where = Where("state IN ('running', 'stopping')").given("job = {}", name)
+    where = Where(condition).given("job = {}", name)
     current = "SELECT generation FROM tasks t WHERE (t.job, t.index) = (a.job, a.index)"
     for target in _latest(
         tx, where.given("index = {}", task).when(True, f"generation IN ({current})")
@@ -92,4 +106,4 @@ def running_attempt(tx: Transaction, caller: Caller, name: str, task: int) -> Ta
         if target.host_is_lost:
             raise Conflict(f"task {task} of job {name} is on {target.host}, which is lost")
         return target
-    raise Conflict(f"task {task} of job {name} is not running")
+    raise Conflict(f"task {task} of job {name} {otherwise}")

@@ -63,6 +63,8 @@ ROUTES = {
     "GET /jobs/{job}/summary": (READERS, {}),
     "GET /jobs/{job}/tasks": (READERS, {}),
     "GET /jobs/{job}/tasks/{task}/attempts": (READERS, {}),
+    "GET /jobs/{job}/usage": (READERS, {}),
+    "GET /jobs/{job}/tasks/{task}/usage": (READERS, {}),
     "GET /jobs/{job}/operations": (READERS, {}),
     "GET /jobs/{job}/history": (READERS, {}),
     "GET /jobs/{job}/revisions/{revision}": (READERS, {}),

@@ -366,3 +366,10 @@ def test_a_bad_address_gets_a_page_that_names_the_cause(region, admin, path, sta
     reply = region.http.get(path, headers={"Accept": "text/html"})
     assert (reply.status_code, reply.headers["content-type"][:9]) == (status, "text/html")
     assert cause in reply.text
+
+
+def test_a_tasks_page_charts_its_cpu_and_memory(new_page):
+    usage = new_page("/jobs/nap/tasks/0").locator("#usage")
+    expect(usage.get_by_role("img", name=re.compile(r"CPU \(cores\): used"))).to_be_visible()
+    expect(usage.get_by_role("img", name=re.compile(r"Memory \(MiB\): used"))).to_be_visible()
+    expect(usage).to_contain_text("0 out-of-memory kills")

@@ -24,6 +24,7 @@ from . import (
     shards,
     sign_in,
     tokens,
+    usage,
 )
 from .common import admit
 
@@ -34,6 +35,7 @@ _MODULES = (
     dry_runs,
     rollouts,
     output,
+    usage,
     discovery,
     events,
     hosts,

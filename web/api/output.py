@@ -1,6 +1,5 @@
 """Logs and exec. Neither passes through Temporal, and no port is opened on a host."""
 
-import shlex
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any
@@ -8,15 +7,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from ...schemas.access import Caller
-from ...schemas.job import JobSpec
 from ...schemas.messages.relay import Exec, Stream
+from ...schemas.messages.streams import Run
 from ...schemas.units import Name
 from ...schemas.views.output import Output, RunCommand
-from ...store.db import Transaction
-from ...store.directory import homes
-from ...store.shard.jobs import require_job, require_revision
-from ...store.views.attempts import Target, running_attempt
+from ..task_access import admit
 from ..task_output import Logs, Outputs, relay_output
 from .common import IndexPath, NamePath, SessionDep
 
@@ -29,7 +24,6 @@ _STREAMED: dict[int | str, dict[str, Any]] = {
         "content": {_LINES: {"schema": Output.model_json_schema()}},
     }
 }
-_LONGEST_MESSAGE = 1000
 
 
 def _streamed(outputs: Outputs) -> StreamingResponse:
@@ -75,30 +69,6 @@ async def run_command(
     session: SessionDep, job: NamePath, task: IndexPath, body: RunCommand
 ) -> StreamingResponse:
     """Runs a command inside a task, and logs it as an event. Disconnecting kills the command."""
-    target = await session.change(_admit_command, job, task, body.command)
+    target = await session.change(admit, job, task, Run(command=body.command))
     ask = Exec(job=job, index=task, generation=target.generation, **dict(body))
     return _streamed(relay_output(session.services, target, ask))
-
-
-def _admit_command(
-    tx: Transaction, caller: Caller, name: str, task: int, command: list[str]
-) -> Target:
-    tx = homes.of_job(tx, name)
-    job = require_job(tx, caller, name)
-    caller.require_manager(job.entitlement)
-    target = running_attempt(tx, caller, name, task)
-    # Check the revision that the task runs. It may belong to another entitlement, or need an admin.
-    spec = JobSpec.model_validate(require_revision(tx, name, target.revision).spec)
-    caller.require_manager(spec.entitlement)
-    if spec.host_mounts or spec.placement.whole_fleet:
-        caller.require_admin("run a command in a task that only an admin may start")
-    tx.record(
-        "task.exec",
-        f"ran in task {task}: {shlex.join(command)[:_LONGEST_MESSAGE]}",
-        author=caller.name,
-        entitlement=job.entitlement,
-        job=name,
-        host=target.host,
-        data={"task": task, "attempt": target.generation, "command": command},
-    )
-    return target

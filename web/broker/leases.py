@@ -111,7 +111,7 @@ class Leases:
             for lease in leases:
                 usage = lease.parsed_usage()
                 if usage and not query.tasks:
-                    usage.tasks = []
+                    usage.tasks, usage.oom_kills = [], None
                 found[lease.host] = LiveHost(age=now - lease.seen_at, usage=usage)
             return LiveData(hosts=found)
         sums: dict[str, JobUsage] = defaultdict(JobUsage)

@@ -1,12 +1,16 @@
 """Line charts, laid out here and drawn as SVG by `chart.html`. Positions are percentages."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ...schemas.messages.relay import HISTORY_STEP_SECONDS
+from ...schemas.units import GIB, MIB
 from ...schemas.views.fleet import HostsAt
 from ...schemas.views.metrics import ChartPoint, ScalingChart
+from ...schemas.views.usage import TaskUsageView, UsagePoint
 from .wording import compact, moment
 
 Span = Literal["1h", "1d", "7d", "30d"]
@@ -129,3 +133,29 @@ def hosts_chart(history: list[HostsAt], quota: int | None) -> Chart | None:
         series = [series[0]._replace(label="borrowed")]
     limit = Series("current quota", "tone-idle dashed", [(each.at, quota) for each in history])
     return line_chart("Hosts", [*series, limit], whole=True)
+
+
+def usage_charts(points: list[UsagePoint], task: TaskUsageView) -> list[Chart]:
+    """CPU and memory, each beside what the task has requested."""
+    gibibytes = max([task.memory_requested, *(point.memory for point in points)]) >= 4 * GIB
+    unit, size = ("GiB", GIB) if gibibytes else ("MiB", MIB)
+    # Hosts measure once in each heartbeat interval, which may be longer than a step.
+    gaps = sorted((b.at - a.at).total_seconds() for a, b in itertools.pairwise(points))
+    longest = 2.5 * max(gaps[len(gaps) // 2] if gaps else 0, HISTORY_STEP_SECONDS)
+
+    def chart(title: str, values: list[float], requested: float) -> Chart | None:
+        used: list[tuple[float, float | None]] = []
+        for point, value in zip(points, values, strict=True):
+            at = point.at.timestamp()
+            if used and at - used[-1][0] > longest:
+                used.append((at, None))
+            used.append((at, value))
+        limit = [(at, requested or None) for at, _ in used[:1] + used[-1:]]
+        series = [Series("used", "tone-busy", used), Series("requested", "tone-idle dashed", limit)]
+        return line_chart(title, series)
+
+    charts = (
+        chart("CPU (cores)", [point.cpu for point in points], task.cpu_requested),
+        chart(f"Memory ({unit})", [p.memory / size for p in points], task.memory_requested / size),
+    )
+    return [each for each in charts if each]

@@ -3,19 +3,22 @@
 import asyncio
 import re
 from contextlib import aclosing
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import Query, Response
 
-from ...schemas.errors import NotFound
+from ...schemas.errors import Conflict, NotFound, Unavailable
 from ...schemas.units import Name
 from ...schemas.views.jobs import TaskCondition, TaskState
 from ...store.views import rollouts, tasks
+from ...store.views.usage import unmeasured_tasks
+from .. import task_usage
 from ..api.common import IndexPath, NamePath
 from ..task_output import Logs
+from .charts import usage_charts
 from .diffs import spec_diff
 from .jobs import show_job
-from .visit import PAGE_SIZE, After, VisitDep, page_router
+from .visit import PAGE_SIZE, After, Visit, VisitDep, page_router
 
 router = page_router("/jobs/{name}")
 
@@ -57,7 +60,22 @@ async def task_page(
         tasks=[task for task in found.items if task.index == index],
         operations=[op for op in pending.items if op.task == index],
         attempts=attempts,
+        **await _usage(visit, name, index),
     )
+
+
+async def _usage(visit: Visit, name: str, index: int) -> dict[str, Any]:
+    found = await visit.read(unmeasured_tasks, name, after=index - 1, limit=1)
+    usage = next((task for task in found.items if task.index == index and task.host), None)
+    charts, problem = [], ""
+    if usage:
+        await task_usage.measure(visit.services, name, [usage])
+        try:
+            points = await task_usage.last_hour(visit.services, visit.caller, name, index)
+            charts = usage_charts(points, usage)
+        except (Conflict, Unavailable) as refusal:
+            problem = str(refusal)
+    return {"usage": usage, "charts": charts, "no_history": problem}
 
 
 @router.get("/revisions")
