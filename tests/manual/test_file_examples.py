@@ -1,6 +1,4 @@
 import re
-import textwrap
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -8,14 +6,9 @@ import pytest
 from opentwine.formats.documents import Document, parse_document, read_documents
 from opentwine.formats.fleet_file import parse_fleet
 from opentwine.schemas.base import Spec
+from support.manual import ROOT, blocks
 
-ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "docs" / "files.md"
-
-
-def blocks(page, language):
-    found = re.finditer(rf"(?ms)^ *```{language}\n(.*?)^ *```", page.read_text(encoding="utf-8"))
-    return [textwrap.dedent(block[1]) for block in found]
 
 
 def whole_documents():
