@@ -363,6 +363,7 @@ def test_a_move_takes_every_table_that_names_an_entitlement_or_leaves_it_on_purp
         "host_counts",
         "host_time",
         "shard_moves",
+        "subscriptions",
     }
     named = {
         name for name, table in SQLModel.metadata.tables.items() if "entitlement" in table.columns
