@@ -7,7 +7,7 @@ from ..planning.profiles import batch_size
 from ..schemas import names
 from ..schemas.access import Caller
 from ..schemas.errors import BadInput, Conflict, NotFound
-from ..schemas.plan import Plan
+from ..schemas.plan import DocumentWarning, Plan
 from ..schemas.pool import EntitlementSpec, ProfileSpec
 from ..schemas.tables.fleet import Entitlement, Profile
 from ..schemas.units import format_bytes
@@ -15,7 +15,7 @@ from ..store.broker import loans, profiles
 from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
 from ..store.directory import entitlements, shards
-from ..store.shard import discovery, jobs
+from ..store.shard import discovery, jobs, owners
 
 _MOST_NAMED = 8
 
@@ -48,6 +48,12 @@ def plan_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) -> 
     if present:
         _check_change(tx, present, spec)
         plan.notes += _consequences(tx, EntitlementSpec.model_validate(present.spec), spec)
+        becomes_private = spec.private and not present.spec.get("private")
+        if becomes_private and (users := owners.outside_users(tx, spec.name)):
+            message = (
+                f"these jobs of other entitlements use its jobs, and lose them: {_listed(users)}"
+            )
+            plan.warnings.append(DocumentWarning.about(spec, ("private",), message))
     return plan
 
 
@@ -133,7 +139,7 @@ def apply_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) ->
         tx.signal(names.PROFILE_ROLLOUT, spec.name)
         _reset_if_unused(tx, before.profile)
     if before.private != spec.private:
-        discovery.announce_names(tx, [spec.name])
+        discovery.announce_privacy(tx, spec.name)
     if before.lend != spec.lend:
         tx.signal(names.OFFER_HOSTS, spec.name)
         loans.signal_handoffs_of(tx, spec.name)

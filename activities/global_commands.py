@@ -10,7 +10,7 @@ from ..schemas.access import Caller
 from ..schemas.errors import BadInput, Conflict, Forbidden
 from ..schemas.job import JobSpec
 from ..schemas.messages.regions import GlobalProgress, GlobalStatus
-from ..schemas.plan import JobPlan
+from ..schemas.plan import DocumentWarning, JobPlan
 from ..schemas.tables.regions import GlobalRollout
 from ..schemas.units import format_duration
 from ..store.db import Transaction
@@ -19,12 +19,13 @@ from . import job_commands
 from .dry_runs import plan_job
 
 
-def admit(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> None:
+def admit(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> list[DocumentWarning]:
     """Checks what this region can check. The others check the spec when they receive it."""
     caller.require_manager(spec.entitlement)
     if not spec.regions:
         raise BadInput(f"job {spec.name} has no `regions`")
     known = [each.name for each in peers.list_regions(tx, caller, local)]
+    warnings = []
     for region in spec.regions:
         if region.name not in known:
             raise BadInput(
@@ -33,10 +34,11 @@ def admit(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> None:
             )
         regional = parse_job(planning.regional_spec(spec, region))
         if region.name == local:
-            job_commands.check_apply(tx, caller, regional)
+            warnings = job_commands.check_apply(tx, caller, regional)
     latest = global_rollouts.latest(tx, spec.name)
     if latest and latest.ended_at is None and not caller.may_manage(latest.entitlement):
         raise Forbidden(f"the name {spec.name} is taken by a job of another entitlement")
+    return warnings
 
 
 def plan(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> JobPlan:

@@ -22,10 +22,12 @@ from ..schemas.errors import BadInput, NotFound
 from ..schemas.job import JobSpec
 from ..schemas.messages.rollout import Revert, RolloutInput, Submission
 from ..schemas.plan import DocumentWarning
+from ..schemas.references import references
 from ..schemas.tables import jobs as tables
 from ..store.db import Transaction
 from ..store.directory import homes
-from ..store.shard import job_names, job_state, jobs, prerequisites, region_copies, secrets
+from ..store.directory.entitlements import private_among
+from ..store.shard import job_names, job_state, jobs, owners, prerequisites, region_copies, secrets
 
 Result = TypeVar("Result")
 
@@ -54,7 +56,21 @@ def with_other_jobs(
 ) -> Context:
     """Adds what must be known of other jobs to apply this spec. See `prerequisites.load`."""
     followed = prerequisites.load(tx, spec, together or {})
-    return replace(context, taken_names=job_names.taken_from(tx, spec), prerequisites=followed)
+    context = replace(context, taken_names=job_names.taken_from(tx, spec), prerequisites=followed)
+    return _with_owners(tx, context, spec, together or {})
+
+
+def _with_owners(
+    tx: Transaction, context: Context, spec: JobSpec, together: Mapping[str, JobSpec]
+) -> Context:
+    """Adds what `planning/jobs/privacy.py` needs. Specs applied `together` count as stored."""
+    used = {*references(spec).jobs, *spec.discover} - {spec.name}
+    found = owners.of_jobs(tx, used - together.keys())
+    found |= {name: together[name].entitlement for name in used & together.keys()}
+    others = {*found.values(), *context.entitlements, context.former_owner} - {spec.entitlement}
+    # A shard's copy of an entitlement may be a second old.
+    names = list(filter(None, others))
+    return replace(context, owners=found, private=private_among(tx.region, names) if names else ())
 
 
 def lock(tx: Transaction, caller: Caller, name: str, *, even_if_gone: bool = False) -> tables.Job:
@@ -112,10 +128,13 @@ def load_for_apply(
     tx = region_copies.store_for_changes(tx, spec.entitlement)
     secrets.lock(tx, shared=True)
     prerequisites.lock_order(tx, spec)
+    # Reserving the name removes a deleted job from another store.
+    former, users = owners.former(tx, spec)
     jobs.reserve_name(tx, spec.name, spec.entitlement)
     state = job_state.load(tx, spec.name)
     assert state is not None
     context = context_for(tx, origin, state, spec.entitlement)
+    context = replace(context, former_owner=former, former_users=users)
     return state, with_other_jobs(tx, context, spec, together)
 
 
@@ -139,7 +158,10 @@ def decide_revert(tx: Transaction, origin: Origin, request: Revert) -> Decision[
     number = request.to or jobs.last_rolled_out(tx, job.name, job.revision)
     state = load(tx, origin.caller, job.name, revisions=[number] if number else [])
     past = jobs.past_of(tx, job.name, number) if number else None
-    return commands.revert(state, context_for(tx, origin, state), number, past)
+    context = context_for(tx, origin, state)
+    if number and number in state.revisions:
+        context = _with_owners(tx, context, state.revisions[number].spec, {})
+    return commands.revert(state, context, number, past)
 
 
 def check_apply(
@@ -149,10 +171,12 @@ def check_apply(
     state = next(iter(job_state.read_volumes(tx, spec.name)), JobState(tx.now, Job(spec.name), {}))
     tx = region_copies.store_for_changes(tx, spec.entitlement)
     entitlements = jobs.entitlements(tx, {*state.pools, spec.entitlement})
-    context = with_other_jobs(tx, Context(caller, entitlements, rollout_id=0), spec, together)
+    former, users = owners.former(tx, spec)
+    context = Context(caller, entitlements, rollout_id=0, former_owner=former, former_users=users)
+    context = with_other_jobs(tx, context, spec, together)
     admit(state, context, spec)
     check_order(context, spec)
-    return warnings_for(context, spec)
+    return warnings_for(state, context, spec)
 
 
 def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission:

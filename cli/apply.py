@@ -155,7 +155,8 @@ def _check(documents: "Documents", if_revision: int | None, strict: bool) -> Non
     if if_revision is not None and len(jobs) != 1:
         raise BadInput(f"--if-revision needs exactly one job, not {len(jobs)}")
     # Applying a single document is atomic and returns its warnings, so it needs no separate check.
-    if len(documents.all) > 1 or strict:
+    # A job with `regions` is the exception.
+    if len(documents.all) > 1 or strict or any(getattr(job, "regions", None) for job in jobs):
         revisions = {} if if_revision is None else {jobs[0].name: if_revision}
         documents.warn(client().documents.check(documents.all, if_revisions=revisions))
         documents.refuse_warnings()

@@ -19,7 +19,7 @@ from .health import Probe, probe_of, watch_health, watch_liveness
 from .heartbeat import Session, next_serial, wait_for_event
 from .network.tasks import PrivateNetwork
 from .parts import PartFailed, Parts
-from .plans import context_of, discovered_jobs, files_of, make_folders, plan_of, substitute
+from .plans import context_of, files_of, make_folders, plan_of, substitute
 from .ports import ports_in_use
 from .records import AttemptRecord, Intent
 from .reloads import Reloader, digests_of
@@ -147,7 +147,7 @@ class Attempt:
         self._prepared = None
         if folder := self.plan.endpoints_folder:
             make_folders(self.plan)
-            self._agent.endpoints.track(folder, discovered_jobs(self.launch))
+            self._agent.endpoints.track(folder, self.launch)
         for process in self.processes:
             # A part that is a plain process shares the main process's files.
             if process is self.main or (process.record.handle and process.spec.image):
@@ -245,7 +245,7 @@ class Attempt:
         await self._parts.adopt(rebooted)
         if record.handle:
             if folder := self.plan.endpoints_folder:
-                self._agent.endpoints.track(folder, discovered_jobs(self.launch))
+                self._agent.endpoints.track(folder, self.launch)
             if not await self.driver.attach(self.plan, record.handle):
                 self.report(healthy=False)
             return True
@@ -357,7 +357,7 @@ class Attempt:
         plan = dataclasses.replace(plan_of(launch, agent.folder), files=files)
         make_folders(plan)
         if plan.endpoints_folder:
-            await agent.endpoints.provide(plan.endpoints_folder, discovered_jobs(launch))
+            await agent.endpoints.provide(plan.endpoints_folder, launch)
         if plan.network:
             await agent.network.prepare(launch, plan)
         if launch.spec.image and self.record.report.state == "preparing":

@@ -12,13 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..schemas.messages.agent_api import Endpoints, KnownNames
+from ..schemas.messages.agent_api import Endpoints, KnownNames, Launch
 from ..schemas.messages.agent_socket import FromAgent, FromBroker
 from .broker_link import BrokerLink
 from .driver import ENDPOINTS_NAME
 from .folder import describe, write_atomically
 from .heartbeat import Session, wait_for_event
 from .network.directory import Directory
+from .plans import discovered_jobs
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class EndpointFiles:
         self._session = session
         self._directory = directory
         self._readers: dict[Path, list[str]] = {}
+        self._launches: dict[Path, Launch] = {}
         self._known: dict[str, Endpoints] = {}
         self._stale: set[Path] = set()
         # The connection on which the agent has asked for endpoints, and for which jobs.
@@ -43,15 +45,15 @@ class EndpointFiles:
         self._arrived = asyncio.Condition()
         session.listeners.append(self._on_message)
 
-    def track(self, folder: Path, jobs: list[str]) -> None:
-        self._readers[folder] = jobs
+    def track(self, folder: Path, launch: Launch) -> None:
+        self._readers[folder], self._launches[folder] = discovered_jobs(launch), launch
         self._stale.add(folder)
         self._changed.set()
 
-    async def provide(self, folder: Path, jobs: list[str]) -> None:
+    async def provide(self, folder: Path, launch: Launch) -> None:
         """Like `track`, but also writes the file now, for a task that is about to start."""
-        self.track(folder, jobs)
-        await self._wait_briefly(lambda: self._known.keys() >= set(jobs))
+        self.track(folder, launch)
+        await self._wait_briefly(lambda: self._known.keys() >= set(discovered_jobs(launch)))
         self._write(folder)
 
     async def fetch_names(self, entitlement: str) -> None:
@@ -68,6 +70,7 @@ class EndpointFiles:
 
     def forget(self, folder: Path) -> None:
         self._readers.pop(folder, None)
+        self._launches.pop(folder, None)
         self._stale.discard(folder)
         self._changed.set()
 
@@ -78,7 +81,7 @@ class EndpointFiles:
             before = json.loads(path.read_bytes())
         # Keep a job's last list until the server sends a new one.
         lists = {
-            job: [peer.model_dump() for peer in self._known[job].endpoints]
+            job: [peer.model_dump() for peer in self._seen(folder, job).endpoints]
             if job in self._known
             else before.get(job, [])
             for job in self._readers[folder]
@@ -86,6 +89,11 @@ class EndpointFiles:
         if lists != before:
             write_atomically(path, json.dumps(lists).encode() + b"\n", 0o644, durable=False)
         self._stale.discard(folder)
+
+    def _seen(self, folder: Path, job: str) -> Endpoints:
+        """A host that entitlements share is sent what any of them may see."""
+        launch, known = self._launches[folder], self._known[job]
+        return known if job == launch.job else known.seen_by([launch.spec.entitlement])
 
     def _on_message(self, message: FromBroker) -> None:
         if (endpoints := message.endpoints) and endpoints.job in self._watching[1]:

@@ -9,7 +9,14 @@ from .job import JobSpec
 from .messages.agent_api import ReferencedJob
 from .mistakes import MAX_MISTAKES, Location, Mistake, closest, quoted, suggest
 from .plan import DocumentWarning
-from .references import PLACEHOLDER, Path, template_names, template_paths
+from .references import (
+    PLACEHOLDER,
+    Path,
+    placeholder_paths,
+    references,
+    template_names,
+    template_paths,
+)
 
 # The keys that may follow each key. `*` stands for any name.
 _Keys = Mapping[str, Any]
@@ -124,3 +131,21 @@ def _forms(key: str, keys: _Keys) -> list[str]:
     shown = "NAME" if key == "*" else key
     inner = [form for each in keys[key] for form in _forms(each, keys[key])]
     return [f"{shown}.{form}" for form in inner] or [shown]
+
+
+def used_jobs(job: JobSpec) -> dict[str, Location]:
+    """The other jobs that it refers to or discovers, each with the first field that does so."""
+    found: dict[str, Location] = {}
+    for location, text in _texts(job.document(), ()):
+        is_file_text = location[0] == "files" and location[2:] == ("text",)
+        if is_file_text and job.files[str(location[1])].template:
+            paths = list(template_paths(text))
+        else:
+            paths = [] if is_file_text else placeholder_paths(text)
+        for name in (path[1] for path in paths if path[0] == "jobs"):
+            found.setdefault(name, location)
+    used = {name: found.get(name, ()) for name in sorted(references(job).jobs)}
+    for position, name in enumerate(job.discover):
+        used.setdefault(name, ("discover", position))
+    used.pop(job.name, None)
+    return used

@@ -53,9 +53,9 @@ async def endpoints(
     services: ServicesDep, caller: CallerDep, body: api.EndpointsWatch
 ) -> api.EndpointsUpdate:
     caller.require_host(body.host)
-    allowed = await services.run(launches.discoverable, [body.host])
-    known = {job: version for job, version in body.known.items() if job in allowed[body.host]}
-    return api.EndpointsUpdate(changed=await watch_endpoints(services, known, _LONG_POLL))
+    askers = (await services.run(launches.discoverable, [body.host]))[body.host]
+    known = {job: version for job, version in body.known.items() if job in askers}
+    return api.EndpointsUpdate(changed=await watch_endpoints(services, known, _LONG_POLL, askers))
 
 
 @router.post(messages.POLL_PATH)

@@ -60,11 +60,15 @@ class Sources:
     tasks: list[Peer]
     jobs: Mapping[str, ReferencedJob]
     healthy: Mapping[str, list[Peer]]
+    # The jobs of other entitlements that are private.
+    hidden: frozenset[str] = frozenset()
 
     def digest(self, wanted: References) -> str:
         """Raises `Unresolved`."""
         values: list[object] = [_listed(self.tasks)] if wanted.lists_tasks else []
         for name in sorted(wanted.placed_jobs):
+            if name in self.hidden:
+                raise Unresolved(f"refers to job {name}, whose entitlement is private")
             if name not in self.jobs:
                 raise Unresolved(f"waits for job {name}, which it refers to, to have a task")
             job = self.jobs[name]
@@ -129,7 +133,8 @@ class Inputs:
         state, name = self._state, self._state.job.name
         peers = self._peers() if wanted.lists_tasks or name in wanted.placed_jobs else []
         jobs = {**state.referenced, name: as_referenced(peers)}
-        return Sources(peers, {name: job for name, job in jobs.items() if job}, state.healthy)
+        placed = {name: job for name, job in jobs.items() if job}
+        return Sources(peers, placed, state.healthy, state.hidden)
 
     def _peers(self) -> list[Peer]:
         places = ((i, place_of(self._state, task)) for i, task in sorted(self._state.tasks.items()))

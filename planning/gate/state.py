@@ -56,6 +56,8 @@ class JobState:
     # Entitlement to the labels that its pool requires of a host.
     required: dict[str, dict[str, str]] = field(default_factory=dict)
     referenced: dict[str, ReferencedJob] = field(default_factory=dict)
+    # The jobs that it refers to and may not see, because their entitlement is private.
+    hidden: frozenset[str] = frozenset()
     # In a partial round: the slots that were not read, by the slot that stands in for them. So
     # count tasks with `number_of`. See `partial.py`.
     left_out: dict[int, spans.Spans] = field(default_factory=dict)
@@ -112,6 +114,15 @@ class JobState:
     @property
     def waiting_rollout(self) -> Rollout | None:
         return self.queued if self.queued and self.queued.state == "waiting" else None
+
+    @property
+    def has_volumes(self) -> bool:
+        return any(placement.volume_id for placement in self.placements.values())
+
+    @property
+    def is_forgotten(self) -> bool:
+        """It was never applied, or was deleted with nothing kept, so its name is free."""
+        return self.job.revision == 0 or (self.job.gone and not self.has_volumes)
 
     @property
     def applied_revision(self) -> int:

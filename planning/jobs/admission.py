@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from ...schemas.errors import BadInput, Conflict, Forbidden
 from ...schemas.job import JobSpec
 from ..gate.state import JobState
+from . import privacy
 from .model import Context
 
 
@@ -13,18 +14,10 @@ def admit(
 ) -> dict[str, int]:
     """Returns the versions of the secrets to run it with: those given, or else the latest."""
     _check_spec(context, spec)
-    if not is_forgotten(state):
+    if not state.is_forgotten:
         _check_change(state, context, spec)
+    privacy.check(state, context, spec)
     return _secret_versions(context, spec, secrets or {})
-
-
-def is_forgotten(state: JobState) -> bool:
-    """It was never applied, or was deleted with nothing kept, so its name is free."""
-    return state.job.revision == 0 or (state.job.gone and not _has_volumes(state))
-
-
-def _has_volumes(state: JobState) -> bool:
-    return any(placement.volume_id for placement in state.placements.values())
 
 
 def _check_spec(context: Context, spec: JobSpec) -> None:
@@ -61,7 +54,7 @@ def _check_change(state: JobState, context: Context, spec: JobSpec) -> None:
     if present.type != spec.type:
         how = "delete it first" + (" with --volumes" if present.volumes else "")
         raise Conflict(f"job {spec.name} is of type {present.type}; to change that, {how}")
-    if not _has_volumes(state):
+    if not state.has_volumes:
         return
     if dropped := sorted(present.volumes.keys() - spec.volumes.keys()):
         raise Conflict(

@@ -80,6 +80,13 @@ class Context:
     taken_names: Mapping[str, str] = field(default_factory=dict)
     # The jobs that the spec being applied follows, directly or through others.
     prerequisites: Mapping[str, Prerequisite] = field(default_factory=dict)
+    # The entitlement of each job that the spec being applied uses. None: its store is down.
+    owners: Mapping[str, str | None] = field(default_factory=dict)
+    # The other entitlement whose deleted job had this name, and its jobs that still use the name.
+    former_owner: str | None = None
+    former_users: Sequence[str] = ()
+    # Those of all these entitlements that are private.
+    private: Collection[str] = ()
     # For a dry run, which shows what happens once the waiting is over.
     skips_waiting: bool = False
     # The job's highest revision. One that never began may not be loaded.

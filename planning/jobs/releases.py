@@ -8,7 +8,8 @@ from ...schemas.messages.rollout import Submission
 from ...schemas.names import rollout_prefix
 from ..gate.state import JobState
 from ..records import Revision
-from .admission import admit, is_forgotten
+from . import privacy
+from .admission import admit
 from .hooks import note_on_scripts
 from .model import Context, Past, announce, command
 from .order import begin_or_queue, check_order, queued_submission, withdraw_queued
@@ -23,12 +24,13 @@ def apply(
     job, secrets = state.job, admit(state, context, spec)
     _require_prefix(context, spec.entitlement)
     check_order(context, spec)
-    if is_forgotten(state):
+    warnings = warnings_for(state, context, spec)
+    if state.is_forgotten:
         _forget(state)
     if if_revision not in (None, present := state.applied_revision):
         raise Conflict(f"job {job.name} is at revision {present}, not {if_revision}: plan again")
     submission = _apply(state, context, spec, secrets)
-    submission.warnings = warnings_for(context, spec)
+    submission.warnings = warnings
     if submission.changed:
         running = sorted({task.revision for task in state.tasks.values() if task.serving})
         notes = [note_on_scripts(spec, state.revisions[number].spec) for number in running]
@@ -92,8 +94,10 @@ def revert(
         raise NotFound(f"job {job.name} has no revision {number}")
     # A revert is a remedy, so it does not wait for the jobs in `after`.
     withdraw_queued(state, "the job was reverted")
+    crossings = privacy.warnings(state, context, state.revisions[number].spec)
     submission = _revert_to(state, context, state.revisions[number])
-    trouble = past.trouble() if past else ""
+    troubles = (past.trouble() if past else "", *(each.message for each in crossings))
+    trouble = ", and ".join(filter(None, troubles))
     said = f"it goes back to revision {number}" + (f". Beware: {trouble}" if trouble else "")
     submission.note = "; ".join(filter(None, (said, submission.note)))
     return submission

@@ -3,6 +3,7 @@
 Heartbeats and endpoints go over the connection that `agent_socket.py` describes.
 """
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainSerializer, model_validator
@@ -266,6 +267,14 @@ class Endpoints(Message):
     # Changes whenever the list does.
     version: str
     endpoints: list[Peer]
+    # The job's entitlement, if that is private.
+    private_to: str | None = added()
+
+    def seen_by(self, entitlements: Collection[str]) -> "Endpoints":
+        """To other entitlements, a private entitlement's job has no tasks."""
+        if self.private_to is None or self.private_to in entitlements:
+            return self
+        return Endpoints(job=self.job, version="private", endpoints=[])
 
 
 class Member(Message):

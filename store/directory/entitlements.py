@@ -1,7 +1,17 @@
 """What depends on an entitlement, and removing one."""
 
+from collections.abc import Collection
+
 from ..db import Transaction
 from . import homes
+
+# SQL that is true of a private entitlement `e`.
+IS_PRIVATE = "e.spec @> '{\"private\": true}'"
+
+
+def private_among(tx: Transaction, names: Collection[str]) -> set[str]:
+    query = f"SELECT name FROM entitlements e WHERE name = ANY(%(names)s) AND {IS_PRIVATE}"
+    return set(tx.values(query, names=list(names)))
 
 
 def dependant(tx: Transaction, name: str, cpu_used: int) -> str | None:

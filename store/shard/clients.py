@@ -19,20 +19,27 @@ def register(tx: Transaction, client: str, watched: Collection[str]) -> None:
 def clients_of(tx: Transaction, job: str) -> dict[str, int]:
     """For each client, how many of its healthy tasks still use an older list of the job's tasks.
 
-    A client whose store is down cannot reload, so nothing waits for it.
+    A client whose store is down cannot reload, so nothing waits for it. Nor does the job of a
+    private entitlement wait for other entitlements' clients, which do not see its tasks.
     """
     query = "SELECT client FROM watches WHERE watched = %(job)s"
     regions = tx.each_store([REGION])
     clients = {client: 0 for region in regions for client in region.values(query, job=job)}
-    for home, its_jobs in homes.of_reachable_jobs(tx, clients) if clients else ():
+    if not clients:
+        return {}
+    (endpoints,) = endpoints_here(tx, [job])
+    for home, its_jobs in homes.of_reachable_jobs(tx, clients):
         clients |= home.tuples(
             f"""SELECT t.job, count(*) FROM tasks t, {CURRENT_ATTEMPT}
             WHERE t.job = ANY(%(clients)s) AND t.serving AND a.healthy
+                AND (%(owner)s::text IS NULL
+                    OR %(owner)s = (SELECT entitlement FROM jobs WHERE name = t.job))
                 AND (a.loaded ->> %(key)s != %(version)s OR a.received ->> %(key)s != %(version)s)
             GROUP BY t.job""",
             clients=its_jobs,
             key=endpoints_key(job),
-            version=_version(tx, job),
+            version=endpoints_version(endpoints.endpoints),
+            owner=endpoints.private_to,
         )
     return clients
 

@@ -1,12 +1,13 @@
 """Where jobs' tasks are."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from hashlib import sha256
 
 from ...schemas.messages.agent_api import Endpoints, Peer
 from ...schemas.names import ENDPOINTS_CHANNEL, names_topic
 from ..db import Transaction
-from ..directory import homes
+from ..directory import audiences, homes
+from ..directory.entitlements import IS_PRIVATE
 
 # The attempt `a` of the task `t`. A plain join would be quadratic for a job that is newer than
 # PostgreSQL's statistics.
@@ -23,6 +24,40 @@ def announce(tx: Transaction, jobs: Collection[str]) -> None:
 def announce_names(tx: Transaction, entitlements: Collection[str]) -> None:
     """For a change that adds names to these entitlements, or affects all of their names."""
     announce(tx, [names_topic(name) for name in entitlements])
+
+
+def announce_privacy(tx: Transaction, entitlement: str) -> None:
+    """Call it in each store when it learns that the entitlement's `private` has changed."""
+    query = "SELECT name FROM jobs WHERE entitlement = %(name)s AND NOT gone"
+    announce_names(tx, [entitlement])
+    if jobs := tx.values(query, name=entitlement):
+        announce(tx, jobs)
+        audiences.signal(tx, audiences.REFERRERS, jobs)
+
+
+def private_owners(tx: Transaction, jobs: Collection[str]) -> dict[str, str]:
+    """Those of these jobs that are in a private entitlement, each with that entitlement."""
+    found: dict[str, str] = {}
+    for home, its_jobs in homes.of_reachable_jobs(tx, jobs):
+        found |= _private_owners_here(home, its_jobs)
+    return found
+
+
+def _private_owners_here(tx: Transaction, jobs: Collection[str]) -> dict[str, str]:
+    # After a restore, a job may be known only by its strays.
+    rows = tx.tuples(
+        f"""SELECT j.name, e.name FROM (
+            SELECT name, entitlement FROM jobs WHERE name = ANY(%(jobs)s) AND NOT gone UNION ALL
+            SELECT job, entitlement FROM strays WHERE job = ANY(%(jobs)s) AND trusted) j
+        JOIN entitlements e ON e.name = j.entitlement WHERE {IS_PRIVATE}""",
+        jobs=list(jobs),
+    )
+    return dict(rows)
+
+
+def hidden_from(entitlement: str, owners: Mapping[str, str]) -> frozenset[str]:
+    """`owners` is from `private_owners`."""
+    return frozenset(job for job, owner in owners.items() if owner != entitlement)
 
 
 def peers_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:
@@ -66,10 +101,13 @@ def endpoints_here(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
         jobs=list(jobs),
     ):
         found[job].append(Peer(index=index, host=host, address=address, ports=ports))
-    return [
-        Endpoints(job=job, version=sha256(repr(peers).encode()).hexdigest()[:16], endpoints=peers)
-        for job, peers in found.items()
-    ]
+    owners = _private_owners_here(tx, jobs)
+    return [_endpoints(job, peers, owners.get(job)) for job, peers in found.items()]
+
+
+def _endpoints(job: str, peers: list[Peer], private_to: str | None) -> Endpoints:
+    version = sha256(f"{peers!r}{private_to or ''}".encode()).hexdigest()[:16]
+    return Endpoints(job=job, version=version, endpoints=peers, private_to=private_to)
 
 
 def healthy_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:

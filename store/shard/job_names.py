@@ -8,7 +8,7 @@ from typing import Any
 from ...schemas.job import JobSpec
 from ...schemas.messages.agent_api import Member, NamedJob, NamesUpdate, Peer
 from ..db import Transaction
-from ..directory import homes
+from ..directory import entitlements, homes
 from .discovery import endpoints_of
 
 _CURRENT = "jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision)"
@@ -79,10 +79,9 @@ def names_of(tx: Transaction, entitlement: str) -> NamesUpdate:
     members: dict[str, list[Member]] = {job: [] for job in jobs}
     for (job, index), (peer, declared) in sorted(tasks.items()):
         members[job].append(_member(peer, declared, healthy=(job, index, peer.host) in healthy))
-    query = "SELECT spec @> '{\"private\": true}' FROM entitlements WHERE name = %(name)s"
     return NamesUpdate(
         entitlement=entitlement,
-        private=bool(tx.value(query, name=entitlement)),
+        private=bool(entitlements.private_among(tx, [entitlement])),
         changed=[_named(job, *jobs[job], members[job]) for job in sorted(jobs)],
         removed=[],
     )

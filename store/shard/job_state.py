@@ -250,9 +250,12 @@ def load_surroundings(
     referenced = {job: found for job in peers if (found := as_referenced(peers[job]))}
     watched = {job for each in revisions for job in each.references.watched_jobs if whole}
     healthy = discovery.healthy_of(tx, watched)
+    private = discovery.private_owners(tx, {*peers, *watched})
     for state, own in zip(states, wanted, strict=True):
-        state.healthy = healthy
-        state.pools, state.required, state.referenced = pools, required, referenced
+        state.pools, state.required = pools, required
+        hidden = state.hidden = discovery.hidden_from(state.job.entitlement, private)
+        state.referenced = {job: found for job, found in referenced.items() if job not in hidden}
+        state.healthy = {job: [] if job in hidden else found for job, found in healthy.items()}
         state.hosts = {name: hosts[name] for name in sorted(own)}
         if whole and state.spec.type == "system":
             _set_others_remain(tx, state)
@@ -318,7 +321,11 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
         discovery.announce(tx, [name])
     if _NAMED_BY(after.job) != _NAMED_BY(before.job):
         discovery.announce_names(tx, {before.job.entitlement, after.job.entitlement})
-    if has_moved:
+    # One of the two entitlements may be private.
+    has_new_owner = before.job.entitlement != after.job.entitlement
+    if has_new_owner:
+        discovery.announce(tx, [name])
+    if has_moved or has_new_owner:
         audiences.signal(tx, audiences.REFERRERS, [name])
     if (
         changes.tasks

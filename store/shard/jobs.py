@@ -5,13 +5,14 @@ from collections.abc import Collection
 from ...planning import records
 from ...planning.jobs import Entitlement, Past
 from ...schemas.access import Caller
-from ...schemas.errors import Conflict, NotFound
+from ...schemas.errors import Conflict, Forbidden, NotFound
 from ...schemas.job import JobSpec
 from ...schemas.messages.rollout import SUBMITTED_CHANNEL, Submission
 from ...schemas.tables.jobs import Job, Receipt, Revision, WholeRequest
 from ...schemas.taskcontrol import Request
 from ..db import Transaction, columns
 from ..directory import audiences, homes, shards
+from ..directory.entitlements import private_among
 from . import transfer
 from .job_state import JOB_CHANNEL, read_revisions
 
@@ -81,6 +82,8 @@ def _free_name(home: Transaction, name: str, entitlement: str) -> None:
     job = home.get(Job, name, lock=True)
     has_tasks = home.value("SELECT true FROM tasks WHERE job = %(job)s LIMIT 1", job=name)
     if job and ((job.revision and not job.gone) or has_tasks):
+        if private_among(home.region, [job.entitlement]):
+            raise Forbidden(f"the name {name} is taken by a job of an entitlement which is private")
         raise Conflict(
             f"the name {name} is taken by a job of another entitlement, in another database. To "
             "change a job's entitlement, first move both to one shard with `tw entitlement move`"

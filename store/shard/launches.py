@@ -10,9 +10,12 @@ from ...schemas.messages.agent_api import Launch, LaunchRequest
 from ...schemas.task import TaskSpec
 from ..db import Transaction
 from ..directory import homes
-from .discovery import CURRENT_ATTEMPT, healthy_of, peers_of
+from .discovery import CURRENT_ATTEMPT, healthy_of, hidden_from, peers_of, private_owners
 from .job_state import read_revisions
 from .secrets import read_secret
+
+# For each job, the entitlements whose tasks ask for its endpoints.
+Askers = dict[str, set[str]]
 
 
 def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest) -> list[Launch]:
@@ -39,8 +42,10 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
         jobs = {name: job for name in placed if (job := as_referenced(peers[name]))}
         tasks = peers[request.job] if wanted.lists_tasks else []
         healthy = healthy_of(tx, wanted.watched_jobs)
+        hidden = _hidden_from(tx, request.job, wanted.jobs)
+        healthy |= {name: [] for name in hidden & healthy.keys()}
         try:
-            sources = Sources(tasks, jobs, healthy)
+            sources = Sources(tasks, jobs, healthy, hidden)
             sources.digest(wanted)
         except Unresolved:
             # A job that it refers to has just gone. The start is retried until that job is back.
@@ -76,21 +81,30 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
     return launches
 
 
-def discoverable(tx: Transaction, hosts: Collection[str]) -> dict[str, set[str]]:
-    """For each of these hosts, the jobs that some task on it has asked to discover."""
-    allowed: dict[str, set[str]] = {host: set() for host in hosts}
+def _hidden_from(tx: Transaction, job: str, others: Collection[str]) -> frozenset[str]:
+    if not (private := private_owners(tx, others)):
+        return frozenset()
+    own = tx.value("SELECT entitlement FROM jobs WHERE name = %(job)s", job=job)
+    return hidden_from(own, private)
+
+
+def discoverable(tx: Transaction, hosts: Collection[str]) -> dict[str, Askers]:
+    """For each of these hosts, what the tasks on it have asked to discover."""
+    allowed: dict[str, Askers] = {host: {} for host in hosts}
     for each in tx.each_store(homes.stores_on(tx, hosts)):
         _add_discoverable(each, allowed)
     return allowed
 
 
-def _add_discoverable(tx: Transaction, allowed: dict[str, set[str]]) -> None:
+def _add_discoverable(tx: Transaction, allowed: dict[str, Askers]) -> None:
     rows = tx.tuples(
-        "SELECT DISTINCT host, job, revision FROM attempts "
+        "SELECT DISTINCT host, job, a.revision, j.entitlement "
+        "FROM attempts a JOIN jobs j ON j.name = a.job "
         "WHERE host = ANY(%(hosts)s) AND state != 'exited'",
         hosts=list(allowed),
     )
-    revisions = read_revisions(tx, {(job, number) for _, job, number in rows})
+    revisions = read_revisions(tx, {(job, number) for _, job, number, _ in rows})
     wanted = {(job, r.number): {*r.spec.discover, *r.references.jobs} for job, r in revisions}
-    for host, job, number in rows:
-        allowed[host] |= wanted.get((job, number), set())
+    for host, job, number, entitlement in rows:
+        for name in wanted.get((job, number), ()):
+            allowed[host].setdefault(name, set()).add(entitlement)

@@ -6,7 +6,8 @@ from ...schemas.tables import control, fleet
 from ...schemas.tables.recovery import Recovery
 from ...schemas.tables.stores import ForwardedEvents
 from ..db import Transaction
-from ..directory import audiences, homes
+from ..directory import audiences, entitlements, homes
+from . import discovery
 
 _EVENTS_AT_ONCE = 1000
 # The store that keeps an entitlement counts these itself.
@@ -31,9 +32,12 @@ def copy_entitlements(tx: Transaction) -> None:
     tx.lock("copies of entitlements")
     present, wanted = _entitlements(tx), _entitlements(tx.region)
     changed = [row for name, row in wanted.items() if present.get(name) != row]
+    was_private = entitlements.private_among(tx, wanted)
     tx.upsert(fleet.Entitlement, changed)
     tx.delete(fleet.Entitlement, [{"name": name} for name in present.keys() - wanted.keys()])
     audiences.signal_here(tx, audiences.WAITING_IN, [row["name"] for row in changed])
+    for name in was_private ^ entitlements.private_among(tx, wanted):
+        discovery.announce_privacy(tx, name)
 
 
 def store_for_changes(tx: Transaction, entitlement: str) -> Transaction:

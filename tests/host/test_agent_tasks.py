@@ -220,6 +220,18 @@ def test_the_endpoints_file_follows_the_jobs_that_a_task_discovers(agent):
     wait_until(lambda: json.loads(path.read_text()) == {"store": []})
 
 
+def test_on_a_shared_host_only_its_own_entitlement_discovers_a_private_job(agent):
+    peer = {"index": 0, "host": "h", "address": "127.0.0.7", "ports": {"pg": 5432}}
+    agent.server.private_to["vault"] = "bank"
+    agent.server.endpoints |= {"vault": [peer], "public": [peer]}
+    for entitlement, vault in (("bank", [peer]), ("shop", [])):
+        script = f"echo $TW_ENDPOINTS_FILE > where; {SLEEP}"
+        task = agent.run(script, discover=["vault", "public"], entitlement=entitlement)
+        path = Path(task.read("where").strip())
+        wait_until(path.read_text, holds=lambda text: json.loads(text)["public"])
+        assert json.loads(path.read_text())["vault"] == vault
+
+
 def test_a_busy_task_shows_in_the_usage_figures(agent):
     task = agent.run("(while :; do :; done) & wait")
 

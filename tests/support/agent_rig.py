@@ -92,6 +92,7 @@ class StandInServer:
         self.launches = {}
         self.tear_down = []
         self.endpoints = {}
+        self.private_to = {}
         self.questions = queue.Queue()
         self.answers = {}
         self.unwanted = set()
@@ -202,6 +203,7 @@ class StandInServer:
                     if watched.get(job) != (version := json.dumps(peers)):
                         watched[job] = version
                         endpoints = {"job": job, "version": version, "endpoints": peers}
+                        endpoints["private_to"] = self.private_to.get(job)
                         await socket.send_json({"endpoints": endpoints})
                 await asyncio.sleep(0.02)
             await socket.close()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ...schemas.messages.agent_api import Endpoints
 from ...schemas.messages.agent_socket import FromBroker
 from ...schemas.names import ENDPOINTS_CHANNEL
 from ...store.shard import discovery, launches
@@ -17,15 +18,15 @@ class Watcher:
     # The version of each wanted job that the agent has.
     versions: dict[str, str] = field(default_factory=dict)
     # Those of them that the host's tasks may discover.
-    allowed: set[str] = field(default_factory=set)
+    allowed: launches.Askers = field(default_factory=dict)
 
 
 class EndpointFeed:
     def __init__(self, broker: Broker) -> None:
         self._run = broker.run
         self._watchers: dict[str, set[Watcher]] = {}
-        # For each watched job, its version and the message that carries it.
-        self._latest: dict[str, tuple[str, bytes]] = {}
+        # For each watched job, its endpoints and the message that carries them.
+        self._latest: dict[str, tuple[Endpoints, bytes]] = {}
         self._changed: set[str] = set()
         self._unchecked: set[Watcher] = set()
         self._has_work = asyncio.Event()
@@ -52,9 +53,9 @@ class EndpointFeed:
             self._unchecked.add(watcher)
             self._has_work.set()
 
-    def _allow(self, watcher: Watcher, jobs: set[str]) -> None:
-        jobs = jobs & watcher.versions.keys()
-        for job in watcher.allowed - jobs:
+    def _allow(self, watcher: Watcher, askers: launches.Askers) -> None:
+        jobs = {job: askers[job] for job in askers.keys() & watcher.versions.keys()}
+        for job in watcher.allowed.keys() - jobs.keys():
             self._watchers[job].discard(watcher)
             if not self._watchers[job]:
                 del self._watchers[job]
@@ -68,10 +69,11 @@ class EndpointFeed:
                 self._note_change(job)
 
     def _update(self, watcher: Watcher, job: str) -> None:
-        version, message = self._latest[job]
-        if watcher.versions[job] != version:
-            watcher.versions[job] = version
-            watcher.send(message)
+        endpoints, message = self._latest[job]
+        seen = endpoints.seen_by(watcher.allowed[job])
+        if watcher.versions[job] != seen.version:
+            watcher.versions[job] = seen.version
+            watcher.send(message if seen is endpoints else FromBroker(endpoints=seen).encode())
 
     async def send_changes(self) -> None:
         """Waits for work and does it. If it fails, the work is left for the next call."""
@@ -87,7 +89,7 @@ class EndpointFeed:
             jobs, self._changed = self._changed, set()
             for each in await self._run(discovery.endpoints_of, jobs) if jobs else ():
                 if each.job in self._watchers:
-                    self._latest[each.job] = each.version, FromBroker(endpoints=each).encode()
+                    self._latest[each.job] = each, FromBroker(endpoints=each).encode()
                     for watcher in self._watchers[each.job]:
                         self._update(watcher, each.job)
         except Exception:
