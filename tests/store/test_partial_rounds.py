@@ -34,6 +34,9 @@ class Rollout(BareRegion):
         """Returns the tasks that it starts. `rows_read` is PostgreSQL's own count."""
 
         class Counting:
+            def of_shard(counting, shard):
+                return counting
+
             def run(_, work, *arguments):
                 with self.database.transaction() as tx:
                     before, result = tx.value(_ROWS_READ), work(tx, *arguments)
