@@ -29,9 +29,10 @@ def check_listener(*, of_broker: bool) -> None:
 def check_scheduler(shard: str) -> None:
     import psycopg
 
-    url = read_settings().database_url.replace("+psycopg://", "://", 1)
+    from ..store.db.address import connection_parameters
+
     try:
-        with psycopg.connect(url, connect_timeout=_TIMEOUT) as connection:
+        with psycopg.connect(**connection_parameters(read_settings().database_url)) as connection:
             seen = connection.execute(
                 "SELECT FROM schedulers WHERE shard = %s AND machine = %s "
                 "AND seen_at > extract(epoch FROM now()) - %s",

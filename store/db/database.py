@@ -14,20 +14,19 @@ import sqlalchemy
 import sqlalchemy.exc
 from pydantic_core import from_json
 
-from ...schemas.errors import BadInput, Unavailable
+from ...schemas.errors import Unavailable
+from .address import connection_parameters
 from .transaction import REGION, Group, Transaction
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 # A frozen process must not hold a job's lock for long. JIT only slows these short queries down.
-_SESSION_OPTIONS = "-c idle_in_transaction_session_timeout=30s -c jit=off"
-_CONNECT_OPTIONS: dict[str, Any] = {
-    "connect_timeout": 5,
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-    "tcp_user_timeout": 30_000,
-}
+# They are set after connecting, since PgBouncer refuses them as options. The URL's options win.
+_SESSION_SETTINGS = """
+    SELECT set_config(name, wanted, false) FROM pg_settings
+    JOIN (VALUES ('idle_in_transaction_session_timeout', '30s'), ('jit', 'off')) ours (name, wanted)
+    USING (name) WHERE source != 'client'"""
 _DEADLOCK_RETRIES = 4
 # A shard's database that has not answered is not tried again for this long, so that lists which
 # leave it out do not each wait for it.
@@ -48,20 +47,10 @@ class Database:
         for name, its_url in (shards or {}).items():
             self.stores[name] = Database(its_url, connections, store=name)
             self.stores[name].stores = self.stores
-        try:
-            parsed = sqlalchemy.make_url(url).set(drivername="postgresql+psycopg")
-        except (sqlalchemy.exc.ArgumentError, ValueError):
-            raise BadInput(
-                "the database's URL must look like postgresql://USER@HOST/NAME"
-            ) from None
-        self._conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
-        # The URL's own options come last, so they override ours.
-        options = " ".join([_SESSION_OPTIONS, *parsed.normalized_query.get("options", ())])
-        defaults = {key: each for key, each in _CONNECT_OPTIONS.items() if key not in parsed.query}
-        self._connect_options = {**defaults, "options": options}
+        self._parameters = connection_parameters(url)
         self._threads = ThreadPoolExecutor(connections, "database")
         self.engine = sqlalchemy.create_engine(
-            parsed,
+            "postgresql+psycopg://",
             pool_size=connections,
             # Work that holds a connection to one store must not wait for one to another.
             max_overflow=-1 if shards or store else 0,
@@ -70,8 +59,9 @@ class Database:
             pool_pre_ping=True,
             json_deserializer=from_json,
             # No prepared statements: a plan made for a small table would scan it once it is large.
-            connect_args={**self._connect_options, "prepare_threshold": None},
+            connect_args={**self._parameters, "prepare_threshold": None},
         )
+        sqlalchemy.event.listen(self.engine, "connect", _set_up_session)
 
     def of_shard(self, shard: str) -> "Database":
         return self.stores.get(shard) or self.stores[REGION]
@@ -95,15 +85,21 @@ class Database:
             connection.begin()
             return connection
 
+        group = Group(list(self.stores), begin)
         try:
             with ExitStack() as opened:
-                group = Group(list(self.stores), begin)
                 yield group.at(self.store)
                 group.commit()
         except sqlalchemy.exc.TimeoutError as error:
             raise Unavailable("every connection to the database is busy") from error
-        except (sqlalchemy.exc.OperationalError, psycopg.OperationalError) as error:
+        except (sqlalchemy.exc.DBAPIError, psycopg.Error) as error:
             cause = getattr(error, "orig", error)
+            if isinstance(cause, psycopg.errors.ReadOnlySqlTransaction):
+                # The server is no longer the primary. New connections look for the one that is.
+                for store in group.members:
+                    self.stores[store].engine.dispose()
+            elif not isinstance(cause, psycopg.OperationalError):
+                raise
             if isinstance(cause, psycopg.errors.DeadlockDetected | psycopg.errors.LockNotAvailable):
                 raise Deadlock("the database is busy; try again") from error
             raise Unavailable(f"the database is unavailable: {_first_line(cause)}") from error
@@ -135,9 +131,7 @@ class Database:
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     async def listen(self, channels: Iterable[str]) -> psycopg.AsyncConnection[Any]:
-        connection = await psycopg.AsyncConnection.connect(
-            self._conninfo, autocommit=True, **self._connect_options
-        )
+        connection = await psycopg.AsyncConnection.connect(autocommit=True, **self._parameters)
         for channel in channels:
             await connection.execute(f"LISTEN {channel}".encode())
         return connection
@@ -149,6 +143,11 @@ class Database:
 
 class Deadlock(Unavailable):
     pass
+
+
+def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:
+    connection.execute(_SESSION_SETTINGS)
+    connection.commit()
 
 
 def title_of(store: str) -> str:

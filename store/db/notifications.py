@@ -5,12 +5,15 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import psycopg
 
-from .database import Database
+from .database import Database, title_of
 
 log = logging.getLogger(__name__)
+
+_PRIMARY_CHECK_PERIOD = 5.0
 
 
 class Notifications:
@@ -47,20 +50,29 @@ class Notifications:
         await asyncio.gather(*map(self._listen, stores or self._database.stores.values()))
 
     async def _listen(self, database: Database) -> None:
+        complaint = ""
         while True:
             try:
                 async with await database.listen(self._channels) as connection:
+                    complaint = ""
                     for waiters in self._waiters.values():
                         _notify(waiters)
                     for catch_up in self._on_reconnect:
                         catch_up()
-                    async for notice in connection.notifies():
-                        _notify(self._waiters.get((notice.channel, notice.payload), ()))
-                        for handler in self._handlers[notice.channel]:
-                            handler(notice.payload)
+                    await self._receive(connection)
             except psycopg.Error as error:
-                log.debug("not listening to the database: %s", error)
-                await asyncio.sleep(0.5)
+                if complaint != str(error):
+                    complaint = str(error)
+                    log.warning("cannot listen to %s: %s", title_of(database.store), complaint)
+            await asyncio.sleep(0.5)
+
+    async def _receive(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        """Returns once the server takes no more writes, since it then has nothing to announce."""
+        while await (await connection.execute("SHOW transaction_read_only")).fetchone() == ("off",):
+            async for notice in connection.notifies(timeout=_PRIMARY_CHECK_PERIOD):
+                _notify(self._waiters.get((notice.channel, notice.payload), ()))
+                for handler in self._handlers[notice.channel]:
+                    handler(notice.payload)
 
 
 class Watch:
