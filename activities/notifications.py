@@ -5,9 +5,11 @@ Servers do this by themselves, without Temporal, so that a stuck scheduler is re
 
 import asyncio
 import logging
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ..formats.certificates import system_authorities
 from ..schemas.errors import BadInput, Refusal
 from ..schemas.notification import EVENTS
 from ..schemas.settings import Settings
@@ -37,6 +39,8 @@ def _apprise(url: str) -> Any:
     """It is imported only when needed, since loading its plugins takes time and memory."""
     import apprise
 
+    # It sends through `requests`, which would trust only the authorities that it brings itself.
+    os.environ.setdefault("REQUESTS_CA_BUNDLE", system_authorities() or "")
     # Its messages may quote the URL.
     logging.getLogger("apprise").disabled = True
     return apprise.Apprise(url, asset=apprise.AppriseAsset(app_id="OpenTwine", async_mode=False))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import ssl
 from typing import Any
 
 import httpx
@@ -17,7 +18,7 @@ def new_client() -> httpx.AsyncClient:
     return httpx.AsyncClient(
         follow_redirects=False,
         trust_env=False,
-        verify=httpx.create_ssl_context(),
+        verify=ssl.create_default_context(),
         timeout=None,
         limits=httpx.Limits(max_connections=None),
         headers={"Accept-Encoding": "identity"},

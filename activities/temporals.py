@@ -1,16 +1,19 @@
 """Clients of the region's Temporal, and of those that shards have of their own."""
 
 import asyncio
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.runtime import Runtime
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import ConnectConfig, RPCError, RPCStatusCode, ServiceClient
+from temporalio.worker import Worker
 
-from ..schemas.errors import BadInput, Conflict, Unavailable
+from ..formats.certificates import Renewed, check_authority, check_pair
+from ..schemas.errors import Conflict, Unavailable
 from ..schemas.settings import Settings
 
 _TIMEOUT = timedelta(seconds=5)
@@ -28,24 +31,59 @@ class Temporals:
             self._clients[name] = await connect(self._settings.for_shard(name), runtime=runtime)
         return self._clients[name]
 
+    @property
+    def clients(self) -> list[Client]:
+        return list(self._clients.values())
+
+
+class RenewingClient(Client):
+    """A client that can change its connection for one with renewed certificates."""
+
+    tls: Renewed[TLSConfig | bool]
+
+    async def renew(self) -> None:
+        config, tls = self.service_client.config, self.tls.current()
+        if tls != config.tls:
+            self._config["service_client"] = await _open(replace(config, tls=tls))
+
+
+async def renew(clients: Iterable[Client], workers: Iterable[Worker] = ()) -> None:
+    """Connects anew where the certificates have changed. Calls that are under way go on."""
+    for client in clients:
+        before = client.service_client
+        if isinstance(client, RenewingClient):
+            await client.renew()
+        if client.service_client is not before:
+            for worker in (each for each in workers if each.client is client):
+                worker.client = client
+
 
 async def connect(
     settings: Settings, *, lazy: bool = False, runtime: Runtime | None = None
 ) -> Client:
-    api_key = settings.temporal_api_key
+    api_key, tls = settings.temporal_api_key, tls_towards_temporal(settings)
+    config = ConnectConfig(
+        settings.temporal_server,
+        api_key=api_key.get_secret_value() if api_key else None,
+        tls=tls.current(),
+        lazy=lazy,
+        runtime=runtime,
+    )
+    client = RenewingClient(
+        await _open(config),
+        namespace=settings.temporal_namespace,
+        data_converter=pydantic_data_converter,
+    )
+    client.tls = tls
+    return client
+
+
+async def _open(config: ConnectConfig) -> ServiceClient:
     try:
         async with asyncio.timeout(2 * _TIMEOUT.total_seconds()):
-            return await Client.connect(
-                settings.temporal_server,
-                namespace=settings.temporal_namespace,
-                api_key=api_key.get_secret_value() if api_key else None,
-                tls=_tls(settings),
-                data_converter=pydantic_data_converter,
-                lazy=lazy,
-                runtime=runtime,
-            )
+            return await ServiceClient.connect(config)
     except (RuntimeError, TimeoutError) as error:
-        raise _unavailable(settings.temporal_server, error) from None
+        raise _unavailable(config.target_host, error) from None
 
 
 async def check_namespace(temporal: Client) -> None:
@@ -76,23 +114,24 @@ def _unavailable(address: str, error: Exception) -> Unavailable:
     return Unavailable(f"Temporal at {address} does not answer: {str(error) or 'timed out'}")
 
 
-def _tls(settings: Settings) -> TLSConfig | bool:
-    files = (settings.temporal_tls_ca, settings.temporal_tls_cert, settings.temporal_tls_key)
-    if not (settings.temporal_tls or settings.temporal_tls_server_name or any(files)):
-        return False
-    if bool(settings.temporal_tls_cert) != bool(settings.temporal_tls_key):
-        raise BadInput("set both TW_TEMPORAL_TLS_CERT and TW_TEMPORAL_TLS_KEY, or neither")
-    authority, certificate, key = map(_read, files)
-    return TLSConfig(
-        server_root_ca_cert=authority,
-        client_cert=certificate,
-        client_private_key=key,
-        domain=settings.temporal_tls_server_name,
-    )
+def tls_towards_temporal(settings: Settings) -> Renewed[TLSConfig | bool]:
+    """Gives False if the settings ask for no TLS."""
+    name = settings.temporal_tls_server_name
 
+    def build(authority: bytes | None, chain: bytes | None, key: bytes | None) -> TLSConfig | bool:
+        check_pair("TW_TEMPORAL_TLS", chain, key)
+        if authority:
+            host = name or settings.temporal_server.rpartition(":")[0]
+            check_authority("TW_TEMPORAL_TLS_CA", authority, [host])
+        if not (settings.temporal_tls or name or authority or chain):
+            return False
+        return TLSConfig(
+            server_root_ca_cert=authority, client_cert=chain, client_private_key=key, domain=name
+        )
 
-def _read(path: Path | None) -> bytes | None:
-    try:
-        return path.read_bytes() if path else None
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    files = {
+        "TW_TEMPORAL_TLS_CA": settings.temporal_tls_ca,
+        "TW_TEMPORAL_TLS_CERT": settings.temporal_tls_cert,
+        "TW_TEMPORAL_TLS_KEY": settings.temporal_tls_key,
+    }
+    return Renewed(files, build)

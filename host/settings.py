@@ -166,6 +166,13 @@ class AgentSettings:
                 "the agent needs its token in TW_TOKEN: make one with "
                 f"`tw token create --role host --host {self.facts.name}`, or pass --join-token"
             )
+        if self.ca_file:
+            # Imported only here, since it would add to every agent's memory.
+            from ..formats.certificates import check_authority, read_pem
+
+            hosts = [each.rpartition(":")[0] for each in self.gateways]
+            hosts = hosts or [urlsplit(url).hostname or "" for url in self.urls]
+            check_authority("TW_CA_FILE", read_pem("TW_CA_FILE", self.ca_file) or b"", hosts)
 
     def process_owner(self) -> tuple[int, int]:
         """The uid and gid of plain processes outside the dev stack."""

@@ -31,4 +31,4 @@ class HostFacts(Message):
     gpu_model: Line | None = None
     idle_watts: float | None = Field(default=None, ge=0, le=1_000_000)
     peak_watts: float | None = Field(default=None, ge=0, le=1_000_000)
-    labels: Labels = Field(default_factory=dict)
+    labels: Labels = Field(default_factory=dict, max_length=1000)

@@ -68,6 +68,9 @@ class Settings(DatabaseSettings):
     tls_key: Path | None = None
     allow_plaintext: bool = False
     max_request_size: Bytes = Field(default=16 * MIB, gt=0)
+    # A connection is closed if a request takes this long to arrive, or if it has none for so long.
+    request_timeout: Duration = Field(default=20.0, gt=0, le=86_400)
+    idle_timeout: Duration = Field(default=75.0, ge=5, le=86_400)
     # For each token on each server. 0: no limit.
     requests_per_second: int = Field(default=1000, ge=0)
 

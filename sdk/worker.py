@@ -17,6 +17,7 @@ from temporalio.client import Client
 from temporalio.service import TLSConfig
 from temporalio.worker import Worker
 
+from ..formats.certificates import check_authority, read_pem
 from ..schemas.addresses import is_loopback
 from ..schemas.dev_folder import default_dev_folder, read_dev_env
 from ..schemas.errors import BadInput, Forbidden, Unavailable
@@ -35,7 +36,7 @@ class Gateway:
     address: str
     namespace: str = "default"
     token: str | None = field(default=None, repr=False)
-    # The API, which serves requests that are too large for Temporal.
+    # The API's servers, separated by commas. They serve requests that are too large for Temporal.
     url: str | None = None
     ca_file: Path | None = None
 
@@ -65,13 +66,15 @@ class Gateway:
     def uses_tls(self) -> bool:
         """Follows the API's URL. Without a URL, uses TLS with a CA file or a remote gateway."""
         if self.url:
-            return self.url.lower().startswith("https:")
+            return self.url.lower().lstrip(", ").startswith("https:")
         if self.ca_file:
             return True
         return not is_loopback(self.address.rpartition(":")[0])
 
     async def connect(self) -> Client:
-        authority = self.ca_file.read_bytes() if self.ca_file else None
+        authority = read_pem("TW_CA_FILE", self.ca_file) if self.uses_tls else None
+        if authority:
+            check_authority("TW_CA_FILE", authority, [self.address.rpartition(":")[0]])
         tls = TLSConfig(server_root_ca_cert=authority) if self.uses_tls else False
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
@@ -90,15 +93,24 @@ class Gateway:
             return request
         if self.url is None:
             raise BadInput(f"job {request.job} is too large for one message: set TW_URL")
-        base = self.url.rstrip("/")
-        path = request.more.removeprefix(base)
-        if not path.startswith("/"):
+        servers = [each.strip().rstrip("/") for each in self.url.split(",") if each.strip()]
+        paths = (request.more.removeprefix(server) for server in servers)
+        path = next((each for each in paths if each.startswith("/")), None)
+        if path is None:
             raise BadInput(f"the rest of the request is not under TW_URL: {request.more[:200]}")
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        trust = ssl.create_default_context(cafile=self.ca_file) if self.ca_file else True
-        async with httpx.AsyncClient(verify=trust, timeout=30) as client:
-            reply = await client.get(base + path, headers=headers)
-        return Request.model_validate_json(reply.raise_for_status().content)
+        trust, failures = ssl.create_default_context(cafile=self.ca_file), []
+        timeout = httpx.Timeout(30, connect=2)
+        async with httpx.AsyncClient(verify=trust, timeout=timeout) as client:
+            for server in servers:
+                try:
+                    reply = (await client.get(server + path, headers=headers)).raise_for_status()
+                    return Request.model_validate_json(reply.content)
+                except httpx.HTTPError as error:
+                    failures.append(
+                        f"{server}: {str(error).partition(' for url')[0] or 'timed out'}"
+                    )
+        raise Unavailable(f"cannot fetch the request of job {request.job} ({'; '.join(failures)})")
 
 
 async def serve_controller(

@@ -1,9 +1,10 @@
 """The HTTP application."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from .. import __version__
 from . import agents, api, joining
+from .bodies import Bodies, validate_in_thread
 from .broker.broker import Broker
 from .context import Services, ServicesDep
 from .errors import handle_errors
@@ -18,9 +19,10 @@ def make_app(services: Services, broker: Broker) -> FastAPI:
     app.state.services, app.state.broker = services, broker
     handle_errors(app)
     monitor = Monitor(services)
+    app.add_middleware(Bodies, services)
     app.add_middleware(Limits, services.settings, monitor.responses)
     app.add_api_route("/metrics", monitor.metrics, include_in_schema=False)
-    app.include_router(agents.router)
+    app.include_router(agents.router, dependencies=[Depends(validate_in_thread)])
     app.include_router(joining.router)
     app.include_router(api.router)
     app.add_api_route("/healthz", healthz, include_in_schema=False)

@@ -5,6 +5,7 @@ from hashlib import sha256
 from typing import Annotated
 
 from fastapi import Depends, Request
+from fastapi.dependencies.models import Dependant
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from temporalio.client import Client
 
@@ -20,6 +21,7 @@ from ..store.directory import tokens
 # the notification of a revocation is lost, the revoked token works for at most this long.
 _HOST_TOKEN_TRUST = 60.0
 _OTHER_TOKEN_TRUST = 1.0
+NO_TOKEN = "send a token in the header `Authorization: Bearer TOKEN`"
 
 
 class Services:
@@ -61,8 +63,12 @@ _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto
 
 async def _caller(services: ServicesDep, credentials: _Bearer) -> Caller:
     if credentials is None:
-        raise Unauthenticated("send a token in the header `Authorization: Bearer TOKEN`")
+        raise Unauthenticated(NO_TOKEN)
     return await services.authenticate(credentials.credentials)
 
 
 CallerDep = Annotated[Caller, Depends(_caller)]
+
+
+def needs_caller(dependant: Dependant) -> bool:
+    return dependant.call is _caller or any(map(needs_caller, dependant.dependencies))

@@ -1,5 +1,6 @@
 """The one shape of error: {"error": {"code", "message"}}."""
 
+import json
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from ..schemas.errors import BadInput, Refusal
@@ -20,7 +22,16 @@ def error_response(status: int, code: str, message: str) -> JSONResponse:
 
 
 def describe_problems(problems: Sequence[Any]) -> str:
-    return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in problems[:5])
+    return "; ".join(
+        f"{'.'.join(map(str, each['loc'])):.200}: {each['msg']}" for each in problems[:5]
+    )
+
+
+def first_problem(error: ValidationError, *where: str) -> BadInput:
+    """`error.errors()` would stop the whole process for seconds if there are very many."""
+    text = error.json(include_url=False, include_context=False, include_input=False)
+    first = json.JSONDecoder().raw_decode(text, 1)[0]
+    return BadInput(describe_problems([first | {"loc": [*where, *first["loc"]]}]))
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -35,6 +46,8 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def from_framework(_: Request, error: HTTPException) -> JSONResponse:
         code = HTTPStatus(error.status_code).name.lower()
+        if isinstance(error.__cause__, Refusal):
+            code = error.__cause__.code
         response = error_response(error.status_code, code, error.detail)
         response.headers.update(error.headers or {})
         return response

@@ -1,4 +1,4 @@
-"""Refuses requests that are too large or too many, before any work is done on them."""
+"""Refuses requests that are too many, before any work is done on them."""
 
 import math
 import time
@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Hashable
 from http import HTTPStatus
 
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..schemas.settings import Settings
-from ..schemas.units import format_bytes
 from .errors import error_response
 
 # The burst size: an idle caller may send this many seconds' worth of requests at once.
@@ -52,11 +50,8 @@ class Limits:
 
     def __init__(self, app: ASGIApp, settings: Settings, responses: Counter[int]) -> None:
         self._app, self._responses = app, responses
-        self._rate, self._most_bytes = settings.requests_per_second, settings.max_request_size
+        self._rate = settings.requests_per_second
         self._allowances = Allowances(self._rate)
-        self._too_large = (
-            f"the request is larger than {format_bytes(self._most_bytes)} (TW_MAX_REQUEST_SIZE)"
-        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -73,18 +68,16 @@ class Limits:
                 status = message["status"]
             await send(message)
 
-        app = self._refusal(headers, caller, address) or self._app
+        app = self._refusal(caller, address) or self._app
         try:
-            await app(scope, self._bounded(receive), noting_status)
+            await app(scope, receive, noting_status)
         finally:
             self._responses[status] += 1
             if token and status == HTTPStatus.UNAUTHORIZED:
                 self._allowances.forget(caller)
                 self._allowances.charge(address, time.monotonic())
 
-    def _refusal(
-        self, headers: dict[bytes, bytes], caller: Hashable, address: str
-    ) -> ASGIApp | None:
+    def _refusal(self, caller: Hashable, address: str) -> ASGIApp | None:
         now, allowances = time.monotonic(), self._allowances
         if wait := allowances.wait(caller if caller in allowances else address, now):
             limit = f"the limit is {self._rate} a second (TW_REQUESTS_PER_SECOND)"
@@ -92,20 +85,4 @@ class Limits:
             response.headers["Retry-After"] = str(math.ceil(wait))
             return response
         allowances.charge(caller, now)
-        if int(headers.get(b"content-length", 0)) > self._most_bytes:
-            return error_response(413, HTTPStatus(413).name.lower(), self._too_large)
         return None
-
-    def _bounded(self, receive: Receive) -> Receive:
-        """Enforces the size limit on a body that has no Content-Length."""
-        received = 0
-
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._most_bytes:
-                raise HTTPException(413, self._too_large)
-            return message
-
-        return counting

@@ -28,7 +28,7 @@ _CALL = timedelta(seconds=5)
 
 
 async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) -> Submission:
-    spec = parse_job(wish.spec) if wish.spec is not None else None
+    spec = await asyncio.to_thread(parse_job, wish.spec) if wish.spec is not None else None
     if spec is None and wish.revert is None:
         raise BadInput("a rollout needs a spec or a revert")
     job, entitlement = await services.run(_precheck, caller, spec, wish)

@@ -11,6 +11,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 from pydantic import ValidationError
 
+from ..formats.json_size import ValueCounter
 from ..formats.stream import MAX_FRAME_BYTES
 from ..schemas.access import Caller
 from ..schemas.errors import BadInput, Refusal, Unavailable
@@ -25,7 +26,7 @@ from ..schemas.messages.streams import (
 )
 from ..store.directory import tokens
 from .context import Services
-from .errors import describe_problems
+from .errors import first_problem
 from .limits import Allowances
 from .relay import ask_agent
 from .task_access import admit_stream
@@ -62,6 +63,8 @@ class Streams:
         if self._allowances.wait(request.remote, now):
             return _refuse(429)
         self._allowances.charge(request.remote, now)
+        if not _socket().can_prepare(request):
+            return _refuse(400)
         if request.path == CLIENT_PATH:
             return await self._serve_client(request, bearer)
         try:
@@ -179,9 +182,11 @@ def _refuse(status: int) -> web.Response:
 async def _read_request(client: web.WebSocketResponse) -> StreamRequest:
     try:
         async with asyncio.timeout(_REQUEST_SECONDS):
-            return StreamRequest.model_validate_json(await client.receive_str())
+            text = await client.receive_str()
+        ValueCounter().add(text.encode())
+        return await asyncio.to_thread(StreamRequest.model_validate_json, text)
     except ValidationError as error:
-        raise BadInput(describe_problems(error.errors())) from None
+        raise first_problem(error) from None
     except (TimeoutError, TypeError):
         raise BadInput("the first frame must be a request, as JSON text") from None
 

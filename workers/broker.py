@@ -44,6 +44,7 @@ def loops(agents: Agents) -> list[Coroutine[Any, Any, None]]:
     broker, period = agents.broker, tick(agents.broker.settings)
     return [
         broker.notifications.run(),
+        broker.token_checks.run(),
         broker.check_ins.run(),
         broker.reports.run(),
         process.repeat("renew the broker's lease", period, broker.renew),

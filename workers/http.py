@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import uvicorn
@@ -12,12 +13,14 @@ from picows import WSAutoPingStrategy
 from picows.picows import WSProtocol  # type: ignore[attr-defined]
 from starlette.types import ASGIApp
 
+from ..formats.certificates import Renewed, check_pair
 from ..host.sockets import READ_BUFFER_BYTES, library_log
 from ..schemas.addresses import is_loopback
 from ..schemas.errors import BadInput, Conflict
 from ..schemas.settings import Settings
 from ..web.broker.agents import Agents
 from ..web.streams import STREAM_PATHS, Streams
+from .http_connection import HttpConnection
 
 # The kernel closes a connection whose peer has been gone for about this many seconds.
 _DEAD_PEER = 120
@@ -39,19 +42,31 @@ def listen(address: str, setting: str) -> socket.socket:
     return listener
 
 
-def check_tls(settings: Settings, *addresses: str) -> None:
-    certificate, key = settings.tls_cert, settings.tls_key
-    if bool(certificate) != bool(key):
-        raise BadInput("set both TW_TLS_CERT and TW_TLS_KEY, or neither")
-    if certificate:
+def _tls_context(settings: Settings) -> ssl.SSLContext:
+    """Each handshake uses the certificate that is in the files by then."""
+
+    def build(chain: bytes | None, key: bytes | None) -> ssl.SSLContext:
+        check_pair("TW_TLS", chain, key)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-        except ssl.SSLError:
-            raise BadInput(
-                f"{certificate} and {key} are not a PEM certificate and its unencrypted key"
-            ) from None
+            context.load_cert_chain(str(settings.tls_cert), settings.tls_key, password="")
         except OSError as error:
-            raise BadInput(f"cannot read {certificate} or {key}: {error.strerror}") from None
+            raise BadInput(f"cannot use TW_TLS_CERT and TW_TLS_KEY: {error}") from None
+        return context
+
+    def use_current(connection: Any, *_: object) -> None:
+        connection.context = renewed.current()
+
+    renewed = Renewed({"TW_TLS_CERT": settings.tls_cert, "TW_TLS_KEY": settings.tls_key}, build)
+    # It has no certificate, so an old one of another key type cannot be chosen over the new one.
+    listening = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    listening.sni_callback = use_current
+    return listening
+
+
+def check_tls(settings: Settings, *addresses: str) -> None:
+    if settings.tls_cert or settings.tls_key:
+        _tls_context(settings)
         return
     for address in addresses:
         host, _, port = address.rpartition(":")
@@ -123,14 +138,13 @@ async def serve_http(
     settings = agents.broker.settings
     config = uvicorn.Config(
         app,
+        http=cast(Any, partial(HttpConnection, settings)),
         ws=cast(Any, _upgrade_to(agents, streams)),
         log_config=None,
         access_log=False,
         lifespan="off",
         server_header=False,
-        timeout_keep_alive=75,
         backlog=4096,
-        ssl_certfile=settings.tls_cert,
-        ssl_keyfile=settings.tls_key,
+        ssl_context_factory=(lambda *_: _tls_context(settings)) if settings.tls_cert else None,
     )
     await _HttpServer(config).serve([listener])

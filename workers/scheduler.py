@@ -11,6 +11,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
+from ..activities import temporals
 from ..activities.context import Control
 from ..activities.registry import main_activities, shard_activities
 from ..activities.starved_jobs import StarvedJobs
@@ -91,6 +92,11 @@ async def serve(shard: str, settings: Settings) -> None:
         *(process.repeat("deliver signals", 0.5, each.deliver) for each in dispatchers),
         *exchange.loops(database, notifications, shard),
         process.repeat("find room for waiting jobs", 1, partial(asyncio.to_thread, starved.retry)),
+        process.repeat(
+            "use renewed certificates",
+            1,
+            lambda: temporals.renew(control.temporals.clients, [main_worker, shard_worker]),
+        ),
         process.repeat("check in", 3, partial(presence.check_in, control)),
         process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
         process.repeat("forget old demand", 900, partial(own.call, autoscaling.forget_old)),

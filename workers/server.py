@@ -8,6 +8,7 @@ from contextlib import suppress
 import uvloop
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 
+from ..activities import temporals
 from ..host.settings import server_urls
 from ..schemas.errors import BadInput, Unavailable
 from ..schemas.messages.rollout import SUBMITTED_CHANNEL
@@ -81,6 +82,7 @@ async def serve(settings: Settings) -> None:
             process.repeat(
                 "check on hosts", broker.tick(settings), lambda: _check_on_hosts(services)
             ),
+            process.repeat("use renewed certificates", 1, lambda: temporals.renew([temporal])),
             notifier.run(database, settings),
             _keep_house(services),
         )

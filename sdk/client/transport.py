@@ -30,6 +30,7 @@ _REFUSALS: dict[int, type[Refusal]] = {
     403: errors.Forbidden,
     404: errors.NotFound,
     409: errors.Conflict,
+    408: Unavailable,
     413: BadInput,
     422: BadInput,
     429: Unavailable,

@@ -1,4 +1,4 @@
-"""Limits on the size and the rate of requests."""
+"""Limits on the rate of requests."""
 
 import time
 from collections import Counter
@@ -16,11 +16,11 @@ from opentwine.web.errors import handle_errors
 
 @pytest.fixture
 async def post(monkeypatch):
-    """To a server that takes 1 KiB and a burst of 10 requests, and whose clock stands still."""
+    """To a server that takes a burst of 10 requests, and whose clock stands still."""
     monkeypatch.setattr(limits, "time", type("Clock", (), {"monotonic": lambda: 1000.0}))
     app = FastAPI()
     handle_errors(app)
-    settings = Settings(database_url="", max_request_size="1Ki", requests_per_second=2)
+    settings = Settings(database_url="", requests_per_second=2)
     app.add_middleware(limits.Limits, settings, Counter())
 
     @app.post("/")
@@ -29,23 +29,11 @@ async def post(monkeypatch):
             raise Unauthenticated("no")
 
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://tw") as http:
-        yield lambda token, content=b"[]": http.post(
+        yield lambda token: http.post(
             "/",
-            content=content,
+            content=b"[]",
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
         )
-
-
-async def test_a_large_request_is_refused_whether_or_not_it_announces_its_size(post):
-    async def pieces():
-        for _ in range(3):
-            yield b" " * 500
-
-    assert (await post("good", b"[]".ljust(1024))).status_code == 200
-    for content in (b"[]".ljust(1025), pieces()):
-        reply = await post("good", content)
-        assert reply.status_code == 413
-        assert "larger than 1Ki" in reply.json()["error"]["message"]
 
 
 async def test_a_token_that_sends_too_much_is_told_when_to_return_and_hinders_no_other(post):

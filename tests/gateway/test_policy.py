@@ -291,3 +291,11 @@ def target_of(message):
     for name in ("update_ref", "workflow_execution", "execution"):
         message = getattr(message, name, message)
     return getattr(message, "workflow_id", None) or message.task_queue.name
+
+
+def test_an_id_that_temporals_tables_cannot_hold_is_refused():
+    longest = "rollout/red/".ljust(255, "é")
+    assert admit("admin", start(longest)).request.workflow_id == longest
+    for request in (start(longest + "a"), start("rollout/red/\0"), start(request_id="a" * 256)):
+        with pytest.raises(BadInput, match="at most 255 characters"):
+            admit("admin", request)

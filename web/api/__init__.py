@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Depends
 
 from ...schemas.views.common import API_ROOT, Error
+from ..bodies import validate_in_thread
 from . import (
     capacity,
     discovery,
@@ -54,7 +55,7 @@ _MODULES = (
 
 router = APIRouter(
     prefix=API_ROOT,
-    dependencies=[Depends(admit)],
+    dependencies=[Depends(admit), Depends(validate_in_thread)],
     responses={
         "4XX": {"model": Error, "description": "Refused. Nothing was changed."},
         503: {"model": Error, "description": "A part is down. Trying again may work."},

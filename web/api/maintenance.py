@@ -45,7 +45,7 @@ async def list_maintenances(
 @router.post("/maintenances")
 async def apply_maintenance(session: SessionDep, document: _Document) -> m.MaintenanceApplied:
     """Creates or updates it. An unchanged document does nothing."""
-    spec = parse_as(MaintenanceSpec, document)
+    spec = await parse_as(MaintenanceSpec, document)
     action = await session.change(commands.apply, spec, session.services.settings)
     return m.MaintenanceApplied(action=action, status=await maintenance_status(session, spec.name))
 

@@ -27,7 +27,7 @@ async def list_notifications(session: SessionDep) -> list[NotificationView]:
 @router.post("/notifications")
 async def apply_notification(session: SessionDep, document: DocumentBody) -> Plan:
     """Creates or updates it, and returns what changed."""
-    return await session.change(subscriptions.apply, parse_as(NotificationSpec, document))
+    return await session.change(subscriptions.apply, await parse_as(NotificationSpec, document))
 
 
 @router.delete("/notifications/{notification}")

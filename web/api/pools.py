@@ -1,5 +1,6 @@
 """Entitlements and profiles."""
 
+import asyncio
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Body
@@ -30,10 +31,10 @@ _Spec = TypeVar("_Spec", bound=Document)
 DocumentBody = Annotated[dict[str, Any], Body(examples=[{"name": "shop"}])]
 
 
-def parse_as(model: type[_Spec], document: dict[str, Any]) -> _Spec:
+async def parse_as(model: type[_Spec], document: dict[str, Any]) -> _Spec:
     """The document's `kind` may be left out."""
     kind = model.model_fields["kind"].default
-    spec = parse_document({"kind": kind} | document)
+    spec = await asyncio.to_thread(parse_document, {"kind": kind} | document)
     if not isinstance(spec, model):
         raise BadInput(f"kind: must be {kind} here, not {spec.kind}")
     return spec
@@ -49,7 +50,9 @@ async def list_entitlements(
 @router.post("/entitlements")
 async def apply_entitlement(session: SessionDep, document: DocumentBody) -> Plan:
     """Creates or updates it, and returns what changed."""
-    return await session.change(entitlements.apply_entitlement, parse_as(EntitlementSpec, document))
+    return await session.change(
+        entitlements.apply_entitlement, await parse_as(EntitlementSpec, document)
+    )
 
 
 @router.get("/entitlements/{entitlement}")
@@ -97,7 +100,7 @@ async def list_profiles(
 @router.post("/profiles")
 async def apply_profile(session: SessionDep, document: DocumentBody) -> Plan:
     """Creates or updates it, and returns what changed."""
-    return await session.change(entitlements.apply_profile, parse_as(ProfileSpec, document))
+    return await session.change(entitlements.apply_profile, await parse_as(ProfileSpec, document))
 
 
 @router.get("/profiles/{profile}")

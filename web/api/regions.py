@@ -1,5 +1,6 @@
 """Regions, and rollouts through them."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -52,7 +53,8 @@ async def take_order(session: SessionDep, region: NamePath, body: RegionRequest)
 async def start_global_rollout(session: SessionDep, body: RollGlobally) -> GlobalStatus:
     """Starts `GlobalRollout`, superseding one of the same job that has another spec."""
     local = session.services.settings.region
-    return await session.change(global_commands.start, local, parse_job(body.spec))
+    spec = await asyncio.to_thread(parse_job, body.spec)
+    return await session.change(global_commands.start, local, spec)
 
 
 @router.get("/global-rollouts/{job}")

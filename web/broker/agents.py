@@ -69,7 +69,6 @@ class Agents:
             status, text = HTTPStatus.SERVICE_UNAVAILABLE, str(error).encode()
             refusal = WSUpgradeResponse.create_error_response(status, text)
             return WSUpgradeResponseWithListener(refusal, None)
-        # The token is checked with the first heartbeat, in one query for many agents.
         return AgentConnection(self, request.headers.get("Authorization", "").partition(" ")[2])
 
     def add(self, connection: AgentConnection) -> None:

@@ -62,6 +62,7 @@ class Broker:
         self.address = BrokerAddress(id="", url=url, datacenter=datacenter)
         self.leases = Leases()
         self.directions = Directions()
+        self.token_checks = Batcher(self._check_tokens)
         self.check_ins = Batcher(self._write_check_ins, _CHECK_IN_PAUSE)
         self.reports = Batcher(self._write_reports)
         self._renewals = 0
@@ -102,6 +103,13 @@ class Broker:
         lease = self.leases.get(beat.host)
         reply.send_full |= not (lease and lease.renew(beat))
         return reply
+
+    async def _check_tokens(self, bearers: list[str]) -> list[Caller | Refusal]:
+        found = await self.run(tokens.authenticate_all, bearers)
+        return [
+            each if isinstance(each, Refusal) else each[0]
+            for each in map(found.__getitem__, bearers)
+        ]
 
     async def _write_reports(self, beats: list[Heartbeat]) -> list[HeartbeatReply | Refusal]:
         replies = await self.run(heartbeats.record_reports, beats)

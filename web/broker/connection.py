@@ -3,17 +3,21 @@
 import asyncio
 import logging
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
 
 from picows import WSTransport
 from pydantic import ValidationError
 
+from ...formats.json_size import ValueCounter
 from ...host.sockets import Socket
 from ...schemas.errors import BadInput, Refusal, Unauthenticated, Unavailable
 from ...schemas.messages.agent_api import Heartbeat, HeartbeatReply, KnownNames
 from ...schemas.messages.agent_socket import Directions, Failure, FromAgent, FromBroker
 from ...schemas.messages.relay import Answer
 from ...store.broker import relay
+from ..context import NO_TOKEN
+from ..errors import first_problem
 from .broker import CheckIn
 from .endpoints import Watcher
 from .leases import Lease
@@ -26,6 +30,11 @@ log = logging.getLogger(__name__)
 # An agent has one heartbeat under way, and one answer for each of up to 256 questions.
 _MOST_CALLS = 300
 _CHECK_IN_TIMEOUT = 60.0
+_TIME_TO_READ_REFUSAL = 2.0
+# The usage of several thousand tasks fits.
+_MOST_USAGE_BYTES = 1024**2
+# A larger message is validated in a thread, so that heartbeats are answered meanwhile.
+_MOST_VALUES_IN_LOOP = 10_000
 _SEND_FULL = FromBroker(send_full=True).encode()
 
 
@@ -46,6 +55,26 @@ class AgentConnection(Socket):
         super().on_ws_connected(transport)
         self._agents.connections.add(self)
         self._close_after(_CHECK_IN_TIMEOUT)
+        transport.underlying_transport.pause_reading()
+        self._start(self._admit())
+
+    async def _admit(self) -> None:
+        """Nothing is read until the token has been checked, in one query for many agents."""
+        try:
+            if not self._bearer:
+                raise Unauthenticated(NO_TOKEN)
+            await self._broker.token_checks.submit(self._bearer)
+        except Refusal as refusal:
+            self.send_text(_failure(refusal).encode())
+            # Closing with unread data resets the connection, so the agent gets time to read first.
+            self._close_after(_TIME_TO_READ_REFUSAL)
+        else:
+            self.transport.underlying_transport.resume_reading()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        call = asyncio.create_task(work)
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
 
     def _close_after(self, seconds: float | None) -> None:
         if self._deadline:
@@ -74,7 +103,7 @@ class AgentConnection(Socket):
     def on_binary(self, data: bytes) -> None:
         """All that an idle host costs the control plane."""
         lease = self._lease
-        if lease is None:
+        if lease is None or len(data) > _MOST_USAGE_BYTES:
             self.close()
             return
         lease.seen_at, lease.usage = time.monotonic(), data or lease.usage
@@ -87,22 +116,19 @@ class AgentConnection(Socket):
             self.send_binary(b"")
 
     def on_text(self, data: bytes) -> None:
-        if len(self._calls) >= (_MOST_CALLS if self.host else 1):
+        if sum(not call.done() for call in self._calls) >= (_MOST_CALLS if self.host else 1):
             self.close()
             return
-        call = asyncio.create_task(self._serve(data))
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
+        self._start(self._serve(data))
 
     async def _serve(self, data: bytes) -> None:
         call = None
         try:
-            message = _parse(data)
+            message = await _parse(data)
             call = message.call
             reply = await self._reply_to(message)
         except Refusal as refusal:
-            temporary = isinstance(refusal, Unavailable)
-            reply = FromBroker(failure=Failure(message=str(refusal), temporary=temporary))
+            reply = _failure(refusal)
         except Exception:
             log.exception("cannot serve the agent of %s", self.host)
             failure = Failure(message="the broker failed; its log has the details", temporary=True)
@@ -146,8 +172,6 @@ class AgentConnection(Socket):
             if beat.host != self.host:
                 raise BadInput(f"{beat.host} has not sent a full heartbeat on this connection")
             return await self._broker.take(beat)
-        if not self._bearer:
-            raise Unauthenticated("send a token in the header `Authorization: Bearer TOKEN`")
         check_in = CheckIn(beat, self._bearer)
         reply = await self._broker.check_ins.submit(check_in)
         assert check_in.caller
@@ -163,9 +187,17 @@ class AgentConnection(Socket):
         return await relay.pass_on(self._broker.database, answer)
 
 
-def _parse(data: bytes) -> FromAgent:
+def _failure(refusal: Refusal) -> FromBroker:
+    temporary = isinstance(refusal, Unavailable)
+    return FromBroker(failure=Failure(message=str(refusal), temporary=temporary))
+
+
+async def _parse(data: bytes) -> FromAgent:
+    counter = ValueCounter()
+    counter.add(data)
     try:
+        if counter.values > _MOST_VALUES_IN_LOOP:
+            return await asyncio.to_thread(FromAgent.model_validate_json, data)
         return FromAgent.model_validate_json(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise first_problem(error) from None

@@ -8,6 +8,7 @@ import json
 from temporalio.api.common.v1 import Header, Payload, Payloads
 from temporalio.api.failure.v1 import ApplicationFailureInfo, Failure
 
+from ...formats.json_size import ValueCounter
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput
 from ...schemas.names import CALLER_HEADER
@@ -26,11 +27,13 @@ def arguments(given: Payloads) -> Payloads:
     """Checks the arguments of a start, update or query. Its sender can be told of an error."""
     if len(given.payloads) > 8:
         raise BadInput("too many arguments")
+    counter = ValueCounter()
     for payload in given.payloads:
         if _encoding(payload) == _NULL and not payload.data:
             continue
         if _encoding(payload) != _JSON:
             raise BadInput("arguments must be plain JSON: turn off the client's payload codec")
+        counter.add(payload.data)
         try:
             json.loads(payload.data.decode())
         except (ValueError, RecursionError) as error:

@@ -31,6 +31,7 @@ SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"
 ROLLOUT = "JobRollout"
 UPDATES = ("pause", "resume", "promote", "abort")
 MAX_RESULT_BYTES = MIB
+MAX_ID_LENGTH = 255
 
 CONTROLLER_QUEUE = re.compile(f"controller/({NAME_PATTERN.pattern})/{NAME_PATTERN.pattern}")
 _ROLLOUT_ID = re.compile(f"rollout/({NAME_PATTERN.pattern})/")
@@ -188,6 +189,8 @@ class Policy:
         if request.namespace != self._namespace:
             raise Forbidden(f"{ROLLOUT} runs only in the namespace {self._namespace}")
         caller.require_manager(_entitlement_of(request.workflow_id))
+        _check_id("the workflow's id", request.workflow_id)
+        _check_id("the request's id", request.request_id)
         if len(request.input.payloads) != 1:
             raise BadInput(f'{ROLLOUT} takes one argument: {{"spec": THE JOB}}')
         return Forward(
@@ -306,6 +309,12 @@ def _admin_read(caller: Caller, request: Message) -> Forward:
     caller.require_admin("list and inspect what is in Temporal")
     request.DiscardUnknownFields()
     return Forward(request)
+
+
+def _check_id(what: str, text: str) -> None:
+    """Temporal accepts longer ids than its tables in PostgreSQL hold, and then fails to write."""
+    if len(text) > MAX_ID_LENGTH or "\0" in text:
+        raise BadInput(f"{what} may have at most {MAX_ID_LENGTH} characters, and no NUL byte")
 
 
 def _entitlement_of(workflow_id: str) -> str:

@@ -1,5 +1,6 @@
 """The gateway's gRPC listener: authenticate, ask the policy, pass on."""
 
+import asyncio
 import contextlib
 import logging
 import secrets
@@ -12,6 +13,7 @@ import grpc
 import temporalio.api.workflowservice.v1 as api
 from grpc import StatusCode
 
+from ...formats.certificates import Renewed, check_gateway_certificate, check_pair
 from ...schemas.access import Caller
 from ...schemas.addresses import is_loopback
 from ...schemas.errors import BadInput, Conflict, Forbidden, Refusal, Unauthenticated, Unavailable
@@ -21,7 +23,6 @@ from ...store.db import Database
 from .policy import Forward, Policy
 from .routing import Router
 from .seals import Seals
-from .upstream import read_pem
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +85,13 @@ async def start_gateway(
         for shard in ["", *settings.shard_temporals]
     }
     policy = Policy(settings.temporal_namespace, Seals(secret), routes)
-    gateway = _Gateway(authenticate, owned_since, policy, Router(settings, database))
-    server = grpc.aio.server(handlers=[gateway], options=_OPTIONS)
+    router = Router(settings, database)
+    gateway = _Gateway(authenticate, owned_since, policy, router, settings.request_timeout)
+    timeouts = (
+        ("grpc.server_handshake_timeout_ms", int(settings.request_timeout * 1000)),
+        ("grpc.max_connection_idle_ms", int(settings.idle_timeout * 1000)),
+    )
+    server = grpc.aio.server(handlers=[gateway], options=(*_OPTIONS, *timeouts))
     try:
         if credentials:
             server.add_secure_port(settings.gateway_listen, credentials)
@@ -94,7 +100,7 @@ async def start_gateway(
     except RuntimeError:
         raise Conflict(
             f"the gateway cannot listen on {settings.gateway_listen}: the address is in use or "
-            "not this machine's" + (", or the key is not the certificate's" if credentials else "")
+            "not this machine's"
         ) from None
     await server.start()
     return server
@@ -107,24 +113,27 @@ class _Gateway(grpc.GenericRpcHandler):
         owned_since: OwnedSince,
         policy: Policy,
         router: Router,
+        request_timeout: float,
     ) -> None:
         self._authenticate = authenticate
         self._owned_since = owned_since
         self._policy = policy
         self._router = router
+        self._request_timeout = request_timeout
         self._open_calls: Counter[str] = Counter()
 
     def service(
         self, handler_call_details: grpc.HandlerCallDetails
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        return grpc.unary_unary_rpc_method_handler(
+        # Each call has one request. As a stream, it is not read until its token has been checked.
+        return grpc.stream_unary_rpc_method_handler(
             partial(self._answer, handler_call_details.method)
         )
 
-    async def _answer(self, path: str, body: bytes, context: Context) -> bytes:
+    async def _answer(self, path: str, _: object, context: Context) -> bytes:
         details: list[tuple[str, str | bytes]] = []
         try:
-            return await self._pass_on(path, body, context)
+            return await self._pass_on(path, context)
         except Refusal as refusal:
             known = (code for kind, code in _STATUS.items() if isinstance(refusal, kind))
             status, message = next(known, StatusCode.FAILED_PRECONDITION), str(refusal)
@@ -138,19 +147,29 @@ class _Gateway(grpc.GenericRpcHandler):
             status, message = StatusCode.INTERNAL, "the gateway failed: see the server's log"
         return await context.abort(status, message[:1000], tuple(details))
 
-    async def _pass_on(self, path: str, body: bytes, context: Context) -> bytes:
+    async def _pass_on(self, path: str, context: Context) -> bytes:
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not token.strip():
             raise Unauthenticated("give an OpenTwine token as the Temporal client's API key")
         caller = await self._authenticate(token.strip())
         with self._counted(caller):
-            forward = self._policy.admit(caller, path, body or b"")
+            forward = self._policy.admit(caller, path, await self._read(context))
             if forward is None:
                 return b""
             if forward.job:
                 return await self._read_job(caller, forward.job, forward, context)
             return await self._send(forward, context)
+
+    async def _read(self, context: Context) -> bytes:
+        try:
+            async with asyncio.timeout(self._request_timeout):
+                body = await context.read()
+        except TimeoutError:
+            raise Unavailable("the request did not arrive within TW_REQUEST_TIMEOUT") from None
+        if not isinstance(body, bytes):
+            raise BadInput("the call has no request")
+        return body
 
     async def _read_job(self, caller: Caller, job: str, read: Forward, context: Context) -> bytes:
         """Sends a read of `JobControl`, if the caller owns the job and the run is the owner's."""
@@ -214,13 +233,26 @@ def _is_plain(value: str | None) -> bool:
     return value is not None and len(value) <= 100 and value.isascii() and value.isprintable()
 
 
+def _certificate(chain: bytes | None, key: bytes | None) -> grpc.ServerCertificateConfiguration:
+    check_pair("TW_TLS", chain, key)
+    assert chain and key
+    check_gateway_certificate(chain)
+    return grpc.ssl_server_certificate_configuration([(key, chain)])
+
+
 def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    certificate = read_pem("TW_TLS_CERT", settings.tls_cert)
-    key = read_pem("TW_TLS_KEY", settings.tls_key)
-    if certificate and key:
-        return grpc.ssl_server_credentials([(key, certificate)])
-    if certificate or key:
-        raise BadInput("set both TW_TLS_CERT and TW_TLS_KEY, or neither")
+    if settings.tls_cert or settings.tls_key:
+        files = {"TW_TLS_CERT": settings.tls_cert, "TW_TLS_KEY": settings.tls_key}
+        renewed = Renewed(files, _certificate)
+        in_use = renewed.current()
+
+        def if_renewed() -> Any:
+            """gRPC calls this for each new connection."""
+            nonlocal in_use
+            before, in_use = in_use, renewed.current()
+            return None if in_use is before else in_use
+
+        return grpc.dynamic_ssl_server_credentials(in_use, if_renewed)
     host = settings.gateway_listen.rpartition(":")[0]
     if not settings.allow_plaintext and not is_loopback(host):
         raise BadInput(

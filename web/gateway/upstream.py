@@ -1,11 +1,14 @@
 """The gateway's connection to Temporal itself."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import grpc
+from temporalio.service import TLSConfig
 
-from ...schemas.errors import BadInput
+from ...activities.temporals import tls_towards_temporal
+from ...formats.certificates import system_authorities
 from ...schemas.settings import Settings
 from ...schemas.units import MIB
 
@@ -23,13 +26,21 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 128 * MIB),
     ("grpc.enable_http_proxy", 0),
+    # A proxy limits the calls on one connection, nginx to 128. Further polls need another one.
+    (
+        "grpc.service_config",
+        json.dumps({"connectionScaling": {"maxConnectionsPerSubchannel": 500}}),
+    ),
+    ("grpc.max_connections_per_subchannel_cap", 500),
 )
 
 
 class Upstream:
     def __init__(self, settings: Settings) -> None:
         self.namespace = settings.temporal_namespace
-        self._channel = _open_channel(settings)
+        self._address, self._tls = settings.temporal_server, tls_towards_temporal(settings)
+        self._tls_in_use = self._tls.current()
+        self._channel = _open_channel(self._address, self._tls_in_use)
         self._metadata = [("temporal-namespace", settings.temporal_namespace)]
         if key := settings.temporal_api_key:
             self._metadata.append(("authorization", f"Bearer {key.get_secret_value()}"))
@@ -38,33 +49,21 @@ class Upstream:
         self, path: str, body: bytes, timeout: float, metadata: Sequence[tuple[str, str]]
     ) -> bytes:
         """Cancelling this cancels the call, so that no task goes to a poll whose worker left."""
+        if (tls := self._tls.current()) is not self._tls_in_use:
+            # Calls on the previous channel go on. gRPC disconnects it once it has been idle.
+            self._tls_in_use, self._channel = tls, _open_channel(self._address, tls)
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path)
         return await method(body, timeout=timeout, metadata=(*self._metadata, *metadata))
 
 
-def _open_channel(settings: Settings) -> grpc.aio.Channel:
-    authority = read_pem("TW_TEMPORAL_TLS_CA", settings.temporal_tls_ca)
-    certificate = read_pem("TW_TEMPORAL_TLS_CERT", settings.temporal_tls_cert)
-    key = read_pem("TW_TEMPORAL_TLS_KEY", settings.temporal_tls_key)
-    name = settings.temporal_tls_server_name
-    if bool(certificate) != bool(key):
-        raise BadInput("set both TW_TEMPORAL_TLS_CERT and TW_TEMPORAL_TLS_KEY, or neither")
-    if not (settings.temporal_tls or authority or certificate or name):
-        return grpc.aio.insecure_channel(settings.temporal_server, _OPTIONS)
+def _open_channel(address: str, tls: TLSConfig | bool) -> grpc.aio.Channel:
+    if not isinstance(tls, TLSConfig):
+        return grpc.aio.insecure_channel(address, _OPTIONS)
+    authority = tls.server_root_ca_cert
+    if authority is None and (system := system_authorities()):
+        authority = Path(system).read_bytes()
     return grpc.aio.secure_channel(
-        settings.temporal_server,
-        grpc.ssl_channel_credentials(authority, key, certificate),
-        [*_OPTIONS, *([("grpc.ssl_target_name_override", name)] if name else [])],
+        address,
+        grpc.ssl_channel_credentials(authority, tls.client_private_key, tls.client_cert),
+        [*_OPTIONS, *([("grpc.ssl_target_name_override", tls.domain)] if tls.domain else [])],
     )
-
-
-def read_pem(setting: str, path: Path | None) -> bytes | None:
-    if path is None:
-        return None
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise BadInput(f"{setting}: cannot read {path}: {error.strerror}") from None
-    if b"-----BEGIN " not in content:
-        raise BadInput(f"{setting}: {path} is not a PEM file")
-    return content
