@@ -123,10 +123,13 @@ def test_a_token_ends_when_it_expires_or_is_revoked(region):
 
 
 def test_generated_requests_get_no_5xx_and_replies_fit_the_description(region, tmp_path):
-    """OPENTWINE_FUZZ_EXAMPLES makes it a longer run."""
+    """`scripts/fuzz api` makes it a longer run, with a new seed."""
+    examples = os.environ.get("OPENTWINE_FUZZ_EXAMPLES")
     token = region.client.tokens.create("admin").token
     # It would revoke its own token, and wait as long as it asks to.
     spared = "revoke_token|job_endpoints"
+    # The region would call whatever addresses it made up.
+    spared += "|add_region|set_destination|add_metric_source"
     done = subprocess.run(
         [
             Path(sys.executable).with_name("schemathesis"),
@@ -135,8 +138,8 @@ def test_generated_requests_get_no_5xx_and_replies_fit_the_description(region, t
             f"--header=Authorization: Bearer {token}",
             "--checks=not_a_server_error,response_schema_conformance,status_code_conformance",
             "--phases=examples,fuzzing",
-            f"--max-examples={os.environ.get('OPENTWINE_FUZZ_EXAMPLES', 4)}",
-            "--seed=7",
+            f"--max-examples={examples or 4}",
+            *(["--continue-on-failure"] if examples else ["--seed=7"]),
             "--suppress-health-check=all",
             "--exclude-path-regex=^/api/v1/agent/|/logs$",
             f"--exclude-operation-id-regex={spared}",
@@ -146,4 +149,5 @@ def test_generated_requests_get_no_5xx_and_replies_fit_the_description(region, t
         capture_output=True,
         text=True,
     )
+    print(done.stdout[-1000:])
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr
