@@ -20,6 +20,12 @@ Extension = TypeVar("Extension", bound=x509.ExtensionType)
 
 # The files are read again when they are needed, at most once in this many seconds.
 RENEWAL_PERIOD = 1.0
+_MALFORMED = (
+    ValueError,
+    x509.InvalidVersion,
+    x509.DuplicateExtension,
+    x509.UnsupportedGeneralNameType,
+)
 _REMEDY = (
     "Temporal's client, which agents and controllers use, refuses that. Give the server a "
     "certificate that a separate authority has signed, or make the self-signed one with "
@@ -89,25 +95,22 @@ def check_pair(prefix: str, chain: bytes | None, key: bytes | None) -> None:
         public = x509.load_pem_x509_certificates(chain)[0].public_key()
         # That validation takes most of a second for a large key, and the key is our own.
         private = load_pem_private_key(key, None, unsafe_skip_rsa_key_validation=True)
-    except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+    except (*_MALFORMED, TypeError, UnsupportedAlgorithm):
         raise BadInput(unfit) from None
     if private.public_key() != public:
         raise BadInput(f"{unfit}: the key belongs to another certificate")
 
 
-def parse_certificates(setting: str, content: bytes) -> list[x509.Certificate]:
-    try:
-        return x509.load_pem_x509_certificates(content)
-    except (ValueError, x509.InvalidVersion):
-        raise BadInput(f"{setting} is not a file of PEM certificates") from None
-
-
 def check_gateway_certificate(chain: bytes) -> None:
     """Refuses a certificate that HTTP clients would accept, and Temporal's client would not."""
-    own = parse_certificates("TW_TLS_CERT", chain)[0]
-    if _is_authority(own):
+    try:
+        own = x509.load_pem_x509_certificate(chain)
+        is_authority, names = _is_authority(own), _names(own)
+    except _MALFORMED as error:
+        raise BadInput(f"TW_TLS_CERT is malformed: {error}") from None
+    if is_authority:
         raise BadInput(f"TW_TLS_CERT is marked as an authority's certificate (CA:TRUE). {_REMEDY}")
-    if not _names(own):
+    if not names:
         raise BadInput(f"TW_TLS_CERT has no subjectAltName. {_REMEDY}")
 
 
@@ -116,10 +119,13 @@ def check_authority(setting: str, content: bytes, hosts: Collection[str]) -> Non
 
     It is known by the server's name in it. A bundle may also hold a true authority, and passes.
     """
-    if content.count(b"-----BEGIN CERTIFICATE-----") != 1:
+    try:
+        only, *others = x509.load_pem_x509_certificates(content)
+        names = _names(only) if _is_authority(only) and not others else set()
+    except _MALFORMED:
+        # This parser is stricter than those of TLS, which accept some old authorities.
         return
-    (only,) = parse_certificates(setting, content)
-    if _is_authority(only) and _names(only) & {host.strip("[]").lower() for host in hosts}:
+    if names & {host.strip("[]").lower() for host in hosts}:
         raise BadInput(
             f"{setting} is the server's own certificate, and is marked as an authority's "
             f"(CA:TRUE). {_REMEDY}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+import subprocess
 from contextlib import asynccontextmanager
 
 import pytest
@@ -17,6 +18,7 @@ from opentwine.sdk import Gateway
 from opentwine.sdk.testing import make_request
 from support.certificates import authority, issue
 from support.gateway import running_gateway
+from support.manual import block_with
 from support.outside import grpc_proxy
 from support.waiting import eventually
 
@@ -53,6 +55,16 @@ async def test_a_self_signed_certificate_marked_as_an_authority_is_refused_with_
         await temporals.connect(
             Settings(database_url="", temporal_server=nowhere, temporal_tls_ca=cert)
         )
+
+
+async def test_the_manuals_self_signed_certificate_works(tmp_path, temporal, claims):
+    command = block_with("openssl req", "docs/outside-services.md", "sh")
+    command = command.replace("tw.example.com", "localhost")
+    subprocess.run(command, shell=True, check=True, cwd=tmp_path, capture_output=True)
+    cert, key, port = tmp_path / "server.crt", tmp_path / "server.key", claims.port()
+    async with running_gateway(temporal.address, port, tls_cert=cert, tls_key=key):
+        client = await Gateway(f"localhost:{port}", token="admin", ca_file=cert).connect()
+        assert (await client.count_workflows("WorkflowId = 'none'")).count == 0
 
 
 def test_an_authority_with_a_name_of_its_own_is_not_mistaken_for_the_server(tmp_path):
