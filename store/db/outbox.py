@@ -106,13 +106,14 @@ def begin_step(tx: Transaction, kind: str, key: str) -> int:
     """Commit this before the step reads anything. Each later change then causes a new signal."""
     tx.skip_flush_to_disk()
     stamp: int = tx.value(
-        """INSERT INTO outbox (kind, key, due) VALUES (%(kind)s, %(key)s, %(due)s)
+        """INSERT INTO outbox (kind, key, due, stamp) VALUES (%(kind)s, %(key)s, %(due)s, %(stamp)s)
         ON CONFLICT (kind, key) DO UPDATE SET signalled = false, due = EXCLUDED.due, fault = '',
             reported = CASE WHEN outbox.bookmark IS NULL THEN '{}' ELSE outbox.reported END
         RETURNING stamp""",
         kind=kind,
         key=key,
         due=tx.now + REDELIVERY,
+        stamp=tx.first_stamp,
     )
     return stamp
 

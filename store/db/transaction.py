@@ -280,12 +280,19 @@ class Transaction:
         for store, tx in group.members.items():
             tx._signals, tx._events = kept.get(store, ({}, []))
 
+    @property
+    def first_stamp(self) -> int:
+        """For a new outbox entry. It follows the clock, so that a step which read the stamp of an
+        earlier entry cannot take this one for unchanged, and remove it.
+        """
+        return int(self.now * 1e6)
+
     def flush(self) -> None:
         """Writes the events and signals gathered so far. No other lock may be taken after it."""
         self.insert(control.Event, self._events)
         if self._signals:
             rows = [
-                {"kind": kind, "key": key, "due": self.now + after}
+                {"kind": kind, "key": key, "due": self.now + after, "stamp": self.first_stamp}
                 | {"reported": self._slots.get((kind, key), [])}
                 for (kind, key), after in sorted(self._signals.items())
             ]

@@ -47,6 +47,24 @@ def test_only_a_look_that_saw_everything_ends_the_wake(region, changed_meanwhile
     assert signals(region) == ([KEY] if changed_meanwhile else [])
 
 
+def test_a_step_that_was_overtaken_does_not_remove_a_later_entry(region):
+    late, prompt = (region.run(outbox.begin_step, KIND, KEY) for _ in range(2))
+    region.run(outbox.end_step, KIND, KEY, prompt, None)
+    wake(region)
+    region.run(outbox.end_step, KIND, KEY, late, None)
+    region.wait(3600)
+    assert signals(region) == [KEY]
+
+
+def test_nor_does_a_report_that_was_overtaken(region):
+    wake(region)
+    stamps = region.run(outbox.claim_kind, KIND, 1)
+    region.run(outbox.finish_kind, KIND, stamps)
+    wake(region)
+    region.run(outbox.finish_kind, KIND, stamps)
+    assert list(region.run(outbox.claim_kind, KIND, 1)) == [KEY]
+
+
 def test_a_workflow_that_misses_its_own_timer_is_started_again(region):
     region.run(outbox.end_step, KIND, KEY, region.run(outbox.begin_step, KIND, KEY), 600)
     region.wait(590)
