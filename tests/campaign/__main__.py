@@ -53,7 +53,7 @@ def main():
     else:
         for name, value in report["figures"].items():
             print(f"{name}: {value}")
-        for kind, findings in report["findings"].items():
+        for kind, findings in {"doubtful": report["doubtful"], **report["findings"]}.items():
             print(f"{kind}: {len(findings)}", *findings, sep="\n  ")
     failed = any(report["findings"].values())
     if not failed and not given.keep:

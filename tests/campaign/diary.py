@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 class Entry(NamedTuple):
     at: float
-    # From the task: start, ready, duplicate, term, done, exit. From outside: sick, dead.
+    # From the task: start, loaded, duplicate, lost, ready, term, done, exit.
+    # From outside: sick, dead.
     what: str
     pid: int
     job: str

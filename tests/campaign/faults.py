@@ -10,21 +10,27 @@ from typing import NamedTuple
 
 import psutil
 
+from campaign.judge import Silence
 from campaign.watchers import process_of
 from opentwine.schemas.errors import Refusal
 from opentwine.workers.dev.processes import is_alive
 from support.waiting import wait_until
 
-CONTROL_PLANE = ("postgres", "temporal", "server", "scheduler")
+# The first shard uses the region's stores. The others have their own.
+SHARDS = ("shard-1", "shard-2", "shard-3")
+_DATABASES = ("postgres", *(f"postgres-{shard}" for shard in SHARDS[1:]))
+_TEMPORALS = ("temporal", *(f"temporal-{shard}" for shard in SHARDS[1:]))
+_LISTENERS = ("server", "server-2", "broker-1", "broker-2")
+CONTROL_PLANE = (*_DATABASES, *_TEMPORALS, *_LISTENERS, "scheduler", "scheduler-2", "scheduler-3")
 SUSPECT_AFTER, LOST_AFTER = 4, 8
 # Faults come in waves. Those of one wave overlap, and between waves the work moves on.
 WAVE = 5
 
-# One deck. It is shuffled and dealt to its end, so that every 25 faults hold every kind.
+# One deck. It is shuffled and dealt to its end, so that every 50 faults hold every kind.
 _DECK = [
     *((kind, part) for kind in ("kill", "freeze") for part in CONTROL_PLANE),
-    ("restart", "postgres"),
-    *((kind, "host") for kind in ("kill", "freeze", "partition", "fill_disk", "power_off") * 2),
+    *(("restart", part) for part in _DATABASES),
+    *((kind, "host") for kind in ("kill", "freeze", "partition", "fill_disk", "power_off") * 3),
     *((kind, "host") for kind in ("cut_from_control", "lose", "fence")),
     *((kind, "task") for kind in ("kill_task", "freeze_task", "kill_monitor")),
 ]
@@ -39,6 +45,16 @@ class Fault(NamedTuple):
     seconds: float
     # Picks a task.
     luck: float
+
+
+class _Span(NamedTuple):
+    """Inflicting a fault takes time, and so does undoing it."""
+
+    target: str
+    began: float
+    in_force: float
+    until: float
+    undone: float
 
 
 def deal(random, count, hosts):
@@ -65,32 +81,31 @@ class Saboteur:
     def __init__(self, stack, api, diary):
         self._stack, self._api, self._diary = stack, api, diary
         self._turns = defaultdict(threading.Lock)
-        self._spans = defaultdict(list)
+        self._spans = []
         self.fences = 0
 
     def inflict(self, fault):
         """Returns once it is undone. Faults of one target take turns."""
         time.sleep(fault.delay)
         with self._turns[fault.target]:
-            span = [time.time(), float("inf")]
-            if fault.kind != "fill_disk":
-                self._spans[fault.target].append(span)
+            began = time.time()
             with getattr(self, fault.kind)(fault):
+                in_force = time.time()
                 time.sleep(fault.seconds)
-            span[1] = time.time()
+                until = time.time()
+            if fault.kind != "fill_disk":
+                self._spans.append(_Span(fault.target, began, in_force, until, time.time()))
 
     def silences(self):
-        """When each host was out of touch for so long that it may have been declared lost."""
+        """An agent cannot end its silence while another fault is in its way."""
         found = []
-        for host in self._stack.network.hosts:
-            joined = []
-            for began, ended in self._spans[host]:
-                if joined and began - joined[-1][1] < SUSPECT_AFTER:
-                    joined[-1][1] = ended
-                else:
-                    joined.append([began, ended])
-            # An agent takes up to one time-out of its own to find the server again.
-            found += [(host, a, b) for a, b in joined if b - a > LOST_AFTER - SUSPECT_AFTER]
+        for span in (each for each in self._spans if each.target in self._stack.network.hosts):
+            reachable = span.undone
+            for other in sorted(self._spans, key=lambda each: each.began):
+                in_the_way = other.target in (span.target, "postgres", *_LISTENERS)
+                if in_the_way and other.began < reachable + SUSPECT_AFTER:
+                    reachable = max(reachable, other.undone)
+            found.append(Silence(span.target, span.in_force, span.until, reachable))
         return found
 
     @contextmanager
@@ -161,9 +176,12 @@ class Saboteur:
     def _task(self, fault):
         def pick():
             tasks = sorted(self._diary.living(), key=lambda task: (task.job, task.index))
-            return tasks and process_of(tasks[int(fault.luck * len(tasks))])
+            task = tasks and tasks[int(fault.luck * len(tasks))]
+            return task and (process := process_of(task)) and (task, process)
 
-        return wait_until(pick)
+        task, process = wait_until(pick)
+        self._diary.note("sick", task)
+        return process
 
     @contextmanager
     def kill_task(self, fault):

@@ -1,6 +1,7 @@
 """One campaign: set the region up, break it wave by wave, let it recover, and judge."""
 
 import asyncio
+import json
 import shutil
 import subprocess
 import threading
@@ -11,10 +12,11 @@ from contextlib import ExitStack, closing, contextmanager
 from random import Random
 
 import httpx
+from temporalio.client import Client as Temporal
 
 from campaign import faults, judge, watchers
 from campaign.diary import Diary
-from campaign.workload import Workload
+from campaign.workload import MESH, MESH_COUNT, Workload, pool_of
 from opentwine.schemas.errors import Refusal
 from opentwine.sdk import Client
 from opentwine.workers.dev.tools import ETCD, find_tool
@@ -26,7 +28,10 @@ HOSTS = [f"host-{number}" for number in range(1, 7)]
 KINDS = (
     "stops beyond the budget",
     "duplicate slots",
+    "hosts with two owners",
     "lost writes",
+    "lost volumes",
+    "broken private networks",
     "leaked processes",
     "stuck workflows",
     "parts that died unprovoked",
@@ -37,11 +42,18 @@ _SETTINGS = {
     "TW_LOST_AFTER": f"{faults.LOST_AFTER}s",
     "TW_AUTOSCALE_INTERVAL": "1h",
 }
+_SHAPE = {
+    "hosts": len(HOSTS),
+    "servers": 2,
+    "brokers": 2,
+    "shards": len(faults.SHARDS),
+    "separate_stores": True,
+}
 _PATIENCE = 180
 
 
 def run_campaign(folder, *, count, seed, lull=5.0, outage=0.0, overspend=False, say=print):
-    """Returns {"figures": {...}, "findings": {kind: [sentence]}}."""
+    """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}."""
     with ExitStack() as cleanup:
         stack = cleanup.enter_context(_region(folder))
         campaign = Campaign(stack, cleanup, seed, overspend, say)
@@ -49,11 +61,12 @@ def run_campaign(folder, *, count, seed, lull=5.0, outage=0.0, overspend=False, 
         campaign.break_things(faults.deal(Random(seed), count, HOSTS), lull)
         if campaign.recover():
             campaign.judge_writes()
+            campaign.judge_network()
             if outage:
                 campaign.sit_out(outage)
         campaign.judge_diary()
         campaign.clear_away()
-        return {"figures": campaign.figures, "findings": campaign.findings}
+        return {name: getattr(campaign, name) for name in ("figures", "findings", "doubtful")}
 
 
 @contextmanager
@@ -67,9 +80,9 @@ def _region(folder):
             options = "size=512m,mode=711"
             subprocess.run(["mount", "-t", "tmpfs", "-o", options, "campaign", disk], check=True)
             cleanup.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
-        stack = Stack(folder, network=network, hosts=len(HOSTS), env=_SETTINGS)
-        for bulky in ("postgres", "temporal"):
-            cleanup.callback(shutil.rmtree, folder / bulky, ignore_errors=True)
+        stack = Stack(folder, network=network, env=_SETTINGS, **_SHAPE)
+        for part in faults.CONTROL_PLANE:
+            cleanup.callback(shutil.rmtree, folder / part, ignore_errors=True)
         cleanup.callback(stack.down)
         yield stack.up()
 
@@ -111,14 +124,16 @@ class Campaign:
         )
         self.figures = {}
         self.findings = {kind: [] for kind in KINDS}
+        self.doubtful = []
 
     def deploy(self):
         self.workload.deploy()
         wait_until(self._unsettled, _PATIENCE, holds=lambda found: not found, ignoring=Refusal)
         self.web.discover()
+        # One stop of each job comes before any fault, and when its start is beyond doubt.
+        time.sleep(faults.SUSPECT_AFTER)
         for name in self.workload.promises:
             self.workload.roll_out(name)
-        # One stop of each job comes before any fault, and so before any excuse.
         wait_until(
             lambda: {entry.job for entry in self.diary.entries() if entry.what == "term"},
             _PATIENCE,
@@ -157,11 +172,11 @@ class Campaign:
         waiting = [
             f"job {job.name} is {job.state}: {job.waiting}"
             for job in self.api.jobs.list()
-            if job.name in self.workload.promises and not (job.settled and job.state == "running")
+            if job.name in self.workload.releases and not (job.settled and job.state == "running")
         ]
         if not self.workload.follow_maintenance():
             waiting += [f"{m.name}: {m.reason}" for m in self.api.maintenances.list(open_only=True)]
-        return waiting + self.workload.unfinished()
+        return waiting + self.workload.moving() + self.workload.unfinished()
 
     def _await_none(self, kind, look):
         """Whatever is still there when patience ends is a finding."""
@@ -197,6 +212,12 @@ class Campaign:
             "refused": self.etcd.refused,
         }
 
+    def judge_network(self):
+        self._await_none(
+            "broken private networks",
+            lambda: watchers.unreachable_peers(self.stack, MESH, MESH_COUNT),
+        )
+
     def sit_out(self, seconds):
         """The whole control plane is down. Tasks serve, one crashes, and then nothing moves."""
         self.say(f"{time.time():.0f} the control plane is down for {seconds:g}s")
@@ -231,18 +252,39 @@ class Campaign:
 
     def judge_diary(self):
         entries, stops = self.diary.entries(), {}
+        approvals, silences = self._approvals(), self.saboteur.silences()
         for job, promise in self.workload.promises.items():
-            # A lost host stops no task of a `wait` job.
-            silences = () if job == "ledger" else self.saboteur.silences()
-            verdict = judge.judge_budget(entries, job, promise, silences)
+            verdict = judge.judge_budget(
+                entries, approvals, job, promise, doubt=faults.SUSPECT_AFTER, silences=silences
+            )
             self.findings["stops beyond the budget"] += verdict.findings
-            stops[job] = {"within the budget": verdict.within, "excused": verdict.excused}
-        self.findings["duplicate slots"] += judge.duplicates(entries)
+            self.doubtful += verdict.doubtful
+            stops[job] = {
+                "within the budget": verdict.within,
+                "free": verdict.free,
+                "doubtful": len(verdict.doubtful),
+            }
+        self.findings |= {
+            "duplicate slots": judge.told(entries, "duplicate", "while its slot was held"),
+            "lost volumes": judge.told(entries, "lost", "without all that it had written"),
+            "hosts with two owners": judge.hosts_with_two_owners(entries, pool_of),
+        }
         self.figures |= {
             "planned stops": stops,
             "task starts": sum(entry.what == "start" for entry in entries),
+            "reloads": sum(entry.what == "loaded" for entry in entries)
+            - sum((entry.what, entry.job) == ("start", "web") for entry in entries),
             "batch tasks finished": sum(entry.what == "done" for entry in entries),
         }
+
+    def _approvals(self):
+        """No deadline concerns the judged jobs, so a stop that was forced counts as unapproved."""
+        return [
+            judge.Approval(event.at.timestamp(), event.job, index, kind, event.data["cause"])
+            for event in self.api.events.list(kind="operations.approved")
+            if (kind := event.data["kind"]) in ("restart", "move", "stop")
+            for index in event.data["tasks"]
+        ]
 
     def clear_away(self):
         """With every job deleted, nothing may run: no process on a host, and no workflow."""
@@ -254,6 +296,10 @@ class Campaign:
         self._await_none("stuck workflows", lambda: asyncio.run(self._open_workflows()))
 
     async def _open_workflows(self):
-        temporal = await self.stack.temporal_client(direct=True)
-        running = temporal.list_workflows("ExecutionStatus = 'Running'")
-        return [f"{each.workflow_type} {each.id} is still running" async for each in running]
+        env, found = self.stack.env, []
+        own = [each["server"] for each in json.loads(env["TW_SHARD_TEMPORALS"]).values()]
+        for server in (env["TW_TEMPORAL_SERVER"], *own):
+            temporal = await Temporal.connect(server, namespace=env["TW_TEMPORAL_NAMESPACE"])
+            async for each in temporal.list_workflows("ExecutionStatus = 'Running'"):
+                found.append(f"{each.workflow_type} {each.id} is still running")
+        return found

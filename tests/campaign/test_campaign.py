@@ -1,5 +1,7 @@
 """A short campaign on the real stack, and the checker on diaries that are made up."""
 
+import fcntl
+import subprocess
 from collections import Counter
 from random import Random
 
@@ -7,9 +9,12 @@ import pytest
 
 from campaign import faults
 from campaign.diary import Diary, Entry
-from campaign.judge import DOUBT, Promise, duplicates, judge_budget
+from campaign.judge import Approval, Promise, Silence, hosts_with_two_owners, judge_budget, told
 from campaign.run import HOSTS, run_campaign
+from campaign.workload import TASK, pool_of
 from support.network import why_no_namespaces
+
+DOUBT = faults.SUSPECT_AFTER
 
 
 @pytest.mark.timeout(900)
@@ -26,57 +31,99 @@ def test_a_short_campaign_finds_the_job_that_overspends_and_nothing_else(tmp_pat
 
 
 def test_a_seed_gives_the_same_faults_and_each_deck_has_every_kind():
-    waves = faults.deal(Random(7), 25, HOSTS)
-    assert waves == faults.deal(Random(7), 25, HOSTS) != faults.deal(Random(8), 25, HOSTS)
+    waves = faults.deal(Random(7), 50, HOSTS)
+    assert waves == faults.deal(Random(7), 50, HOSTS) != faults.deal(Random(8), 50, HOSTS)
     dealt = Counter((fault.kind, fault.target) for wave in waves for fault in wave)
-    assert dealt.total() == 25
+    assert dealt.total() == 50
     assert all(dealt[kind, part] for kind in ("kill", "freeze") for part in faults.CONTROL_PLANE)
     assert {"partition", "fill_disk", "power_off", "fence"} <= {kind for kind, _ in dealt}
 
 
-def diary(story):
-    """Three tasks are up long before the story. `term:1` is task 1; `1b` is its next process."""
-    words = ["ready:0", "ready:1", "ready:2", "later", *story.split()]
-    entries, now = [], 0.0
-    for word in words:
-        now += {"later": DOUBT + 1, "soon": DOUBT * 0.6}.get(word, 0.1)
-        if ":" in word:
-            what, task = word.split(":")
+def timeline(story):
+    """Three tasks are up long before the story. `term:1` is task 1; `1b` is its next process.
+
+    `restart:1` and `move:1` are approvals, and a bare number lets that many seconds pass.
+    """
+    entries, approvals, now = [], [], 0.0
+    for word in ["ready:0", "ready:1", "ready:2", "100", *story.split()]:
+        what, _, task = word.partition(":")
+        now += 0.01 if task else float(what)
+        if what in ("restart", "move"):
+            approvals.append(Approval(now, "web", int(task), what, "rollout"))
+        elif task:
             entries.append(Entry(now, what, hash(task), "web", int(task[0]), f"h{task}", "1", ""))
-    return entries
+    return entries, approvals
+
+
+def judged(story, silences=()):
+    return judge_budget(*timeline(story), "web", Promise(3, 1), doubt=DOUBT, silences=silences)
 
 
 @pytest.mark.parametrize(
-    ("story", "findings"),
+    ("story", "doubtful", "findings"),
     [
-        pytest.param("term:0 exit:0 ready:0b term:1", 0, id="one after another"),
-        pytest.param("term:0 term:1", 1, id="two at once"),
-        pytest.param("term:0 exit:0 start:0b term:1", 1, id="the first is not ready yet"),
-        pytest.param("ready:3 term:0 term:1", 0, id="a spare came first"),
-        pytest.param("ready:0b term:0 term:1", 0, id="a lost host stops what was replaced"),
-        pytest.param("dead:0 term:1", 0, id="a crash that the gate may not know of"),
-        pytest.param("dead:0 later term:1", 1, id="a crash that it must know of"),
-        pytest.param("dead:0 term:1 term:2", 1, id="a crash excuses no second stop"),
-        pytest.param("term:0 sick:1 term:1", 0, id="a sick task costs nothing"),
-        pytest.param("sick:1 term:1 term:0", 0, id="the free stop arrives first"),
+        pytest.param("restart:0 term:0 ready:0b restart:1 term:1", 0, 0, id="one after another"),
+        pytest.param("restart:0 restart:1", 0, 1, id="two at once, though neither has arrived"),
+        pytest.param("restart:0 term:0 start:0b 9 restart:1", 0, 1, id="the first is not ready"),
+        pytest.param("restart:0 9 dead:1 9 term:0", 0, 0, id="a failure after the approval"),
+        pytest.param("ready:3 move:0 restart:1", 0, 0, id="a surge task came first"),
+        pytest.param("ready:3 dead:1 dead:2 9 move:0", 0, 0, id="a replaced task is free"),
+        pytest.param("ready:3 move:0 dead:1 9 move:2", 0, 1, id="a surge task replaces only one"),
+        pytest.param("restart:0 dead:1 9 restart:1", 0, 0, id="a dead task is free"),
+        pytest.param("dead:0 3 restart:1", 1, 0, id="a crash that the gate may not know of"),
+        pytest.param("dead:0 5 restart:1", 0, 1, id="a crash that it must know of"),
+        pytest.param("dead:0 restart:1 restart:2", 1, 1, id="a crash excuses no second stop"),
+        pytest.param("dead:0 restart:0 restart:1", 0, 1, id="a crash that it has acted on"),
+        pytest.param("restart:0 sick:1 restart:1", 1, 0, id="a sick task may be free"),
+        pytest.param("sick:1 restart:1 restart:0", 0, 1, id="and then counts as down"),
+        pytest.param("sick:1 5 restart:0 restart:1", 0, 1, id="it was sick long ago"),
+        pytest.param("dead:1 ready:1b restart:0 restart:1", 1, 0, id="it has only just come back"),
         pytest.param(
-            "sick:1 soon term:1 ready:1b soon term:0 term:1b", 1, id="no inherited excuse"
+            "dead:0 dead:1 ready:0b ready:1b 25 restart:0 restart:1 restart:2",
+            0,
+            2,
+            id="three stops long after two recoveries",
         ),
-        pytest.param("sick:1 later term:0 term:1", 1, id="it was sick long ago"),
-        pytest.param("dead:1 ready:1b term:0 term:1b", 0, id="it has only just come back"),
-        pytest.param("term:1 exit:1 ready:1b term:0 term:1b", 1, id="a restart is no crash"),
+        pytest.param("term:0", 0, 1, id="a stop that nobody approved"),
+        pytest.param("restart:0 term:0 ready:0b term:0b", 0, 1, id="an approval is used once"),
+        pytest.param("restart:0 dead:0 ready:0b term:0b", 0, 0, id="it crashed before its stop"),
     ],
 )
-def test_the_budget_is_judged_from_the_diary(story, findings):
-    assert len(judge_budget(diary(story), "web", Promise(3, 1)).findings) == findings
+def test_each_stop_is_judged_as_of_its_approval(story, doubtful, findings):
+    verdict = judged(story)
+    assert (len(verdict.doubtful), len(verdict.findings)) == (doubtful, findings), verdict
 
 
-def test_only_a_recent_silence_of_its_own_host_excuses_a_stop():
-    entries = diary("term:0 term:1")
-    now = entries[-1].at
-    for host, ended, findings in [("h1", now - 5, 0), ("h2", now, 1), ("h1", now - DOUBT - 1, 1)]:
-        silences = [(host, ended - 10, ended)]
-        assert len(judge_budget(entries, "web", Promise(3, 1), silences).findings) == findings
+def test_a_doubtful_stop_comes_with_its_evidence():
+    assert judged("dead:0 3 restart:1").doubtful == [
+        "web: the restart of task 1 on h1 (rollout), approved at 103.05, left only [2] up, "
+        "and the budget is 1, but task 0 had failed 3.01s before"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("story", "silence", "doubtful", "findings"),
+    [
+        pytest.param("dead:0 5 move:1", ("h1", 90, 110, 110), 0, 0, id="its host is silent"),
+        pytest.param("restart:0 move:1", ("h1", 80, 90, 98), 1, 0, id="it may still have been"),
+        pytest.param("restart:0 move:1", ("h1", 80, 90, 95), 0, 1, id="it is long back"),
+        pytest.param("restart:0 move:1", ("h1", 98, 99, 99), 0, 1, id="it was away too briefly"),
+        pytest.param("restart:0", ("h1", 90, 110, 110), 0, 1, id="a silent task counts as down"),
+        pytest.param("restart:0", ("h1", 98, 110, 110), 0, 0, id="but not at once"),
+    ],
+)
+def test_a_silence_counts_once_it_has_lasted(story, silence, doubtful, findings):
+    verdict = judged(story, [Silence(*silence)])
+    assert (len(verdict.doubtful), len(verdict.findings)) == (doubtful, findings), verdict
+
+
+@pytest.mark.parametrize(
+    ("first", "ends", "findings"), [("batch", "term", 1), ("batch", "exit", 0), ("etcd", "term", 0)]
+)
+def test_two_pools_may_not_run_on_one_host_at_once(first, ends, findings):
+    steps = [("start", 1, first), (ends, 1, first), ("start", 2, "web")]
+    entries = [Entry(0, what, pid, job, 0, "h", "1", "") for what, pid, job in steps]
+    assert len(hosts_with_two_owners(entries, pool_of)) == findings
 
 
 def test_lines_of_one_instant_keep_their_order(tmp_path):
@@ -85,5 +132,17 @@ def test_lines_of_one_instant_keep_their_order(tmp_path):
     assert [entry.what for entry in kept.entries()] == ["term", "exit"]
 
 
-def test_a_task_that_finds_its_slot_taken_is_reported():
-    assert len(duplicates(diary("start:0b duplicate:0b"))) == 1
+def test_a_task_tells_of_a_slot_that_is_held_and_of_a_volume_that_lacks_a_file(tmp_path):
+    diary, volume = Diary(tmp_path / "diary"), tmp_path / "volume"
+    volume.mkdir()
+    env = dict.fromkeys(("JOB", "INDEX", "HOST", "RELEASE", "ADDRESS", "SECONDS", "EXCLUSIVE"), "0")
+
+    def run_task():
+        subprocess.run(TASK, env=env | {"DIARY": diary.path, "VOLUME": volume}, check=True)
+        return [len(told(diary.entries(), what, "")) for what in ("duplicate", "lost")]
+
+    assert run_task() == run_task() == [0, 0]
+    min(volume.iterdir()).unlink()
+    with (tmp_path / "diary.0.0").open() as slot:
+        fcntl.flock(slot, fcntl.LOCK_EX)
+        assert run_task() == [1, 1]

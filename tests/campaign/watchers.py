@@ -63,6 +63,19 @@ class WebLoad:
         self.outcomes["failed"] += 1
 
 
+def unreachable_peers(stack, job, count):
+    """Each private task is asked, at its host's port, to call every task of its job by name."""
+    expected = [f"{job}-{index}" for index in range(count)]
+    endpoints = stack.get(f"jobs/{job}/endpoints")["endpoints"]
+    findings = [f"{job} has {len(endpoints)} endpoints"] if len(endpoints) != count else []
+    for each in endpoints:
+        url = f"http://{each['address']}:{each['ports']['http']}/cgi-bin/peers"
+        reached = httpx.get(url, trust_env=False, timeout=20).text.split()
+        if reached != expected:
+            findings.append(f"the task of {job} at {each['address']} reaches only {reached}")
+    return findings
+
+
 class EtcdClient:
     """Finds the members in the diary, and remembers each write that one acknowledged."""
 
@@ -71,7 +84,6 @@ class EtcdClient:
         self.refused = 0
         self.http = httpx.Client(trust_env=False, timeout=1)
         self._diary, self._job, self._numbers = diary, job, itertools.count()
-        self._been_well = set()
 
     def write(self):
         number, members = next(self._numbers), self._diary.living(self._job)
@@ -88,9 +100,8 @@ class EtcdClient:
         for member in self._diary.living(self._job):
             try:
                 self.http.get(f"http://{member.address}/health", timeout=2).raise_for_status()
-                self._been_well.add(member.pid)
             except httpx.HTTPError:
-                if member.pid in self._been_well and member in self._diary.living():
+                if member in self._diary.living():
                     self._diary.note("sick", member)
 
     def lost_writes(self):

@@ -5,16 +5,37 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from campaign.faults import SHARDS
 from campaign.judge import Promise
 from opentwine.formats.documents import read_documents
-from opentwine.schemas.errors import Refusal
+from opentwine.schemas.errors import NotFound, Refusal
+from support.images import busybox_image, entry, folder
+from support.waiting import wait_until
 
-_TASK = [sys.executable, "-I", "-S", str(Path(__file__).with_name("task.py"))]
+TASK = [sys.executable, "-I", "-S", str(Path(__file__).with_name("task.py"))]
 _ETCD = Path(__file__).parents[2] / "examples/etcd.yaml"
 # Patient, so that a busy machine makes no task unhealthy.
 _HEALTH = {"http": "/health", "interval": "1s", "timeout": "15s", "failures": 5}
 _SERVER = {"ports": {"http": "auto"}, "health": _HEALTH}
 _WHOLE_HOST = {"cpu": 17}
+# Containers on a private network. They cannot reach the diary, so their stops are not judged.
+MESH, MESH_COUNT = "mesh", 2
+_CGI = {
+    "name": "hostname",
+    "peers": f"for i in $(seq 0 {MESH_COUNT - 1}); do wget -qO- {MESH}-$i/cgi-bin/name; done",
+}
+
+
+def pool_of(job):
+    return "research" if job == "batch" else "shop"
+
+
+def _mesh_image(layout):
+    scripts = [
+        entry(f"www/cgi-bin/{name}", f"#!/bin/sh\necho\n{line}\n", mode=0o755)
+        for name, line in _CGI.items()
+    ]
+    return busybox_image(layout, folder("www"), folder("www/cgi-bin"), *scripts).name
 
 
 class Workload:
@@ -23,9 +44,13 @@ class Workload:
     def __init__(self, api, diary, hosts, random, *, overspend=False):
         self._api, self._diary, self._hosts, self._random = api, diary, hosts, random
         self.promises = {"web": Promise(4, 1), "ledger": Promise(3, 1), "etcd": Promise(3, 1)}
+        self.promises["vault"] = Promise(2, 1)
         if overspend:
             self.promises["spendthrift"] = Promise(3, 1)
-        self.releases = dict.fromkeys(self.promises, 1)
+        self.releases = dict.fromkeys([*self.promises, MESH], 1)
+        # The text of the file that `web` reloads.
+        self._settings = 1
+        self._image = _mesh_image(diary.path.with_name("image"))
         self.done = Counter()
         self._maintenances = 0
         self._maintenance = None
@@ -39,10 +64,27 @@ class Workload:
             "RELEASE": str(self.releases.get(name, 1)),
             "ADDRESS": f"${{host.address}}:${{ports.{port}}}" if port else "none",
         }
-        job = {"entitlement": "shop", "command": _TASK} | fields
+        job = {"entitlement": "shop", "command": TASK} | fields
         return job | {"name": name, "env": fields.get("env", {}) | env}
 
+    def _mesh(self):
+        return {
+            "name": MESH,
+            "entitlement": "shop",
+            "count": MESH_COUNT,
+            "image": self._image,
+            "command": ["httpd", "-f", "-h", "/www"],
+            "env": {"RELEASE": str(self.releases[MESH])},
+            "network": "private",
+            "ports": {"http": {"to": 80}},
+            "health": _HEALTH | {"http": "/cgi-bin/name"},
+            "stop": {"timeout": "1s"},
+            "update": {"min_healthy": "0.5s"},
+        }
+
     def service(self, name):
+        if name == MESH:
+            return self._mesh()
         promise = self.promises[name]
         budget = promise.count if name == "spendthrift" else promise.max_unavailable
         common = {
@@ -51,26 +93,40 @@ class Workload:
         }
         if name == "etcd":
             example = read_documents(_ETCD.read_bytes(), _ETCD.name)[0].document()
-            own = {"entitlement": "shop", "command": _TASK + example["command"]}
+            own = {"entitlement": "shop", "command": TASK + example["command"]}
             del example["name"]
             return self._job(name, "client", **example | common | own)
         if name == "ledger":
             # Movable, so that a fence really hands the slot to another host.
             volumes = {"data": {"path": "/data", "movable": True}}
             common |= {"volumes": volumes, "on_host_lost": "wait", "env": {"EXCLUSIVE": "1"}}
+        if name == "vault":
+            common |= {
+                "volumes": {"data": {"path": "/data"}},
+                "env": {"EXCLUSIVE": "1", "VOLUME": "${volumes.data}"},
+                "placement": {"max_per_host": 1},
+                "on_host_lost": "wait",
+            }
+        if name == "web":
+            settings = {"text": str(self._settings), "on_change": {"signal": "HUP"}}
+            common |= {"files": {"settings": settings}, "env": {"SETTINGS": "settings"}}
         if name == "spendthrift":
             # Slow to start, so that its stops overlap however unevenly they arrive.
-            common["command"] = ["sh", "-c", 'sleep 2; exec "$@"', "sh", *_TASK]
+            common["command"] = ["sh", "-c", 'sleep 2; exec "$@"', "sh", *TASK]
         return self._job(name, "http", **_SERVER, **common)
 
     def deploy(self):
         api = self._api
         api.entitlements.apply({"name": "shop", "lend": {"recall_deadline": "8s"}})
         api.entitlements.apply({"name": "research", "opportunistic": True})
-        for name in self.promises:
+        for entitlement, shard in zip(("shop", "research"), SHARDS[1:], strict=True):
+            if api.entitlements.status(entitlement).shard != shard:
+                api.shards.move(entitlement, shard)
+        wait_until(lambda: not self.moving(), 120)
+        for name in self.releases:
             api.jobs.apply(self.service(name))
         # Takes idle hosts for the shop and frees them again, which the shop then lends.
-        peak = {"command": ["sleep", "86400"], "resources": _WHOLE_HOST, "count": 0}
+        peak = {"env": {"SECONDS": "86400"}, "resources": _WHOLE_HOST, "count": 0}
         api.jobs.apply(self._job("peak", None, **peak))
         batch = {"type": "batch", "count": 2, "retries": 1000, "entitlement": "research"}
         batch |= {"resources": _WHOLE_HOST, "env": {"SECONDS": "6"}, "stop": {"timeout": "2s"}}
@@ -78,14 +134,14 @@ class Workload:
 
     def keep_changing(self):
         """One turn. A request that fails is simply made again in a later one."""
-        for step in (self._roll_out, self._maintain, self._lend):
+        for step in (self._roll_out, self._reload, self._maintain, self._lend, self._move):
             with suppress(Refusal):
                 step()
 
     def _roll_out(self):
         for job in self._api.jobs.list():
             chance = 0.03 if job.state == "deploying" else 0.5
-            if job.name in self.promises and self._random.random() < chance:
+            if job.name in self.releases and self._random.random() < chance:
                 self.roll_out(job.name)
             elif job.name == "batch" and job.state in ("succeeded", "failed"):
                 self._api.jobs.restart("batch")
@@ -93,6 +149,26 @@ class Workload:
     def roll_out(self, name):
         self.releases[name] += 1
         self._api.jobs.apply(self.service(name))
+
+    def _reload(self):
+        if self._random.random() < 0.15:
+            self._settings += 1
+            self._api.jobs.apply(self.service("web"))
+
+    def _move(self):
+        if self._random.random() < 0.06:
+            entitlement = self._random.choice(["shop", "research"])
+            present = self._api.entitlements.status(entitlement).shard
+            self._api.shards.move(entitlement, self._random.choice(sorted({*SHARDS} - {present})))
+            self.done["entitlement moves"] += 1
+
+    def moving(self):
+        found = []
+        for entitlement in ("shop", "research"):
+            with suppress(NotFound):
+                if not self._api.shards.latest_move(entitlement).ended_at:
+                    found.append(f"entitlement {entitlement} is still moving")
+        return found
 
     def _maintain(self):
         if self._maintenance is None:
@@ -127,7 +203,7 @@ class Workload:
     def wind_down(self):
         """Says again what is wanted in the end, since any earlier request may have been lost."""
         self._api.jobs.scale("peak", 0)
-        for name in self.promises:
+        for name in self.releases:
             self._api.jobs.apply(self.service(name))
 
     def unfinished(self):
@@ -137,4 +213,8 @@ class Workload:
             running = [task.release for task in self._diary.living(name)]
             if running != [str(self.releases[name])] * promise.count:
                 found.append(f"{name} runs releases {running}, not {self.releases[name]}")
+        loaded = {each.pid: each.release for each in self._diary.entries() if each.what == "loaded"}
+        for task in self._diary.living("web"):
+            if loaded.get(task.pid) != str(self._settings):
+                found.append(f"web uses settings {loaded.get(task.pid)}, not {self._settings}")
         return found
