@@ -15,6 +15,7 @@ x-opentwine: &opentwine
 x-settings: &settings
   TW_DATABASE_URL: postgresql://opentwine:${TW_DATABASE_PASSWORD:?run deploy/compose/prepare}@postgres:5432/opentwine
   TW_SECRET_KEY: ${TW_SECRET_KEY:?run deploy/compose/prepare}
+  TW_OLD_SECRET_KEY: ${TW_OLD_SECRET_KEY:-}
   TW_REGION: ${TW_REGION:-local}
   TW_TEMPORAL_SERVER: temporal:7233
   TW_TEMPORAL_NAMESPACE: opentwine

@@ -17,7 +17,7 @@ from ..schemas.errors import NotFound, Unavailable
 from ..schemas.job import PrometheusMetric
 from ..schemas.messages import scheduled
 from ..store.db import Transaction
-from ..store.directory import homes
+from ..store.directory import homes, metric_sources
 from ..store.shard import autoscaling as scaled_jobs
 from ..store.shard import metrics, schedules
 from . import autoscaling, faults, job_commands, prometheus, rebalancing
@@ -60,7 +60,8 @@ class Scheduled:
     async def _scale_page(self, after: str) -> scheduled.ScaledPage:
         jobs = await self._database.call(scaled_jobs.jobs_to_scale, after, _JOBS_PER_PAGE)
         queries = list({query for _, query in jobs if query})
-        urls = await self._database.call(metrics.source_urls) if queries else {}
+        key = self._settings.secret_key
+        urls = await self._database.call(metric_sources.urls, key) if queries else {}
         readings = await asyncio.gather(*(self._ask(urls, query) for query in queries))
         answers = dict(zip(queries, readings, strict=True))
         names, warm_up = [name for name, _ in jobs], self._settings.autoscale_warm_up
@@ -80,11 +81,13 @@ class Scheduled:
             await _fault_of(recalling, f"recall hosts for {pool}")
         return scheduled.ScaledPage()
 
-    async def _ask(self, urls: dict[str, str], metric: PrometheusMetric) -> Reading | str:
+    async def _ask(self, urls: dict[str, str | None], metric: PrometheusMetric) -> Reading | str:
         source = metric.prometheus
         if source not in urls:
             return f"an admin has yet to run `tw metric source add {source} URL`"
-        return await prometheus.query(self._http, source, urls[source], metric.query)
+        if (url := urls[source]) is None:
+            return f"the scheduler's TW_SECRET_KEY is not the one that {source} was added with"
+        return await prometheus.query(self._http, source, url, metric.query)
 
     @activity.defn(name=scheduled.FIND_TROUBLE)
     async def find_trouble(self) -> scheduled.Trouble:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..schemas.errors import BadInput
+from ..schemas.errors import BadInput, Refusal
 from . import output
 from .common import Detach, Json, Timeout, client, group, read_input
 from .job_progress import describe_submission, watch_rollout
@@ -15,7 +15,7 @@ from .progress import exit_unless, follow
 if TYPE_CHECKING:
     from ..schemas.views.secrets import SecretSet, SecretsSet, SecretView
 
-app = group("Set, list and delete secrets. Their values are never shown.")
+app = group("Set, list and delete secrets, and change their key. Their values are never shown.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Owner = Annotated[str | None, typer.Option(help="Default: the token's own, or default.")]
@@ -132,3 +132,35 @@ def delete(name: Name, entitlement: Owner = None, as_json: Json = False) -> None
     """
     deleted = client().secrets.delete(name, entitlement=entitlement)
     output.report(as_json, deleted, f"secret {name}: deleted")
+
+
+@app.command()
+def rekey(as_json: Json = False) -> None:
+    """Change the key that encrypts secrets, with no outage. Admins only.
+
+    First restart the servers and schedulers, one at a time, with a new TW_SECRET_KEY and with the
+    present one in TW_OLD_SECRET_KEY. This command then encrypts everything with the new key. If it
+    is interrupted, run it again.
+
+    Example: tw secret rekey
+    """
+    done = client().secrets.rekey()
+    output.report(as_json, done, f"values newly encrypted with key {done.key}: {done.encrypted}")
+    problems = [
+        f"the database of {shard} is unavailable: keep TW_OLD_SECRET_KEY, and run this again later"
+        for shard in done.unavailable
+    ]
+    if lost := done.unreadable:
+        named = ", ".join(lost[:10]) + (f" and {len(lost) - 10} more" if lost[10:] else "")
+        problems.append(
+            f"no key of the server decrypts {named}: put the key that they were set with in "
+            "TW_OLD_SECRET_KEY and run this again, or else set them again"
+        )
+    if problems:
+        raise Refusal("\n".join(problems))
+    output.note(
+        "Nothing stored needs TW_OLD_SECRET_KEY any more. Remove it from the settings, but keep it "
+        "for as long as you keep older backups."
+        if done.has_old_key
+        else "The key has NOT changed: the servers have no new one. See `tw secret rekey --help`."
+    )

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from .keys import ChangingKey
 from .units import MIB, Bytes, Duration, Name
 
 
@@ -43,6 +44,8 @@ class Settings(DatabaseSettings):
     region: Name = "local"
     # Encrypts secrets and signs task tokens and sessions. The same on every server.
     secret_key: SecretStr | None = None
+    # The key that `secret_key` replaces. See `tw secret rekey`.
+    old_secret_key: SecretStr | None = None
 
     # Temporal's own front end. (`TW_TEMPORAL_ADDRESS` is the gateway, which is for clients.)
     temporal_server: str = "127.0.0.1:7233"
@@ -141,6 +144,15 @@ class Settings(DatabaseSettings):
         if not self.shard_temporals:
             return self.temporal_namespace
         return f"{self.temporal_namespace}@{self.temporal_of(shard)}"
+
+    @model_validator(mode="after")
+    def _joins_the_keys(self) -> Self:
+        new, old = self.secret_key, self.old_secret_key
+        if old:
+            if not new or new.get_secret_value() == old.get_secret_value():
+                raise ValueError("TW_OLD_SECRET_KEY needs a new, different key in TW_SECRET_KEY")
+            self.secret_key = ChangingKey(new, old)
+        return self
 
     @model_validator(mode="after")
     def _allows_a_missed_heartbeat(self) -> Self:

@@ -16,6 +16,7 @@ from ..schemas.settings import Settings
 from ..store.db import Database
 from ..store.db.notifications import Notifications
 from ..store.directory import tokens
+from .signing import SigningKeys
 
 # Tokens are cached for this many seconds, because hosts call too often for a lookup each time. If
 # the notification of a revocation is lost, the revoked token works for at most this long.
@@ -37,6 +38,7 @@ class Services:
         self.temporal = temporal
         self.notifications = notifications
         self.run = database.call
+        self.signing_keys = SigningKeys(settings.secret_key)
         self.brokers = Brokers(settings, database, notifications)
         self._callers: dict[bytes, tuple[Caller, float]] = {}
         notifications.on(tokens.REVOKED_CHANNEL, lambda _: self._callers.clear())

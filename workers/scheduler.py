@@ -28,6 +28,7 @@ from ..workflows import release_0_1
 from ..workflows.registry import INTERCEPTORS, MAIN_WORKFLOWS, SHARD_WORKFLOWS
 from . import exchange, process
 from .dispatcher import Dispatcher
+from .keys import KeyHolder
 from .presence import Presence
 from .schedules import Schedules
 
@@ -98,6 +99,7 @@ async def serve(shard: str, settings: Settings) -> None:
             lambda: temporals.renew(control.temporals.clients, [main_worker, shard_worker]),
         ),
         process.repeat("check in", 3, partial(presence.check_in, control)),
+        KeyHolder(database, settings.secret_key, f"the scheduler of {shard}").run(),
         process.repeat("keep the schedules", 1, Schedules(database, temporal, settings).reconcile),
         process.repeat("forget old demand", 900, partial(own.call, autoscaling.forget_old)),
         process.repeat("sweep the relay", 60, partial(database.call, relay.sweep)),

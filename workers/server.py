@@ -16,6 +16,7 @@ from ..schemas.settings import Settings
 from ..store.broker import health, relay
 from ..store.db import retention
 from ..store.db.notifications import Notifications
+from ..store.directory import metric_sources
 from ..store.shard import restore, strays
 from ..store.shard.job_state import JOB_CHANNEL
 from ..store.views.job_owner import owned_since
@@ -27,6 +28,7 @@ from ..web.gateway import start_gateway
 from ..web.streams import Streams
 from . import broker, notifier, process
 from .http import check_tls, listen, serve_http
+from .keys import KeyHolder
 
 _PRUNE_PERIOD = 600
 
@@ -54,6 +56,14 @@ async def _keep_house(services: Services) -> None:
     await process.repeat("delete old records", _PRUNE_PERIOD, lambda: _prune(services))
 
 
+async def _take_up_key(services: Services, holder: KeyHolder) -> None:
+    if key := services.settings.secret_key:
+        # A server whose key has been retired still hears heartbeats, and `holder` logs the cause.
+        with suppress(Unavailable):
+            await holder.check_in()
+            await services.run(metric_sources.encrypt_passwords, key)
+
+
 async def serve(settings: Settings) -> None:
     check_tls(settings, settings.listen, settings.gateway_listen)
     if len(server_urls(settings.server_url, "TW_SERVER_URL")) > 1:
@@ -64,6 +74,9 @@ async def serve(settings: Settings) -> None:
     notifications = Notifications(database, CHANNELS)
     temporal = await process.connect_temporal(settings, lazy=True)
     services = Services(settings, database, temporal, notifications)
+    title = f"the server at {settings.listen}"
+    holder = KeyHolder(database, settings.secret_key, title, services.signing_keys.use)
+    await _take_up_key(services, holder)
     own_broker = Broker(settings, database, notifications)
     app = make_app(services, own_broker)
     gateway = await start_gateway(
@@ -71,6 +84,7 @@ async def serve(settings: Settings) -> None:
         services.authenticate,
         lambda caller, job: services.run(owned_since, caller, job),
         database,
+        services.signing_keys,
     )
     try:
         listener = listen(settings.listen, "TW_LISTEN")
@@ -85,6 +99,7 @@ async def serve(settings: Settings) -> None:
             process.repeat("use renewed certificates", 1, lambda: temporals.renew([temporal])),
             notifier.run(database, settings),
             _keep_house(services),
+            holder.run(),
         )
     finally:
         await gateway.stop(0)

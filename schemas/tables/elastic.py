@@ -15,6 +15,8 @@ class MetricSource(SQLModel, table=True):
 
     name: str = c.key()
     url: str = c.required()
+    # If the address has a password, this is all of it, and `url` lacks the password.
+    sealed_url: str | None = c.optional()
     author: str = c.words()
     created_at: float = c.time_of_insert()
 

@@ -37,3 +37,18 @@ class SecretsSet(Message):
     secrets: list[SecretView]
     # One for each job that uses any secret whose value has changed.
     rollouts: list[Submission]
+
+
+class Rekeyed(Message):
+    # The fingerprint of the key in use.
+    key: str
+    # Whether the server has TW_OLD_SECRET_KEY.
+    has_old_key: bool
+    # How many values were encrypted again.
+    encrypted: int = 0
+    # Whether values may be left. Until this is false, `unreadable` is incomplete.
+    more: bool = False
+    # The values that neither key decrypts.
+    unreadable: list[str] = Field(default_factory=list)
+    # The shards whose database is down, and so still needs the old key.
+    unavailable: list[str] = Field(default_factory=list)

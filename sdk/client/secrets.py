@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ...schemas.views.common import Deleted
-from ...schemas.views.secrets import SecretSet, SecretsSet, SecretView
+from ...schemas.views.secrets import Rekeyed, SecretSet, SecretsSet, SecretView
 from .transport import Resource, segment
 
 
@@ -24,3 +24,12 @@ class Secrets(Resource):
     def delete(self, name: str, *, entitlement: str | None = None) -> Deleted:
         path = f"/secrets/{segment(name)}"
         return self._api.call(Deleted, "DELETE", path, entitlement=entitlement)
+
+    def rekey(self) -> Rekeyed:
+        """Encrypts every stored value with the servers' new key. Safe to interrupt and repeat."""
+        encrypted = 0
+        while True:
+            step = self._api.post(Rekeyed, "/secrets/rekey")
+            encrypted += step.encrypted
+            if not step.more:
+                return step.model_copy(update={"encrypted": encrypted})

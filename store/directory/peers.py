@@ -37,7 +37,7 @@ def add(
             ssl.create_default_context(cadata=request.authority)
         except (ssl.SSLError, TypeError, ValueError):
             raise BadInput("the authority is not a certificate in PEM form") from None
-    sealed = encryption.seal(settings.secret_key, _label(name, url), token)
+    sealed = encryption.seal(tx, settings.secret_key, label(name, url), token)
     row = {"name": name, "url": url, "sealed_token": sealed, "authority": request.authority}
     tx.upsert(Peer, [row | {"author": caller.name, "created_at": tx.now}])
     tx.record("region.added", f"added the region {name} at {url}", author=caller.name)
@@ -59,7 +59,7 @@ def _checked(url: str, settings: Settings) -> str:
     return url.rstrip("/")
 
 
-def _label(name: str, url: str) -> bytes:
+def label(name: str, url: str) -> bytes:
     # The label is authenticated, so the token cannot be redirected to another address.
     return f"region {name} {url}".encode()
 
@@ -87,8 +87,8 @@ def access_to(tx: Transaction, settings: Settings, name: str) -> Access:
     peer = tx.get(Peer, name)
     if peer is None:
         raise Unavailable(f"it is not known here: `tw region add {name}`")
-    label = _label(name, peer.url)
-    token = settings.secret_key and encryption.unseal(settings.secret_key, label, peer.sealed_token)
+    key = settings.secret_key
+    token = key and encryption.unseal(key, label(name, peer.url), peer.sealed_token)
     if not token:
         raise Unavailable("the scheduler's TW_SECRET_KEY is not the one that it was added with")
     return Access(peer.url, peer.authority, token)

@@ -14,7 +14,7 @@ from ..db import Transaction, encryption
 _VIEW = 'SELECT name, entitlement, events, destination AS "to", author FROM subscriptions'
 
 
-def _label(name: str) -> bytes:
+def label(name: str) -> bytes:
     return f"destination {name}".encode()
 
 
@@ -22,7 +22,8 @@ def set_destination(
     tx: Transaction, caller: Caller, key: SecretStr | None, name: str, url: str, service: str
 ) -> DestinationView:
     caller.require_admin("define a destination")
-    row = {"name": name, "sealed_url": encryption.seal(key, _label(name), url), "service": service}
+    sealed = encryption.seal(tx, key, label(name), url)
+    row = {"name": name, "sealed_url": sealed, "service": service}
     tx.upsert(Destination, [row | {"author": caller.name, "updated_at": tx.now, "error": ""}])
     # The new URL may be the cure for messages that wait.
     query = "UPDATE deliveries SET due = %(now)s WHERE destination = %(name)s AND due > %(now)s"
@@ -35,7 +36,7 @@ def url_of(tx: Transaction, key: SecretStr | None, name: str) -> str:
     destination = tx.get(Destination, name)
     if destination is None:
         raise NotFound(f"there is no destination {name}")
-    url = encryption.unseal(key, _label(name), destination.sealed_url) if key else None
+    url = encryption.unseal(key, label(name), destination.sealed_url) if key else None
     if url is None:
         raise Unavailable(f"TW_SECRET_KEY is not the key that the destination {name} was set with")
     return url

@@ -1,8 +1,7 @@
-"""What the autoscaler reads: named Prometheus servers, pushed values, CPU use and past demand."""
+"""What the autoscaler reads: pushed values, CPU use and past demand."""
 
 from collections.abc import Collection, Iterable
 from hashlib import sha256
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -13,57 +12,13 @@ from ...schemas.errors import BadInput, Conflict, NotFound
 from ...schemas.job import Autoscale, PrometheusMetric, PushedMetric
 from ...schemas.messages.live import JobUsage, TasksByHost
 from ...schemas.tables import elastic
-from ...schemas.views.metrics import Push, Pushed, SourceView
+from ...schemas.views.metrics import Push, Pushed
 from ..db import Transaction
 from ..directory import homes
 from .jobs import require_job, spec_of
 
 # How far ahead of the database's clock a sender's may be.
 _CLOCK_SKEW = 60.0
-
-
-def add_source(tx: Transaction, caller: Caller, name: str, url: str) -> SourceView:
-    caller.require_admin("name a metric source")
-    row = {"name": name, "url": url, "author": caller.name, "created_at": tx.now}
-    tx.upsert(elastic.MetricSource, [row])
-    source = SourceView.model_validate(row | {"url": _without_login(url)})
-    tx.record("metric_source.added", f"metric source {name} is {source.url}", author=caller.name)
-    return source
-
-
-def remove_source(tx: Transaction, caller: Caller, name: str) -> SourceView:
-    caller.require_admin("remove a metric source")
-    source = next((each for each in list_sources(tx, caller) if each.name == name), None)
-    if source is None:
-        raise NotFound(f"there is no metric source {name}")
-    users = (
-        "SELECT j.name FROM jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) "
-        "WHERE NOT j.gone AND r.spec ? 'autoscale' "
-        "AND r.spec -> 'autoscale' -> 'metric' ->> 'prometheus' = %(name)s LIMIT 1"
-    )
-    for each in homes.all_stores(tx):
-        if user := each.value(users, name=name):
-            raise Conflict(f"job {user} scales on the metric source {name}")
-    tx.execute("DELETE FROM metric_sources WHERE name = %(name)s", name=name)
-    tx.record("metric_source.removed", f"removed metric source {name}", author=caller.name)
-    return source
-
-
-def list_sources(tx: Transaction, caller: Caller) -> list[SourceView]:
-    caller.require_reader()
-    return [
-        SourceView.model_validate(row._asdict() | {"url": _without_login(row.url)})
-        for row in tx.rows("SELECT * FROM metric_sources ORDER BY name")
-    ]
-
-
-def source_urls(tx: Transaction) -> dict[str, str]:
-    return dict(tx.tuples("SELECT name, url FROM metric_sources"))
-
-
-def _without_login(url: str) -> str:
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
 def name_of(autoscale: Autoscale) -> str:

@@ -16,7 +16,7 @@ from . import region_copies
 MAX_SECRET_BYTES = 64 * 1024
 
 
-def _label(secret: Secret) -> bytes:
+def label(secret: Secret) -> bytes:
     # The label is authenticated, so a value cannot be copied to another team's row.
     return f"{secret.entitlement}/{secret.name}/{secret.version}".encode()
 
@@ -27,7 +27,7 @@ def read_secret(
     secret = tx.get(Secret, (entitlement, name, version))
     if secret is None:
         raise NotFound(f"the secret {name} of entitlement {entitlement} has been deleted")
-    value = unseal(key, _label(secret), secret.sealed)
+    value = unseal(key, label(secret), secret.sealed)
     if value is None:
         raise Unavailable(f"TW_SECRET_KEY is not the key that the secret {name} was set with")
     return value
@@ -64,7 +64,7 @@ def add_version(
     secret = Secret(
         entitlement=entitlement, name=name, version=(latest or 0) + 1, sealed="", author=caller.name
     )
-    secret.sealed = seal(key, _label(secret), value)
+    secret.sealed = seal(tx, key, label(secret), value)
     tx.insert(Secret, [secret])
     tx.record("secret.set", f"set the secret {name}", author=caller.name, entitlement=entitlement)
     return True

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from sqlmodel import SQLModel
 
 from ...schemas.tables.fleet import Entitlement
-from ..db import Transaction
+from ..db import Transaction, encryption
 
 # These tables name a job, but belong to the region.
 _OF_THE_REGION = {"events", "global_rollouts", "rebalance_moves"}
@@ -57,6 +57,8 @@ def copy(source: Transaction, target: Transaction, entitlements: Collection[str]
     """Replaces whatever the target has of these entitlements."""
     # A large copy leaves each of the transactions idle for a while.
     source.group.run_everywhere("SET LOCAL idle_in_transaction_session_timeout = '10min'")
+    # A rekey must not finish while values under the old key are on their way.
+    encryption.lock(source)
     jobs = jobs_of(source, entitlements)
     delete(target, jobs, entitlements)
     for table, condition in tables().items():

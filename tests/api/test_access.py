@@ -132,6 +132,7 @@ ROUTES = {
     "POST /profiles/{profile}/retry": (FLEET, {}),
     "GET /secrets": (ANY_TEAM, {}),
     "POST /secrets": (MANAGERS, OF_SHOP | {"json": {"values": {"pin": "1234"}}}),
+    "POST /secrets/rekey": (ADMIN, {}),
     "PUT /secrets/{secret}": (MANAGERS, OF_SHOP | {"json": {"value": "1234"}}),
     "POST /jobs/{job}/metrics/{metric}": (MANAGERS, {"json": {"value": 1}}),
     "GET /jobs/{job}/autoscale": (READERS, {}),

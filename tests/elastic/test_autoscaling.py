@@ -13,6 +13,7 @@ from opentwine.schemas.errors import BadInput, Conflict, NotFound
 from opentwine.schemas.job import PrometheusMetric
 from opentwine.schemas.views.metrics import Push, Sample
 from opentwine.store.db import Database
+from opentwine.store.directory import metric_sources
 from opentwine.store.shard import autoscaling as scaled_jobs
 from opentwine.store.shard import metrics
 from opentwine.store.views.autoscaling import scaling_chart
@@ -222,9 +223,10 @@ def test_old_decisions_are_thinned_and_then_forgotten(region):
 
 
 def test_a_source_keeps_its_password_to_itself_and_stays_while_in_use(region):
-    region.run(metrics.add_source, SYSTEM, "main", "http://tw:hunter2@127.0.0.1:9/p")
-    assert [s.url for s in region.run(metrics.list_sources, SYSTEM)] == ["http://127.0.0.1:9/p"]
+    region.run(metric_sources.add, SYSTEM, None, "main", "http://tw:hunter2@127.0.0.1:9/p")
+    listed = region.run(metric_sources.list_sources, SYSTEM)
+    assert [source.url for source in listed] == ["http://127.0.0.1:9/p"]
     assert "hunter2" not in region.events("metric_source.added")[0]
     region.submit("web", autoscale=PUSHED | {"metric": {"prometheus": "main", "query": "up"}})
     with pytest.raises(Conflict, match="job web"):
-        region.run(metrics.remove_source, SYSTEM, "main")
+        region.run(metric_sources.remove, SYSTEM, "main")

@@ -12,9 +12,10 @@ from opentwine.schemas.errors import BadInput, Forbidden
 from opentwine.schemas.names import CALLER_HEADER
 from opentwine.web.gateway.policy import MAX_RESULT_BYTES, SERVICE, Policy
 from opentwine.web.gateway.seals import Seals
+from opentwine.web.signing import SigningKeys
 from support.gateway import CALLERS
 
-SEALS = Seals(b"secret")
+SEALS = Seals(SigningKeys(None))
 POLICY = Policy("default", SEALS, {"default@b": "b"})
 RED_MANAGERS = {"admin", "operator", "red-operator"}
 RED_READERS = RED_MANAGERS | {"reader", "red-reader", "red-controller"}

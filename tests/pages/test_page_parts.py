@@ -8,10 +8,11 @@ from pydantic import SecretStr
 
 from opentwine.schemas.errors import NotFound
 from opentwine.web.pages import charts, sessions, tallies, wording
+from opentwine.web.signing import SigningKeys
 
 
 def test_a_cookie_holds_on_every_server_with_the_key_until_it_expires(monkeypatch):
-    one, other, foreign = (sessions.Sessions(SecretStr(key)) for key in ("a", "a", "b"))
+    one, other, foreign = (sessions.Sessions(SigningKeys(SecretStr(key))) for key in "aab")
     monkeypatch.setattr(time, "time", lambda: 1000)
     cookie = one.sign("abc")
     assert foreign.verify(cookie) is None

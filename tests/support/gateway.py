@@ -11,6 +11,7 @@ from opentwine.schemas.settings import Settings
 from opentwine.store.views.job_owner import owned_since
 from opentwine.web.gateway import start_gateway
 from opentwine.web.gateway.policy import SERVICE
+from opentwine.web.signing import SigningKeys
 
 # The key is the token.
 CALLERS = {
@@ -61,12 +62,14 @@ class Gateway:
 async def running_gateway(temporal_server, port, database=None, **settings):
     gateway = Gateway(f"127.0.0.1:{port}")
     settings = {"secret_key": "a test's secret", "gateway_listen": gateway.address} | settings
+    given = Settings(database_url="", temporal_server=temporal_server, **settings)
     async with gateway.channel:
         server = await start_gateway(
-            Settings(database_url="", temporal_server=temporal_server, **settings),
+            given,
             gateway.authenticate,
             lambda caller, job: database.call(owned_since, caller, job),
             database,
+            SigningKeys(given.secret_key),
         )
         try:
             yield gateway

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query
 
 from ...planning.autoscale import HISTORY_SPAN
 from ...schemas.views.metrics import AddSource, Push, Pushed, ScalingChart, SourceView
+from ...store.directory import metric_sources
 from ...store.shard import metrics
 from ...store.views import autoscaling
 from .common import NamePath, SessionDep
@@ -31,15 +32,16 @@ async def scaling_chart(
 
 @router.get("/metric-sources")
 async def list_metric_sources(session: SessionDep) -> list[SourceView]:
-    return await session.read(metrics.list_sources)
+    return await session.read(metric_sources.list_sources)
 
 
 @router.put("/metric-sources/{source}")
 async def add_metric_source(session: SessionDep, source: NamePath, body: AddSource) -> SourceView:
     """Registers a Prometheus server under a name. Any job's `autoscale` may then query it."""
-    return await session.change(metrics.add_source, source, body.url)
+    key = session.services.settings.secret_key
+    return await session.change(metric_sources.add, key, source, body.url)
 
 
 @router.delete("/metric-sources/{source}")
 async def remove_metric_source(session: SessionDep, source: NamePath) -> SourceView:
-    return await session.change(metrics.remove_source, source)
+    return await session.change(metric_sources.remove, source)

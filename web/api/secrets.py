@@ -5,10 +5,19 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from ...activities import job_commands
+from ...schemas.errors import Conflict
 from ...schemas.units import Name
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
-from ...schemas.views.secrets import SecretSet, SecretsSet, SecretView, SetSecret, SetSecrets
-from ...store.shard import secrets
+from ...schemas.views.secrets import (
+    Rekeyed,
+    SecretSet,
+    SecretsSet,
+    SecretView,
+    SetSecret,
+    SetSecrets,
+)
+from ...store.directory import key_holders
+from ...store.shard import rekey, secrets
 from ...store.views import secrets as views
 from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
 
@@ -40,6 +49,16 @@ async def set_secrets(
     rollouts = await session.change(job_commands.set_secrets, key, owner, body.values)
     shown = [await session.read(views.get_secret, owner, name) for name in body.values]
     return SecretsSet(secrets=shown, rollouts=rollouts)
+
+
+@router.post("/rekey")
+async def rekey_secrets(session: SessionDep) -> Rekeyed:
+    """Retires `TW_OLD_SECRET_KEY`, and encrypts some values again. Repeat while `more` is true."""
+    session.caller.require_admin("change the key")
+    if not (key := session.services.settings.secret_key):
+        raise Conflict("the server has no TW_SECRET_KEY, so there is no key to change")
+    await session.change(key_holders.retire_old_key, key)
+    return await session.change(rekey.step, key)
 
 
 @router.put("/{secret}")

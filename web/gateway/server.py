@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -20,6 +19,7 @@ from ...schemas.errors import BadInput, Conflict, Forbidden, Refusal, Unauthenti
 from ...schemas.settings import Settings
 from ...schemas.units import KIB, MIB
 from ...store.db import Database
+from ..signing import SigningKeys
 from .policy import Forward, Policy
 from .routing import Router
 from .seals import Seals
@@ -71,20 +71,21 @@ _STATUS: dict[type[Refusal], StatusCode] = {
 
 
 async def start_gateway(
-    settings: Settings, authenticate: Authenticate, owned_since: OwnedSince, database: Database
+    settings: Settings,
+    authenticate: Authenticate,
+    owned_since: OwnedSince,
+    database: Database,
+    keys: SigningKeys,
 ) -> grpc.aio.Server:
     """Listens on `settings.gateway_listen`. Temporal need not be up yet."""
     credentials = _credentials(settings)
-    if settings.secret_key:
-        secret = settings.secret_key.get_secret_value().encode()
-    else:
+    if not settings.secret_key:
         log.warning("without TW_SECRET_KEY, only this process can take its activities' results")
-        secret = secrets.token_bytes()
     routes = {
         f"{settings.temporal_namespace}@{shard}": settings.temporal_of(shard)
         for shard in ["", *settings.shard_temporals]
     }
-    policy = Policy(settings.temporal_namespace, Seals(secret), routes)
+    policy = Policy(settings.temporal_namespace, Seals(keys), routes)
     router = Router(settings, database)
     gateway = _Gateway(authenticate, owned_since, policy, router, settings.request_timeout)
     timeouts = (

@@ -36,7 +36,7 @@ _MODULES = (
 
 
 def add_pages(app: FastAPI, services: Services) -> None:
-    app.state.sessions = Sessions(services.settings.secret_key)
+    app.state.sessions = Sessions(services.signing_keys)
     app.state.sums = Tallies(quick=0.1, patience=1)
     app.state.lists = Tallies(quick=0.75, patience=5)
     for module in _MODULES:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from fastapi import Request, Response
 from itsdangerous import BadData, Signer, TimestampSigner
-from pydantic import SecretStr
 
 from ...schemas.errors import Forbidden
+from ..signing import SigningKeys
 
 LIFETIME = 12 * 3600
 
@@ -21,24 +21,43 @@ class SignedIn(NamedTuple):
     nonce: str
 
 
+def _cookies(keys: bytes | list[bytes]) -> TimestampSigner:
+    return TimestampSigner(keys, salt="pages/cookie", digest_method=sha256)
+
+
+def _forms(keys: bytes | list[bytes]) -> Signer:
+    return Signer(keys, salt="pages/form", digest_method=sha256)
+
+
+def _cookie_name(key: bytes) -> str:
+    # Browsers share cookies between ports, so two installations on one machine need two names.
+    return f"tw_session_{_forms(key).get_signature('cookie name').decode()[:8]}"
+
+
+def is_https(request: Request) -> bool:
+    return "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
+
+
 class Sessions:
-    def __init__(self, secret_key: SecretStr | None) -> None:
-        key = secret_key.get_secret_value().encode() if secret_key else secrets.token_bytes()
-        self._cookies = TimestampSigner(key, salt="pages/cookie", digest_method=sha256)
-        self._forms = Signer(key, salt="pages/form", digest_method=sha256)
-        # Browsers share cookies between ports, so two installations on one machine need two names.
-        self.cookie = f"tw_session_{self._forms.get_signature('cookie name').decode()[:8]}"
+    def __init__(self, keys: SigningKeys) -> None:
+        self._keys = keys
+
+    @property
+    def cookie(self) -> str:
+        return _cookie_name(self._keys.in_use)
 
     def sign(self, token_id: str) -> str:
-        return self._cookies.sign(f"{token_id}.{secrets.token_hex(12)}").decode()
+        return _cookies(self._keys.in_use).sign(f"{token_id}.{secrets.token_hex(12)}").decode()
 
     def verify(self, cookie: str) -> SignedIn | None:
         try:
-            return SignedIn(*self._cookies.unsign(cookie, LIFETIME).decode().split("."))
+            text = _cookies(self._keys.accepted).unsign(cookie, LIFETIME).decode()
         except BadData:
             return None
+        return SignedIn(*text.split("."))
 
     def begin(self, request: Request, response: Response, token_id: str) -> None:
+        self.end(request, response)
         response.set_cookie(
             self.cookie,
             self.sign(token_id),
@@ -46,17 +65,26 @@ class Sessions:
             httponly=True,
             # Strict would show the sign-in form to whoever follows a link from an alert.
             samesite="lax",
-            secure="https" in (request.url.scheme, request.headers.get("x-forwarded-proto")),
+            secure=is_https(request),
         )
 
+    def end(self, request: Request, response: Response) -> None:
+        for name in self._cookies_of(request):
+            response.delete_cookie(name)
+
     def find(self, request: Request) -> SignedIn | None:
-        return self.verify(request.cookies.get(self.cookie, ""))
+        sessions = (self.verify(request.cookies[name]) for name in self._cookies_of(request))
+        return next(filter(None, sessions), None)
+
+    def _cookies_of(self, request: Request) -> list[str]:
+        return [name for name in map(_cookie_name, self._keys.accepted) if name in request.cookies]
 
     def form_proof(self, session: SignedIn) -> str:
-        return self._forms.get_signature(".".join(session)).decode()
+        return _forms(self._keys.in_use).get_signature(".".join(session)).decode()
 
     def require_proof(self, session: SignedIn, proof: object) -> None:
-        if not self._forms.verify_signature(".".join(session), str(proof).encode(errors="replace")):
+        given = str(proof).encode(errors="replace")
+        if not _forms(self._keys.accepted).verify_signature(".".join(session), given):
             raise Forbidden(
                 "this form is not from your current session, so nothing was changed. "
                 "Open the page again"

@@ -55,5 +55,5 @@ async def follow_link(request: Request, services: ServicesDep, code: str) -> Res
 @router.post("/sign-out")
 async def sign_out(visit: VisitDep) -> Response:
     response = go_to("/sign-in")
-    response.delete_cookie(sessions_of(visit.request).cookie)
+    sessions_of(visit.request).end(visit.request, response)
     return response
