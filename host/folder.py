@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 import shutil
 import subprocess
@@ -10,9 +11,14 @@ import uuid
 from pathlib import Path
 
 from ..schemas.errors import Refusal
+from . import disk_key
 from .driver import SetupError, TaskFolders
 
-FORMAT = 1
+log = logging.getLogger(__name__)
+
+# A folder with encrypted files has a format of its own, so that release 0.1.0 refuses it.
+FORMAT, ENCRYPTED_FORMAT = 1, 2
+TOKEN_FILE = "token"
 # A task's user can reach its own folder inside such a folder, but cannot list the others.
 TRAVERSE_ONLY = 0o711
 
@@ -80,6 +86,7 @@ class AgentFolder:
         self.network = self.root / "network"
         self.profile = self.root / "profile"
         self._lock: int | None = None
+        self._key: bytes | None = None
 
     def open(self) -> None:
         """Creates the folder if it is missing, and takes its lock."""
@@ -92,16 +99,71 @@ class AgentFolder:
             self.close()
             raise Refusal(f"another agent is using {self.root}") from None
         found = self._read_or_create("format", str(FORMAT))
-        if found != str(FORMAT):
+        if found not in (str(FORMAT), str(ENCRYPTED_FORMAT)):
             self.close()
             raise Refusal(
-                f"{self.root} has format {found[:20]}, and this release reads format {FORMAT}: "
-                "run the release that wrote it, or a later one"
+                f"{self.root} has format {found[:20]}, and this release reads formats up to "
+                f"{ENCRYPTED_FORMAT}: run the release that wrote it, or a later one"
             )
         for path in (self.attempts, self.volumes, self.endpoints):
             make_folder(path, TRAVERSE_ONLY)
         for path in (self.slots, self.logs, self.actions):
             make_folder(path, 0o700)
+
+    def protect(self, protection: disk_key.Protection) -> None:
+        """Loads or makes the key, and brings the private files in line with `protection`.
+
+        The key is saved before any file needs it and deleted after none does, so a crash is safe.
+        """
+        key_file, saved_as = self.root / "disk-key", b"none"
+        if key_file.exists():
+            saved_as, _, credential = key_file.read_bytes().partition(b"\n")
+            try:
+                self._key = disk_key.unwrap(credential)
+            except Refusal as error:
+                raise Refusal(
+                    f"{key_file} cannot be decrypted ({error}). If this host's TPM or systemd "
+                    "secret is gone for good, delete that file and join the host again"
+                ) from None
+        if protection not in ("none", saved_as.decode(errors="replace")):
+            key = self._key or os.urandom(32)
+            try:
+                credential = disk_key.wrap(key, protection)
+            except Refusal as error:
+                if protection != "auto":
+                    raise Refusal(f"TW_AGENT_DISK_KEY is {protection}, but {error}") from None
+                log.warning("cannot make a key for the secrets in %s: %s", self.root, error)
+            else:
+                write_atomically(self.root / "format", f"{ENCRYPTED_FORMAT}\n".encode())
+                write_atomically(key_file, f"{protection}\n".encode() + credential)
+                self._key = key
+        self._convert_private_files(encrypted=protection != "none")
+        if protection == "none" and self._key:
+            self._key = None
+            write_atomically(self.root / "format", f"{FORMAT}\n".encode())
+            key_file.unlink()
+
+    def _convert_private_files(self, *, encrypted: bool) -> None:
+        if self._key is None:
+            return
+        # These are left by a crash in the middle of a write.
+        for unfinished in (*self.slots.glob(".*.new"), *self.root.glob(f".{TOKEN_FILE}*.new")):
+            unfinished.unlink()
+        for path in (*self.slots.glob("*.json"), *self.root.glob(f"{TOKEN_FILE}*")):
+            is_right = disk_key.is_encrypted(path.read_bytes()) == encrypted
+            if not is_right and (data := self.read_private(path)):
+                write_atomically(path, disk_key.encrypt(self._key, data) if encrypted else data)
+
+    def write_private(self, path: Path, data: bytes) -> None:
+        """For a file with a secret in it. It is encrypted if the folder has a key."""
+        write_atomically(path, disk_key.encrypt(self._key, data) if self._key else data)
+
+    def read_private(self, path: Path) -> bytes:
+        """Empty if the file cannot be decrypted."""
+        data = path.read_bytes()
+        if not disk_key.is_encrypted(data):
+            return data
+        return (self._key and disk_key.decrypt(self._key, data)) or b""
 
     def close(self) -> None:
         if self._lock is not None:

@@ -4,35 +4,42 @@ import asyncio
 import logging
 import secrets
 from dataclasses import replace
+from pathlib import Path
 
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.messages.agent_api import JOIN_PATH, Join, Joined
-from .folder import write_atomically
+from .folder import TOKEN_FILE, AgentFolder
 from .link import HttpClient, ServerLink
-from .settings import TOKEN_FILE, AgentSettings
+from .settings import AgentSettings
 
 log = logging.getLogger("opentwine.agent")
 
 _PAUSE = 1.0
 
 
-async def with_token(settings: AgentSettings, http: HttpClient) -> AgentSettings:
+async def with_token(
+    settings: AgentSettings, folder: AgentFolder, http: HttpClient
+) -> AgentSettings:
     if settings.token and not settings.join_token:
         return settings
-    saved = settings.folder / TOKEN_FILE
-    if not saved.exists():
+    saved = folder.root / TOKEN_FILE
+    if not (token := _read(folder, saved)):
+        if not settings.join_token:
+            raise Refusal(f"{saved} cannot be read: join this host again, with --join-token")
         pending = saved.with_suffix(".pending")
-        if not pending.exists():
-            write_atomically(
-                pending, f"twt_{secrets.token_hex(6)}_{secrets.token_hex(24)}".encode()
-            )
-        token = pending.read_text().strip()
+        if not (token := _read(folder, pending)):
+            token = f"twt_{secrets.token_hex(6)}_{secrets.token_hex(24)}"
+            folder.write_private(pending, token.encode())
         link = ServerLink(http, settings.urls, settings.join_token)
         await _join(link, Join(host=settings.facts.name, token=token))
-        write_atomically(saved, f"{token}\n".encode())
+        folder.write_private(saved, f"{token}\n".encode())
         pending.unlink()
         log.info("%s has joined; its token is in %s", settings.facts.name, saved)
-    return replace(settings, token=saved.read_text().strip())
+    return replace(settings, token=token)
+
+
+def _read(folder: AgentFolder, path: Path) -> str:
+    return folder.read_private(path).decode().strip() if path.exists() else ""
 
 
 async def _join(link: ServerLink, request: Join) -> None:

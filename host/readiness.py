@@ -57,4 +57,6 @@ def check_host(settings: AgentSettings) -> Readiness:
     warnings = (
         [NO_CONNTRACK] if PRIVATE_NETWORK in features and not shutil.which("conntrack") else []
     )
+    if settings.disk_key == "none" and not settings.dev:
+        warnings.append("the host's token and its tasks' secrets are kept unencrypted on its disk")
     return Readiness(facts, drivers, list(actions), problems, missing, features, lacks, warnings)

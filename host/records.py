@@ -59,7 +59,7 @@ def read_slots(folder: AgentFolder) -> list[SlotRecord]:
     slots = []
     for path in sorted(folder.slots.glob("[!.]*.json")):
         try:
-            slots.append(SlotRecord.model_validate_json(path.read_bytes()))
+            slots.append(SlotRecord.model_validate_json(folder.read_private(path)))
         except ValidationError:  # Do not log the error, because it could quote secrets.
             log.error("%s is damaged: its task is left alone until the next command for it", path)
     return slots

@@ -5,23 +5,26 @@ import json
 import os
 import pwd
 import shlex
+import shutil
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast, get_args
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
 from ..schemas.errors import BadInput
 from ..schemas.inventory import HostFacts
+from .containers.cgroups import systemd_runs
 from .containers.settings import ContainerSettings
+from .disk_key import Protection
+from .folder import TOKEN_FILE
 from .network.settings import DEFAULT_SUBNET, NetworkSettings
 
 DEFAULT_FOLDER = "/var/lib/opentwine-agent"
-TOKEN_FILE = "token"
 # Where the systemd unit keeps the token.
 _CONFIGURATION = Path("/etc/opentwine")
 
@@ -66,6 +69,14 @@ def _task_subnet(env: Mapping[str, str]) -> IPv4Network:
         if 8 <= subnet.prefixlen <= 29 and not (subnet.is_loopback or subnet.is_reserved):
             return subnet
     raise BadInput(f"TW_AGENT_TASK_SUBNET: {text!r} is not an IPv4 subnet like {DEFAULT_SUBNET}")
+
+
+def _disk_key(env: Mapping[str, str], dev: bool) -> Protection:
+    is_offered = os.geteuid() == 0 and systemd_runs() and shutil.which("systemd-creds")
+    word = env.get("TW_AGENT_DISK_KEY", "auto" if is_offered and not dev else "none")
+    if word not in get_args(Protection):
+        raise BadInput(f"TW_AGENT_DISK_KEY must be auto, tpm, host or none, not {word!r}")
+    return cast(Protection, word)
 
 
 def _facts(env: Mapping[str, str], flags: Mapping[str, Any]) -> HostFacts:
@@ -114,6 +125,8 @@ class AgentSettings:
     data_device: Path | None
     # Installs a profile's kernel arguments, and reboots.
     reboot_command: list[str]
+    # What protects the key that encrypts the token and the secrets in the folder.
+    disk_key: Protection
 
     @classmethod
     def read(cls, variables: Mapping[str, str], facts: Mapping[str, Any] | None = None) -> Self:
@@ -156,6 +169,7 @@ class AgentSettings:
             network=network,
             data_device=_path(env, "TW_AGENT_DATA_DEVICE"),
             reboot_command=reboot_command,
+            disk_key=_disk_key(env, dev),
         )
 
     def require_server(self) -> None:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from ..schemas.messages.agent_api import AttemptReport, Launch
 from .attempt import AgentParts, Attempt
-from .folder import describe, write_atomically
+from .folder import describe
 from .heartbeat import next_serial
 from .records import AttemptRecord, Intent, SlotRecord
 
@@ -129,7 +129,7 @@ class Slot:
         async with self._writing:
             data = self.record.model_dump_json(exclude_none=True).encode()
             if data != self._written:
-                await asyncio.to_thread(write_atomically, self.path, data)
+                await asyncio.to_thread(self._agent.folder.write_private, self.path, data)
                 self._written = data
 
     def save_soon(self) -> None:

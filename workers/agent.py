@@ -28,8 +28,9 @@ async def serve(settings: AgentSettings) -> None:
     folder = AgentFolder(settings.folder)
     folder.open()
     with contextlib.closing(folder):
+        folder.protect(settings.disk_key)
         async with contextlib.aclosing(HttpClient(settings.urls, settings.ca_file)) as http:
-            settings = await with_token(settings, http)
+            settings = await with_token(settings, folder, http)
             link = ServerLink(http, settings.urls, settings.token)
             machine = Machine(settings, folder, link)
             workers = Workers(machine, Poller(settings, machine.session))
