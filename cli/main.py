@@ -39,6 +39,8 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "region": ("region:app",),
     "recovery": ("recovery:app",),
     "stray": ("recovery:stray_app",),
+    "login": ("login:login",),
+    "logout": ("login:logout",),
     "token": ("token:app",),
     "demo": ("demo:demo",),
     "dev": ("dev:app",),
@@ -105,7 +107,8 @@ def tw(
 ) -> None:
     """OpenTwine runs services on a pool of hosts, and asks them before it stops anything.
 
-    The server is the one in TW_URL and TW_TOKEN, or else the running `tw dev`.
+    The server is the one in TW_URL and TW_TOKEN, or else the running `tw dev`, or else the one of
+    your last `tw login`.
     Exit codes: 0 done, 1 the operation failed, 2 bad input.
 
     Example: tw apply web.yaml

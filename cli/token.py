@@ -1,11 +1,14 @@
 """`tw token`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from . import output
 from .common import Json, client, group
+
+if TYPE_CHECKING:
+    from ..schemas.views.tokens import TokenView
 
 app = group("Create, list and revoke tokens.")
 
@@ -66,6 +69,10 @@ def whoami(as_json: Json = False) -> None:
     Example: tw token whoami
     """
     token = client().tokens.whoami()
+    output.report(as_json, token, describe(token))
+
+
+def describe(token: "TokenView") -> str:
     scope = f"entitlement {token.entitlement}" if token.entitlement else "every entitlement"
     until = f", until {output.cell(token.expires_at)}" if token.expires_at else ""
-    output.report(as_json, token, f"{token.name} ({token.id}): {token.role} of {scope}{until}")
+    return f"{token.name} ({token.id}): {token.role} of {scope}{until}"

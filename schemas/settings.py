@@ -2,11 +2,14 @@
 
 from pathlib import Path
 from typing import Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from .addresses import is_loopback
 from .keys import ChangingKey
+from .people import Grants
 from .units import MIB, Bytes, Duration, Name
 
 
@@ -76,6 +79,19 @@ class Settings(DatabaseSettings):
     idle_timeout: Duration = Field(default=75.0, ge=5, le=86_400)
     # For each token on each server. 0: no limit.
     requests_per_second: int = Field(default=1000, ge=0)
+
+    # Where browsers reach the pages. By default, the address in each request.
+    public_url: str = Field(default="", pattern=r"^(https?://[^/?#@\s]+/?)?$")
+    oidc_issuer: str = ""
+    oidc_client_id: str = ""
+    oidc_client_secret: SecretStr | None = None
+    # JSON: the roles of each group, such as {"sre": "admin", "shop": "operator:shop"}.
+    oidc_roles: dict[str, Grants] = {}
+    oidc_scopes: str = "openid profile email"
+    oidc_name_claim: str = "email"
+    oidc_groups_claim: str = "groups"
+    oidc_lifetime: Duration = Field(default=12 * 3600.0, gt=0)
+    oidc_ca_file: Path | None = None
 
     keep_events: Duration = 90 * 86_400.0
     # Applies to exited attempts, submissions, ended drain requests and old global rollouts.
@@ -152,6 +168,19 @@ class Settings(DatabaseSettings):
             if not new or new.get_secret_value() == old.get_secret_value():
                 raise ValueError("TW_OLD_SECRET_KEY needs a new, different key in TW_SECRET_KEY")
             self.secret_key = ChangingKey(new, old)
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_usable_provider(self) -> Self:
+        needed = (self.oidc_issuer, self.oidc_client_id, self.oidc_roles)
+        if not any(needed):
+            return self
+        if not all(needed):
+            raise ValueError("set all of TW_OIDC_ISSUER, TW_OIDC_CLIENT_ID and TW_OIDC_ROLES")
+        issuer = urlsplit(self.oidc_issuer)
+        plain_is_safe = self.allow_plaintext or is_loopback(issuer.hostname or "")
+        if not issuer.hostname or issuer.scheme not in ["https", *["http"] * plain_is_safe]:
+            raise ValueError("TW_OIDC_ISSUER must be an address like https://id.example.com")
         return self
 
     @model_validator(mode="after")

@@ -17,6 +17,8 @@ class Token(SQLModel, table=True):
     role: str = c.required()
     entitlement: str | None = c.optional()
     host: str | None = c.optional()
+    # The identity provider's id of the person, if the token came from signing in.
+    subject: str | None = c.optional()
     created_at: float = c.time_of_insert()
     expires_at: float | None = c.optional(Double)
     revoked_at: float | None = c.optional(Double)

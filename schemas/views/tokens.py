@@ -27,6 +27,8 @@ class TokenView(Message):
     role: str
     entitlement: str | None
     host: str | None
+    # The identity provider's id of the person, if the token came from signing in.
+    subject: str | None = None
     created_at: datetime
     expires_at: datetime | None
     revoked_at: datetime | None

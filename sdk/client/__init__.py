@@ -53,7 +53,8 @@ _RESOURCES = {
 class Client:
     """A client of the servers in `url`, separated by commas. It is safe to share between threads.
 
-    Missing arguments come from TW_URL, TW_TOKEN and TW_CA_FILE, or else from the running dev stack.
+    Missing arguments come from TW_URL, TW_TOKEN and TW_CA_FILE, or else from the running dev stack
+    or from `tw login`.
     An error from the server is raised as the matching class in `opentwine.schemas.errors`.
     """
 

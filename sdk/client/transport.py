@@ -19,6 +19,7 @@ from ...schemas.dev_folder import default_dev_folder, read_dev_env
 from ...schemas.errors import BadInput, Refusal, Unauthenticated, Unavailable
 from ...schemas.units import check_name
 from ...schemas.views.common import API_ROOT, MAX_PAGE, MISSING_HEADER, NEXT_HEADER, Error
+from . import logins
 
 log = logging.getLogger(__name__)
 
@@ -49,22 +50,32 @@ class Server:
     ca_file: Path | None = None
 
 
+def find_url() -> str | None:
+    """The server to use if none is named."""
+    url = os.environ.get("TW_URL") or read_dev_env(default_dev_folder()).get("TW_URL")
+    if not url and (latest := logins.find(None)):
+        return latest.url
+    return url
+
+
 def find_server(url: str | None, token: str | None, ca_file: str | Path | None) -> Server:
-    url = url or os.environ.get("TW_URL")
-    token = token or os.environ.get("TW_TOKEN")
-    if not url or not token:
-        dev = read_dev_env(default_dev_folder())
-        url = url or dev.get("TW_URL")
-        # Never send the dev stack's token to another server.
-        token = token or (dev.get("TW_TOKEN") if url == dev.get("TW_URL") else None)
+    url = url or find_url()
     if not url:
-        raise Unavailable("no server is known: set TW_URL and TW_TOKEN, or start `tw dev`")
+        raise Unavailable(
+            "no server is known: set TW_URL and TW_TOKEN, run `tw login URL`, or start `tw dev`"
+        )
+    token = token or os.environ.get("TW_TOKEN")
+    authority = ca_file or os.environ.get("TW_CA_FILE")
+    if not token and (login := logins.find(url)):
+        token, authority = login.token, authority or login.ca_file
+    # Never send the dev stack's token to another server.
+    if not token and (dev := read_dev_env(default_dev_folder())).get("TW_URL") == url:
+        token = dev.get("TW_TOKEN")
     token = (token or "").strip()
     if not token:
-        raise Unauthenticated("there is no token: set TW_TOKEN")
+        raise Unauthenticated("there is no token: set TW_TOKEN, or run `tw login`")
     if not (token.isascii() and token.isprintable()):
         raise BadInput("the token contains invalid characters: check TW_TOKEN")
-    authority = ca_file or os.environ.get("TW_CA_FILE")
     urls = [_parse_url(each.strip()) for each in url.strip(", ").split(",")]
     return Server(urls, token, Path(authority) if authority else None)
 

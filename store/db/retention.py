@@ -15,6 +15,7 @@ _EXPIRED = {
         AND NOT EXISTS (SELECT FROM tasks
             WHERE (job, index, generation) = (r.job, r.index, r.generation))""",
     "deliveries": "due IS NULL AND created_at < %(yesterday)s",
+    "tokens": "subject IS NOT NULL AND expires_at < %(history)s",
     "submissions": "created_at < %(history)s",
     "drain_requests": "phase = 'ended' AND greatest(starts_at, ends_at) < %(history)s",
     "global_rollouts": """ended_at < %(history)s

@@ -116,8 +116,10 @@ def caller_by_id(tx: Transaction, token_id: str | None) -> Caller:
 
 
 def _caller(tx: Transaction, token: Token) -> Caller:
+    again = ": sign in again" + " with `tw login`" * bool(token.secret_hash)
+    remedy = again if token.subject else ""
     if token.revoked_at is not None:
-        raise Unauthenticated("the token has been revoked")
+        raise Unauthenticated(f"the token has been revoked{remedy}")
     if token.expires_at is not None and token.expires_at <= tx.now:
-        raise Unauthenticated("the token has expired")
+        raise Unauthenticated(f"the token has expired{remedy}")
     return Caller(token.id, token.name, cast(Role, token.role), token.entitlement, token.host)

@@ -7,7 +7,7 @@ from ...schemas.views.tokens import TokenView
 from ..db import Transaction
 from ..db.paging import Page, Where, select_page
 
-_TOKENS = "SELECT id, name, role, entitlement, host, created_at, expires_at, revoked_at FROM tokens"
+_TOKENS = f"SELECT {', '.join(TokenView.model_fields)} FROM tokens"
 
 
 def list_tokens(

@@ -17,7 +17,8 @@ JOB = "kind: job\nname: web\ncommand: [sleep, '1']\n"
 @pytest.fixture
 def tw(tmp_path):
     def run(*args, input="", **env):
-        env = clean_environment() | {"XDG_STATE_HOME": str(tmp_path)} | env
+        homes = dict.fromkeys(["XDG_STATE_HOME", "XDG_CONFIG_HOME"], str(tmp_path))
+        env = clean_environment() | homes | env
         options = {"capture_output": True, "text": True, "cwd": tmp_path}
         return subprocess.run([TW, *args], env=env, input=input, **options)
 

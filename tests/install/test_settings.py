@@ -76,7 +76,7 @@ def test_options_in_the_database_url_are_kept_beside_ours(database_url):
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/install.md").read_text()
+    manual = "".join((ROOT / f"docs/{p}.md").read_text() for p in ("install", "single-sign-on"))
     assert [name for name in Settings.model_fields if f"`TW_{name.upper()}`" not in manual] == []
 
 

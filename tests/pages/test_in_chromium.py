@@ -2,13 +2,12 @@
 
 import asyncio
 import re
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from temporalio import activity
 from temporalio.worker import Worker
 
@@ -16,11 +15,6 @@ from opentwine.schemas.errors import BadInput
 from opentwine.schemas.inventory import HostFacts
 from opentwine.sdk import Client
 from support.waiting import DEFAULT_TIMEOUT, wait_until
-
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
 
 MARKUP = """"'></pre><b id=markup>bold</b><img src=x> {{ 7*7 }} &amp;"""
 QUICK = {"min_healthy": "0s", "max_unavailable": 1}
@@ -38,15 +32,6 @@ def admin(region):
         client.entitlements.apply({"name": "shop", "share": "default"})
         deploy(client, NAP | {"name": "nap"})
         yield client
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=DEFAULT_TIMEOUT * 1000)
-    with sync_playwright() as playwright:
-        # The browser's own services, such as updates, must not reach outside either.
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[only_loopback])
 
 
 @pytest.fixture

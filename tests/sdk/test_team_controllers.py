@@ -90,6 +90,7 @@ def test_a_file_with_no_usable_controller_is_explained(tmp_path, text, suffix, c
 
 def test_the_dev_stacks_token_goes_only_to_the_dev_stack(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     (folder := tmp_path / "opentwine/dev").mkdir(parents=True)
     (folder / "env").write_text("TW_TEMPORAL_ADDRESS=127.0.0.1:1\nTW_TOKEN=dev\n")
     dev = Gateway.from_environment({})

@@ -40,7 +40,10 @@ async def create_token(session: SessionDep, body: CreateToken) -> NewToken:
 
 @router.delete("/tokens/{token_id}")
 async def revoke_token(session: SessionDep, token_id: str) -> TokenView:
-    session.caller.require_admin("revoke tokens")
+    """For admins. A person may also revoke the token that they signed in with."""
+    is_own = token_id == session.caller.token_id
+    if not (is_own and (await session.read(views.get_token, token_id)).subject):
+        session.caller.require_admin("revoke tokens")
     await session.services.run(tokens.revoke_token, token_id, session.caller.name)
     return await session.read(views.get_token, token_id)
 

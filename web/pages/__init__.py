@@ -15,6 +15,7 @@ from . import (
     overview,
     pools,
     sign_in,
+    single_sign_on,
 )
 from .sessions import Sessions
 from .tallies import Tallies
@@ -23,6 +24,7 @@ from .visit import show_missing_pages
 _MODULES = (
     assets,
     sign_in,
+    single_sign_on,
     overview,
     jobs,
     job_details,
@@ -37,8 +39,15 @@ _MODULES = (
 
 def add_pages(app: FastAPI, services: Services) -> None:
     app.state.sessions = Sessions(services.signing_keys)
+    app.state.identity_provider = None
+    if services.settings.oidc_issuer:
+        # Imported here, so that only a server with single sign-on spends time and memory on it.
+        from ..identity_provider import IdentityProvider
+
+        app.state.identity_provider = IdentityProvider(services.settings)
     app.state.sums = Tallies(quick=0.1, patience=1)
     app.state.lists = Tallies(quick=0.75, patience=5)
     for module in _MODULES:
         app.include_router(module.router, include_in_schema=False)
+    app.include_router(single_sign_on.api_router, include_in_schema=False)
     show_missing_pages(app)

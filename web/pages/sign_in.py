@@ -8,24 +8,31 @@ from fastapi import Form, Request, Response
 from ...schemas.access import Caller
 from ...schemas.errors import Forbidden, Unauthenticated
 from ...schemas.views.sign_in import LOCAL_PATH
-from ...store.directory import sign_in_links, tokens
+from ...store.directory import people, sign_in_links, tokens
 from ..context import ServicesDep
-from .rendering import render
-from .visit import VisitDep, ask_to_sign_in, go_to, page_router, sessions_of
+from .visit import VisitDep, ask_to_sign_in, go_to, page_router, sessions_of, sign_in_page
 
 router = page_router()
 
 
+def local_path(then: str) -> str:
+    return then if re.fullmatch(LOCAL_PATH, then) else "/"
+
+
+def begin_session(request: Request, token_id: str, then: str) -> Response:
+    response = go_to(local_path(then))
+    sessions_of(request).begin(request, response, token_id)
+    return response
+
+
 def _let_in(request: Request, caller: Caller, then: str) -> Response:
     caller.require_reader()
-    response = go_to(then if re.fullmatch(LOCAL_PATH, then) else "/")
-    sessions_of(request).begin(request, response, caller.token_id)
-    return response
+    return begin_session(request, caller.token_id, then)
 
 
 @router.get("/sign-in")
 async def sign_in_form(request: Request) -> Response:
-    return render(request, "sign_in", problem="", then="/")
+    return sign_in_page(request, 200, "", "/")
 
 
 @router.post("/sign-in")
@@ -54,6 +61,7 @@ async def follow_link(request: Request, services: ServicesDep, code: str) -> Res
 
 @router.post("/sign-out")
 async def sign_out(visit: VisitDep) -> Response:
+    await visit.change(people.end_session)
     response = go_to("/sign-in")
     sessions_of(visit.request).end(visit.request, response)
     return response

@@ -141,8 +141,14 @@ async def _visit(request: Request, services: ServicesDep) -> Visit:
 VisitDep = Annotated[Visit, Depends(_visit)]
 
 
+def sign_in_page(request: Request, status: int, problem: str, then: str) -> HTMLResponse:
+    settings = request.app.state.services.settings
+    start = f"{settings.public_url.rstrip('/')}/oidc/start" if settings.oidc_issuer else None
+    return render(request, "sign_in", status, problem=problem, then=then, single_sign_on=start)
+
+
 def ask_to_sign_in(request: Request, problem: str, then: str) -> HTMLResponse:
-    page = render(request, "sign_in", HTTPStatus.UNAUTHORIZED, problem=problem, then=then)
+    page = sign_in_page(request, HTTPStatus.UNAUTHORIZED, problem, then)
     # HX-Refresh makes a live page whose session has ended reload, and so show this form.
     page.headers.update({"WWW-Authenticate": "Bearer", "HX-Refresh": "true"})
     return page
@@ -186,7 +192,9 @@ class _PageRoute(APIRoute):
                 response = await handle(request)
             except Unauthenticated as error:
                 wanted = f"{request.url.path}?{request.url.query}".removesuffix("?")
-                then = wanted if request.method == "GET" else "/"
+                # A step of signing in is no page to return to.
+                is_page = request.method == "GET" and not wanted.startswith("/oidc")
+                then = wanted if is_page else "/"
                 response = ask_to_sign_in(request, str(error), then)
             except BadInput as error:
                 response = await _after_slip(request, str(error))
