@@ -24,6 +24,7 @@ _NOT_INHERITED = (
     "TW_AGENT_",
     "TW_BROKER_",
     "TW_SHARD",
+    "TW_OLD_SECRET_KEY",
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import threading
 import time
@@ -67,7 +68,7 @@ class DevStack:
         }
         self._stores = [self.region, *self.shard_stores.values()]
         self.postgres, self.temporal = self.region.postgres, self.region.temporal
-        self._control_plane = control_plane_environment()
+        self._control_plane = control_plane_environment() | state.take_keys(os.environ)
         self._http = httpx.Client(trust_env=False, timeout=30)
         self._starters = self._list_parts()
         self._busy = {name: threading.Lock() for name in self._starters}

@@ -1,6 +1,7 @@
 """A dev stack's options, and the state that it keeps from one start to the next."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +65,14 @@ class State(Message):
         if self.separate_stores:
             self.shards_with_stores += [f"shard-{n}" for n in range(known + 1, count + 1)]
         self.shards, self.most_shards = count, max(known, count)
+
+    def take_keys(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Follows a change of this stack's key, and returns the settings that it needs."""
+        new, old = env.get("TW_SECRET_KEY"), env.get("TW_OLD_SECRET_KEY")
+        if not (new and old and self.secret_key in (new, old)):
+            return {}
+        self.secret_key = new
+        return {"TW_OLD_SECRET_KEY": old}
 
     @classmethod
     def load(cls, folder: Path) -> "State":
