@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # A folder with encrypted files has a format of its own, so that release 0.1.0 refuses it.
 FORMAT, ENCRYPTED_FORMAT = 1, 2
+# It may be encrypted: read it with `AgentFolder.saved_token`.
 TOKEN_FILE = "token"
 # A task's user can reach its own folder inside such a folder, but cannot list the others.
 TRAVERSE_ONLY = 0o711
@@ -85,6 +86,7 @@ class AgentFolder:
         self.images = self.root / "images"
         self.network = self.root / "network"
         self.profile = self.root / "profile"
+        self._key_file = self.root / "disk-key"
         self._lock: int | None = None
         self._key: bytes | None = None
 
@@ -110,21 +112,34 @@ class AgentFolder:
         for path in (self.slots, self.logs, self.actions):
             make_folder(path, 0o700)
 
+    def _load_key(self) -> bytes:
+        """Returns the protection with which the key was saved."""
+        if not self._key_file.exists():
+            return b"none"
+        saved_as, _, credential = self._key_file.read_bytes().partition(b"\n")
+        try:
+            self._key = disk_key.unwrap(credential)
+        except Refusal as error:
+            raise Refusal(
+                f"{self._key_file} cannot be decrypted ({error}). If this host's TPM or systemd "
+                "secret is gone for good, delete that file and join the host again"
+            ) from None
+        return saved_as
+
+    def saved_token(self) -> str:
+        """The token that the host joined with, or "". The folder need not be open."""
+        if not (self.root / TOKEN_FILE).exists():
+            return ""
+        if self._key is None:
+            self._load_key()
+        return self.read_private(self.root / TOKEN_FILE).decode().strip()
+
     def protect(self, protection: disk_key.Protection) -> None:
         """Loads or makes the key, and brings the private files in line with `protection`.
 
         The key is saved before any file needs it and deleted after none does, so a crash is safe.
         """
-        key_file, saved_as = self.root / "disk-key", b"none"
-        if key_file.exists():
-            saved_as, _, credential = key_file.read_bytes().partition(b"\n")
-            try:
-                self._key = disk_key.unwrap(credential)
-            except Refusal as error:
-                raise Refusal(
-                    f"{key_file} cannot be decrypted ({error}). If this host's TPM or systemd "
-                    "secret is gone for good, delete that file and join the host again"
-                ) from None
+        saved_as = self._load_key()
         if protection not in ("none", saved_as.decode(errors="replace")):
             key = self._key or os.urandom(32)
             try:
@@ -135,13 +150,13 @@ class AgentFolder:
                 log.warning("cannot make a key for the secrets in %s: %s", self.root, error)
             else:
                 write_atomically(self.root / "format", f"{ENCRYPTED_FORMAT}\n".encode())
-                write_atomically(key_file, f"{protection}\n".encode() + credential)
+                write_atomically(self._key_file, f"{protection}\n".encode() + credential)
                 self._key = key
         self._convert_private_files(encrypted=protection != "none")
         if protection == "none" and self._key:
             self._key = None
             write_atomically(self.root / "format", f"{FORMAT}\n".encode())
-            key_file.unlink()
+            self._key_file.unlink()
 
     def _convert_private_files(self, *, encrypted: bool) -> None:
         if self._key is None:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import secrets
 from dataclasses import replace
-from pathlib import Path
 
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.messages.agent_api import JOIN_PATH, Join, Joined
@@ -23,11 +22,12 @@ async def with_token(
     if settings.token and not settings.join_token:
         return settings
     saved = folder.root / TOKEN_FILE
-    if not (token := _read(folder, saved)):
+    if not (token := folder.saved_token()):
         if not settings.join_token:
             raise Refusal(f"{saved} cannot be read: join this host again, with --join-token")
         pending = saved.with_suffix(".pending")
-        if not (token := _read(folder, pending)):
+        token = folder.read_private(pending).decode().strip() if pending.exists() else ""
+        if not token:
             token = f"twt_{secrets.token_hex(6)}_{secrets.token_hex(24)}"
             folder.write_private(pending, token.encode())
         link = ServerLink(http, settings.urls, settings.join_token)
@@ -36,10 +36,6 @@ async def with_token(
         pending.unlink()
         log.info("%s has joined; its token is in %s", settings.facts.name, saved)
     return replace(settings, token=token)
-
-
-def _read(folder: AgentFolder, path: Path) -> str:
-    return folder.read_private(path).decode().strip() if path.exists() else ""
 
 
 async def _join(link: ServerLink, request: Join) -> None:

@@ -64,7 +64,7 @@ def test_an_agent_encrypts_its_folder_and_restarts_a_task_from_it(new_agent, hos
 def test_a_copy_of_the_folder_is_of_no_use_on_another_host(tmp_path, host_secret):
     root = tmp_path / "agent"
     opened(root, "host").write_private(root / "token", b"mine")
-    assert (root / "format").read_text() == "2\n"
+    assert ((root / "format").read_text(), AgentFolder(root).saved_token()) == ("2\n", "mine")
 
     kept = host_secret.rename(tmp_path / "kept")
     for protection in ("host", "auto", "none"):
