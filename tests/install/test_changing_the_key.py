@@ -5,6 +5,7 @@ import subprocess
 from contextlib import ExitStack, closing
 
 import httpx
+import pytest
 from pydantic import SecretStr
 
 from opentwine.activities import job_commands
@@ -22,13 +23,14 @@ SOURCE = "http://tw:hunter2@127.0.0.1:9"
 VALUES = {f"secret-{n}": f"value {n}" for n in range(rekey.BATCH + 20)}
 
 
+@pytest.mark.slow
 def test_the_key_changes_while_servers_answer_and_one_is_killed(new_database, claims, tmp_path):
     with ExitStack() as cleanup:
         url, own = (cleanup.enter_context(new_database()) for _ in range(2))
         database = cleanup.enter_context(closing(Database(url, shards={"shard-2": own})))
         shard = database.of_shard("shard-2")
         receiver = cleanup.enter_context(closing(Receiver()))
-        browser = cleanup.enter_context(httpx.Client(trust_env=False))
+        browser = cleanup.enter_context(httpx.Client(trust_env=False, timeout=60))
         one, two = (
             cleanup.enter_context(closing(BareServer(tmp_path, claims, url))) for _ in range(2)
         )
@@ -65,6 +67,7 @@ def test_the_key_changes_while_servers_answer_and_one_is_killed(new_database, cl
         # The server that does the work dies in its second batch, where a locked row holds it up.
         two.launch(**both).wait_ready()
         with shard.transaction() as tx:
+            tx.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
             assert tx.value("SELECT name FROM secrets ORDER BY name DESC LIMIT 1 FOR UPDATE")
             cut_short = start_rekey(one)
             waiting = "SELECT pid FROM pg_locks WHERE NOT granted"

@@ -40,9 +40,10 @@ def site(new_database, claims, tmp_path_factory):
         url = cleanup.enter_context(new_database())
         database = cleanup.enter_context(closing(Database(url)))
         server = cleanup.enter_context(closing(BareServer(folder, claims, url)))
+        http = cleanup.enter_context(httpx.Client(trust_env=False, timeout=60))
         registration = {"redirect_uris": [f"{server.url}/oidc/callback"]}
         client = wait_until(
-            lambda: httpx.post(f"{issuer}/oauth2/clients", json=registration, trust_env=False),
+            lambda: http.post(f"{issuer}/oauth2/clients", json=registration),
             ignoring=httpx.TransportError,
         ).json()
         server.launch(
@@ -57,7 +58,12 @@ def site(new_database, claims, tmp_path_factory):
         )
         admin.entitlements.apply({"name": "shop"})
         yield SimpleNamespace(
-            url=server.url, server=server, admin=admin, database=database, provider=provider
+            url=server.url,
+            http=http,
+            server=server,
+            admin=admin,
+            database=database,
+            provider=provider,
         )
 
 
@@ -72,7 +78,7 @@ def page(browser, site):
 
 @pytest.fixture
 def visitor(site):
-    with httpx.Client(base_url=site.url, trust_env=False) as client:
+    with httpx.Client(base_url=site.url, trust_env=False, timeout=60) as client:
         yield client
 
 
@@ -171,17 +177,18 @@ def test_a_refusal_says_why(visitor, form, query, status, cause):
     assert visitor.get("/").status_code == 401
 
 
-def test_an_answer_counts_once_and_only_for_the_attempt_that_asked(visitor):
+def test_an_answer_counts_once_and_only_for_the_attempt_that_asked(site, visitor):
     one, other = (
         back_from_provider(visitor, {"sub": "fleet"}, then="//127.0.0.1:9") for _ in range(2)
     )
-    assert "another browser" in httpx.get(one, trust_env=False).text
+    assert "another browser" in site.http.get(one).text
     swapped = visitor.get(one.copy_set_param("code", other.params["code"]))
     assert (swapped.status_code, "nonce" in swapped.text) == (401, True)
 
     cookies = dict(visitor.cookies)
     assert visitor.get(one).headers["location"] == "/"
-    assert httpx.get(one, cookies=cookies, trust_env=False).status_code == 401
+    visitor.cookies = cookies
+    assert visitor.get(one).status_code == 401
 
 
 def test_the_form_gives_no_more_than_the_groups_do_and_works_once(visitor):

@@ -5,6 +5,7 @@ import subprocess
 import httpx
 
 from opentwine.sdk import Client
+from opentwine.workers.dev.processes import START_TIMEOUT
 from support.stack import TW, clean_environment
 from support.waiting import wait_until
 
@@ -30,12 +31,13 @@ class BareServer:
         return self
 
     def wait_ready(self):
-        def answers():
-            return self._process.poll() is not None or httpx.get(
-                f"{self.url}/healthz", trust_env=False
+        with httpx.Client(base_url=self.url, trust_env=False) as http:
+            wait_until(
+                lambda: self._process.poll() is not None or http.get("/healthz"),
+                START_TIMEOUT,
+                ignoring=httpx.TransportError,
+                interval=0.25,
             )
-
-        wait_until(answers, ignoring=httpx.TransportError)
         assert self._process.poll() is None, self.log.read_text()
         return self
 
