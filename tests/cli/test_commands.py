@@ -173,6 +173,7 @@ def test_a_secret_reaches_its_task_and_is_shown_nowhere(stack, client):
     said = stack.tw("secret", "set", "cli-pin", input="hunter-1\n").stdout
     apply(stack, job("cli-secret", secrets={"cli-pin": {"env": "PIN"}}))
     said += stack.tw("secret", "set", "cli-pin", "--json", input="hunter-2\n").stdout
+    assert "has NOT changed" in stack.tw("secret", "rekey").stderr
     assert stack.tw("exec", "cli-secret", "--", "printenv", "PIN").stdout == "hunter-2\n"
     for path in ("secrets", "events", "jobs/cli-secret", "jobs/cli-secret/revisions/2"):
         said += json.dumps(stack.get(path))
