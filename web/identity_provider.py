@@ -8,6 +8,7 @@ from typing import Any
 
 from authlib.integrations.base_client import OAuthError
 from authlib.integrations.starlette_client import OAuth
+from joserfc.errors import JoseError
 
 from ..schemas.errors import BadInput, Unauthenticated, Unavailable
 from ..schemas.people import Person, person_of
@@ -43,7 +44,7 @@ class IdentityProvider:
     def _reporting_failures(self) -> Iterator[None]:
         try:
             yield
-        except OAuthError as error:
+        except (OAuthError, JoseError) as error:
             log.warning("a sign-in failed: %r", error)
             raise Unauthenticated(f"signing in through the provider failed: {error}") from None
         except Exception as error:
@@ -65,13 +66,19 @@ class IdentityProvider:
         settings, client = self._settings, self._client
         with self._reporting_failures():
             token = await client.fetch_access_token(redirect_url, code=code, code_verifier=verifier)
-            claims = token["userinfo"] = await client.parse_id_token(token, nonce)
-            if claims is None:
+            if "id_token" not in token:
                 raise OAuthError("no_id_token", "its answer has no ID token")
+            metadata = await client.load_server_metadata()
+            expected = {"iss": metadata["issuer"], "aud": settings.oidc_client_id}
+            checks = {name: {"essential": True, "value": each} for name, each in expected.items()}
+            claims = token["userinfo"] = await client.parse_id_token(token, nonce, checks)
             # Some providers keep the ID token small, and give the other claims only when asked.
             wanted = (settings.oidc_name_claim, settings.oidc_groups_claim)
-            if "userinfo_endpoint" in client.server_metadata and not all(
+            if "userinfo_endpoint" in metadata and not all(
                 name in claims or name.partition(".")[0] in claims for name in wanted
             ):
-                claims = {**await client.userinfo(token=token), **claims}
+                more = await client.userinfo(token=token)
+                if more.get("sub") != claims["sub"]:
+                    raise OAuthError("invalid_userinfo", "the user info is someone else's")
+                claims = {**more, **claims}
         return person_of(claims, *wanted, settings.oidc_roles)

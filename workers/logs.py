@@ -46,7 +46,7 @@ def configure_logs(env: Mapping[str, str]) -> None:
     )
     logging.captureWarnings(True)
     # At their lowest levels the HTTP libraries would log headers.
-    for chatty in ("httpx", "httpcore", "alembic"):
+    for chatty in ("httpx", "httpx2", "httpcore", "httpcore2", "alembic"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     if _logs_json():
         runtime.Runtime.set_default(temporal_runtime(), error_if_already_set=False)

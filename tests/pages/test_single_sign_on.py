@@ -195,7 +195,7 @@ def test_the_form_gives_no_more_than_the_groups_do_and_works_once(visitor):
     form = visitor.get(back_from_provider(visitor, {"sub": "team"})).headers["location"]
     cookies, good = dict(visitor.cookies), {"role": "reader:shop"}
     assert visitor.post(form, data={"role": "operator"}).status_code == 403
-    assert visitor.post(form, data={"role": "host"}).status_code == 400
+    assert visitor.post(form, data={"role": "host"}).status_code == 422
     assert visitor.post(form, data=good, headers={"Sec-Fetch-Site": "same-site"}).status_code == 403
     assert visitor.post(form, data=good).status_code == 303
     visitor.cookies = cookies

@@ -5,6 +5,8 @@ role or confirm a terminal, `confirm` asks them. A cookie carries the attempt fr
 any server can take each one.
 """
 
+import logging
+import re
 import secrets
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from typing import TYPE_CHECKING, Annotated
@@ -27,12 +29,12 @@ from .visit import go_to, page_router
 if TYPE_CHECKING:
     from ..identity_provider import IdentityProvider
 
+log = logging.getLogger(__name__)
+
 _PREFIX = "/oidc"
 router = page_router(_PREFIX)
 # Unlike the rest of the API, it needs no token.
 api_router = APIRouter(prefix=API_ROOT)
-
-_State = Annotated[str, Query(pattern="^[0-9a-f]{32}$")]
 
 
 def _random() -> str:
@@ -42,7 +44,7 @@ def _random() -> str:
 class _Attempt(Message):
     """It needs no signature: nothing in it grants a right, and only its own browser has it."""
 
-    state: str = Field(default_factory=lambda: secrets.token_hex(16))
+    state: str = Field(default_factory=lambda: secrets.token_hex(16), pattern="^[0-9a-f]{32}$")
     nonce: str = Field(default_factory=_random, min_length=1)
     verifier: str = Field(default_factory=_random)
     then: str
@@ -75,7 +77,7 @@ def _cookie(state: str) -> str:
     return f"tw_oidc_{state}"
 
 
-async def _attempt(request: Request, state: _State) -> _Attempt:
+async def _attempt(request: Request, state: str = "") -> _Attempt:
     try:
         return _Attempt.model_validate_json(urlsafe_b64decode(request.cookies[_cookie(state)]))
     except (KeyError, ValueError):
@@ -126,14 +128,17 @@ async def start(
 async def callback(
     request: Request,
     services: ServicesDep,
-    attempt: _AttemptDep,
+    state: str = "",
     code: str = "",
     error: str = "",
     error_description: str = "",
 ) -> Response:
     if error or not code:
-        cause = (error_description or error or "it sent no code")[:300]
+        # Anyone can make a link to this page, so it shows only an error's code and no free text.
+        log.warning("the provider refused a sign-in: %.100r, %.300r", error, error_description)
+        cause = error if re.fullmatch("[a-z_]{1,40}", error) else "it sent no code"
         raise Unauthenticated(f"the provider did not sign you in: {cause}")
+    attempt = await _attempt(request, state)
     person = await _provider(request).identify(
         _redirect_url(request, services), code, attempt.nonce, attempt.verifier
     )
