@@ -62,7 +62,7 @@ def find_server(url: str | None, token: str | None, ca_file: str | Path | None) 
     url = url or find_url()
     if not url:
         raise Unavailable(
-            "no server is known: set TW_URL and TW_TOKEN, run `tw login URL`, or start `tw dev`"
+            "no server is known: set TW_URL and TW_TOKEN, or start `tw dev`, or run `tw login URL`"
         )
     token = token or os.environ.get("TW_TOKEN")
     authority = ca_file or os.environ.get("TW_CA_FILE")
