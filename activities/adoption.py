@@ -38,8 +38,9 @@ def adopt(tx: Transaction, caller: Caller, choice: StrayChoice, silent_after: fl
         by_store.setdefault(home.store, []).append(row)
     for store, its_rows in by_store.items():
         _adopt(tx.at(store), caller, its_rows, silent_after)
-    for store in {row.store for row in rows}:
-        strays.remove(tx.at(store), [strays.key_of(row) for row in rows if row.store == store])
+    for store in {*by_store, *(row.store for row in rows)}:
+        its_rows = [*by_store.get(store, ()), *(row for row in rows if row.store == store)]
+        strays.remove(tx.at(store), list({strays.key_of(row) for row in its_rows}))
     # A report that arrived during this transaction was recorded for neither stray nor attempt.
     recovery.ask_for_full_heartbeats(tx, {row.host for row in rows})
     return strays.decided(tx, len(rows))

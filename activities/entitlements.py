@@ -14,8 +14,8 @@ from ..schemas.units import format_bytes
 from ..store.broker import loans, profiles
 from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
-from ..store.directory import entitlements, shards
-from ..store.shard import discovery, jobs, owners
+from ..store.directory import entitlements, global_rollouts, homes, shards
+from ..store.shard import discovery, jobs, owners, secrets
 
 _MOST_NAMED = 8
 
@@ -163,9 +163,12 @@ def delete_entitlement(tx: Transaction, caller: Caller, name: str) -> None:
         raise Conflict("the entitlement default cannot be deleted; give it a quota of 0 instead")
     if user := entitlements.dependant(tx, name, entitlement.cpu_used):
         raise Conflict(f"entitlement {name} cannot be deleted while {user}")
+    if job := global_rollouts.under_way_in(tx, name):
+        raise Conflict(f"entitlement {name} cannot be deleted during the global rollout of {job}")
     _release_unused_hosts(tx, name)
     if (emptied := tx.get(Entitlement, name)) and emptied.hosts_used:
         raise Conflict(f"entitlement {name} cannot be deleted while it has hosts")
+    secrets.remove(homes.of_entitlement(tx, name), name)
     entitlements.delete(tx, name)
     _reset_if_unused(tx, entitlement.spec.get("profile"))
     tx.record("entitlement.deleted", f"deleted entitlement {name}", author=caller.name)

@@ -107,7 +107,16 @@ def start(
 
     Example: tw job start web
     """
-    _follow_job(client().jobs.start(job), "starting", progress.when_up, detach, timeout, as_json)
+    reply = client().jobs.start(job)
+    rolling_out = reply.rollout is not None and reply.rollout.ended_at is None
+    finished = sum(reply.task_states.get(state, 0) for state in ("succeeded", "failed"))
+    if reply.schedule or (reply.type == "batch" and finished >= reply.count and not rolling_out):
+        why = "runs on its schedule" if reply.schedule else "has finished"
+        again = f"`tw job restart {job}` runs it now"
+        report(as_json, reply, f"job {job} {why}, so nothing starts; {again}")
+        return
+    doing = "running already" if reply.state == "running" else "starting"
+    _follow_job(reply, doing, progress.when_up, detach, timeout, as_json)
 
 
 @app.command()

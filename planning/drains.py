@@ -186,7 +186,7 @@ class Obstacle:
 def obstacles(
     host: Host, request: DrainRequest, jobs: Sequence[JobState], *, system_tasks: bool = True
 ) -> list[Obstacle]:
-    found = []
+    found = [Obstacle(0, why, permanent=True)] if (why := why_strays_block(host)) else []
     for state, placement in _placements(host.name, jobs):
         in_use = placement.shape and request.id not in placement.cleared_for
         would_be_wiped = request.destroys_state and placement.volume_id and placement.tenant
@@ -202,6 +202,13 @@ def obstacles(
                 slot = f"{state.job.name}/{each.index}"
                 found.append(Obstacle(4, f"{slot}: waits for the host to clean up after it"))
     return sorted(found)
+
+
+def why_strays_block(host: Host) -> str:
+    """No budget or controller has agreed to stop a stray, so no work may disturb its host."""
+    if not host.has_strays or host.fenced:
+        return ""
+    return "it runs tasks that the database has no record of; see `tw recovery status`"
 
 
 def immovable_volumes(host: str, jobs: Sequence[JobState]) -> list[str]:

@@ -67,6 +67,11 @@ def after_enrolment(before: Entry, given: Facts) -> Entry:
     return _with_facts(after, facts)
 
 
+def for_new_machine(retired: Entry) -> Entry:
+    """Retirement has emptied `imported`, so whatever is in it was meant for the new machine."""
+    return after_import(replace(retired, reported={}), _imported(retired), forget_the_rest=True)
+
+
 def conflicts(facts: Facts, reported: Facts) -> list[str]:
     """A sentence for each fact on which the agent is overruled."""
     return [

@@ -236,7 +236,8 @@ def _recall_request(loan: Loan, owner: str | None, present: DrainRequest | None)
 
 def has_left(loan: Loan, host: records.Host, *, cleaning_up: bool) -> bool:
     """A silent host cannot confirm its cleanups, so the return does not wait for them."""
-    return loan.ended_at is not None and not (cleaning_up and host.state == "healthy")
+    is_busy = (cleaning_up or host.has_strays) and host.state == "healthy"
+    return loan.ended_at is not None and not is_busy
 
 
 def withdraw(

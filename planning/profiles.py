@@ -139,6 +139,8 @@ def choose(
                 # Cordon it, so that the tasks which wait for it are placed elsewhere.
                 note = f"cannot be given {each.target.title}"
                 wanted = replace(request or _request(owner, now), phase="closed", note=note)
+        elif each.host.has_strays:
+            waits.append(POLL)
         elif each.is_urgent or (request and request.is_active):
             urgent.append(each)
             wanted = request if request and request.is_active else None
@@ -189,7 +191,8 @@ def batch_size(pool: str, pool_hosts: int) -> int:
 def stays_in_switch(each: Candidate, pool: str) -> bool:
     """`pool` chose the host. Since then it may have been set up, lost or given to another pool."""
     is_wanted = each.is_urgent or each.ownership.profile_pool == pool
-    return is_wanted and not (each.is_set_up or each.cannot_switch or each.host.lost)
+    must_wait = each.host.lost or each.host.has_strays
+    return is_wanted and not (each.is_set_up or each.cannot_switch or must_wait)
 
 
 def drain(

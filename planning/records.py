@@ -428,6 +428,8 @@ class Host:
     excess: frozenset[tuple[str, int]] = frozenset()
     # What it once matched and no longer does, as `KEY=VALUE`.
     lost_labels: list[str] = field(default_factory=list)
+    # It runs tasks that the database has no record of.
+    has_strays: bool = False
 
     @property
     def active_drain(self) -> DrainRequest | None:

@@ -94,8 +94,10 @@ class Settings(DatabaseSettings):
     oidc_ca_file: Path | None = None
 
     keep_events: Duration = 90 * 86_400.0
-    # Applies to exited attempts, submissions, ended drain requests and old global rollouts.
+    # Applies to exited attempts, submissions, ended drain requests, rollouts and revisions.
     keep_history: Duration = 7 * 86_400.0
+    # A job keeps this many revisions at any age, and as many that were rolled out successfully.
+    keep_revisions: int = Field(default=20, ge=2)
 
     # A job or a maintenance that makes no progress for this long gets an event.
     long_wait: Duration = 900.0

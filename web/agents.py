@@ -24,7 +24,7 @@ _LONG_POLL = 25.0
 async def enrol(services: ServicesDep, caller: CallerDep, body: api.Enrolment) -> api.Enrolled:
     caller.require_host(body.facts.name)
     settings = services.settings
-    host = await services.run(hosts.enrol, body, settings.region)
+    host = await services.run(hosts.enrol, body, settings.region, caller.token_id)
     return api.Enrolled(
         heartbeat_interval=settings.heartbeat_interval,
         gateway_port=int(settings.gateway_listen.rpartition(":")[2]),

@@ -1,6 +1,5 @@
 """`tw server`: the API, the pages, the Temporal gateway, a broker, and the judging of hosts."""
 
-import asyncio
 import gc
 import warnings
 from contextlib import suppress
@@ -8,13 +7,12 @@ from contextlib import suppress
 import uvloop
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 
-from ..activities import temporals
+from ..activities import pruning, temporals
 from ..host.settings import server_urls
 from ..schemas.errors import BadInput, Unavailable
 from ..schemas.messages.rollout import SUBMITTED_CHANNEL
 from ..schemas.settings import Settings
 from ..store.broker import health, relay
-from ..store.db import retention
 from ..store.db.notifications import Notifications
 from ..store.directory import metric_sources
 from ..store.shard import restore, strays
@@ -46,14 +44,14 @@ async def _check_on_hosts(services: Services) -> None:
 async def _prune(services: Services) -> None:
     for store in services.database.stores.values():
         with suppress(Unavailable):
-            while await store.call(retention.prune, services.settings):
-                await asyncio.sleep(0.2)
+            await pruning.prune(store, services.settings)
 
 
 async def _keep_house(services: Services) -> None:
     # The server runs while it connects, since heartbeats do not need Temporal.
     await process.require_namespace(services.temporal)
-    await process.repeat("delete old records", _PRUNE_PERIOD, lambda: _prune(services))
+    period = min(_PRUNE_PERIOD, max(services.settings.keep_history, 1))
+    await process.repeat("delete old records", period, lambda: _prune(services))
 
 
 async def _take_up_key(services: Services, holder: KeyHolder) -> None:

@@ -180,8 +180,8 @@ def why_not_retire(host: Host, jobs: Sequence[JobState]) -> str:
     in_use = unconfirmed or any(placed == name for job in jobs for _, placed in job.placements)
     live = (a for job in jobs for a in job.attempts.values() if a.state != "exited")
     running = unconfirmed or any(attempt.host == name for attempt in live)
-    if immovable:
-        return f"{name} cannot be retired: {immovable[0]}"
+    if why := drains.why_strays_block(host) or next(iter(immovable), ""):
+        return f"{name} cannot be retired: {why}"
     if in_use and state == "healthy":
         return (
             f"{name} has tasks or volumes. To empty and retire it, run "

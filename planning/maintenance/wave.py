@@ -40,7 +40,8 @@ def precheck_of(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -
     staying = ((job, len(drains.staying(job, host.name, request))) for job in jobs)
     by_name = {job.job.name: job for job in jobs}
     return Precheck(
-        refusal=drains.why_not_begin(host.name, request, jobs, state.now),
+        refusal=drains.why_strays_block(host)
+        or drains.why_not_begin(host.name, request, jobs, state.now),
         blocker=why_unreachable(state.maintenance, host) or next(iter(immovable), ""),
         stays={job.job.name: (count, job.max_unavailable) for job, count in staying if count},
         keeps_down=progress.state == "failed" and bool(still_down(state, progress, by_name)),

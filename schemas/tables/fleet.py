@@ -94,7 +94,10 @@ class Beat(SQLModel, table=True):
     """A host's last check-in. `store/broker/brokers.py` says how later heartbeats are known."""
 
     __tablename__ = "beats"
-    __table_args__ = (Index("beats_by_broker", "broker"),)
+    __table_args__ = (
+        Index("beats_by_broker", "broker"),
+        Index("beats_ahead", "ahead_at", postgresql_where=text("ahead_at IS NOT NULL")),
+    )
 
     host: str = c.key()
     # None once the host is late, or its broker has died.
@@ -104,6 +107,8 @@ class Beat(SQLModel, table=True):
     excused_until: float = c.real()
     boot_id: str = c.words()
     profile_fault: str = c.words()
+    # When it last reported a command that the database has no record of.
+    ahead_at: float | None = c.optional(Double)
 
 
 class Broker(SQLModel, table=True):
@@ -182,6 +187,8 @@ class Entitlement(SQLModel, table=True):
     # Set while `ShardMigration` takes them to another database. They are frozen meanwhile.
     moving_from: str | None = c.optional()
     moving_to: str | None = c.optional()
+    # Its team may read nothing from before then, since an earlier team may have had the name.
+    created_at: float = c.time_of_insert()
     hosts_used: int = c.number()
     cpu_used: int = c.number()
     memory_used: int = c.number()

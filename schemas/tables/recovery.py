@@ -52,6 +52,8 @@ class Stray(SQLModel, table=True):
     ports: dict[str, int] = c.mapping()
     # Found after a certain restore: discovery lists it.
     trusted: bool = c.flag()
+    # Its host reported it while the region was paused. See `recovery.why_job_is_blocked`.
+    after_restore: bool = c.flag()
     # An operator has asked to stop it.
     doomed: bool = c.flag()
     found_at: float = c.time_of_insert()

@@ -68,6 +68,8 @@ class HostTask(Message):
     memory: int
     disk: int
     ports: dict[str, int]
+    # Its job was deleted, and has kept this volume.
+    deleted: bool = False
 
 
 class HostHold(Message):

@@ -64,7 +64,8 @@ def set_state(
     host_state.lock(tx, names)
     changed = tx.values(
         "UPDATE hosts SET state = %(state)s, state_since = %(now)s, "
-        "fenced = fenced AND %(state)s != 'healthy' "
+        "fenced = fenced AND %(state)s != 'healthy', "
+        "imported = CASE WHEN %(state)s = 'retired' THEN '{}' ELSE imported END "
         "WHERE name = ANY(%(names)s) AND state NOT IN (%(state)s, 'retired') RETURNING name",
         state=state,
         now=tx.now,

@@ -14,6 +14,9 @@ from .brokers import SEEN_AT
 
 # SQL for the pool whose tasks may run on the host `h`.
 POOL = "coalesce(h.lent_to, CASE WHEN NOT h.offered THEN h.owner END)"
+# SQL that is true if the host `h` runs strays.
+_HAS_STRAYS = """EXISTS (SELECT FROM strays WHERE host = h.name
+    UNION ALL SELECT FROM host_shares WHERE host = h.name AND strays)"""
 # SQL for the memory that a host has for tasks.
 USABLE_MEMORY = "greatest(memory - huge_pages, 0)"
 
@@ -47,6 +50,7 @@ def load(
         "h.drivers, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, h.tenants, "
         f"h.cpu, {USABLE_MEMORY} AS memory, h.disk, h.gpus, h.lost_labels, "
         "h.cpu_used, h.memory_used, h.disk_used, h.features, "
+        f"h.closed != '' AND {_HAS_STRAYS} AS has_strays, "
         f"h.closed, {POOL} AS pool, {SEEN_AT} AS seen_at, b.profile_fault FROM hosts h "
         "LEFT JOIN LATERAL (SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true "
         "WHERE h.name = ANY(%(names)s)",
@@ -84,6 +88,7 @@ def load(
                 (row.cpu, row.memory, row.disk), (row.cpu_used, row.memory_used, row.disk_used)
             ),
             lost_labels=row.lost_labels,
+            has_strays=row.has_strays,
         )
     for host, request in open_requests(tx, found):
         found[host].drains.append(request)
@@ -118,11 +123,10 @@ def refresh_closed(tx: Transaction, names: Collection[str]) -> None:
         requests[host].append(request)
     changed = []
     for name, state, closed, old_tasks, strays in tx.tuples(
-        """SELECT name, state, closed, EXISTS (SELECT FROM cleanups WHERE host = name AND may_run
+        f"""SELECT name, state, closed, EXISTS (SELECT FROM cleanups WHERE host = name AND may_run
                 UNION ALL SELECT FROM host_shares WHERE host = name AND old_tasks),
-            EXISTS (SELECT FROM strays WHERE host = name
-                UNION ALL SELECT FROM host_shares WHERE host = name AND strays)
-        FROM hosts WHERE name = ANY(%(names)s)""",
+            {_HAS_STRAYS}
+        FROM hosts h WHERE name = ANY(%(names)s)""",
         names=list(names),
     ):
         why = rules.why_closed(state, requests[name], old_tasks=old_tasks, strays=strays)

@@ -12,7 +12,7 @@ from ...schemas.messages.agent_api import Enrolment
 from ...schemas.names import ENDPOINTS_CHANNEL
 from ...schemas.tables.fleet import Host
 from ..db import Transaction
-from ..directory import recovery
+from ..directory import recovery, tokens
 from . import host_state, profiles
 
 _IMPORT_BATCH = 10_000
@@ -26,8 +26,9 @@ _UNKNOWN: dict[str, Any] = dict.fromkeys(MEASURED + ASSIGNED, "") | {
     "idle_watts": None,
     "peak_watts": None,
 }
-_ENTRIES = f"""SELECT name, {", ".join(_UNKNOWN)}, labels, gpus_used, agent_id, imported, reported,
-    lost_labels FROM hosts WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE"""
+_ENTRIES = f"""SELECT name, {", ".join(_UNKNOWN)}, labels, gpus_used, agent_id, state,
+    imported, reported, lost_labels FROM hosts
+    WHERE name = ANY(%(names)s) ORDER BY name FOR NO KEY UPDATE"""
 
 
 def require_host(tx: Transaction, name: str, *, lock: bool = False) -> Host:
@@ -93,7 +94,9 @@ def _update_hosts(
     events: list[Event] = []
     for row in tx.rows(_ENTRIES, names=list(names)):
         sources = (row.imported, row.reported, row.lost_labels)
-        before = Entry(row.name, facts_in(row), row.agent_id is not None, *sources)
+        # Imports for a retired name are recorded apart, since they are for its next machine.
+        has_agent = row.agent_id is not None or row.state == "retired"
+        before = Entry(row.name, facts_in(row), has_agent, *sources)
         found.add(row.name)
         if (after := revise(before)) != before:
             kept = {n: getattr(after, n) for n in ("name", "imported", "reported", "lost_labels")}
@@ -107,7 +110,7 @@ def _update_hosts(
     return found
 
 
-def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> Host:
+def enrol(tx: Transaction, enrolment: Enrolment, region: str, token_id: str = "") -> Host:
     facts = enrolment.facts
     blank = HostFacts(name=facts.name, kind=facts.kind)
     tx.insert(Host, [_new_row(blank)], "ON CONFLICT DO NOTHING")
@@ -121,8 +124,11 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> Host:
         profiles.forget_setup(tx, host.name)
         # If the earlier agent is still connected, this has it refused.
         recovery.tell_brokers(tx, [host.name])
-        host = require_host(tx, facts.name)
+        tokens.revoke_older(tx, host.name, token_id)
     if host.agent_id != enrolment.agent_id:
+        if host.state == "retired":
+            _forget_retired(tx, host.name)
+        host = require_host(tx, facts.name)
         tx.record("host.enrolled", f"{host.name} enrolled", author=host.name, host=host.name)
         # The new agent has not applied any profile.
         host.profile, host.profile_version = None, 0
@@ -141,6 +147,13 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str) -> Host:
         region=region,
     )
     return require_host(tx, host.name)
+
+
+def _forget_retired(tx: Transaction, name: str) -> None:
+    """A new machine takes the name. It keeps only what was imported since the retirement."""
+    _update_hosts(tx, [name], inventory.for_new_machine, name)
+    profiles.reset_failures(tx, hosts=[name])
+    tx.execute("DELETE FROM power_readings WHERE host = %(name)s", name=name)
 
 
 def may_change_agent(tx: Transaction, host: Host) -> bool:

@@ -2,11 +2,21 @@
 
 from collections.abc import Collection
 
+from ...schemas.access import Caller
 from ..db import Transaction
 from . import homes
 
 # SQL that is true of a private entitlement `e`.
 IS_PRIVATE = "e.spec @> '{\"private\": true}'"
+
+
+# These records outlive their entitlement.
+_FORMER_NAMES = (
+    ("hosts", "last_user"),
+    ("loans", "lender"),
+    ("loans", "borrower"),
+    ("global_rollouts", "entitlement"),
+)
 
 
 def private_among(tx: Transaction, names: Collection[str]) -> set[str]:
@@ -31,19 +41,35 @@ def dependant(tx: Transaction, name: str, cpu_used: int) -> str | None:
 def delete(tx: Transaction, name: str) -> None:
     # A later team of the same name inherits nothing.
     home = homes.of_entitlement(tx, name)
-    home.execute("DELETE FROM secrets WHERE entitlement = %(name)s", name=name)
     tx.execute(
         "UPDATE tokens SET revoked_at = %(now)s "
         "WHERE entitlement = %(name)s AND revoked_at IS NULL",
         now=tx.now,
         name=name,
     )
-    home.execute("UPDATE jobs SET entitlement = 'default' WHERE entitlement = %(name)s", name=name)
+    # Its deleted jobs keep their rows, so that no generation is used twice.
+    home.execute(
+        """WITH passed AS (UPDATE jobs SET entitlement = 'default', created_at = %(now)s,
+                rollout_id = NULL, queued_id = NULL, stable_revision = NULL
+            WHERE entitlement = %(name)s RETURNING name, revision),
+        emptied AS (DELETE FROM rollouts WHERE job IN (SELECT name FROM passed))
+        DELETE FROM revisions USING passed WHERE job = name AND number != revision""",
+        now=tx.now,
+        name=name,
+    )
     tx.execute("DELETE FROM entitlements WHERE name = %(name)s", name=name)
     tx.execute("DELETE FROM host_time WHERE entitlement = %(name)s", name=name)
     tx.execute("DELETE FROM host_counts WHERE entitlement = %(name)s", name=name)
-    for party in ("lender", "borrower"):
+    for table, column in _FORMER_NAMES:
         tx.execute(
-            f"UPDATE loans SET {party} = {party} || ' (deleted)' WHERE {party} = %(name)s",
+            f"UPDATE {table} SET {column} = {column} || ' (deleted)' WHERE {column} = %(name)s",
             name=name,
         )
+
+
+def team_since(tx: Transaction, caller: Caller) -> float:
+    """Since when the name of the caller's entitlement has been its team's."""
+    # A token may be made before its entitlement.
+    query = """SELECT coalesce((SELECT created_at FROM entitlements WHERE name = %(name)s),
+        (SELECT created_at FROM tokens WHERE id = %(token)s), 0)"""
+    return float(tx.region.value(query, name=caller.entitlement, token=caller.token_id))

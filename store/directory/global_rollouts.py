@@ -88,6 +88,13 @@ def latest(tx: Transaction, job: str, entitlement: str | None = None) -> GlobalR
     return tx.get(GlobalRollout, found) if found else None
 
 
+def under_way_in(tx: Transaction, entitlement: str) -> str | None:
+    """One of the entitlement's jobs whose global rollout has not ended."""
+    query = "SELECT job FROM global_rollouts WHERE entitlement = %(name)s AND ended_at IS NULL"
+    job: str | None = tx.value(query, name=entitlement)
+    return job
+
+
 def save(
     tx: Transaction, row: GlobalRollout, progress: GlobalProgress, author: str = "opentwine"
 ) -> None:

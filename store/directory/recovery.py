@@ -21,10 +21,18 @@ def is_paused(tx: Transaction) -> bool:
 
 
 def why_job_is_blocked(tx: Transaction, job: str) -> str:
-    """Empty if the gate may run. Strays of the jobs that this job refers to block it too."""
+    """Empty if the gate may run.
+
+    A stray from a restore blocks its job and the jobs that refer to it. Any other rests on one
+    host's word, so it blocks its job only if the job has run on that host, or has never run.
+    """
     paused, owner, strays = tx.tuples(
-        f"""SELECT {_IS_PAUSED}, min(job), count(*) FROM strays WHERE job = %(job)s
-            OR job IN (SELECT unnest(refers_to) FROM jobs WHERE name = %(job)s)""",
+        f"""SELECT {_IS_PAUSED}, min(job), count(*) FROM strays s
+        WHERE job = %(job)s AND (after_restore
+                OR NOT EXISTS (SELECT FROM attempts WHERE job = s.job)
+                OR EXISTS (SELECT FROM attempts WHERE (job, host) = (s.job, s.host)))
+            OR (after_restore
+                AND job IN (SELECT unnest(refers_to) FROM jobs WHERE name = %(job)s))""",
         job=job,
     )[0]
     if strays:
@@ -37,10 +45,9 @@ def why_job_is_blocked(tx: Transaction, job: str) -> str:
 
 
 def why_fleet_is_blocked(tx: Transaction) -> str:
-    """Empty unless hosts may be running tasks that the database does not know."""
-    strays = "SELECT FROM strays UNION ALL SELECT FROM host_shares WHERE strays"
-    unknown = tx.region.value(f"SELECT {_IS_PAUSED} OR EXISTS ({strays})")
-    return "it waits until the fleet is accounted for; see `tw recovery status`" if unknown else ""
+    """Empty unless the region is paused. A stray blocks only the work on its own host."""
+    why = "it waits until the fleet is accounted for; see `tw recovery status`"
+    return why if is_paused(tx.region) else ""
 
 
 def require_known_fleet(tx: Transaction) -> None:

@@ -70,6 +70,17 @@ def revoke_token(tx: Transaction, token_id: str, author: str) -> None:
         tx.record("token.revoked", f"revoked the token {token.name}", author=author)
 
 
+def revoke_older(tx: Transaction, host: str, token_id: str) -> None:
+    """A new agent has taken the host's name with this token, so its earlier tokens must end."""
+    for older in tx.values(
+        "SELECT id FROM tokens WHERE host = %(host)s AND revoked_at IS NULL "
+        "AND created_at < (SELECT created_at FROM tokens WHERE id = %(id)s) ORDER BY id",
+        host=host,
+        id=token_id,
+    ):
+        revoke_token(tx, older, host)
+
+
 def authenticate(tx: Transaction, bearer: str, *, joining: bool = False) -> Caller:
     match = FORM.fullmatch(bearer.strip())
     return _verify(tx, match, tx.get(Token, match[1]) if match else None, joining=joining)

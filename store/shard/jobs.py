@@ -13,7 +13,7 @@ from ...schemas.taskcontrol import Request
 from ..db import Transaction, columns
 from ..directory import audiences, homes, shards
 from ..directory.entitlements import private_among
-from . import transfer
+from . import strays, transfer
 from .job_state import JOB_CHANNEL, read_revisions
 
 _FAILURE_MEMORY = 3600.0
@@ -67,6 +67,8 @@ def reserve_name(tx: Transaction, name: str, entitlement: str) -> None:
         tx.region.lock(f"job name {name}")
         if (home := homes.of_job(tx, name)) is not tx:
             _free_name(home, name, entitlement)
+            strays.move(home, tx, name)
+            transfer.delete(home, [name])
             homes.assign(tx, [name], tx.store)
         shards.require_unfrozen(tx, entitlement)
     _add_row(tx, name, entitlement)
@@ -88,7 +90,6 @@ def _free_name(home: Transaction, name: str, entitlement: str) -> None:
             f"the name {name} is taken by a job of another entitlement, in another database. To "
             "change a job's entitlement, first move both to one shard with `tw entitlement move`"
         )
-    transfer.delete(home, [name])
 
 
 def entitlements(tx: Transaction, wanted: Collection[str]) -> dict[str, Entitlement]:

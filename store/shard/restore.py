@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from ...planning import restores
 from ...planning.gate.state import name_tasks
 from ...schemas.access import SYSTEM, Caller
 from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Heartbeat
+from ...schemas.tables.fleet import Beat
 from ...schemas.units import format_duration
 from ...schemas.views.recovery import RecoveryStatus
+from ..broker import host_state
 from ..broker.brokers import SEEN_AT
 from ..db import Transaction
 from ..db.database import title_of
@@ -57,25 +61,50 @@ def notice_newer_commands(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     This detects what `notice_restore` cannot: a disk snapshot, a lagging replica or a new database.
     """
     commands = [{"host": b.host, **b.newest_order.model_dump()} for b in beats if b.newest_order]
+    claims = []
     for home, jobs in homes.of_reachable_jobs(tx, {each["job"] for each in commands}):
         own = set(jobs)
-        _notice_newer(home, [each for each in commands if each["job"] in own])
+        claims += _unknown(home, [each for each in commands if each["job"] in own])
+    if claims:
+        _weigh(tx.region, sorted(claims))
 
 
-def _notice_newer(tx: Transaction, commands: list[dict[str, Any]]) -> None:
-    newer = tx.row(
+def _unknown(tx: Transaction, commands: list[dict[str, Any]]) -> list[tuple[str, str, int]]:
+    return tx.tuples(
         """SELECT o.*
         FROM json_to_recordset(%(commands)s::json) o(host text, job text, generation bigint)
         WHERE o.generation > coalesce((SELECT generation FROM jobs WHERE name = o.job), 0)
             AND o.generation > 1000 * %(last_recovery)s
-            AND o.generation < 1000 * (%(now)s + 3600) LIMIT 1""",
+            AND o.generation < 1000 * (%(now)s + 3600)""",
         commands=json.dumps(commands),
         last_recovery=recovery.last_began_at(tx) or 0,
         now=tx.now,
     )
-    if newer:
-        reason = f"{newer.host} has had a command about job {newer.job} that it has no record of"
-        begin(tx, f"the database is behind: {reason}", certain=False)
+
+
+def _weigh(tx: Transaction, unknown: list[tuple[str, str, int]]) -> None:
+    """Pauses the region if `planning/restores.py` believes one of the hosts."""
+    hosts = host_state.lock(tx, [host for host, _, _ in unknown])
+    query = "SELECT host, seen_at FROM beats WHERE host = ANY(%(hosts)s)"
+    seen_at = dict(tx.tuples(query, hosts=hosts))
+    since = max(recovery.last_began_at(tx) or 0, tx.now - restores.AGREEMENT)
+    earlier = tx.values("SELECT host FROM beats WHERE ahead_at > %(since)s LIMIT 2", since=since)
+    tx.upsert(Beat, [{"host": host, "ahead_at": tx.now} for host in hosts])
+    used = "SELECT true FROM jobs WHERE generation > 0 LIMIT 1"
+    is_believed = partial(
+        restores.is_believed,
+        hosts_ahead=len({*hosts, *earlier}),
+        listening_since=tx.value("SELECT since FROM listening"),
+        is_empty=not any(each.value(used) for each in tx.each_store()),
+    )
+    for host, job, generation in unknown:
+        what = f"{host} has had a command about job {job} that the database has no record of"
+        if is_believed(restores.Claim(host, job, generation / 1000, seen_at.get(host))):
+            begin(tx, f"the database is behind: {what}", certain=False)
+            return
+        if host not in earlier:
+            advice = "If it was restored, run `tw recovery begin`; if not, revoke that host's token"
+            tx.record("host.ahead", f"{what}. {advice}", host=host, job=job)
 
 
 def end_if_safe(tx: Transaction) -> None:

@@ -85,15 +85,32 @@ def delete_secret(tx: Transaction, caller: Caller, entitlement: str, name: str) 
     tx = lock_for_change(tx, entitlement)
     if jobs := users(tx, entitlement, [name]):
         raise Conflict(f"job {jobs[0]} still uses the secret {name}")
-    if not tx.execute(
-        "DELETE FROM secrets WHERE entitlement = %(entitlement)s AND name = %(name)s",
-        entitlement=entitlement,
-        name=name,
-    ):
+    if not remove(tx, entitlement, name):
         raise NotFound(f"entitlement {entitlement} has no secret {name}")
     tx.record(
         "secret.deleted", f"deleted the secret {name}", author=caller.name, entitlement=entitlement
     )
+
+
+def remove(tx: Transaction, entitlement: str, name: str | None = None) -> bool:
+    """Deletes this secret, or else all of the entitlement's. Returns whether there was any."""
+    names = tx.values(
+        "DELETE FROM secrets WHERE entitlement = %(entitlement)s "
+        "AND name = coalesce(%(name)s, name) RETURNING name",
+        entitlement=entitlement,
+        name=name,
+    )
+    # A later secret of the name counts its versions from 1 again. No secret has version 0, so a
+    # revert to one of these revisions takes the newest value.
+    for each in sorted(set(names)):
+        tx.execute(
+            "UPDATE revisions "
+            "SET secret_versions = jsonb_set(secret_versions, ARRAY[%(name)s], '0') "
+            "WHERE secret_versions ? %(name)s AND spec ->> 'entitlement' = %(entitlement)s",
+            entitlement=entitlement,
+            name=each,
+        )
+    return bool(names)
 
 
 def users(tx: Transaction, entitlement: str, names: Collection[str]) -> list[str]:
@@ -102,6 +119,8 @@ def users(tx: Transaction, entitlement: str, names: Collection[str]) -> list[str
         """SELECT DISTINCT j.name FROM jobs j JOIN revisions r ON r.job = j.name
         WHERE j.entitlement = %(entitlement)s AND j.goal != 'delete'
             AND r.secret_versions ?| %(names)s AND (r.number IN (j.revision, j.stable_revision)
+                OR r.number = (SELECT fallback_revision FROM rollouts
+                    WHERE id = j.rollout_id AND state != 'succeeded')
                 OR EXISTS (SELECT FROM tasks t WHERE t.job = j.name AND t.revision = r.number))
         ORDER BY j.name""",
         entitlement=entitlement,

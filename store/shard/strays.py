@@ -76,6 +76,8 @@ def follow(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     tx.upsert(Stray, rows)
     found = [key for key in changed if key not in recorded]
     _report_found(tx, found)
+    if recovery.is_paused(tx.region):
+        tx.update(Stray, [dict(zip(KEY, k, strict=True), after_restore=True) for k in unknown])
     _keep_descriptions(tx, beats)
     remove(tx, gone)
     for job, index, _, host in gone:
@@ -117,6 +119,15 @@ def remove(tx: Transaction, keys: Sequence[Key]) -> None:
     _refresh(tx, keys)
 
 
+def move(source: Transaction, target: Transaction, job: str) -> None:
+    """The job is being created in another store, where its strays must go on blocking it."""
+    rows = source.select(Stray, "SELECT * FROM strays WHERE job = %(job)s", job=job)
+    target.upsert(Stray, rows)
+    source.delete(Stray, rows)
+    for each in (source, target):
+        host_state.report(each, {row.host for row in rows})
+
+
 def _refresh(tx: Transaction, keys: Sequence[Key]) -> None:
     if keys:
         host_state.refresh_closed(tx, {key[3] for key in keys})
@@ -126,6 +137,7 @@ def _refresh(tx: Transaction, keys: Sequence[Key]) -> None:
             jobs=list({key[0] for key in keys}),
         )
         tx.signal(names.JOB, concerned)
+        host_state.signal_drain_owners(tx, {key[3] for key in keys})
 
 
 def forget_fenced(tx: Transaction) -> None:

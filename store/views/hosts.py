@@ -65,7 +65,8 @@ _DETAILS = f"""region, labels, gpu_model, drivers, features, actions, agent_vers
     coalesce(profile_fault, '') AS profile_fault, '[]'::json AS holds, '[]'::json AS tasks"""
 _TASKS = f"""SELECT p.job, p.index, p.entitlement, p.cpu, p.memory, p.disk, p.ports,
     coalesce(idle.state, s.state) AS state, coalesce(idle.state, s.condition) AS condition,
-    coalesce(idle.state IS NULL AND s.healthy, false) AS healthy
+    coalesce(idle.state IS NULL AND s.healthy, false) AS healthy,
+    (SELECT gone FROM jobs WHERE name = p.job) AS deleted
     FROM placements p JOIN tasks t USING (job, index) {TASK_JOINS},
     LATERAL (SELECT CASE WHEN t.host IS DISTINCT FROM p.host THEN 'reserved'
         WHEN p.shape = '' THEN 'volume' WHEN y.host != p.host THEN 'stopped' END AS state) idle"""

@@ -1,7 +1,8 @@
 """How far a profile switch has come, in a sentence."""
 
+from ...planning.drains import why_strays_block
 from ...planning.profiles import QUARANTINE
-from ..broker import profiles
+from ..broker import host_state, profiles
 from ..db import Transaction
 from ..directory import recovery
 
@@ -17,7 +18,10 @@ def of_pool(tx: Transaction, pool: str) -> str:
         return ""
     how_many = "1 host has" if len(behind) == 1 else f"{len(behind):,} hosts have"
     first = next(iter(profiles.in_switch(tx, pool=pool)), behind[0])
-    doing = recovery.why_fleet_is_blocked(tx) or of_host(tx, first) or "waits for its turn"
+    blocked = recovery.why_fleet_is_blocked(tx) or why_strays_block(
+        host_state.load(tx, [first])[first]
+    )
+    doing = blocked or of_host(tx, first) or "waits for its turn"
     return f"{how_many} yet to be given {target.title}; {first}: {doing}"
 
 

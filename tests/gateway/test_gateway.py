@@ -15,7 +15,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, WorkflowAlrea
 from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from opentwine.activities import job_commands
+from opentwine.activities import entitlements, job_commands
 from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.names import CALLER_HEADER
@@ -268,6 +268,20 @@ async def test_a_name_that_changes_hands_shows_neither_team_the_others_runs(
     )
     with pytest.raises(RPCError, match="may not read a job named api"):
         await long_poll
+
+
+async def test_a_new_team_reads_no_rollout_of_the_old_entitlement(gateway, scheduler, region):
+    async def begin(name):
+        await scheduler.start_workflow("JobControl", "", id=name, task_queue="opentwine")
+        return (await gateway.client("red-reader")).get_workflow_handle(name)
+
+    old = await begin("rollout/red/old")
+    assert (await old.fetch_history()).events
+    region.run(entitlements.delete_entitlement, SYSTEM, "red")
+    region.entitle("red")
+    with pytest.raises(RPCError, match="began before the present entitlement red"):
+        await old.fetch_history()
+    assert (await (await begin("rollout/red/new")).fetch_history()).events
 
 
 @pytest.mark.parametrize(

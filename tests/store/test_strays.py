@@ -4,13 +4,11 @@ import pytest
 
 from opentwine.activities import adoption, heartbeats, job_commands, job_control, retirement
 from opentwine.activities import maintenance_commands as commands
-from opentwine.activities.maintenance import give_notice
 from opentwine.planning import jobs as job_rules
 from opentwine.schemas.access import SYSTEM
-from opentwine.schemas.errors import BadInput, Conflict, Unavailable
+from opentwine.schemas.errors import BadInput, Conflict
 from opentwine.schemas.messages.agent_api import Heartbeat
 from opentwine.schemas.messages.job_control import RoundInput
-from opentwine.schemas.messages.steps import StepCall
 from opentwine.schemas.views.maintenance import DrainHosts
 from opentwine.schemas.views.recovery import StrayChoice
 from opentwine.store.broker import health
@@ -71,14 +69,12 @@ def test_tasks_that_a_surge_gave_other_indexes_take_the_old_ones_places(region):
     assert region.sql("SELECT sum(cpu_used) FROM hosts") == [(2000,)]
 
 
-def test_a_stray_holds_its_job_its_host_and_the_fleets_work_until_it_is_gone(region):
+def test_a_stray_holds_its_job_and_its_host_until_it_is_gone(region):
     report(region, "a", 0)
     region.submit("job")
     assert not one_round(region).allocate
     assert "tw stray adopt job" in region.status("job").waiting
     assert region.sql("SELECT name FROM hosts WHERE closed != ''") == [("a",)]
-    with pytest.raises(Unavailable, match="tw recovery status"):
-        region.run_step(give_notice, StepCall(kind="maintenance", key="patch"))
     report(region, "a")
     assert one_round(region).allocate
     assert not region.sql("SELECT name FROM hosts WHERE closed != ''")
@@ -149,6 +145,8 @@ def test_a_workflow_of_a_job_that_the_database_lacks_ends(region):
 def test_a_host_with_a_stray_is_neither_called_drained_nor_retired(region):
     report(region, "a", 0)
     name = region.run(commands.drain, SYSTEM, DrainHosts(hosts=["a"]), region.settings)
+    region.procedures.signal("maintenance", name)
+    region.procedures.advance()
     status = region.run(maintenance_status, SYSTEM, name)
     assert [turn.state for turn in status.hosts] == ["waiting"]
     assert "tw recovery status" in status.reason

@@ -29,6 +29,6 @@ def separate_databases(new_database, monkeypatch, tmp_path):
         yield _with_teams(SplitRegion(database, monkeypatch, tmp_path))
 
 
-@pytest.fixture(params=["one_database", "separate_databases"])
+@pytest.fixture(params=["one_database", pytest.param("separate_databases", marks=pytest.mark.slow)])
 def region(request):
     return request.getfixturevalue(request.param)

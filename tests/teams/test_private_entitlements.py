@@ -81,7 +81,8 @@ def test_jobs_of_one_file_count_as_applied(region):
         region.run(job_commands.check_apply, SYSTEM, spec("web", "staging", **ADDRESS), together)
 
 
-def test_a_reference_made_before_the_private_job_existed_never_resolves(region):
+def test_a_reference_made_before_the_private_job_existed_never_resolves(separate_databases):
+    region = separate_databases
     make_private(region)
     region.submit("web", entitlement="staging", **ADDRESS)
     region.apply("redis", entitlement="production")

@@ -50,6 +50,10 @@ class Forward:
     temporal: str | None = None
 
     @property
+    def reads_run(self) -> bool:
+        return "execution" in self.request.DESCRIPTOR.fields_by_name
+
+    @property
     def path(self) -> str:
         return SERVICE + type(self.request).__name__.removesuffix("Request")
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 Authenticate = Callable[[str], Awaitable[Caller]]
 # When the job's present owner took its name. None if the caller may read no job of that name.
-OwnedSince = Callable[[Caller, str], Awaitable[float | None]]
+OwnedSince = Callable[[Caller, str | None], Awaitable[float | None]]
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 # Temporal's own limit on a payload, and room for the rest of a request.
@@ -158,8 +158,8 @@ class _Gateway(grpc.GenericRpcHandler):
             forward = self._policy.admit(caller, path, await self._read(context))
             if forward is None:
                 return b""
-            if forward.job:
-                return await self._read_job(caller, forward.job, forward, context)
+            if forward.job or (forward.reads_run and caller.entitlement):
+                return await self._read_run(caller, forward, context)
             return await self._send(forward, context)
 
     async def _read(self, context: Context) -> bytes:
@@ -172,8 +172,9 @@ class _Gateway(grpc.GenericRpcHandler):
             raise BadInput("the call has no request")
         return body
 
-    async def _read_job(self, caller: Caller, job: str, read: Forward, context: Context) -> bytes:
-        """Sends a read of `JobControl`, if the caller owns the job and the run is the owner's."""
+    async def _read_run(self, caller: Caller, read: Forward, context: Context) -> bytes:
+        """Sends a read of a job's or a rollout's run, unless the name's earlier owner began it."""
+        job = read.job
         # The same refusal for another team's job as for none, so it does not show which exist.
         not_yours = Forbidden(f"this {caller.role} token may not read a job named {job}")
         since = await self._owned_since(caller, job)
@@ -186,13 +187,14 @@ class _Gateway(grpc.GenericRpcHandler):
         described = await self._send(Forward(describe), context)
         run = api.DescribeWorkflowExecutionResponse.FromString(described).workflow_execution_info
         if run.start_time.ToNanoseconds() / 1e9 < since:
-            raise Forbidden(f"this run began before the present job {job} was created")
+            owner = f"job {job}" if job else f"entitlement {caller.entitlement}"
+            raise Forbidden(f"this run began before the present {owner} was created")
         # Read the run that was checked. A page token already names one that was.
         if not getattr(request, "next_page_token", None):
             request.execution.run_id = run.execution.run_id
         reply = await self._send(read, context)
         # The name may have changed hands during a long poll.
-        if await self._owned_since(caller, job) != since:
+        if job and await self._owned_since(caller, job) != since:
             raise not_yours
         return reply
 

@@ -2,7 +2,7 @@
 
 from fastapi import Response
 
-from ...store.views.events import list_events
+from ...store.views.events import list_events, without_page
 from .visit import PAGE_SIZE, After, VisitDep, page_router
 
 router = page_router()
@@ -29,4 +29,5 @@ async def event_log(
         after=after,
         limit=PAGE_SIZE,
     )
-    return visit.show("events", events=found)
+    gone = await visit.read(without_page, found.value.items if found.value else [])
+    return visit.show("events", events=found, gone=gone)

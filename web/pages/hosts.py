@@ -79,4 +79,5 @@ async def host_page(visit: VisitDep, name: NamePath) -> Response:
     host = await live.host_status(visit, name)
     drained = await visit.read(work.is_drained, name)
     recent = await visit.read(events.list_events, host=name, limit=12)
-    return visit.show("host", host=host, events=recent, drained=drained)
+    gone = await visit.read(events.without_page, recent.items)
+    return visit.show("host", host=host, events=recent, gone=gone, drained=drained)

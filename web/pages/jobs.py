@@ -11,6 +11,7 @@ from ...schemas.views.jobs import JobState, JobSummary
 from ...store.db import Transaction
 from ...store.directory import shards
 from ...store.views import autoscaling, events, job_shape, jobs, rollouts, tasks
+from ...store.views.job_owner import owned_since
 from ..api.common import NamePath
 from .charts import SECONDS, Span, scaling_charts
 from .visit import PAGE_SIZE, Visit, VisitDep, page_router
@@ -69,6 +70,8 @@ async def job_list(
 
 def _front_page(tx: Transaction, caller: Caller, name: str) -> dict[str, Any]:
     job = jobs.job_summary(tx, caller, name)
+    # An earlier job may have had the name.
+    since = owned_since(tx, caller, name)
     return {
         "job": job,
         "spec": rollouts.get_revision(tx, caller, name, job.revision).spec if job.revision else {},
@@ -76,7 +79,7 @@ def _front_page(tx: Transaction, caller: Caller, name: str) -> dict[str, Any]:
         "spread": job_shape.spread(tx, caller, name),
         "operations": job_shape.operation_groups(tx, caller, name, _ROWS),
         "tasks": tasks.list_tasks(tx, caller, name, limit=_ROWS),
-        "timeline": events.list_events(tx, caller, job=name, limit=_TIMELINE),
+        "timeline": events.list_events(tx, caller, job=name, since=since, limit=_TIMELINE),
     }
 
 

@@ -20,6 +20,7 @@ async def overview(visit: VisitDep) -> Response:
         visit.tally(jobs.job_totals),
         visit.listing(jobs.list_jobs, limit=_ROWS),
     )
+    recent = (await visit.read(events.list_events, limit=_ROWS)).items
     return visit.show(
         "overview",
         census=census,
@@ -36,5 +37,6 @@ async def overview(visit: VisitDep) -> Response:
         silent_shards=await visit.read(work.silent_shards),
         waits=await visit.read(work.longest_waits, _ROWS),
         under_way=await visit.read(work.under_way, _ROWS),
-        events=(await visit.read(events.list_events, limit=_ROWS)).items,
+        events=recent,
+        gone=await visit.read(events.without_page, recent),
     )
