@@ -68,6 +68,8 @@ class Bodies:
         self._app, self._services = app, services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         if not (int(headers.get("content-length", 0)) or "transfer-encoding" in headers):
             return await self._app(scope, receive, send)
