@@ -31,6 +31,7 @@ def fuzz(target, seconds):
     FOUND.mkdir(exist_ok=True)
     options = [
         f"-artifact_prefix={FOUND}/{target.__name__}-",
+        f"-dict={FOUND.with_name('words.dict')}",
         "-timeout=60",
         "-max_len=4096",
         "-verbosity=0",
