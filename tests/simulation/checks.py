@@ -16,11 +16,16 @@ def check_round(region, job, given, before):
     for op in state.approved:
         if state.spec.controller and op.gated and not op.forced:
             assert state.operation_id(op) in consented, "approved without its controller"
-        assert not op.forced or op.deadline, "forced without a deadline"
+        if op.forced:
+            early = state.revisions[op.revision].spec.longest_stop * (op.cause == "recall")
+            assert op.deadline and region.now >= op.deadline - early, "forced before a deadline"
         region.seen[f"stop {'forced' if op.forced else 'approved'} for {op.cause}"] += (
             op.kind != "start"
         )
         region.seen[f"reload for {op.cause}"] += op.kind == "reload"
+        region.seen["surge under a budget of 0"] += bool(
+            op.surge_index is not None and not state.max_unavailable
+        )
         task = before.get(op.index)
         was_listed = task and task.serving and (op.index, task.host) in region.healthy(name)
         if op.kind != "reload" and was_listed and not (op.forced or op.leave):
@@ -29,8 +34,12 @@ def check_round(region, job, given, before):
         host = state.host_of(task)
         if host and (host.silent or deadline_on(state, host)):
             region.unlisted.pop((name, task.index), None)
-    if state.spec.type != "service":
-        return
+    if state.spec.type != "batch":
+        _check_budget(region, state, before)
+
+
+def _check_budget(region, state, before):
+    name = state.job.name
     serving = {
         slot[1]
         for machine in region.machines.values()
@@ -50,12 +59,29 @@ def check_round(region, job, given, before):
         or state.tasks[index].reloaded != before[index].reloaded
     }
     assert struck <= {op.index for op in state.approved}, "stopped outside the gate"
-    forced = {op.index for op in state.approved if op.forced}
-    if struck - forced:
+    # A deadline overrules the budget, and a system task goes down with a host that is empty.
+    charged = [
+        op
+        for op in state.approved
+        if op.index in struck
+        and not op.forced
+        and not (state.spec.type == "system" and _is_emptied(region, op))
+    ]
+    if charged:
+        limit = share_of(state.spec.update.max_unavailable, state.job.count)
         region.seen["healthy task stopped"] += 1
-        down = (regular - serving) | (struck - forced)
-        limit = max(1, share_of(state.spec.update.max_unavailable, state.job.count))
+        region.seen["healthy system task stopped"] += state.spec.type == "system"
+        if all(op.kind == "reload" for op in charged):
+            limit = max(limit, 1)
+        down = (regular - serving) | {op.index for op in charged}
         assert len(down) <= limit, f"the budget of {limit} is broken: {sorted(down)} are down"
+
+
+def _is_emptied(region, op):
+    others = [job for job, _ in region.unexcused_on(op.from_host)]
+    return op.cause == "maintenance" and all(
+        region.jobs[job].state.spec.type == "system" for job in others
+    )
 
 
 def check_stop(region, job, index, process):

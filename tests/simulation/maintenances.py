@@ -132,12 +132,31 @@ class Maintenances:
             )
 
     def unfinished(self):
-        """Only a host that needs a person is excused, and those that are queued behind it."""
+        """A host is excused only for a cause of its own, or by a host that is really in its way."""
         if not self.state:
             return []
-        blocked = [host for host in self.state.in_phase("draining") if host.blocked]
+        stuck = [host for host in self.state.in_phase("draining") if self._needs_a_person(host)]
         return [
             f"{host.host} stays {host.state}: {host.reason}"
             for host in self.state.in_phase("waiting", *BEGUN)
-            if not host.blocked and not (host.state == "waiting" and blocked)
+            if host not in stuck and not (host.state == "waiting" and self._may_wait(host, stuck))
         ]
+
+    def _needs_a_person(self, host):
+        """The maintenance must say so, and the host must really have data that cannot move."""
+        wipes = self.state.maintenance.impact == "full_state"
+        return bool(host.blocked and wipes and self._has_fixed_volume(host.host))
+
+    def _has_fixed_volume(self, name):
+        placed = self.region.placements_on(name)
+        return any(each.volume_id and not job.state.spec.movable for job, each in placed)
+
+    def _may_wait(self, host, stuck):
+        name, work = host.host, self.state.maintenance
+        if host.blocked:
+            return self.region.cannot_be_emptied(name, self.state.request_for(name))
+        if stuck and work.impact == "full_state" and self._has_fixed_volume(name):
+            return True
+        return len(stuck) >= work.spec["max_parallel"] or any(
+            other.domain != host.domain for other in stuck
+        )

@@ -7,6 +7,7 @@ import pytest
 
 from opentwine.planning import drains, failover, profiles
 from opentwine.planning.gate import approval, fit, negotiation
+from opentwine.planning.gate.state import JobState
 from opentwine.planning.maintenance import wave
 from opentwine.schemas.taskcontrol import Cause
 from simulation.run import FIRST_WITH_RELOADS, run_seed
@@ -19,6 +20,7 @@ MUST_HAPPEN = {
     *("host lost", "step under the brake", "host maintained"),
     *("host switched", "host cleared", "host drained for a profile", "switch failed"),
     *("host offered", "host lent", "recall completed", "recall for a waiting task"),
+    *("healthy system task stopped", "surge under a budget of 0"),
     *("address changed", "step with a host that is too small"),
 }
 
@@ -54,6 +56,14 @@ def without_a_brake(silent, judge=failover.judge, **limits):
     return judge(silent, **limits | {"brake_share": 1})
 
 
+def free_for_system_jobs(state, op, costs=approval.costs_budget):
+    return state.spec.type != "system" and costs(state, op)
+
+
+def at_least_one(state, share=JobState.max_unavailable.fget):
+    return max(1, share(state))
+
+
 @pytest.mark.parametrize(
     ("module", "name", "broken", "finding"),
     [
@@ -63,6 +73,8 @@ def without_a_brake(silent, judge=failover.judge, **limits):
             lambda state, op: False,
             "budget of . is broken",
         ),
+        (approval, "costs_budget", free_for_system_jobs, "budget of . is broken"),
+        (JobState, "max_unavailable", property(at_least_one), "budget of 0 is broken"),
         (
             negotiation,
             "_acknowledged",
