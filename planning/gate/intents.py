@@ -4,6 +4,7 @@ from typing import Any
 
 from ..records import Operation, Task
 from .needs import Intent, Needs, deadline_on
+from .reloads import has_refused
 from .state import JobState
 
 
@@ -32,8 +33,7 @@ def propose(state: JobState) -> None:
 
 
 def _is_well(state: JobState, task: Task) -> bool:
-    attempt = state.attempts.get(task.index)
-    return state.is_healthy(task) and not (attempt and attempt.reload_error)
+    return state.is_healthy(task) and not has_refused(state, task)
 
 
 def _is_obsolete(state: JobState, task: Task, request: dict[str, Any]) -> bool:

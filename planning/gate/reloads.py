@@ -25,6 +25,14 @@ def has_loaded(state: JobState, task: Task) -> bool:
     return attempt.loaded.get(SPEC_KEY) == str(revision.task_version)
 
 
+def has_refused(state: JobState, task: Task) -> bool:
+    """Whether the files of its revision failed to load. An error from earlier files says nothing:
+    the reload is still on its way, and must go on counting against the budget.
+    """
+    attempt, version = state.attempts.get(task.index), state.revisions[task.revision].task_version
+    return bool(attempt and attempt.reload_error and attempt.received.get(SPEC_KEY) == str(version))
+
+
 def needs_reload(state: JobState, task: Task, inputs: Inputs) -> bool:
     """Whether the task's host has yet to be given the newest files."""
     if not task.serving or not state.revisions[task.revision].reloads:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from opentwine.planning.gate.needs import deadline_on
 from opentwine.planning.gate.reloads import CLIENT_TIMEOUT
+from opentwine.schemas.messages.agent_api import SPEC_KEY
 from opentwine.schemas.units import share_of
 
 
@@ -65,6 +66,7 @@ def _check_budget(region, state, before):
         for op in state.approved
         if op.index in struck
         and not op.forced
+        and not _changes_nothing(region, state, op)
         and not (state.spec.type == "system" and _is_emptied(region, op))
     ]
     if charged:
@@ -75,6 +77,15 @@ def _check_budget(region, state, before):
             limit = max(limit, 1)
         down = (regular - serving) | {op.index for op in charged}
         assert len(down) <= limit, f"the budget of {limit} is broken: {sorted(down)} are down"
+
+
+def _changes_nothing(region, state, op):
+    """A task that has refused new files may be told to reload those that it still uses."""
+    version = str(state.revisions[op.revision].task_version)
+    return op.kind == "reload" and any(
+        slot == (state.job.name, op.index) and process.loaded.version.get(SPEC_KEY) == version
+        for slot, process in region.machines[op.from_host].running()
+    )
 
 
 def _is_emptied(region, op):

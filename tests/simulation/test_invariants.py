@@ -41,6 +41,11 @@ def test_invariants_hold_for_jobs_that_reload():
     assert must_happen - run_with_reloads().keys() == set()
 
 
+@pytest.mark.parametrize("seed", [203535, 209595])
+def test_seeds_in_which_a_reload_follows_one_that_failed(seed):
+    assert run_seed(seed).seen["reload for rollout"]
+
+
 def test_a_stop_that_does_not_wait_for_clients_is_caught(monkeypatch):
     monkeypatch.setattr(approval, "wait_for_clients", lambda *_: None)
     with pytest.raises(AssertionError, match="still lists"):
