@@ -1,13 +1,15 @@
 """Runs the ready-made controllers for jobs that name one."""
 
 import base64
-from contextlib import aclosing
+from collections.abc import Mapping
+from contextlib import aclosing, suppress
 
+from pydantic import SecretStr
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ..planning.jobs.hooks import command_for
-from ..schemas.errors import Unavailable
+from ..schemas.errors import NotFound, Unavailable
 from ..schemas.job import JobSpec
 from ..schemas.messages import relay as messages
 from ..schemas.messages.job_control import BUILTIN_TASK_CONTROL
@@ -15,10 +17,12 @@ from ..schemas.tables.jobs import Job
 from ..schemas.taskcontrol import Request, Response
 from ..sdk.access import Method
 from ..sdk.controllers import builtin_controller
+from ..sdk.controllers.credentials import Credentials
+from ..sdk.controllers.wire import Wire
 from ..store.broker import relay
 from ..store.db import Transaction
 from ..store.directory import homes
-from ..store.shard import jobs
+from ..store.shard import job_state, jobs, secrets
 from .context import Control, with_heartbeats
 
 _MOST_OUTPUT = 8 * 1024 * 1024
@@ -33,7 +37,13 @@ class BuiltinControllers:
         spec, request = await with_heartbeats(self._control.database.call(_load, request))
         if spec.controller is None or spec.controller.builtin is None:
             raise ApplicationError("the job has changed", category=ApplicationErrorCategory.BENIGN)
-        controller = builtin_controller(spec, _ThroughAgents(self._control, spec))
+        key = self._control.settings.secret_key
+        wire = await with_heartbeats(
+            self._control.database.call(read_credentials, key, spec, request)
+        )
+        controller = builtin_controller(
+            spec, _ThroughAgents(self._control, spec), wire, request.tasks
+        )
         return await with_heartbeats(controller.respond(request))
 
 
@@ -42,6 +52,36 @@ def _load(tx: Transaction, request: Request) -> tuple[JobSpec, Request]:
     job = tx.get(Job, request.job)
     assert job is not None
     return jobs.spec_of(tx, job), jobs.whole_request(tx, request) if request.more else request
+
+
+def read_credentials(
+    tx: Transaction, key: SecretStr | None, spec: JobSpec, request: Request
+) -> Wire:
+    """Reads the controller's secrets here, so that they stay out of Temporal's history."""
+    tx = homes.of_job(tx, request.job)
+
+    def credentials(spec: JobSpec, versions: Mapping[str, int]) -> Credentials:
+        if spec.controller is None:
+            return Credentials()
+        values = {
+            name: secrets.read_secret(
+                tx,
+                key,
+                spec.entitlement,
+                name,
+                versions.get(name) or secrets.latest_version(tx, spec.entitlement, name),
+            )
+            for name in spec.controller.secrets_needed()
+        }
+        return Credentials.of(spec.controller, values)
+
+    earlier = {}
+    running = {(request.job, task.revision) for task in request.tasks}
+    for _, revision in job_state.read_revisions(tx, running):
+        # An old revision's secret may be unreadable. The newest credentials may still work.
+        with suppress(NotFound, Unavailable):
+            earlier[revision.number] = credentials(revision.spec, revision.secret_versions)
+    return Wire(credentials(spec, {}), earlier)
 
 
 class _ThroughAgents:

@@ -29,7 +29,11 @@ def prechecks(tx: Transaction, state: MaintenanceState) -> dict[str, wave.Preche
     for host in state.in_phase("failed"):
         jobs = {**jobs, host.host: job_state.read_slots(tx, host.awaited_slots)}
     hosts = host_state.load(tx, state.hosts)
-    return {name: wave.precheck_of(state, hosts[name], jobs.get(name, ())) for name in state.hosts}
+    advice = job_state.advice_on(tx, state.hosts)
+    return {
+        name: wave.precheck_of(state, hosts[name], jobs.get(name, ()), advice.get(name, ()))
+        for name in state.hosts
+    }
 
 
 @step

@@ -1,7 +1,8 @@
 """Real etcd and ZooKeeper under writes: rollouts, a maintenance and a host lost permanently.
 
 Starts a dev stack and the jobs in examples/. Counts elections under each service's controller and
-in plain index order. Fails if a quorum or an acknowledged write is lost.
+without one, when tasks go by index and hosts by name. Fails if a quorum or an acknowledged write is
+lost.
 """
 
 import argparse
@@ -57,11 +58,11 @@ class Trial:
             spec["env"] |= {"RELEASE": str(self._releases), "JVMFLAGS": _QUICK_JVM}
             self.client.jobs.apply(spec if controlled else spec | {"controller": None})
 
-    def maintain(self) -> None:
+    def maintain(self, name: str) -> None:
         maintenances = self.client.maintenances
         hosts = [host.name for host in self.client.hosts.list()]
-        maintenances.apply({"name": "patch", "hosts": hosts, "run": "noop", "max_parallel": 2})
-        status = partial(maintenances.status, "patch")
+        maintenances.apply({"name": name, "hosts": hosts, "run": "noop", "max_parallel": 2})
+        status = partial(maintenances.status, name)
         until("the maintenance", lambda: status().state == "done", status)
 
     def lose_a_host(self) -> None:
@@ -124,9 +125,11 @@ class Trial:
                 writers.enter_context(service)
             for _ in range(index_order):
                 self.measure("index_order", partial(self.release, controlled=False))
+            if index_order:
+                self.measure("host_order", partial(self.maintain, "plain"))
             for _ in range(rollouts):
                 self.measure("rollout", partial(self.release, controlled=True))
-            self.measure("maintenance", self.maintain)
+            self.measure("maintenance", partial(self.maintain, "patch"))
             self.measure("host_lost", self.lose_a_host)
 
 
@@ -135,7 +138,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--service", choices=list(SERVICES), action="append", help="default: both")
     parser.add_argument("--members", type=int, choices=(3, 5, 7), default=5)
     parser.add_argument("--rollouts", type=int, default=3, help="under the controller")
-    parser.add_argument("--index-order", type=int, default=3, help="rollouts without it")
+    parser.add_argument(
+        "--index-order", type=int, default=3, help="rollouts without it, and if any, a maintenance"
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     if options.rollouts < 1 or options.index_order < 0:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field, StrictStr
+from pydantic import Field, StrictInt, StrictStr
 
 from .base import Message
 
@@ -82,3 +82,5 @@ class Response(Message):
     # Keyed by an operation's id, or by a notice's id to choose for all of that notice's tasks.
     actions: dict[str, Action] | None = None
     retry_after: float | None = Field(default=None, ge=0)
+    # The tasks whose hosts a maintenance should take last, such as the leader.
+    last: list[StrictInt] | None = None

@@ -42,14 +42,19 @@ def approve(
     *,
     actions: Mapping[str, Action] | None = None,
     retry_after: float | None = None,
+    last: Iterable[int] = (),
 ) -> Response:
-    """Approve these, in order of preference. `reason` is shown for the operations that wait."""
+    """Approve these, in order of preference. `reason` is shown for the operations that wait.
+
+    `last` names the tasks whose hosts a maintenance should take last.
+    """
     chosen = [operations] if isinstance(operations, Operation) else operations
     return Response(
         ack=[operation.id for operation in chosen],
         reason=reason,
         actions=dict(actions) if actions else None,
         retry_after=retry_after,
+        last=list(last) or None,
     )
 
 
@@ -58,9 +63,10 @@ def hold(
     *,
     actions: Mapping[str, Action] | None = None,
     retry_after: float | None = None,
+    last: Iterable[int] = (),
 ) -> Response:
     """Approve nothing, and say why."""
-    return approve([], reason, actions=actions, retry_after=retry_after)
+    return approve([], reason, actions=actions, retry_after=retry_after, last=last)
 
 
 def name_tasks(indexes: Iterable[int]) -> str:

@@ -72,7 +72,13 @@ def commit_answer(state: JobState, answer: Answer) -> None:
     if unknown:
         job.gate_reason += f" (it acknowledged {unknown} id(s) that were not offered)"
     pause = _pause(state) if response.retry_after is None else min(response.retry_after, 300)
-    job.offer = offer | {"open": False, "next_at": state.now + max(pause, 0.1)}
+    job.offer = offer | {
+        "open": False,
+        "next_at": state.now + max(pause, 0.1),
+        # Maintenances read these two to order their hosts.
+        "last": sorted(state.tasks.keys() & (response.last or ())),
+        "answered_drain": offer.get("newest_drain", 0),
+    }
     if not offer["pending"]:
         # Nothing was offered, so the controller has not refused anything.
         job.gate_reason = ""
@@ -151,6 +157,11 @@ def next_request(state: JobState, *, calling: bool) -> tc.Request | None:
         "digest": digest,
         "down": down,
         "pending": len(offered),
+        "newest_drain": max(
+            (d.id for host in state.hosts.values() for d in host.drains), default=0
+        ),
+        "last": offer.get("last", []),
+        "answered_drain": offer.get("answered_drain", 0),
     }
     return tc.Request(
         job=job.name,

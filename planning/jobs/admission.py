@@ -71,7 +71,8 @@ def _check_change(state: JobState, context: Context, spec: JobSpec) -> None:
 
 def _secret_versions(context: Context, spec: JobSpec, wanted: Mapping[str, int]) -> dict[str, int]:
     known = context.entitlements[spec.entitlement].secrets
-    for name in sorted(spec.secrets.keys() - known.keys()):
+    for_controller = spec.controller.secrets_needed() if spec.controller else set()
+    for name in sorted((spec.secrets.keys() | for_controller) - known.keys()):
         raise BadInput(
             f"job {spec.name} uses the secret {name}, which entitlement {spec.entitlement} lacks. "
             f"Set it with `tw secret set {name} --entitlement {spec.entitlement}`"

@@ -19,6 +19,20 @@ from .model import (
     transition,
 )
 
+# How long a maintenance that has begun waits for controllers to say which hosts go last.
+_ADVICE_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What one job's controller has said about a host on which the job has tasks."""
+
+    job: str
+    # Its `last` names one of those tasks.
+    last: bool
+    # The id of the newest drain request that it knew of then. Ids only grow.
+    answered_drain: int
+
 
 @dataclass(frozen=True)
 class Precheck:
@@ -32,9 +46,15 @@ class Precheck:
     stays: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # It has failed, and tasks are still down because of that.
     keeps_down: bool = False
+    # A controller wants it to go last.
+    last: bool = False
+    # A job whose controller has yet to answer the notice.
+    unanswered: str = ""
 
 
-def precheck_of(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -> Precheck:
+def precheck_of(
+    state: MaintenanceState, host: Host, jobs: Sequence[JobState], advice: Sequence[Advice] = ()
+) -> Precheck:
     request, progress = state.request_for(host.name), state.hosts[host.name]
     immovable = drains.immovable_volumes(host.name, jobs) if request.destroys_state else []
     staying = ((job, len(drains.staying(job, host.name, request))) for job in jobs)
@@ -45,7 +65,17 @@ def precheck_of(state: MaintenanceState, host: Host, jobs: Sequence[JobState]) -
         blocker=why_unreachable(state.maintenance, host) or next(iter(immovable), ""),
         stays={job.job.name: (count, job.max_unavailable) for job, count in staying if count},
         keeps_down=progress.state == "failed" and bool(still_down(state, progress, by_name)),
+        last=any(each.last for each in advice),
+        unanswered=next((each.job for each in advice if each.answered_drain < request.id), ""),
     )
+
+
+def _awaited_controller(state: MaintenanceState, precheck: Precheck) -> str:
+    """The job whose controller's answer could still change which host goes first."""
+    work = state.maintenance
+    has_choice = not work.drain and work.domain is None and len(state.hosts) > 1
+    is_early = work.began_at is not None and state.now < work.began_at + _ADVICE_TIMEOUT
+    return precheck.unanswered if has_choice and is_early and not work.is_overdue(state.now) else ""
 
 
 @transition
@@ -66,6 +96,8 @@ def note_prechecks(state: MaintenanceState, prechecks: Mapping[str, Precheck]) -
     for host in state.in_phase("waiting"):
         precheck = prechecks[host.host]
         host.reason = precheck.refusal or precheck.blocker
+        if not host.reason and (job := _awaited_controller(state, precheck)):
+            host.reason = f"waits for the controller of job {job} to say which tasks go last"
         is_resting = state.now < state.request_for(host.host).retry_at
         host.blocked = bool(precheck.refusal) and not is_resting
 
@@ -114,20 +146,31 @@ def pinned_domain(state: MaintenanceState, prechecks: Mapping[str, Precheck]) ->
 
 
 def next_hosts(state: MaintenanceState, prechecks: Mapping[str, Precheck]) -> list[HostProgress]:
-    """The hosts to drain now, all of one domain. Those that are known to get stuck go last."""
+    """The hosts to drain now, all of one domain.
+
+    Those that a controller wants last follow the others. Those known to get stuck go after that.
+    """
     work, busy = state.maintenance, _occupying(state)
     waiting = [host for host in state.in_phase("waiting") if not prechecks[host.host].refusal]
     if not has_room(state):
         return []
     if work.drain:
         return waiting
+    if any(_awaited_controller(state, prechecks[host.host]) for host in waiting):
+        return []
     overdue = work.is_overdue(state.now)
     free = [host for host in waiting if not prechecks[host.host].blocker]
-    queue = sorted(
-        # Past the deadline a blocked host need not wait for the other domains.
-        waiting if overdue or not free else free,
-        key=lambda h: (bool(prechecks[h.host].blocker), h.domain != work.domain, h.domain, h.host),
-    )
+    early = [host for host in free if not prechecks[host.host].last]
+    # These domains go after the others, so that one leader does not split its domain in two.
+    late_domains = {host.domain for host in free if prechecks[host.host].last}
+
+    def rank(host: HostProgress) -> tuple[object, ...]:
+        precheck, domain = prechecks[host.host], host.domain
+        by_domain = (domain != work.domain, domain in late_domains, domain)
+        return bool(precheck.blocker), precheck.last, *by_domain, host.host
+
+    # Past the deadline no host need wait for the other domains.
+    queue = sorted(waiting if overdue else early or free or waiting, key=rank)
     domain = pinned_domain(state, prechecks)
     down: Counter[str] = Counter()
     for host in busy:

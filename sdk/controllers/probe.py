@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
@@ -16,7 +16,7 @@ from .quorum import LOOK_AGAIN, leaves
 
 MAX_CALLS_AT_ONCE = 64
 # These mean that the probe itself is broken or missing, not that the task says no.
-_BROKEN_STATUSES = (404, 405, 500, 501, 502, 504)
+_BROKEN_STATUSES = (401, 404, 405, 500, 501, 502, 504)
 _BROKEN_EXIT_CODES = (126, 127)
 
 
@@ -41,6 +41,8 @@ class Plan:
     # The operations that are next in order and fit the budget.
     due: list[Operation]
     reason: str | None = None
+    # The tasks that say that they are primary.
+    last: tuple[int, ...] = ()
 
 
 def read_answer(succeeded: bool, output: str) -> Answer:
@@ -109,13 +111,14 @@ class Probe(Controller):
         self.agents = agents
 
     async def decide(self, request: Request) -> Response:
-        if request.count == 0 or all(op.kind == "start" for op in request.pending):
+        only_starts = all(op.kind == "start" for op in request.pending)
+        if request.count == 0 or (only_starts and not request.notices):
             return approve(request.pending)
         drain = self.settings.drain
         plan = await self._plan(request, draining=drain is not None)
         if drain and plan.due:
             plan = await self._drain(request, plan, drain)
-        return approve([*plan.free, *plan.due], plan.reason, retry_after=LOOK_AGAIN)
+        return approve([*plan.free, *plan.due], plan.reason, retry_after=LOOK_AGAIN, last=plan.last)
 
     async def _drain(self, request: Request, plan: Plan, drain: Drain) -> Plan:
         replies, faults = await self._call_all(
@@ -134,11 +137,12 @@ class Probe(Controller):
         elif waiting:
             reason = f"{reason}: {_describe(drain, *replies[waiting[0]])}"
         if not drained:
-            return Plan(plan.free, [], reason)
+            return Plan(plan.free, [], reason, plan.last)
         # Probe again, because a drain may have moved a role or made replicas start syncing.
         only_drained = [op for op in plan.due if op.task in drained]
         after = await self._plan(request.model_copy(update={"pending": only_drained}))
-        return Plan(plan.free, after.free + after.due, after.reason or reason or plan.reason)
+        reason = after.reason or reason or plan.reason
+        return Plan(plan.free, after.free + after.due, reason, after.last)
 
     async def _plan(self, request: Request, *, draining: bool = False) -> Plan:
         indexes = [task.index for task in request.tasks]
@@ -147,7 +151,8 @@ class Probe(Controller):
             index: read_answer(200 <= code < 300 if self.settings.http else code == 0, output)
             for index, (code, output) in replies.items()
         }
-        return plan_stops(request, answers, draining, faults)
+        primaries = tuple(index for index, answer in sorted(answers.items()) if answer.primary)
+        return replace(plan_stops(request, answers, draining, faults), last=primaries)
 
     async def _call_all(
         self, indexes: list[int], hook: Settings | Drain, method: Method, share: float

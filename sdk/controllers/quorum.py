@@ -5,7 +5,8 @@ stopped only when no follower has an operation pending. A member may be repaired
 checks only if both its agent and the controller find it broken.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from ...schemas.taskcontrol import Operation, Request
 from ..controller import name_tasks
@@ -26,6 +27,19 @@ class View:
     caught_up: frozenset[int]
     # The tasks in the service's member list. A task that was removed from it blocks nothing.
     members: frozenset[int]
+    # Why each task that is not in `answering` gave no answer.
+    faults: Mapping[int, str] = field(default_factory=dict)
+    # Followers that should go after the other followers.
+    late: frozenset[int] = frozenset()
+
+    @property
+    def last(self) -> list[int]:
+        return [] if self.leader is None else [self.leader]
+
+    def why_silent(self, indexes: Collection[int]) -> str:
+        """The first of these tasks' faults, to end a sentence with. Empty if they have none."""
+        index = min(self.faults.keys() & indexes, default=None)
+        return "" if index is None else f" (task {index}: {self.faults[index]})"
 
 
 @dataclass(frozen=True)
@@ -66,7 +80,7 @@ def next_turn(request: Request, view: View) -> Turn:
 
     followers = [op for op in request.pending if op.task != view.leader]
     reason = None
-    for operation in sorted(followers or request.pending, key=_urgency):
+    for operation in sorted(followers or request.pending, key=lambda op: _urgency(op, view)):
         obstacle = _obstacle(request, view, operation)
         if obstacle is None:
             if operation.task == view.leader:
@@ -77,17 +91,17 @@ def next_turn(request: Request, view: View) -> Turn:
     return Turn((), reason or "nothing is pending")
 
 
-def _urgency(operation: Operation) -> tuple[float, bool, int]:
+def _urgency(operation: Operation, view: View) -> tuple[float, bool, bool, int]:
     deadline = operation.deadline.timestamp() if operation.deadline else float("inf")
     # A membership change restarts every member. Do it first, so that they restart only once.
     order = -operation.task if leaves(operation) else operation.task
-    return deadline, not changes_membership(operation), order
+    return deadline, not changes_membership(operation), operation.task in view.late, order
 
 
 def _obstacle(request: Request, view: View, operation: Operation) -> str | None:
     others = view.members - {operation.task}
     if silent := others - view.serving:
-        return f"waiting for {name_tasks(silent)} to rejoin the cluster"
+        return f"waiting for {name_tasks(silent)} to rejoin the cluster{view.why_silent(silent)}"
     if behind := others - view.caught_up:
         return f"waiting for {name_tasks(behind)} to catch up with the leader"
     unhealthy = others.intersection(request.unhealthy)
@@ -121,8 +135,11 @@ def _without_leader(request: Request, view: View, broken: set[int]) -> Turn:
         if operation.kind == "move" and everyone == broken == {operation.task}:
             return Turn((operation,), "the only member is down, and starts again empty")
     silent = everyone - view.answering
-    detail = f": no answer from {name_tasks(silent)}" if silent else ""
-    return Turn((), f"waiting for the members to elect a leader{detail}")
+    if not silent:
+        return Turn((), "waiting for the members to elect a leader")
+    # The leader may be among the tasks that did not answer.
+    unheard = f"no answer from {name_tasks(silent)}{view.why_silent(silent)}"
+    return Turn((), f"cannot find the leader: {unheard}")
 
 
 def successor(request: Request, view: View) -> int | None:

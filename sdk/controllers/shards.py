@@ -143,8 +143,8 @@ class ServedShards(Shards):
                     status, body = await self.agents.http(
                         index, self.port, self.path, "GET", "", FETCH_TIMEOUT
                     )
-            except Exception:
-                problem = f"task {index} did not answer"
+            except Exception as error:
+                problem = f"task {index} did not answer: {str(error)[:200] or 'no reply in time'}"
                 continue
             problem = f"task {index} answered with status {status}"
             if status == 200:

@@ -12,6 +12,7 @@ from ...planning import records as r
 from ...planning.gate.changes import JobChanges
 from ...planning.gate.inputs import as_referenced
 from ...planning.gate.state import JobState
+from ...planning.maintenance.wave import Advice
 from ...schemas import names
 from ...schemas.job import JobSpec
 from ...schemas.tables import jobs as tables
@@ -109,6 +110,23 @@ def read_on(
         for job, index in each.tuples(query.format("placements") + rest, hosts=list(hosts))
     }
     return read_slots(tx, slots, silent_after)
+
+
+def advice_on(tx: Transaction, hosts: Collection[str]) -> dict[str, list[Advice]]:
+    """For each host, the latest answers of its jobs' controllers."""
+    found: dict[str, list[Advice]] = {}
+    for each in homes.on_hosts(tx, hosts):
+        for host, *advice in each.tuples(
+            """SELECT p.host, j.name,
+                bool_or(coalesce(j.offer -> 'last' @> to_jsonb(p.index), false)),
+                coalesce((j.offer ->> 'answered_drain')::bigint, 0)
+            FROM placements p JOIN tasks t USING (job, index, host) JOIN jobs j ON j.name = p.job
+            WHERE p.host = ANY(%(hosts)s) AND t.serving AND j.offer ? 'at'
+            GROUP BY p.host, j.name ORDER BY j.name""",
+            hosts=list(hosts),
+        ):
+            found.setdefault(host, []).append(Advice(*advice))
+    return found
 
 
 def read_volumes(tx: Transaction, name: str) -> list[JobState]:

@@ -1,4 +1,4 @@
-"""Secrets, encrypted at rest. Values leave the database only for the agent that runs their task."""
+"""Secrets, encrypted at rest. Values leave the database only for the job that uses them."""
 
 from collections.abc import Collection
 
@@ -33,6 +33,12 @@ def read_secret(
     return value
 
 
+def latest_version(tx: Transaction, entitlement: str, name: str) -> int:
+    """0 if there is no such secret."""
+    query = "SELECT max(version) FROM secrets WHERE entitlement = %(owner)s AND name = %(name)s"
+    return tx.value(query, owner=entitlement, name=name) or 0
+
+
 def lock(tx: Transaction, *, shared: bool = False) -> None:
     """Take it before any job's lock. Commands hold it shared, so none misses a new value."""
     tx.lock("secrets", shared=shared)
@@ -54,15 +60,11 @@ def add_version(
         raise BadInput(f"a secret is text of up to {MAX_SECRET_BYTES} bytes, without NUL")
     if tx.get(Entitlement, entitlement) is None:
         raise NotFound(f"there is no entitlement {entitlement}")
-    latest = tx.value(
-        "SELECT max(version) FROM secrets WHERE entitlement = %(entitlement)s AND name = %(name)s",
-        entitlement=entitlement,
-        name=name,
-    )
+    latest = latest_version(tx, entitlement, name)
     if latest and _has_value(tx, key, entitlement, name, latest, value):
         return False
     secret = Secret(
-        entitlement=entitlement, name=name, version=(latest or 0) + 1, sealed="", author=caller.name
+        entitlement=entitlement, name=name, version=latest + 1, sealed="", author=caller.name
     )
     secret.sealed = seal(tx, key, label(secret), value)
     tx.insert(Secret, [secret])
@@ -114,11 +116,15 @@ def remove(tx: Transaction, entitlement: str, name: str | None = None) -> bool:
 
 
 def users(tx: Transaction, entitlement: str, names: Collection[str]) -> list[str]:
-    """The jobs that run, or may start, a task with any of these secrets."""
+    """The jobs whose tasks or controller use any of these secrets, or may yet."""
     return tx.values(
         """SELECT DISTINCT j.name FROM jobs j JOIN revisions r ON r.job = j.name
         WHERE j.entitlement = %(entitlement)s AND j.goal != 'delete'
-            AND r.secret_versions ?| %(names)s AND (r.number IN (j.revision, j.stable_revision)
+            AND (r.secret_versions ?| %(names)s OR %(names)s::text[] && ARRAY[
+                r.spec #>> '{controller,tls,ca}', r.spec #>> '{controller,tls,cert}',
+                r.spec #>> '{controller,tls,key}', r.spec #>> '{controller,auth,password}',
+                r.spec #>> '{controller,auth,token}'])
+            AND (r.number IN (j.revision, j.stable_revision)
                 OR r.number = (SELECT fallback_revision FROM rollouts
                     WHERE id = j.rollout_id AND state != 'succeeded')
                 OR EXISTS (SELECT FROM tasks t WHERE t.job = j.name AND t.revision = r.number))

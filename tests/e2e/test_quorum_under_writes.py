@@ -17,7 +17,7 @@ def test_etcd_keeps_every_write_through_a_rollout_a_maintenance_and_a_lost_host(
     assert done.returncode == 0, done.stderr
     phases = {name: runs[0] for name, runs in json.loads(done.stdout)["etcd"].items()}
     assert list(phases) == ["rollout", "maintenance", "host_lost"]
-    assert phases["rollout"]["leader_changes"] == 1
+    assert phases["rollout"]["leader_changes"] == phases["maintenance"]["leader_changes"] == 1
     assert [run["fewest_members_up"] for run in phases.values()] == [2, 2, 2]
     assert [run["writes_lost"] for run in phases.values()] == [0, 0, 0]
     writes = [0, *(run["writes_so_far"] for run in phases.values())]

@@ -112,6 +112,16 @@ def test_a_blocked_host_goes_after_all_the_others():
     assert choose("a1", a1={"blocker": "volume"}) == "a1"
 
 
+def test_a_host_that_a_controller_wants_last_follows_the_others_and_so_does_its_domain():
+    last = {"last": True}
+    assert choose("a1 a2 b1", a1=last) == "b1"
+    assert choose("a1 a2", a1=last) == "a2"
+    assert choose("a1 b1", {"a2": "restarting"}, a1=last) == ""
+    assert choose("a1 b1 b2", a1=last, b1=last) == "b2"
+    assert choose("a1 b1", a1={"blocker": "volume"}, b1=last) == "b1"
+    assert choose("a1 a2", rules={"deadline": 1}, a1=last) == "a2 a1"
+
+
 def test_a_host_that_the_rule_for_drains_refuses_does_not_go():
     assert choose("a1 b1", a1={"refusal": "budget"}) == "b1"
     assert choose("a1", a1={"refusal": "budget"}) == ""

@@ -15,9 +15,10 @@ from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.job import JobSpec
 from opentwine.schemas.maintenance import MaintenanceSpec
 from opentwine.schemas.messages.host_steps import ActionOutcome
-from opentwine.schemas.messages.job_control import RoundInput
+from opentwine.schemas.messages.job_control import Answer, Results, RoundInput
 from opentwine.schemas.pool import EntitlementSpec
 from opentwine.schemas.settings import Settings
+from opentwine.schemas.taskcontrol import Response
 from opentwine.schemas.views.maintenance import DrainHosts, Extend
 from opentwine.store.broker import health, hosts
 from opentwine.store.broker.fleet_cache import FleetCache
@@ -64,8 +65,8 @@ class Region:
         self.settle()
         self.sql("UPDATE hosts SET closed = '' WHERE closed = 'test'")
 
-    def round(self, job):
-        given = RoundInput(job=job)
+    def round(self, job, results=None):
+        given = RoundInput(job=job, results=results or Results())
         while job_control.round_for(self.database, self.settings, given).allocate:
             job_control.allocate_for(self.database, self.settings, self.fleet, given)
 
@@ -246,9 +247,25 @@ def test_a_mistake_is_refused_with_its_cause(region, fields, says):
     assert region.query("SELECT FROM drain_requests") == []
 
 
+def test_the_first_host_is_chosen_once_the_controller_has_said_which_goes_last(region):
+    region.job("db", on=["a1", "b1"], controller={"name": "c"}, **APART)
+    region.apply("m", "a1 a2 b1")
+    assert set(region.turns("m").values()) == {"waiting"}
+
+    ((sequence,),) = region.query("SELECT sequence FROM jobs")
+    ((leader,),) = region.query("SELECT index FROM tasks WHERE host = 'a1'")
+    answer = Answer(sequence=sequence, response=Response(ack=[], last=[leader, -1, 2**70]))
+    region.round("db", Results(answer=answer))
+    region.settle()
+    assert region.turns("m") == {"a1": "waiting", "a2": "waiting", "b1": "draining"}
+
+
 def test_a_deadline_overrules_a_controller_within_max_parallel_and_not_while_paused(region):
     region.job("db", on=["a1", "a2"], controller={"name": "absent"}, **VOLUME, **APART)
     region.apply("m", "a1 a2", deadline="1d")
+    assert "to say which tasks go last" in region.status("m").reason
+    region.sql("UPDATE maintenances SET began_at = began_at - 10")
+    region.settle()
     assert "db/" in region.status("m").reason and "controller absent" in region.status("m").reason
     team = Caller("t", "team", "operator", entitlement="other")
     assert "db/" not in region.status("m", team).model_dump_json()

@@ -27,6 +27,15 @@ def job(controller):
         ({"builtin": "probe", "command": ["x"], "drain": {"http": "/", "port": "adm"}}, "adm"),
         ({"builtin": "shards"}, "exactly one of shards and http"),
         ({"builtin": "shards", "shards": {0: ["a"]}, "max_down": 0}, "at least one task"),
+        ({"name": "a", "tls": {}}, "tls is not a setting of a named controller"),
+        ({"builtin": "etcd", "tls": {"cert": "c"}}, "both cert and key"),
+        ({"builtin": "etcd", "tls": {"ca": "/etc/ca.pem"}}, "name of a secret, not a path"),
+        ({"builtin": "etcd", "tls": {"server_name": "${task.name}"}}, "must be a host name"),
+        ({"builtin": "etcd", "auth": {"user": "root"}}, "either user and password, or token"),
+        ({"builtin": "etcd", "auth": {}}, "either user and password, or token"),
+        ({"builtin": "patroni", "auth": {"token": "t"}}, "not a token"),
+        ({"builtin": "zookeeper", "auth": {"token": "t"}}, "auth is not a setting"),
+        ({"builtin": "probe", "command": ["x"], "tls": {}}, "tls and auth go with http"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(controller, complaint):

@@ -3,9 +3,10 @@ import random
 import pytest
 
 from opentwine.sdk import Controller, approve
-from opentwine.sdk.controllers import Etcd, ZooKeeper
+from opentwine.sdk.controllers import Etcd, Patroni, ZooKeeper
 from opentwine.sdk.controllers.etcd_members import Member, Roster, changes_for, overdue_changes
 from opentwine.sdk.controllers.quorum import Unsafe, View, next_turn, successor
+from opentwine.sdk.controllers.zookeeper_members import Ensemble
 from opentwine.sdk.testing import (
     SimulatedJob,
     approved_tasks,
@@ -89,7 +90,7 @@ def test_leadership_goes_to_a_member_that_is_already_updated():
     assert successor(make_request(tasks, [2]), view()) == 3
 
 
-@pytest.mark.parametrize("controller", [Etcd(), ZooKeeper()])
+@pytest.mark.parametrize("controller", [Etcd(), ZooKeeper(), Patroni()])
 def test_stopping_the_whole_job_is_never_held(controller):
     stops = [make_operation(index, "stop", "scale") for index in range(3)]
     assert approved_tasks(controller, make_request(3, stops, count=0)) == [0, 1, 2]
@@ -151,3 +152,39 @@ def test_no_etcd_member_is_removed_if_the_rest_have_no_quorum():
     request = make_request(map(placed, range(3)), [stop], [2], count=2)
     with pytest.raises(Unsafe, match="no quorum"):
         changes_for(request, view(3, 0, silent=[2]), roster(), stop)
+
+
+def ensemble(*roles, client=";0.0.0.0:2181"):
+    lines = [f"server.{i}=127.0.0.{i + 1}:2888:3888:{role}{client}" for i, role in enumerate(roles)]
+    return Ensemble.parse("\n".join(["serverId=0", *lines]), zookeeper_task(0), "secure")
+
+
+def zookeeper_task(index):
+    ports = {"client": 2181, "secure": 2281, "quorum": 2888, "election": 3888}
+    return make_task(index, address=f"127.0.0.{index + 1}", ports=ports)
+
+
+VOTER, OBSERVER = "participant", "observer"
+
+
+@pytest.mark.parametrize(("client", "end"), [(";0.0.0.0:2181", ";127.0.0.9:2181"), ("", "")])
+def test_a_zookeeper_server_that_moves_keeps_its_role_and_its_kind_of_client_port(client, end):
+    to = zookeeper_task(8).model_dump()
+    members = ensemble(VOTER, VOTER, VOTER, OBSERVER, client=client)
+    for index, role in ((2, VOTER), (3, OBSERVER)):
+        change = members.change_for(view(4, 0), make_operation(index, "move", to=to))
+        assert change.arguments == ("-add", f"server.{index}=127.0.0.9:2888:3888:{role}{end}")
+
+
+def test_zookeeper_observers_do_not_count_towards_the_majority():
+    members = ensemble(VOTER, VOTER, VOTER, OBSERVER, OBSERVER)
+    with pytest.raises(Unsafe, match="no quorum"):
+        members.change_for(view(5, 0, silent=[1]), make_operation(2, "stop", "scale"))
+    leaving = make_operation(4, "stop", "scale")
+    assert members.change_for(view(5, 0, silent=[1, 3]), leaving).arguments == ("-remove", "4")
+
+
+def test_a_new_zookeeper_task_that_observes_is_added_as_an_observer():
+    request = make_request(map(zookeeper_task, range(2)))
+    assert ensemble(VOTER).overdue_change(request, view(2, 0), {1}).server.role == OBSERVER
+    assert ensemble(VOTER).overdue_change(request, view(2, 0)).server.role == VOTER

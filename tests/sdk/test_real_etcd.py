@@ -4,13 +4,18 @@ import asyncio
 import base64
 import contextlib
 import itertools
+import json
 import os
+from dataclasses import replace
 
 import httpx
 import pytest
 
+from opentwine.schemas.controller import Tls
 from opentwine.schemas.taskcontrol import Destination
+from opentwine.sdk.controllers.wire import Wire, send
 from opentwine.workers.dev.tools import ETCD, find_tool
+from support.certificates import Authority
 from support.process_job import ProcessJob
 from support.waiting import eventually
 
@@ -20,8 +25,8 @@ async def start(tmp_path, claims):
     path = f"{find_tool(ETCD).parent}{os.pathsep}{os.environ['PATH']}"
     async with contextlib.AsyncExitStack() as stack:
 
-        async def start(count):
-            job = ProcessJob("etcd.yaml", tmp_path, claims, count, {"PATH": path})
+        async def start(count, **options):
+            job = ProcessJob("etcd.yaml", tmp_path, claims, count, {"PATH": path}, **options)
             await (await stack.enter_async_context(job)).settle()
             return job
 
@@ -87,7 +92,7 @@ async def test_a_rollout_takes_the_leader_last_and_two_lost_members_are_replaced
         order = [operation.task for operation in await job.settle()]
         assert order == [*sorted(job.tasks.keys() - {leader}), leader]
         leader, last_term = await leader_and_term(job)
-        assert last_term == term + 1
+        assert (last_term, job.last) == (term + 1, [leader])
 
         lost = sorted(job.tasks.keys() - {leader})[:2]
         for index in lost:
@@ -129,3 +134,63 @@ async def test_a_cluster_grows_from_one_member_shrinks_and_reuses_a_slot(start):
 async def promoted(job):
     await job.ask()
     return await members(job) == expected_members(job)
+
+
+async def test_with_tls_client_certificates_and_a_login_a_member_is_replaced(start, tmp_path):
+    authority = Authority()
+    ca, server = authority.files(tmp_path, "etcd.internal", "127.0.0.1")
+    tls = "tls: {ca: ca, cert: cert, key: key, server_name: etcd.internal}"
+    flags = f"--cert-file {server} --key-file {server} --trusted-ca-file {ca} --client-cert-auth"
+    edits = {
+        "client='http:": "client='https:",
+        "--pre-vote": f"--pre-vote {flags}",
+        "http: /health, port: client": "tcp: client",
+        "builtin: etcd": f"builtin: etcd, {tls}, auth: {{user: root, password: password}}",
+    }
+    job = await start(3, edits=edits, secrets=authority.secrets() | {"password": "pä ss"})
+    good = job.wire.newest
+
+    async def post(path, body, token=None):
+        task = job.tasks[0]
+        status, reply = await send(good, task, "client", "POST", f"/v3/{path}", body, 10, token)
+        assert status == 200, reply
+        return json.loads(reply)
+
+    await eventually(lambda: post("auth/user/add", {"name": "root", "password": "pä ss"}))
+    await post("auth/role/add", {"name": "root"})
+    await post("auth/user/grant", {"user": "root", "role": "root"})
+    await post("auth/enable", {})
+
+    job.offer(2, "move", "maintenance")
+    for wrong, cause in (
+        (replace(good, tls=None), "set controller.tls"),
+        (replace(good, pems=good.pems | {"ca": Authority("Other").pem}), "controller.tls.ca"),
+        (replace(good, tls=Tls(ca="ca", server_name="etcd.internal")), "client certificate"),
+        (replace(good, user=None), "set controller.auth"),
+        (replace(good, password="wrong"), "invalid user ID or password"),
+    ):
+        job.wire = Wire(wrong)
+
+        async def reason():
+            assert await job.ask() == []
+            return job.reason
+
+        await eventually(reason, holds=lambda said, cause=cause: cause in said)
+
+    job.wire = Wire(good)
+    await job.settle(restart_peers=False)
+
+    async def peers():
+        session = await post("auth/authenticate", {"name": "root", "password": "pä ss"})
+        listed = await post("cluster/member/list", {}, session["token"])
+        return sorted((m.get("name", ""), m["peerURLs"][0], False) for m in listed["members"])
+
+    await eventually(peers, holds=lambda found: found == expected_members(job))
+
+
+async def test_a_member_without_the_json_gateway_is_named_as_the_cause(start):
+    edits = {"--pre-vote": "--pre-vote --enable-grpc-gateway=false"}
+    job = await start(1, edits=edits)
+    job.rollout()
+    assert await job.ask() == []
+    assert "enable-grpc-gateway: true" in job.reason

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from opentwine.sdk.controllers.wire import NoAnswer, exchange
+from support.certificates import Authority
 from support.process_job import ProcessJob
 from support.waiting import eventually
 
@@ -65,3 +66,35 @@ async def test_an_ensemble_grows_and_shrinks(tmp_path, claims):
             job.offer(1, kind, "scale")
             await job.settle(restart_peers=False)
             await eventually(lambda: has_the_jobs_members(job), ignoring=NoAnswer)
+
+
+@pytest.mark.slow
+async def test_over_tls_an_observer_that_moves_stays_an_observer(tmp_path, claims):
+    authority = Authority()
+    ca, server = authority.files(tmp_path, "zookeeper.internal")
+    secure = [
+        "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
+        "secureClientPortAddress={{ host.address }}",
+        "secureClientPort={{ ports.secure }}",
+        f"ssl.keyStore.location={server}",
+        f"ssl.trustStore.location={ca}",
+        "ssl.hostnameVerification=false",
+    ]
+    tls = "tls: {ca: ca, cert: cert, key: key, server_name: zookeeper.internal}"
+    edits = {
+        "reconfigEnabled=true": "\n      ".join(["reconfigEnabled=true", *secure]),
+        ":participant;": ":{{ 'observer' if t.index == 2 else 'participant' }};",
+        "election: auto": "election: auto, secure: auto",
+        "slf4j-simple.jar": "slf4j-simple.jar:/usr/share/java/netty-codec.jar",
+        "builtin: zookeeper": f"builtin: zookeeper, port: secure, {tls}",
+    }
+    options = {"edits": edits, "secrets": authority.secrets()}
+    async with ProcessJob("zookeeper.yaml", tmp_path, claims, 3, QUICK_START, **options) as job:
+        await job.settle()
+        job.offer(2, "move", "maintenance")
+        await job.settle(restart_peers=False)
+        await eventually(lambda: has_the_jobs_members(job), ignoring=NoAnswer)
+        moved = job.tasks[2]
+        conf = await exchange(job.tasks[0], "client", b"conf", 10)
+        assert f":observer;{moved.address}:{moved.ports['client']}" in conf
+        assert job.last == [(await leader_and_epoch(job))[0]]

@@ -15,6 +15,8 @@ from opentwine.formats.documents import read_documents
 from opentwine.host.template_renderer import render
 from opentwine.schemas.taskcontrol import Destination
 from opentwine.sdk.controllers import builtin_controller
+from opentwine.sdk.controllers.credentials import Credentials
+from opentwine.sdk.controllers.wire import Wire
 from opentwine.sdk.testing import make_operation, make_request, make_task
 from support.waiting import eventually
 
@@ -22,8 +24,18 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class ProcessJob:
-    def __init__(self, example, folder, claims, count=None, env=None):
-        (self.spec,) = read_documents((EXAMPLES / example).read_bytes(), example)
+    # What templates see as `jobs`.
+    jobs = None
+
+    def __init__(self, example, folder, claims, count=None, env=None, edits=None, secrets=None):
+        """`edits` replaces pieces of the example's text. `secrets` has the secrets' values."""
+        text = (EXAMPLES / example).read_text()
+        for old, new in (edits or {}).items():
+            assert old in text, old
+            text = text.replace(old, new)
+        (self.spec,) = read_documents(text.encode(), example)
+        self.secrets = secrets or {}
+        self.wire = Wire(Credentials.of(self.spec.controller, self.secrets))
         self.count = count or self.spec.count
         self.env = os.environ | self.spec.env | (env or {})
         self.folder, self.claims, self.subnet = folder, claims, claims.loopback_subnet()
@@ -31,7 +43,7 @@ class ProcessJob:
         self.tasks = {index: self._task_at(index, self.new_place()) for index in range(self.count)}
         self.flags = {index: {"joining": False, "replacement": False} for index in self.tasks}
         self.processes, self.started = {}, {}
-        self.pending, self.approved, self.reason = [], [], None
+        self.pending, self.approved, self.reason, self.last = [], [], None, None
 
     async def __aenter__(self):
         for index in self.tasks:
@@ -53,12 +65,17 @@ class ProcessJob:
 
     def start(self, index):
         task, home = self.tasks[index], self.home(index)
-        (home / "data").mkdir(parents=True, exist_ok=True)
+        for name in ("data", *self.spec.scratch):
+            (home / name).mkdir(parents=True, exist_ok=True)
+        for name, use in self.spec.secrets.items():
+            (home / use.file).write_text(self.secrets[name])
         context = {
             "task": {"index": index, **self.flags[index]},
             "host": {"name": task.host, "address": task.address},
             "ports": task.ports,
             "volumes": {"data": str(home / "data")},
+            "scratch": {name: str(home / name) for name in self.spec.scratch},
+            "jobs": self.jobs or {},
             "tasks": [self.tasks[each].model_dump() for each in sorted(self.tasks)],
         }
         for name, file in self.spec.files.items():
@@ -126,8 +143,9 @@ class ProcessJob:
 
     async def ask(self):
         """The approved operations, which nothing carries out: as if the gate had refused them."""
-        response = await builtin_controller(self.spec, self).respond(await self.request())
-        self.reason = response.reason
+        controller = builtin_controller(self.spec, self, self.wire)
+        response = await controller.respond(await self.request())
+        self.reason, self.last = response.reason, response.last
         return [op for op in self.pending if op.id in response.ack]
 
     async def settle(self, restart_peers=True, each_round=None):
@@ -157,7 +175,7 @@ class ProcessJob:
             self.home(index).rename(self.folder / f"discarded-{time.monotonic_ns()}")
         if operation.cause == "rollout":
             self.tasks[index].revision += 1
-        if operation.kind == "stop":
+        if (operation.kind, operation.cause) == ("stop", "scale"):
             del self.tasks[index]
         else:
             self.start(index)
