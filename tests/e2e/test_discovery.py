@@ -1,6 +1,7 @@
 """Finding tasks: through a real Traefik and Prometheus, and from one job to another."""
 
 import contextlib
+import json
 import re
 import shutil
 import subprocess
@@ -187,3 +188,30 @@ def test_a_job_waits_for_its_reference_and_restarts_through_the_gate_when_it_cha
     client.jobs.approve("referring")
     wait_until(lambda: (t := tasks_of(client, "referring")[0]).generation > before and t.healthy)
     assert run_in(client, "referring", "printenv", "DB") == second
+
+
+def test_a_task_loses_another_team_s_endpoints_when_that_team_becomes_private(stack, tmp_path):
+    def apply(*documents, check=True):
+        return stack.tw("apply", "-", input=json.dumps(documents), check=check)
+
+    def endpoints():
+        return json.loads(Path((tmp_path / "where").read_text().strip()).read_text())["ledger"]
+
+    bank, job = (
+        {"kind": "entitlement", "name": "bank"},
+        {"kind": "job", "update": {"min_healthy": 0}},
+    )
+    ledger = job | {"name": "ledger", "entitlement": "bank", "command": ["sleep", "600"]}
+    script = f"echo $TW_ENDPOINTS_FILE > {tmp_path}/where; exec sleep 600"
+    reader = job | {"name": "reader", "command": ["sh", "-c", script], "discover": ["ledger"]}
+    assert "it uses job ledger of entitlement bank" in apply(bank, ledger, reader).stderr
+    wait_until(endpoints, ignoring=(OSError, ValueError))
+
+    assert "lose them: reader" in apply(bank | {"private": True}).stderr
+    wait_until(lambda: endpoints() == [])
+    refused = apply(reader, check=False)
+    assert refused.returncode and "entitlement bank, which is private" in refused.stderr
+    apply(bank)
+    wait_until(endpoints)
+    for name in ("reader", "ledger"):
+        stack.tw("job", "delete", name, "--detach")
