@@ -1,9 +1,11 @@
 """`tw broker`: holds agents' connections. `tw server` runs one too."""
 
+import asyncio
 import gc
 import resource
 import socket
-from collections.abc import Coroutine
+import time
+from collections.abc import Coroutine, Sized
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,8 @@ from .http import check_tls, listen, serve_http
 _ANY_ADDRESS = ("", "0.0.0.0", "[::]")
 # A job's endpoints are read and sent at most this often.
 _ENDPOINTS_PAUSE = 0.05
+_MANY_CONNECTIONS = 2000
+_GATHER_SECONDS, _SERVE_SECONDS, _STEADY_SECONDS = 0.02, 0.002, 0.5
 
 
 def tick(settings: Settings) -> float:
@@ -53,6 +57,20 @@ def loops(agents: Agents) -> list[Coroutine[Any, Any, None]]:
         process.repeat("pass questions on", 0, agents.pass_questions_on),
         process.repeat("answer queries", 0, agents.answer_queries),
     ]
+
+
+async def serve_in_batches(connections: Sized) -> None:
+    """With many connections, stops the whole event loop for moments, so that messages gather.
+
+    Waking the process for one heartbeat costs more than serving it. The loop accepts only one
+    connection in each turn, so it is not stopped while agents come and go.
+    """
+    while True:
+        before = len(connections)
+        await asyncio.sleep(_STEADY_SECONDS)
+        while len(connections) == before >= _MANY_CONNECTIONS:
+            time.sleep(_GATHER_SECONDS)
+            await asyncio.sleep(_SERVE_SECONDS)
 
 
 def own_url(settings: Settings) -> str:
@@ -83,7 +101,9 @@ async def serve(settings: Settings) -> None:
     agents = await start(Broker(settings, database, notifications, url=url, datacenter=datacenter))
     app = Starlette(routes=[Route("/healthz", partial(_healthz, agents))])
     gc.freeze()
-    await process.run_together(serve_http(app, agents, listener), *loops(agents))
+    await process.run_together(
+        serve_http(app, agents, listener), serve_in_batches(agents.connections), *loops(agents)
+    )
 
 
 def main() -> None:

@@ -123,6 +123,6 @@ class RoundResult(Message):
 
     def hosts(self) -> set[str]:
         """Those that get an activity."""
-        commands: list[Fetch | Start | Stop | Cleanup]
-        commands = [*self.fetches, *self.starts, *self.stops, *self.cleanups]
+        commands: list[Fetch | Start | Reload | Stop | Cleanup]
+        commands = [*self.fetches, *self.starts, *self.reloads, *self.stops, *self.cleanups]
         return {each.host for each in commands}

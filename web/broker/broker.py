@@ -15,7 +15,7 @@ from ...planning import failover
 from ...schemas.access import Caller
 from ...schemas.errors import Conflict, Forbidden, Refusal, Unavailable
 from ...schemas.messages.agent_api import BrokerAddress, Heartbeat, HeartbeatReply
-from ...schemas.messages.agent_socket import Directions
+from ...schemas.messages.agent_socket import Directions, FromBroker
 from ...schemas.settings import Settings
 from ...store.broker import brokers, health
 from ...store.db import Database, Transaction
@@ -63,6 +63,7 @@ class Broker:
         self.leases = Leases()
         self.directions = Directions()
         self.token_checks = Batcher(self._check_tokens)
+        self.directions_message = FromBroker(directions=self.directions).encode()
         self.check_ins = Batcher(self._write_check_ins, _CHECK_IN_PAUSE)
         self.reports = Batcher(self._write_reports)
         self._renewals = 0
@@ -175,6 +176,7 @@ class Broker:
         )
         if directions != self.directions:
             self.directions = directions
+            self.directions_message = FromBroker(directions=directions).encode()
 
     def _takes_agents(self) -> bool:
         refusing = time.monotonic() - self._refused_at < self.settings.suspect_after

@@ -111,7 +111,7 @@ class AgentConnection(Socket):
             self.send_text(_SEND_FULL)
         elif self._directions is not self._broker.directions:
             self._directions = self._broker.directions
-            self.send_text(FromBroker(directions=self._directions).encode())
+            self.send_text(self._broker.directions_message)
         else:
             self.send_binary(b"")
 
