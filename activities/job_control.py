@@ -2,18 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from temporalio import activity
 
 from ..planning.gate import partial, room
 from ..planning.gate.changes import JobChanges
-from ..planning.gate.round import poll_interval, run_round
+from ..planning.gate.round import only_wants_room, poll_interval, run_round
 from ..planning.gate.state import JobState
 from ..planning.placement import PartlyPlaced, reserve_room
 from ..planning.records import Job
 from ..schemas import names
-from ..schemas.messages.job_control import ALLOCATE, RUN_ROUND, RoundInput, RoundResult, Shard
+from ..schemas.messages.job_control import (
+    ALLOCATE,
+    RUN_ROUND,
+    Results,
+    RoundInput,
+    RoundResult,
+    Shard,
+)
 from ..schemas.settings import Settings
 from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
 from ..store.broker.fleet_cache import FleetCache
@@ -39,7 +47,7 @@ def activities(control: Control) -> list[Callable[..., Any]]:
     async def run_round(given: RoundInput) -> RoundResult:
         # An earlier attempt may have committed and then lost its result, with the commands in it.
         given.resend |= activity.info().attempt > 1
-        result = await control.in_thread(round_for, database, settings, given)
+        result = await control.in_thread(round_for, database, settings, given, control.fleet)
         moved_to = result.moved_to
         if moved_to and settings.temporal_of(moved_to.name) != settings.temporal_of(given.shard):
             # A workflow cannot continue in another Temporal. It ends, and the outbox restarts it.
@@ -79,14 +87,21 @@ def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: Rou
     return len(changes.placements)
 
 
-def round_for(database: Database, settings: Settings, given: RoundInput) -> RoundResult:
+def round_for(
+    database: Database, settings: Settings, given: RoundInput, cache: FleetCache | None = None
+) -> RoundResult:
+    """With `cache`, a round that only wants hosts finds them itself, and goes on to use them."""
     database = database.of_shard(given.shard)
     stamp = database.run(outbox.begin_step, names.JOB, given.job)
     with faults.shown(database, names.JOB, given.job):
-        return database.run(_round, settings, given, stamp)
+        with suppress(PartlyPlaced):
+            return database.run(_round, settings, given, stamp, cache)
+        return database.run(_round, settings, given, stamp, None)
 
 
-def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -> RoundResult:
+def _round(
+    tx: Transaction, settings: Settings, given: RoundInput, stamp: int, cache: FleetCache | None
+) -> RoundResult:
     job = _lock(tx, given)
     if isinstance(job, RoundResult):
         if not job.moved_to:
@@ -94,6 +109,8 @@ def _round(tx: Transaction, settings: Settings, given: RoundInput, stamp: int) -
         return job
     signals = bookmarks.read(tx, job.name) if job.count >= FEWEST_FOR_PARTIAL_ROUNDS else None
     changes, result, part = _plan(tx, settings, given, job, signals)
+    if cache and part is None and only_wants_room(changes, result):
+        changes, result = _place_and_plan_again(tx, settings, cache, given, changes)
     result.history_limit = settings.history_limit
     job_state.save(tx, changes)
     if result.offer:
@@ -124,6 +141,25 @@ def _plan(
             if planned := partial.run_partial_round(state, given, part):
                 return *planned, part
     return *run_round(job_state.load_locked(tx, job, settings.suspect_after), given), None
+
+
+def _place_and_plan_again(
+    tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput, first: JobChanges
+) -> tuple[JobChanges, RoundResult]:
+    """Does what `allocate` would do next, without writing the job and reading it again in between.
+
+    It writes the new placements, and returns all the other changes.
+    """
+    placer = StoredPlacer(tx, cache, given.job)
+    placer.lock_entitlements(first.after.pools)
+    reserved = reserve_room(first.after, placer)
+    job_state.save_placements(tx, reserved, placer)
+    placed = reserved.after
+    job_state.load_surroundings(tx, [placed], settings.suspect_after)
+    again = given.model_copy(update={"results": Results(), "allocated": True})
+    second, result = run_round(placed, again)
+    second.after.events[:0] = first.after.events + placed.events
+    return JobChanges(replace(first.before, placements=placed.placements), second.after), result
 
 
 def load_job(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | RoundResult:

@@ -58,6 +58,15 @@ def run_round(before: JobState, given: RoundInput) -> tuple[JobChanges, RoundRes
     return JobChanges(before, state), result
 
 
+def only_wants_room(changes: JobChanges, result: RoundResult) -> bool:
+    """Whether the allocator may go on from this round's state before it has been committed.
+
+    The allocator reads other placements from the database, and nothing may be waiting to be sent.
+    """
+    has_acted = changes.after.approved or changes.after.begun or result.offer or result.hosts()
+    return result.allocate and not (has_acted or changes.placements or changes.cleanups)
+
+
 def prepare(state: JobState) -> None:
     """Derives the operations, and finds which of them are ready."""
     resize(state)

@@ -323,7 +323,7 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
     tx.write(tables.Operation, changes.operations, job=name)
     tx.insert(tables.Attempt, [as_row(each) | {"job": name} for each in after.begun])
     _save_reloads(tx, after)
-    _save_placements(tx, changes, booked)
+    save_placements(tx, changes, booked)
     if after.job.watches != before.job.watches:
         clients.register(tx, name, after.job.watches)
     if after.clients:
@@ -407,7 +407,7 @@ def _save_rollouts(tx: Transaction, before: JobState, after: JobState) -> None:
             tx.signal(names.ROLLOUT, str(new.id), after=_PROGRESS_INTERVAL)
 
 
-def _save_placements(
+def save_placements(
     tx: Transaction, changes: JobChanges, booked: StoredReservations | None
 ) -> None:
     after = changes.after

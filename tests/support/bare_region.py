@@ -102,7 +102,7 @@ class BareRegion:
 
     def settle(self):
         """Runs the gate and the hosts until no task or operation changes any more."""
-        seen = None
+        seen, stored = None, (self.database, self.settings)
         for _ in range(60):
             for job, shard, epoch in self.sql(
                 "SELECT j.name, e.shard, e.shard_epoch FROM jobs j "
@@ -110,9 +110,9 @@ class BareRegion:
             ):
                 given = RoundInput(job=job, shard=shard or "", shard_epoch=epoch)
                 for _ in range(3):
-                    if not job_control.round_for(self.database, self.settings, given).allocate:
+                    if not job_control.round_for(*stored, given, self._fleet).allocate:
                         break
-                    job_control.allocate_for(self.database, self.settings, self._fleet, given)
+                    job_control.allocate_for(*stored, self._fleet, given)
             self.beat()
             before, seen = (
                 seen,

@@ -246,7 +246,7 @@ class PoolRegion(BareRegion):
 
     def _job(self, name):
         given = self.round_input(name, results=self._results.pop(name, Results()), resend=True)
-        result = self._activity(job_control.round_for, given)
+        result = self._activity(job_control.round_for, given, self.cache_for(given))
         if result.allocate:
             self._activity(job_control.allocate_for, self.cache_for(given), self.round_input(name))
         for start in result.starts:
