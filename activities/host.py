@@ -10,6 +10,7 @@ from temporalio.exceptions import ApplicationError
 
 from ..schemas.errors import Unavailable
 from ..schemas.messages import host_steps as steps
+from ..schemas.messages.volumes import WORK_ON_VOLUME, WorkCall, WorkReply
 
 _HEARTBEAT_SECONDS = 2.0
 
@@ -36,6 +37,8 @@ class Host(Protocol):
 
     async def run_action(self, request: steps.RunAction) -> steps.ActionOutcome: ...
 
+    async def work_on_volume(self, call: WorkCall) -> WorkReply: ...
+
 
 class Step(NamedTuple):
     request: type[BaseModel]
@@ -52,6 +55,7 @@ def host_steps(host: Host) -> dict[str, Step]:
         steps.TEAR_DOWN_TASKS: Step(steps.TearDown, host.tasks.tear_down),
         steps.APPLY_PROFILE: Step(steps.ApplyProfile, host.apply_profile),
         steps.RUN_ACTION: Step(steps.RunAction, host.run_action),
+        WORK_ON_VOLUME: Step(WorkCall, host.work_on_volume),
     }
 
 

@@ -43,9 +43,13 @@ class Wait:
 
 class Step(Generic[Arguments, Value]):
     def __init__(
-        self, function: Callable[..., Any], *, last: bool, of_rollout: bool = False
+        self,
+        function: Callable[..., Any],
+        *,
+        last: bool,
+        home: Callable[[Transaction, str], Transaction] | None = None,
     ) -> None:
-        self.function, self._last, self._of_rollout = function, last, of_rollout
+        self.function, self._last, self._home = function, last, home
         self.name = function.__name__.title().replace("_", "")
         self.words = function.__name__.replace("_", " ")
         ALL_STEPS.append(self)
@@ -70,8 +74,8 @@ class Step(Generic[Arguments, Value]):
         return inspect.iscoroutinefunction(self.function)
 
     def run(self, database: Database, settings: Settings, call: StepCall) -> StepResult:
-        if self._of_rollout and len(database.stores) > 1:
-            database = database.stores[database.run(homes.of_rollout, int(call.key)).store]
+        if self._home and len(database.stores) > 1:
+            database = database.stores[database.run(self._home, call.key).store]
         stamp = database.run(_begin, call)
 
         def work(tx: Transaction) -> StepResult:
@@ -129,7 +133,25 @@ def rollout_step(
     function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
 ) -> Step[Arguments, Value]:
     """A step whose key is a rollout's id. It runs in the store of that rollout's job."""
-    return Step(function, last=False, of_rollout=True)
+    return Step(function, last=False, home=lambda tx, key: homes.of_rollout(tx, int(key)))
+
+
+def _home_of_job(tx: Transaction, key: str) -> Transaction:
+    return homes.of_job(tx, key.partition("/")[0])
+
+
+def job_step(
+    function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
+) -> Step[Arguments, Value]:
+    """A step whose key begins with a job's name. It runs in that job's store."""
+    return Step(function, last=False, home=_home_of_job)
+
+
+def last_job_step(
+    function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
+) -> Step[Arguments, Value]:
+    """Both a `job_step` and a `last_step`."""
+    return Step(function, last=True, home=_home_of_job)
 
 
 def remote_step(

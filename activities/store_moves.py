@@ -10,7 +10,7 @@ from ..schemas.errors import Unavailable
 from ..schemas.settings import Settings
 from ..store.db import Transaction
 from ..store.directory import audiences, homes, recovery, shards
-from ..store.shard import host_shares, region_copies, transfer
+from ..store.shard import host_shares, region_copies, transfer, volume_work
 from .steps import step
 
 
@@ -83,6 +83,7 @@ def refresh_new_database(tx: Transaction, settings: Settings, pool: str) -> None
         hosts = transfer.hosts_of(target, jobs)
         _recount(target, hosts)
         target.signal(names.ROLLOUT, transfer.open_rollouts(target, jobs))
+        volume_work.signal_all(target, jobs)
         # What these hosts reported during the copy went to the old database.
         recovery.ask_for_full_heartbeats(tx, hosts)
 

@@ -80,6 +80,7 @@ def status(job: JobName, limit: Limit = None, as_json: Json = False) -> None:
             "Waiting": waits_for(found),
             "Since": found.waiting_since and f"{output.age(found.waiting_since)} ago",
             "Controller": found.controller_fault if found.controller_fault != found.waiting else "",
+            "Backups": found.backup_fault,
         }
     )
     columns = output.fields("host", "state", "healthy", "revision", "address", "ports")

@@ -25,6 +25,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "endpoints": ("tasks:endpoints",),
     "events": ("events:events",),
     "ui": ("ui:ui",),
+    "volume": ("volume:app",),
     "secret": ("secret:app",),
     "notification": ("notification:app",),
     "host": ("host:app", "maintenance:host_app"),

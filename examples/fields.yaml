@@ -14,6 +14,9 @@ quota: {hosts: 40}
 profile: database
 require: {type: small}
 lend: {keep_hosts: 2, window: "23:00-05:00", recall_deadline: 5m}
+backups:
+  repository: s3:https://backups.example.com/shop
+  secrets: {RESTIC_PASSWORD: backup-password, AWS_ACCESS_KEY_ID: s3-id, AWS_SECRET_ACCESS_KEY: s3-key}
 ---
 kind: entitlement
 name: reports
@@ -32,7 +35,13 @@ image: registry.example.com/postgres:17
 user: "999:999"
 ports: {sql: 5432}
 volumes:
-  data: {path: /var/lib/postgresql/data, size: 200Gi, owner: "999:999", movable: false}
+  data:
+    path: /var/lib/postgresql/data
+    size: 200Gi
+    owner: "999:999"
+    movable: false
+    copy_on_move: true
+    backup: {schedule: "15 2 * * *", keep: 14, before: [psql, -c, CHECKPOINT]}
 secrets:
   orders-password: {file: /run/secrets/password}
 health: {tcp: sql}

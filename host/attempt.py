@@ -19,12 +19,13 @@ from .health import Probe, probe_of, watch_health, watch_liveness
 from .heartbeat import Session, next_serial, wait_for_event
 from .network.tasks import PrivateNetwork
 from .parts import PartFailed, Parts
-from .plans import context_of, files_of, make_folders, plan_of, substitute
+from .plans import context_of, files_of, make_folders, plan_of, substitute, volumes_of
 from .ports import ports_in_use
 from .records import AttemptRecord, Intent
 from .reloads import Reloader, digests_of
 from .task_process import COULD_NOT_START, TaskProcess, backoff, describe_exit
 from .templates import Templates
+from .volumes import storage
 
 log = logging.getLogger(__name__)
 
@@ -355,6 +356,7 @@ class Attempt:
         driver = self.driver
         files = await self.render_files()
         plan = dataclasses.replace(plan_of(launch, agent.folder), files=files)
+        await storage.provide(volumes_of(launch, agent.folder))
         make_folders(plan)
         if plan.endpoints_folder:
             await agent.endpoints.provide(plan.endpoints_folder, launch)

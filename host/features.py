@@ -1,6 +1,8 @@
 """Which of the features in `schemas/features.py` this host has."""
 
-from ..schemas.features import FEATURES, PART_IMAGES, PRIVATE_NETWORK
+import shutil
+
+from ..schemas.features import FEATURES, PART_IMAGES, PRIVATE_NETWORK, VOLUME_BACKUP, VOLUME_COPY
 from ..schemas.inventory import HostFacts
 from .network.check import missing_for_network
 from .settings import AgentSettings
@@ -12,6 +14,8 @@ def missing_for_features(
     """For each feature that cannot work here, a sentence for each unmet requirement."""
     network_lacks = missing_for_network(facts.address or "", settings.network)
     lacks = {PRIVATE_NETWORK: containers_lack + network_lacks, PART_IMAGES: containers_lack}
+    for feature, program in ((VOLUME_COPY, "rsync"), (VOLUME_BACKUP, "restic")):
+        lacks[feature] = [] if shutil.which(program) else [f"{program} is not installed"]
     return {feature: missing for feature, missing in lacks.items() if missing}
 
 

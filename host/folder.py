@@ -5,6 +5,7 @@ import errno
 import fcntl
 import logging
 import os
+import re
 import shutil
 import subprocess
 import uuid
@@ -72,6 +73,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")[:1500]
 
 
+def _numbered_folders(parent: Path) -> list[tuple[str, int, int]]:
+    names = (re.fullmatch(r"([^.]+)\.([0-9]+)\.([0-9]+)", path.name) for path in parent.glob("*"))
+    return sorted((name[1], int(name[2]), int(name[3])) for name in names if name)
+
+
 class AgentFolder:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
@@ -85,6 +91,7 @@ class AgentFolder:
         self.actions = self.root / "action-runs"
         self.images = self.root / "images"
         self.network = self.root / "network"
+        self.restic_cache = self.root / "restic-cache"
         self.profile = self.root / "profile"
         self._key_file = self.root / "disk-key"
         self._lock: int | None = None
@@ -201,8 +208,11 @@ class AgentFolder:
 
     def attempts_present(self) -> list[tuple[str, int, int]]:
         """The job, index and generation of each attempt that has a folder."""
-        names = (path.name.split(".") for path in self.attempts.glob("*.[0-9]*.[0-9]*"))
-        return [(job, int(index), int(generation)) for job, index, generation in names]
+        return _numbered_folders(self.attempts)
+
+    def volumes_present(self) -> list[tuple[str, int, int]]:
+        """The job, index and id of each set of volumes."""
+        return _numbered_folders(self.volumes)
 
     def of_attempt(self, job: str, index: int, generation: int) -> TaskFolders:
         name = f"{job}.{index}.{generation}"

@@ -18,7 +18,7 @@ from .driver import Driver
 from .endpoints import EndpointFiles
 from .facts import with_detected
 from .features import missing_for_features, usable_features
-from .folder import AgentFolder, describe
+from .folder import AgentFolder, describe, remove_tree
 from .heartbeat import Session
 from .link import ServerLink
 from .logs import KEEP_SECONDS, collect_logs
@@ -33,6 +33,8 @@ from .streams import Streams
 from .supervisor import Supervisor
 from .templates import Templates
 from .usage import UsageMeter
+from .volumes.source import Source
+from .volumes.usage import report_usage
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +106,8 @@ class Machine:
         agent = AgentParts(
             folder, self.session, drivers, self._endpoints, self._network, Templates()
         )
-        self.tasks = Supervisor(agent)
+        self.tasks = Supervisor(agent, Source(facts.address or "", settings.copy_port))
+        self.work_on_volume = self.tasks.volumes.work
         self._streams, self._meter = Streams(link), UsageMeter(self.tasks.attempts)
         self.run_action = actions.run
         self.apply_profile = self._profiles.apply
@@ -136,6 +139,7 @@ class Machine:
                 loops.create_task(self.session.stay_connected(self.tasks))
                 loops.create_task(self._send_heartbeats())
                 loops.create_task(self._endpoints.run())
+                loops.create_task(report_usage(self._folder, self.session))
         finally:
             questions.stop()
 
@@ -171,6 +175,7 @@ class Machine:
     async def _clear(self) -> None:
         await self._collect_logs(0)
         await self._images.clear()
+        await asyncio.to_thread(remove_tree, self._folder.restic_cache)
 
     async def close(self) -> None:
         await self._streams.close()

@@ -19,7 +19,7 @@ def discovered_jobs(launch: Launch) -> list[str]:
     return sorted({*launch.spec.discover, *launch.jobs})
 
 
-def _volumes(launch: Launch, folder: AgentFolder) -> list[VolumeMount]:
+def volumes_of(launch: Launch, folder: AgentFolder) -> list[VolumeMount]:
     parent = folder.of_volumes(launch.job, launch.index, launch.volume_id)
     return [
         VolumeMount(name, parent / name, volume.path, volume.owner, volume.size)
@@ -48,7 +48,7 @@ def context_of(launch: Launch, folder: AgentFolder, part: str | None = None) -> 
     return {
         "task": launch.model_dump(include={"index", "replacement", "joining"}),
         "host": {"name": launch.host, "address": launch.address},
-        "volumes": paths(_volumes(launch, folder)),
+        "volumes": paths(volumes_of(launch, folder)),
         "scratch": paths(_scratch(launch, folder)),
         "ports": launch.spec.inner_ports(launch.ports),
         "tasks": [peer.model_dump() for peer in launch.tasks],
@@ -99,7 +99,7 @@ def plan_of(launch: Launch, folder: AgentFolder, part: str | None = None) -> Tas
         args=[substitute(word, context) for word in spec.args],
         env=env,
         files=[],
-        volumes=_volumes(launch, folder) + _scratch(launch, folder),
+        volumes=volumes_of(launch, folder) + _scratch(launch, folder),
         gpus=launch.gpus,
         endpoints_folder=folder.endpoints / folders.root.name if discovered_jobs(launch) else None,
         hostname=_hostname(launch, context),

@@ -54,6 +54,13 @@ def _boolean(env: Mapping[str, str], name: str) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def _port(env: Mapping[str, str], name: str) -> int:
+    text = env.get(name, "0")
+    if not (text.isdecimal() and len(text) <= 5 and int(text) <= 65535):
+        raise BadInput(f"{name} must be a port, not {text!r}")
+    return int(text)
+
+
 def _path(env: Mapping[str, str], name: str) -> Path | None:
     if name not in env:
         return None
@@ -127,6 +134,8 @@ class AgentSettings:
     reboot_command: list[str]
     # What protects the key that encrypts the token and the secrets in the folder.
     disk_key: Protection
+    # Where other agents fetch a volume that is being moved. With 0, any free port.
+    copy_port: int = 0
 
     @classmethod
     def read(cls, variables: Mapping[str, str], facts: Mapping[str, Any] | None = None) -> Self:
@@ -170,6 +179,7 @@ class AgentSettings:
             data_device=_path(env, "TW_AGENT_DATA_DEVICE"),
             reboot_command=reboot_command,
             disk_key=_disk_key(env, dev),
+            copy_port=_port(env, "TW_AGENT_COPY_PORT"),
         )
 
     def require_server(self) -> None:

@@ -21,6 +21,7 @@ from ..schemas.messages.host_steps import (
     TearDown,
     TornDown,
 )
+from ..schemas.messages.volumes import Offer, WorkCall, WorkReply
 from .heartbeat import Session, next_serial
 from .link import ServerLink
 
@@ -144,3 +145,9 @@ class SimulatedHost:
 
     async def run_action(self, request: RunAction) -> ActionOutcome:
         return ActionOutcome(state="succeeded", detail="simulated")
+
+    async def work_on_volume(self, call: WorkCall) -> WorkReply:
+        """A simulated volume is empty, so a move has nothing to copy."""
+        if call.action not in ("offer", "pull"):
+            return WorkReply(state="failed", detail="the host is simulated, so it has no data")
+        return WorkReply(state="done", offer=Offer(port=1, certificate="", at=0))

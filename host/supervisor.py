@@ -18,9 +18,11 @@ from ..schemas.messages.host_steps import (
 )
 from ..schemas.units import check_name
 from .attempt import AgentParts, Attempt
-from .folder import describe, remove_tree
+from .folder import describe
 from .records import Intent, SlotRecord, read_slots
 from .slot import Slot
+from .volume_worker import VolumeWorker
+from .volumes.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +34,9 @@ _EMPTY_SLOT_SECONDS = 30 * 86400
 
 
 class Supervisor:
-    def __init__(self, agent: AgentParts) -> None:
+    def __init__(self, agent: AgentParts, source: Source) -> None:
         self._agent = agent
+        self.volumes = VolumeWorker(agent.folder, agent.session, source, self.attempts)
         self._slots: dict[tuple[str, int], Slot] = {}
         self._removals: dict[tuple[str, int, int, int | None], asyncio.Task[bool]] = {}
         # Launches are fetched one at a time, so that an older one cannot replace a newer.
@@ -167,7 +170,7 @@ class Supervisor:
             if leftover.delete_volume is not None and leftover.delete_volume not in in_use:
                 folder = self._agent.folder
                 volumes = folder.of_volumes(leftover.job, leftover.index, leftover.delete_volume)
-                await asyncio.to_thread(remove_tree, volumes)
+                await self.volumes.delete(volumes, leftover.only_if_unused)
             await slot.save()
         except OSError as error:
             log.warning("cannot tear down %s.%d: %s", leftover.job, leftover.index, describe(error))
@@ -175,6 +178,7 @@ class Supervisor:
         return True
 
     def prune(self) -> None:
+        self.volumes.prune()
         self._removals = {key: task for key, task in self._removals.items() if not task.done()}
         for key, slot in list(self._slots.items()):
             with contextlib.suppress(OSError):
@@ -188,5 +192,6 @@ class Supervisor:
     async def close(self) -> None:
         for removal in self._removals.values():
             removal.cancel()
+        await self.volumes.close()
         await asyncio.gather(*(slot.close() for slot in self._slots.values()))
         await self._agent.templates.aclose()

@@ -130,6 +130,7 @@ class Preview:
         """Of every task to which anything happens, and of those in `also`."""
         kept = {each.volume_id for each in self.state.placements.values()}
         had = filter(None, map(self.before.placement_of, self.before.tasks.values()))
+        kept |= {work.volume_id for work in self.state.volume_work if work.kind == "move"}
         wiped = {each.index for each in had if each.volume_id and each.volume_id not in kept}
         waiting = {op.index: op for op in self.waiting()}
         no_surge = next(filter(None, (self.why_no_room(op) for op in _surging(waiting))), "")
@@ -162,7 +163,9 @@ class Preview:
             fate.blocked, fate.reason = bool(obstacle) and not done, obstacle or fate.reason
             task = state.tasks[index]
             fate.deletes_data |= (
-                left.kind == "move" and not left.blocked and state.holds_volume(task)
+                left.kind == "move"
+                and not (left.blocked or left.keeps_data)
+                and state.holds_volume(task)
             )
         task_now = None if index in self._replaced else state.tasks.get(index)
         if task_now and task_now.role == "regular" and not task_now.outcome:
@@ -209,11 +212,29 @@ def _prepare(state: JobState) -> None:
                 loaded = replace(state.attempts[index], received=version, loaded=version)
                 state.attempts[index] = replace(loaded, reload_error="")
         settle(state)
+        if _finish_copies(state):
+            settle(state)
     state.cleanups = [each for each in state.cleanups if state.hosts[each.host].silent]
     for op in state.pending():
         op.fetched = True
     gate.prepare(state)
+    if _finish_copies(state):
+        gate.prepare(state)
     gate.release_places(state)
+
+
+def _finish_copies(state: JobState) -> bool:
+    """Volumes are copied at once, and old copies are not kept. Returns whether any work went on."""
+    going = [
+        work for work in state.open_work() if work.phase in ("copying", "finishing", "keeping")
+    ]
+    for work in going:
+        work.ready = True
+        if work.phase == "finishing":
+            work.enter("verified", state.now)
+        elif work.phase == "keeping":
+            work.end("done", state.now)
+    return bool(going)
 
 
 def drain(previews: Sequence[Preview], hosts: Sequence[Host], owner: str, now: float) -> list[str]:

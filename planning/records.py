@@ -13,6 +13,8 @@ from typing import Any, Literal
 from ..schemas.features import ALL_FEATURES, missing_feature
 from ..schemas.job import JobSpec
 from ..schemas.messages.agent_api import SPEC_KEY, AttemptState
+from ..schemas.messages.volumes import Action as WorkAction
+from ..schemas.messages.volumes import Phase, WorkKind
 from ..schemas.references import References, references
 from ..schemas.reloading import reloadable_files, restart_part
 from ..schemas.taskcontrol import Action, Cause, Impact, Kind, Outcome
@@ -71,6 +73,8 @@ class Job:
     # Why operations that are ready have not been approved.
     gate_reason: str = ""
     controller_fault: str = ""
+    # Which of its backups have failed or are overdue.
+    backup_fault: str = ""
     waiting: str = ""
     waiting_since: float | None = None
     refers_to: list[str] = field(default_factory=list)
@@ -282,6 +286,8 @@ class Operation:
     gated: bool = True
     leave: bool = False
     discard: bool = False
+    # A move that starts its task on a copy of its volumes, or on a restored backup.
+    keeps_data: bool = False
     # Whether a surge task should start first, and that task's index once it exists.
     start_first: bool = False
     surge_index: int | None = None
@@ -342,6 +348,76 @@ class PendingCleanup:
     # The host was lost before it confirmed the exit, so the attempt may still be running.
     may_run: bool = False
     sent_at: float = 0
+    # The volume is an unfinished copy. The host keeps it if a task has started on it after all.
+    only_if_unused: bool = False
+
+
+@dataclass(slots=True)
+class VolumeWork:
+    """A move, restore or backup of all of a slot's volumes."""
+
+    # For a move or a restore, this is also the `volume_id` of the new copy.
+    id: int
+    index: int
+    kind: WorkKind
+    entitlement: str
+    # The copy that was in use when the work began.
+    host: str
+    volume_id: int
+    started_at: float
+    phase_at: float
+    to_host: str | None = None
+    # Who asked for it. Empty if the gate or a schedule began it.
+    author: str = ""
+    phase: Phase = "reserving"
+    # So much is copied that the task may be stopped.
+    ready: bool = False
+    error: str = ""
+    ended_at: float | None = None
+
+    # What a host is doing for it now. See `planning/volumes/actions.py`.
+    action: WorkAction | Literal[""] = ""
+    serial: int = 0
+    action_began_at: float = 0
+    heard_at: float = 0
+    failures: int = 0
+    retry_at: float = 0
+    bytes: int = 0
+    percent: int = 0
+
+    # For a move. See `Offer` and `Instructions`.
+    passes: int = 0
+    offer: dict[str, Any] | None = None
+    changed_since: float | None = None
+
+    # The backup that it makes or restores.
+    repository: str = ""
+    snapshot: str = ""
+    volumes: list[str] = field(default_factory=list)
+    consistency: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"the volumes of task {self.index}"
+
+    @property
+    def is_filling(self) -> bool:
+        """It fills a new copy, and the old one is still the one in use."""
+        before_switch = ("reserving", "copying", "finishing", "verified")
+        return self.kind != "backup" and self.phase in before_switch
+
+    @property
+    def has_old_copy(self) -> bool:
+        return self.phase in ("starting", "keeping")
+
+    def enter(self, phase: Phase, now: float) -> None:
+        """An action of the earlier phase no longer counts, even if a host is still running it."""
+        self.phase, self.phase_at, self.action, self.error = phase, now, "", ""
+        self.failures, self.retry_at = 0, 0
+
+    def end(self, phase: Phase, now: float, error: str = "") -> None:
+        self.enter(phase, now)
+        self.ended_at, self.error, self.offer = now, error, None
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,8 @@ PART_IMAGES = "part-images"
 IMAGE_LOOKUP = "image-lookup"
 STREAMS = "streams"
 USAGE_HISTORY = "usage-history"
+VOLUME_COPY = "volume-copy"
+VOLUME_BACKUP = "volume-backup"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ FEATURES: dict[str, Feature] = {
     # Nor these. An older agent cannot read the questions that they stand for.
     STREAMS: Feature(lambda spec: False),
     USAGE_HISTORY: Feature(lambda spec: False),
+    VOLUME_COPY: Feature(lambda spec: spec.copies_on_move, "a current agent, and rsync"),
+    VOLUME_BACKUP: Feature(lambda spec: spec.backups, "a current agent, and restic"),
     "liveness": Feature(lambda spec: spec.liveness),
     "parts": Feature(lambda spec: spec.init or spec.sidecars or spec.scratch),
     # A job with an image of its own is placed by its driver.

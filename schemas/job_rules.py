@@ -17,6 +17,9 @@ def job_mistakes(job: "JobSpec") -> Iterator[Mistake]:
     yield from _type(job)
     yield from _surge(job)
     yield from _controller(job)
+    for name, volume in job.volumes.items():
+        if volume.copy_on_move and job.type != "service":
+            yield ("volumes", name, "copy_on_move"), "is only for a service, whose tasks can move"
     for position, _ in repeats(enumerate(job.aliases)):
         yield ("aliases", position), "is listed twice"
     if "localhost" in job.aliases:

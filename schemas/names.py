@@ -21,6 +21,9 @@ OFFER_HOSTS = "handoff"
 ELASTIC_HANDOFF = "elastic-handoff"
 HOST_SWAP = "swap"
 SHARD_MIGRATION = "shard-migration"
+BACKUP_SCHEDULE = "backup-schedule"
+# By the kind of work. Their keys are `JOB/INDEX/ID`.
+VOLUME_WORK = {"move": "volume-move", "restore": "volume-restore", "backup": "volume-backup"}
 # These kinds in the outbox are for another database, and `activities/exchange.py` delivers them.
 HOST_REPORT = "host-report"
 RELAY = "relay"

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from .backups import Repository
 from .base import Spec, added
 from .mistakes import Mistake, quoted, refuse, repeats
 from .text_fields import Governor, KernelArgument, Labels, Line, PageSize, SysctlName
@@ -69,6 +70,7 @@ class EntitlementSpec(Spec):
     lend: Lend | None = None
     opportunistic: bool = False
     share: Name | None = None
+    backups: Repository | None = added()
     private: bool = added(False)
 
     @model_validator(mode="after")

@@ -117,6 +117,13 @@ class Settings(DatabaseSettings):
     # After a host is recalled for a waiting job, it is not lent again for this long.
     owners_turn: Duration = 60.0
 
+    # For each volume that is copied while its task runs, in bytes a second. 0: no limit.
+    volume_copy_rate: Bytes = 100 * MIB
+    # What a move or a restore has replaced is kept this long after the task has turned healthy.
+    keep_old_volumes_for: Duration = 3600.0
+    # For the dev stack: an entitlement without `backups` has a repository in this folder.
+    dev_backups: Path | None = None
+
     autoscale_interval: Duration = Field(default=30.0, gt=0)
     # The autoscaler ignores a task's CPU use for this long after the task starts.
     autoscale_warm_up: Duration = 30.0

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from .backups import Backup
 from .base import Spec, added
 from .checks import Check, Health
 from .features import features_of
@@ -138,6 +139,9 @@ class Volume(Spec):
     size: _Size = 0
     owner: User | None = None
     movable: bool = False
+    # Only the control plane reads these two, so a change to them restarts nothing.
+    copy_on_move: bool = added(False)
+    backup: Backup | None = added()
 
 
 class Capabilities(Spec):
@@ -304,6 +308,14 @@ class TaskSpec(Spec):
         return self.stop.delay + self.stop.timeout + sum(s.stop.timeout for s in self.sidecars)
 
     @property
+    def copies_on_move(self) -> bool:
+        return any(volume.copy_on_move for volume in self.volumes.values())
+
+    @property
+    def backups(self) -> dict[str, Backup]:
+        return {name: volume.backup for name, volume in self.volumes.items() if volume.backup}
+
+    @property
     def disk(self) -> int:
         return self.resources.disk + sum(volume.size for volume in self.volumes.values())
 
@@ -311,4 +323,6 @@ class TaskSpec(Spec):
         """Returns only the TaskSpec fields, to check whether two revisions run the same tasks."""
         fields = {name: getattr(self, name) for name in TaskSpec.model_fields}
         fields["on_host_lost"] = "wait" if self.waits_for_fence else "replace"
+        unset = {"copy_on_move": False, "backup": None}
+        fields["volumes"] = {n: v.model_copy(update=unset) for n, v in self.volumes.items()}
         return TaskSpec.model_construct(**fields)

@@ -35,6 +35,8 @@ class Operation(Message):
     deadline: datetime | None = None
     # For a `restart`: the task only reloads its files, and keeps running.
     reload: bool = False
+    # For a move: the task starts with its data, copied or restored. Otherwise it starts empty.
+    keeps_data: bool = False
 
 
 class CompletedOperation(Operation):
@@ -60,6 +62,8 @@ class Task(Message):
     rack: str = ""
     revision: int = 1
     healthy: bool = True
+    # It is being moved with its data, or just was. So it has that data even at a new address.
+    keeps_data: bool = False
 
 
 class Request(Message):

@@ -7,8 +7,10 @@ import time
 
 from fastapi import APIRouter, Request
 
+from ..activities import volume_commands
 from ..schemas.messages import agent_api as api
 from ..schemas.messages import relay as messages
+from ..schemas.messages import volumes
 from ..store.broker import brokers, hosts, relay
 from ..store.shard import launches
 from .broker.broker import Broker
@@ -39,6 +41,23 @@ async def launch(services: ServicesDep, caller: CallerDep, body: api.LaunchReque
     caller.require_host(body.host)
     found = await services.run(launches.launches_for, services.settings.secret_key, body)
     return api.Launches(launches=found)
+
+
+@router.post(volumes.INSTRUCTIONS_PATH)
+async def volume_work(
+    services: ServicesDep, caller: CallerDep, body: volumes.InstructionsRequest
+) -> volumes.Instructions:
+    caller.require_host(body.host)
+    return await services.run(volume_commands.instructions, services.settings, body)
+
+
+@router.post(volumes.USAGE_PATH)
+async def volume_usage(
+    services: ServicesDep, caller: CallerDep, body: volumes.UsageReport
+) -> volumes.Noted:
+    caller.require_host(body.host)
+    await services.run(volume_commands.note_usage, body)
+    return volumes.Noted()
 
 
 @router.post(api.HEARTBEAT_PATH)

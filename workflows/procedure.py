@@ -64,12 +64,14 @@ class Procedure:
     async def wait(self, seconds: float, reason: str) -> None:
         """Waits for the next signal, or until the time is up."""
         await calls.wait(lambda: self.signalled, seconds, reason)
-        if calls.history_is_long(self._history_limit):
-            await self.start_again()
+        await self.start_again_if_long()
 
     async def start_children(self, child: type["Procedure"], keys: Sequence[str]) -> None:
         """Children outlive their parent. One that is running already is left as it is."""
         await calls.start_children(child.__name__, child.kind, keys)
+        await self.start_again_if_long()
+
+    async def start_again_if_long(self) -> None:
         if calls.history_is_long(self._history_limit):
             await self.start_again()
 

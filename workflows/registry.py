@@ -12,6 +12,7 @@ from .procedure import Procedure
 from .release_0_1 import EarlierRuns
 from .scheduled import Autoscale, CronRun, Rebalance
 from .shard_migration import ShardMigration
+from .volumes import BackupSchedule, VolumeBackup, VolumeMove, VolumeRestore
 
 PROCEDURES: list[type[Procedure]] = [
     JobRollout,
@@ -24,6 +25,10 @@ PROCEDURES: list[type[Procedure]] = [
     ElasticHandoff,
     HostSwap,
     ShardMigration,
+    VolumeMove,
+    VolumeRestore,
+    VolumeBackup,
+    BackupSchedule,
 ]
 # The workflow that an entry of each kind in the outbox starts or signals.
 BY_KIND = {procedure.kind: procedure for procedure in PROCEDURES}

@@ -9,7 +9,7 @@ from .tools import ToolError, run_tool
 
 MS_NOSUID, MS_NODEV, MS_REMOUNT, MS_BIND = 2, 4, 32, 4096
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
-_BTRFS_MAGIC = 0x9123683E
+_BTRFS_MAGIC, _XFS_MAGIC = 0x9123683E, 0x58465342
 _SUBVOLUME_INODE = 256
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,9 +34,17 @@ def unmount(target: Path) -> None:
         raise OSError(code, f"cannot unmount: {os.strerror(code)}", str(target))
 
 
-def on_btrfs(path: Path) -> bool:
+def _is_on(path: Path, magic: int) -> bool:
     answer = (ctypes.c_long * 32)()
-    return _libc.statfs(os.fsencode(path), answer) == 0 and answer[0] & 0xFFFFFFFF == _BTRFS_MAGIC
+    return _libc.statfs(os.fsencode(path), answer) == 0 and answer[0] & 0xFFFFFFFF == magic
+
+
+def on_btrfs(path: Path) -> bool:
+    return _is_on(path, _BTRFS_MAGIC)
+
+
+def on_xfs(path: Path) -> bool:
+    return _is_on(path, _XFS_MAGIC)
 
 
 def is_subvolume(path: Path) -> bool:

@@ -40,7 +40,10 @@ class Device:
         mode = self._volumes.stat().st_mode
         # Make the mount point immutable, so no task gets an empty volume if the device is missing.
         run("chattr", "+i", self._volumes, check=False)
-        run("mount", "-t", found, "-o", "nosuid,nodev", self._device, self._volumes)
+        mount = ("mount", "-t", found, self._device, self._volumes, "-o")
+        # XFS enforces volumes' sizes only with project quotas, which not every kernel has.
+        if found != "xfs" or run(*mount, "nosuid,nodev,prjquota", check=False).returncode:
+            run(*mount, "nosuid,nodev")
         self._volumes.chmod(mode & 0o777)
 
     def kind(self) -> str | None:

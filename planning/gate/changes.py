@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
 
-from ..records import Operation, PendingCleanup, Placement, Task
+from ..records import Operation, PendingCleanup, Placement, Task, VolumeWork
 from .state import JobState
 
 Record = TypeVar("Record")
@@ -37,6 +37,10 @@ class JobChanges:
     def cleanups(self) -> list[Change[PendingCleanup]]:
         key = attrgetter("index", "generation", "host")
         return compare(self.before.cleanups, self.after.cleanups, key)
+
+    @cached_property
+    def volume_work(self) -> list[Change[VolumeWork]]:
+        return compare(self.before.volume_work, self.after.volume_work, attrgetter("id"))
 
     @property
     def concerns_followers(self) -> bool:

@@ -142,6 +142,7 @@ def as_message(job: str, pending: PendingCleanup) -> host_steps.Leftover:
         index=pending.index,
         generation=pending.generation,
         delete_volume=pending.delete_volume,
+        only_if_unused=pending.only_if_unused,
     )
 
 

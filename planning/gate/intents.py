@@ -41,7 +41,7 @@ def _is_obsolete(state: JobState, task: Task, request: dict[str, Any]) -> bool:
         return True
     # Its volume may have been declared not movable since.
     moves = request.get("kind") == "move" or request["cause"] == "rebalance"
-    return moves and not request.get("discard") and not state.may_move(task)
+    return moves and not request.get("discard") and not state.may_start_empty(task)
 
 
 def _same(state: JobState, op: Operation, intent: Intent) -> bool:

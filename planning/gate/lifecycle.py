@@ -1,7 +1,7 @@
 """The changes that a slot goes through: beginning an attempt, and giving a placement back."""
 
 from ..accounts import exact_placement
-from ..records import Attempt, Operation, PendingCleanup, Task
+from ..records import Attempt, Operation, PendingCleanup, Placement, Task
 from .inputs import UNSTAMPED
 from .state import JobState
 
@@ -54,14 +54,18 @@ def vacate(state: JobState, task: Task, *, keep_volume: bool) -> None:
     placement = state.placement_of(task)
     leave_behind(state, task, delete_volume=not keep_volume)
     if placement and placement.volume_id and keep_volume:
-        placement.shape, placement.cpu, placement.memory = "", 0, 0
-        placement.disk -= min(placement.disk, state.spec_of(task).resources.disk)
-        # `ports` stays, so that the slot gets the same ones back if they are still free.
-        placement.gpus, placement.gpu_shares, placement.taken_ports = [], [], []
+        _keep_only_volume(state, task, placement)
         return
     if placement:
         del state.placements[task.index, placement.host]
     task.host = None
+
+
+def _keep_only_volume(state: JobState, task: Task, placement: Placement) -> None:
+    placement.shape, placement.cpu, placement.memory = "", 0, 0
+    placement.disk -= min(placement.disk, state.spec_of(task).resources.disk)
+    # `ports` stays, so that the slot gets the same ones back if they are still free.
+    placement.gpus, placement.gpu_shares, placement.taken_ports = [], [], []
 
 
 def remove_slot(state: JobState, task: Task) -> None:
@@ -77,8 +81,10 @@ def tidy_placements(state: JobState) -> None:
         task, op = state.tasks.get(index), state.operations.get(index)
         reserved = op is not None and op.to_host == host and op.state != "starting"
         if task is None or task.host != host:
-            if not reserved:
+            if not reserved and not (task and state.keeps_old_copy(index, host)):
                 del state.placements[index, host]
+            elif task and not reserved and placement.shape:
+                _keep_only_volume(state, task, placement)
             continue
         attempt = state.attempts.get(index)
         # While an attempt is being prepared, its predecessor may still run.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...schemas.taskcontrol import Action, Cause, Kind
 from ...schemas.units import share_of
-from ..records import DrainRequest, Host, OperationKind, Task, most_severe
+from ..records import DrainRequest, Host, OperationKind, Task, VolumeWork, most_severe
 from . import batch, fit
 from .inputs import Inputs
 from .progress import fence_reason
@@ -58,7 +58,12 @@ def action_for(state: JobState, task: Task, drain: DrainRequest, *, overfull: bo
 
 def stuck_volume(state: JobState, task: Task) -> str:
     command = f"tw job replace {state.job.name} --task {task.index} --discard-volume"
-    return f"its volume is not movable. To give up its data, run `{command}`"
+    slot, host, keep = f"{state.job.name} --task {task.index}", state.host_of(task), ""
+    if host and host.lost and state.spec.backups:
+        keep = f". To go on from a backup, run `tw volume restore {slot}`"
+    elif host and not host.lost and (state.spec.type, task.role) == ("service", "regular"):
+        keep = f". To take it along, run `tw volume move {slot} --to HOST`"
+    return f"its volume is not movable{keep}. To give up its data, run `{command}`"
 
 
 class Needs:
@@ -104,6 +109,8 @@ class Needs:
             return Intent("start", "rollout", task.revision, gated=False, blocked=blocked)
         if host is None:
             return self._first_start(task)
+        if (work := state.requested_work(task)) and not task.discards_volume:
+            return self._for_volume(task, host, work)
         drain = most_severe(state.drains_of(host)) if host.drains else None
         if host.lost and (host.fenced or not drain or state.is_live(task)):
             return self._after_loss(task, host)
@@ -116,6 +123,15 @@ class Needs:
         if not task.serving:
             return self._start_in_place(task, host)
         return self._while_running(task)
+
+    def _for_volume(self, task: Task, host: Host, work: VolumeWork) -> Intent:
+        """`tw volume move` or `tw volume restore`. Either starts the task on a new copy."""
+        state = self.state
+        may_run = host.lost and state.is_live(task) and not host.fenced
+        blocked = fence_reason(host.name) if may_run and state.spec_of(task).waits_for_fence else ""
+        # A restore whose host is lost may go anywhere.
+        to = None if host.lost else work.to_host
+        return Intent("move", "restart", task.revision, only_host=to, blocked=blocked)
 
     def _lost_its_host(self, task: Task, host: Host | None) -> bool:
         """Whether a system task's host is lost or has left the pool. Its stop needs no approval."""

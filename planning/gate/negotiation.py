@@ -12,6 +12,7 @@ from . import approval
 from .inputs import place_of
 from .readiness import needs_fetch
 from .state import JobState
+from .volume_work import travels_with_data
 
 # An answer that comes this long after the call's own timeout is out of date, and is ignored.
 _ANSWER_GRACE = 15.0
@@ -210,6 +211,7 @@ def _described(state: JobState, op: Operation) -> dict[str, Any]:
         "host": op.from_host,
         "to": to,
         "deadline": _time(op.deadline),
+        "keeps_data": op.keeps_data,
     }
 
 
@@ -226,6 +228,7 @@ def _members(state: JobState) -> list[tc.Task]:
                     rack=host.rack,
                     revision=task.revision,
                     healthy=state.is_up(task),
+                    keeps_data=travels_with_data(state, task),
                     **place,
                 )
             )

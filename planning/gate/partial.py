@@ -141,7 +141,7 @@ def _needs_every_slot(state: JobState) -> bool:
     references = [revision.references for revision in state.revisions.values()]
     if state.spec.controller or any(r.lists_tasks or state.job.name in r.jobs for r in references):
         return True
-    if state.spec.type != "service":
+    if state.spec.type != "service" or any(work.kind != "backup" for work in state.open_work()):
         return True
     placed = [task for task in state.regular() if task.host]
     return _has_limits(state) and bool(fit.over_the_limits(state, placed))

@@ -1,7 +1,7 @@
 """Moves approved operations along, from what the hosts have reported."""
 
 from ..records import Attempt, Operation, Task, most_severe
-from . import batch
+from . import batch, volume_work
 from .inputs import Inputs
 from .lifecycle import begin_attempt, leave_behind, remove_slot, vacate
 from .reloads import has_loaded, release_stops, why_held, why_not_loaded
@@ -141,6 +141,8 @@ def _advance_stop(state: JobState, task: Task, op: Operation) -> None:
     elif state.spec.type == "batch":
         state.end(op, "done")
         batch.requeue(state, task)
+    elif op.kind == "move" and not op.discard and (work := state.filling_work(task)):
+        volume_work.arrive(state, task, op, work)
     elif op.kind == "move":
         _arrive(state, task, op)
     else:
@@ -157,7 +159,8 @@ def fence_reason(host: str) -> str:
 def _arrive(state: JobState, task: Task, op: Operation) -> None:
     assert op.to_host is not None
     destination = state.hosts[op.to_host]
-    if destination.lost or destination.active_drain or not (op.discard or state.may_move(task)):
+    may_lose_data = op.discard or (state.may_start_empty(task) and not op.keeps_data)
+    if destination.lost or destination.active_drain or not may_lose_data:
         # The task's data is still on its old host, so the move can safely be tried again.
         state.end(op, "failed")
         return

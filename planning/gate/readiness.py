@@ -9,6 +9,7 @@ from .rollout import canary_allowance, fail
 from .room import all_or_nothing, giving_way, is_paused, needs_destination
 from .state import JobState
 from .surge import goes_alone
+from .volume_work import why_not_copied
 
 NO_HOST_YET = "waits for a host"
 _FETCH_RETRY = 3.0
@@ -70,7 +71,7 @@ def _why_unprepared(state: JobState, op: Operation, inputs: Inputs) -> str:
     if needs_fetch(state, op):
         trouble = f"; the last try failed: {op.fetch_error}" if op.fetch_error else ""
         return f"waits for {host.name} to fetch the image{trouble}"
-    return inputs.unresolved(op.revision)
+    return why_not_copied(state, op) or inputs.unresolved(op.revision)
 
 
 def needs_fetch(state: JobState, op: Operation) -> bool:

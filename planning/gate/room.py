@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from ...schemas.features import VOLUME_BACKUP, VOLUME_COPY
 from ...schemas.job import JobSpec
 from ..accounts import EntitlementAccount
 from ..allocator.model import Demand, Shape
@@ -137,9 +138,10 @@ def demand_for(
             and op.to_host != host
             and (op.kind == "move" or op.start_first or op.surge_index is not None)
         )
-        if placement.shape or task.role == "regular":
+        if placement.shape or (task.role == "regular" and host == task.host):
             (leaving if outgoing else staying)[host] += 1
     only_host = operations[0].only_host
+    full = [work.to_host or "" for op in operations for work in state.failed_moves(op.index)]
     return Demand(
         shape=shape_of(spec),
         count=len(operations),
@@ -149,7 +151,7 @@ def demand_for(
         profile=pool.spec.profile,
         huge_pages=huge_pages,
         driver=spec.driver,
-        features=revision.features,
+        features=revision.features | _features_for_volumes(state, operations),
         require=pool.spec.require | rules.require,
         prefer=rules.prefer,
         spread=rules.spread,
@@ -159,9 +161,16 @@ def demand_for(
         staying=staying,
         leaving=leaving,
         refused=refused,
-        failing={*failing, *(op.from_host for op in operations if op.from_host)},
+        failing={*failing, *full, *(op.from_host for op in operations if op.from_host)},
         only=[only_host] if only_host else None,
     )
+
+
+def _features_for_volumes(state: JobState, operations: list[Operation]) -> set[str]:
+    """The revision that a task moves with may be older than the job's `copy_on_move`."""
+    asked = (state.requested_work(state.tasks[op.index]) for op in operations)
+    features = {VOLUME_BACKUP for work in asked if work and work.kind == "restore"}
+    return features | ({VOLUME_COPY} if state.spec.copies_on_move else set())
 
 
 def shape_of(spec: JobSpec) -> Shape:
@@ -207,7 +216,9 @@ def is_prepaid(revision: Revision, source: Placement | None) -> bool:
 
 
 def grant(state: JobState, op: Operation, placement: Placement) -> None:
-    if state.revisions[op.revision].spec.volumes and not placement.volume_id:
+    # A placement on another host may name an old copy, which must never be used again.
+    is_own = placement.volume_id and placement.host == state.tasks[op.index].host
+    if state.revisions[op.revision].spec.volumes and not is_own:
         placement.volume_id = state.next_generation()
     state.placements[op.index, placement.host] = placement
     op.to_host, op.no_room, op.fetched, op.retry_at = placement.host, "", False, 0

@@ -7,7 +7,7 @@ run. It returns the commands for hosts, and the next question for the job's cont
 from ...schemas.messages.job_control import Offer, RoundInput, RoundResult
 from ...schemas.names import controller_queue
 from ..diff import name_some
-from . import approval, commands, negotiation, readiness, reloads, rollout, room, surge
+from . import approval, commands, negotiation, readiness, reloads, rollout, room, surge, volume_work
 from .changes import JobChanges
 from .inputs import stamp_inputs, update_places
 from .intents import propose
@@ -78,6 +78,7 @@ def prepare(state: JobState) -> None:
     if surge.add_tasks(state):
         propose(state)
     room.check_destinations(state)
+    volume_work.follow(state)
     readiness.check(state)
 
 
@@ -181,7 +182,8 @@ def _report_cleared_drains(state: JobState) -> None:
         # A task that was stopped by a deadline gives up its place if it cannot return there.
         evicted = drain is not None and drain.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home
-        if evicted and idle and state.may_move(task) and (op is None or op.to_host is None):
+        gives_up = state.may_start_empty(task) and not state.may_copy(task)
+        if evicted and idle and gives_up and (op is None or op.to_host is None):
             if op:
                 state.end(op, "cancelled")
             vacate(state, task, keep_volume=False)

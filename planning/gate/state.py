@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from ...schemas.features import VOLUME_COPY
 from ...schemas.job import JobSpec
 from ...schemas.messages.agent_api import Peer, ReferencedJob
-from ...schemas.taskcontrol import Cause, Outcome
+from ...schemas.messages.volumes import WorkKind
+from ...schemas.taskcontrol import Cause, Kind, Outcome
 from ...schemas.units import share_of
 from ..records import (
     Attempt,
@@ -23,6 +25,7 @@ from ..records import (
     Revision,
     Rollout,
     Task,
+    VolumeWork,
 )
 from . import spans
 
@@ -50,6 +53,8 @@ class JobState:
     ended: list[Operation] = field(default_factory=list)
     placements: dict[tuple[int, str], Placement] = field(default_factory=dict)
     cleanups: list[PendingCleanup] = field(default_factory=list)
+    # What is under way, and moves that failed a moment ago.
+    volume_work: list[VolumeWork] = field(default_factory=list)
     hosts: dict[str, Host] = field(default_factory=dict)
     # Entitlement to the pool whose hosts it runs on.
     pools: dict[str, str] = field(default_factory=dict)
@@ -88,6 +93,7 @@ class JobState:
             ended=_copies(self.ended),
             placements=dict(zip(self.placements, _copies(self.placements.values()), strict=True)),
             cleanups=_copies(self.cleanups),
+            volume_work=_copies(self.volume_work),
             events=[],
             begun=[],
             approved=[],
@@ -220,7 +226,64 @@ class JobState:
         return bool(placement and placement.volume_id)
 
     def may_move(self, task: Task) -> bool:
+        """Whether it can go to another host, with or without its data."""
+        return self.may_start_empty(task) or self.may_copy(task)
+
+    def may_start_empty(self, task: Task) -> bool:
         return not self.holds_volume(task) or (self.spec_of(task).movable and self.spec.movable)
+
+    def may_copy(self, task: Task) -> bool:
+        """Whether a move would take its volumes along."""
+        host, asked = self.host_of(task), self.requested_work(task)
+        if not (self.spec.copies_on_move or (asked and asked.kind == "move")) or not host:
+            return False
+        return (
+            (self.spec.type, task.role) == ("service", "regular")
+            and self.holds_volume(task)
+            and VOLUME_COPY in host.features
+            and not (host.lost or host.agentless)
+            # A recall cannot wait for a copy. Volumes on lent hosts are always `movable`.
+            and not any(drain.cause == "recall" for drain in host.drains)
+        )
+
+    def open_work(self) -> list[VolumeWork]:
+        return [work for work in self.volume_work if work.ended_at is None]
+
+    def filling_work(self, task: Task) -> VolumeWork | None:
+        """The move or restore that is filling a new copy of its volumes. There is at most one."""
+        return next((w for w in self.volume_work if w.index == task.index and w.is_filling), None)
+
+    def requested_work(self, task: Task) -> VolumeWork | None:
+        work = self.filling_work(task) if self.volume_work else None
+        return work if work and work.author else None
+
+    def failed_moves(self, index: int) -> list[VolumeWork]:
+        return [
+            w for w in self.volume_work if (w.index, w.kind, w.phase) == (index, "move", "failed")
+        ]
+
+    def keeps_old_copy(self, index: int, host: str) -> bool:
+        return any((w.index, w.host) == (index, host) for w in self.volume_work if w.has_old_copy)
+
+    def new_work(
+        self, task: Task, kind: WorkKind, *, to_host: str | None = None, author: str = ""
+    ) -> VolumeWork:
+        placement = self.placement_of(task)
+        assert placement is not None
+        work = VolumeWork(
+            self.next_generation(),
+            task.index,
+            kind,
+            self.job.entitlement,
+            placement.host,
+            placement.volume_id,
+            started_at=self.now,
+            phase_at=self.now,
+            to_host=to_host,
+            author=author,
+        )
+        self.volume_work.append(work)
+        return work
 
     def next_generation(self) -> int:
         self.job.generation = generation_after(self.job.generation, self.now)

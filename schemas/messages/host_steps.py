@@ -79,6 +79,8 @@ class Leftover(AttemptId):
     job: str
     # The volume set whose data is to be deleted, if any.
     delete_volume: int | None = None
+    # Keep that volume set if any task has been started on it.
+    only_if_unused: bool = False
 
 
 class TearDown(Message):

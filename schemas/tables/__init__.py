@@ -15,6 +15,7 @@ from . import (
     shards,
     sign_in,
     stores,
+    volumes,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "shards",
     "sign_in",
     "stores",
+    "volumes",
 ]

@@ -39,6 +39,10 @@ def time_of_insert() -> Any:
     return _with_default(None, NOW, Double, nullable=False)
 
 
+def random_text() -> Any:
+    return _with_default(None, "gen_random_uuid()::text", Text, nullable=False)
+
+
 def required(column_type: Any = Text, **options: Any) -> Any:
     return Field(sa_type=column_type, **options)
 

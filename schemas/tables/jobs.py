@@ -39,6 +39,7 @@ class Job(SQLModel, table=True):
     offer: dict[str, Any] | None = c.optional_mapping()
     gate_reason: str = c.words()
     controller_fault: str = c.words()
+    backup_fault: str = c.words()
     waiting: str = c.words()
     waiting_since: float | None = c.optional(Double)
     refers_to: list[str] = c.array()
@@ -208,6 +209,7 @@ class Operation(SQLModel, table=True):
     gated: bool = c.flag(True)
     leave: bool = c.flag()
     discard: bool = c.flag()
+    keeps_data: bool = c.flag()
     start_first: bool = c.flag()
     surge_index: int | None = c.optional(Integer)
     no_room: str = c.words()
@@ -271,6 +273,7 @@ class PendingCleanup(SQLModel, table=True):
     host: str = c.key()
     delete_volume: int | None = c.optional(BigInteger)
     may_run: bool = c.flag()
+    only_if_unused: bool = c.flag()
     sent_at: float = c.real()
 
 

@@ -89,6 +89,8 @@ class JobSummary(Message):
     waiting: str
     waiting_since: datetime | None
     controller_fault: str
+    # Which of its backups have failed or are overdue.
+    backup_fault: str = ""
     rollout: RolloutView | None
     created_at: datetime
     # How many tasks should be running now, and how many of those are healthy or placed.

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .shards import Shards
     from .tasks import Tasks
     from .tokens import Tokens
+    from .volumes import Volumes
 
 _RESOURCES = {
     "discovery": ".discovery:Discovery",
@@ -47,6 +48,7 @@ _RESOURCES = {
     "shards": ".shards:Shards",
     "tasks": ".tasks:Tasks",
     "tokens": ".tokens:Tokens",
+    "volumes": ".volumes:Volumes",
 }
 
 
@@ -78,6 +80,7 @@ class Client:
     shards: "Shards"
     tasks: "Tasks"
     tokens: "Tokens"
+    volumes: "Volumes"
 
     def __init__(
         self,

@@ -71,7 +71,8 @@ class Roster:
 
 
 def changes_for(request: Request, view: View, roster: Roster, operation: Operation) -> list[Change]:
-    if view.leader is None or view.members == {operation.task}:
+    # A member that takes its data along stays a member. `overdue_changes` updates its address.
+    if view.leader is None or view.members == {operation.task} or operation.keeps_data:
         return []
     if leaves(operation):
         return _replace_member(request, view, roster, operation.task, None)
@@ -100,10 +101,12 @@ def overdue_changes(request: Request, view: View, roster: Roster) -> list[Change
             host_part = url.rpartition(":")[0] + ":"
             for member in roster.members:
                 same_host = any(old.startswith(host_part) for old in member.peer_urls)
-                if same_host and member.name and slots.get(member.id) == task.index:
-                    # Only the port has changed, so the member still has its data.
+                # If only the port has changed, the member still has its data.
+                has_data = same_host or task.keeps_data
+                if has_data and member.name and slots.get(member.id) == task.index:
                     return [Change("update", {"ID": str(member.id), "peerURLs": [url]})]
-            if task.index in request.unhealthy and task.index not in view.answering:
+            is_down = task.index in request.unhealthy and task.index not in view.answering
+            if is_down and not task.keeps_data:
                 return _replace_member(request, view, roster, task.index, task)
     return []
 

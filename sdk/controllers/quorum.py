@@ -115,7 +115,8 @@ def _obstacle(request: Request, view: View, operation: Operation) -> str | None:
             return "the job's max_unavailable lets no member go down"
     if unhealthy:
         return f"waiting for {name_tasks(unhealthy)} to be healthy"
-    if operation.kind == "move" and not others and operation.cause != "restart":
+    starts_empty = operation.kind == "move" and not operation.keeps_data
+    if starts_empty and not others and operation.cause != "restart":
         return f"task {operation.task} is the only member: moving it would lose the data"
     return None
 

@@ -16,6 +16,8 @@ _EXPIRED = {
             WHERE (job, index, generation) = (r.job, r.index, r.generation))""",
     "deliveries": "due IS NULL AND created_at < %(yesterday)s",
     "tokens": "subject IS NOT NULL AND expires_at < %(history)s",
+    # A backup stays for as long as its repository has it.
+    "volume_work": "ended_at < %(history)s AND (kind != 'backup' OR snapshot = '')",
     "submissions": "created_at < %(history)s",
     "drain_requests": "phase = 'ended' AND greatest(starts_at, ends_at) < %(history)s",
     "global_rollouts": """ended_at < %(history)s

@@ -20,7 +20,7 @@ from ..broker import host_state
 from ..broker.reservations import StoredReservations
 from ..db import Transaction, as_row, columns, outbox
 from ..directory import audiences, homes, shards
-from . import clients, discovery, host_shares, prerequisites
+from . import clients, discovery, host_shares, prerequisites, volume_work
 from .discovery import CURRENT_ATTEMPT
 
 JOB_CHANNEL = "opentwine_job"
@@ -52,9 +52,10 @@ def load(
     silent_after: float = float("inf"),
     *,
     revisions: Collection[int] = (),
+    slots: Collection[Slot] | None = None,
 ) -> JobState | None:
     """Locks the job until the transaction ends. `revisions` are loaded besides those in use."""
-    state = next(iter(_load(tx, [name], silent_after, None, revisions, lock=True)), None)
+    state = next(iter(_load(tx, [name], silent_after, slots, revisions, lock=True)), None)
     if state:
         shards.require_unfrozen(tx, state.job.entitlement)
     return state
@@ -191,6 +192,8 @@ def _load_slots(
         state.placements[placement.index, placement.host] = placement
     for state, cleanup in select(r.PendingCleanup, "cleanups t WHERE {}"):
         state.cleanups.append(cleanup)
+    for state, work in select(r.VolumeWork, f"volume_work t WHERE {{}} AND {volume_work.CURRENT}"):
+        state.volume_work.append(work)
     attached = f"tasks t, {CURRENT_ATTEMPT} WHERE t.attached AND {{}}"
     for state, attempt in select(r.Attempt, attached, "a."):
         state.attempts[attempt.index] = attempt
@@ -281,6 +284,7 @@ def load_surroundings(
 
 def _hosts_of(tx: Transaction, state: JobState, pools: dict[str, str], *, whole: bool) -> set[str]:
     found = {host for _, host in state.placements} | {each.host for each in state.cleanups}
+    found |= {host for w in state.open_work() for host in (w.host, w.to_host) if host}
     if state.spec.type == "system":
         found |= {task.home for task in state.tasks.values() if task.home}
         pool = None if state.spec.placement.whole_fleet else pools.get(state.spec.entitlement, "")
@@ -329,6 +333,7 @@ def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None
     if after.clients:
         clients.signal_if_changed(tx, name, after.clients)
     _save_cleanups(tx, changes)
+    volume_work.save(tx, changes)
     tx.record_all(after.events)
     has_moved = changes.alters("place")
     # A task leaves discovery when its host is cleared for a drain, even if it goes on running.

@@ -18,10 +18,16 @@ from .secrets import read_secret
 Askers = dict[str, set[str]]
 
 
+def require_agent(tx: Transaction, name: str, agent_id: str) -> str:
+    """Returns the host's address."""
+    host = tx.row("SELECT address, agent_id FROM hosts WHERE name = %(name)s", name=name)
+    if host is None or host.agent_id != agent_id:
+        raise Conflict(f"another agent has the name {name}")
+    return str(host.address)
+
+
 def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest) -> list[Launch]:
-    host = tx.row("SELECT address, agent_id FROM hosts WHERE name = %(name)s", name=request.host)
-    if host is None or host.agent_id != request.agent_id:
-        raise Conflict(f"another agent has the name {request.host}")
+    address = require_agent(tx, request.host, request.agent_id)
     tx = homes.of_job(tx, request.job)
     asked = {(attempt.index, attempt.generation) for attempt in request.attempts}
     rows = tx.rows(
@@ -60,6 +66,8 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
         }
         job_fields = {k: v for k, v in spec.document().items() if k not in TaskSpec.model_fields}
         job_fields["on_host_lost"] = spec.on_host_lost  # The task part has the default filled in.
+        if spec.copies_on_move or spec.backups:
+            job_fields["volumes"] = spec.document()["volumes"]  # The task part lacks these two.
         launches += [
             Launch(
                 **row,
@@ -69,7 +77,7 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
                 image_digest=revision.image_digest,
                 other_digests=revision.other_digests,
                 host=request.host,
-                address=host.address,
+                address=address,
                 tasks=tasks,
                 healthy=healthy,
                 files_version=files_version,

@@ -12,6 +12,7 @@ from ..db import Transaction
 from ..db.encryption import seal, unseal
 from ..directory import shards
 from . import region_copies
+from .volume_work import repository_of
 
 MAX_SECRET_BYTES = 64 * 1024
 
@@ -37,6 +38,13 @@ def latest_version(tx: Transaction, entitlement: str, name: str) -> int:
     """0 if there is no such secret."""
     query = "SELECT max(version) FROM secrets WHERE entitlement = %(owner)s AND name = %(name)s"
     return tx.value(query, owner=entitlement, name=name) or 0
+
+
+def read_latest(tx: Transaction, key: SecretStr | None, entitlement: str, name: str) -> str:
+    if not (version := latest_version(tx, entitlement, name)):
+        command = f"tw secret set {name} --entitlement {entitlement}"
+        raise NotFound(f"entitlement {entitlement} has no secret {name}; set it with `{command}`")
+    return read_secret(tx, key, entitlement, name, version)
 
 
 def lock(tx: Transaction, *, shared: bool = False) -> None:
@@ -87,6 +95,8 @@ def delete_secret(tx: Transaction, caller: Caller, entitlement: str, name: str) 
     tx = lock_for_change(tx, entitlement)
     if jobs := users(tx, entitlement, [name]):
         raise Conflict(f"job {jobs[0]} still uses the secret {name}")
+    if (backups := repository_of(tx, entitlement)) and name in backups.secrets.values():
+        raise Conflict(f"the backups of entitlement {entitlement} need the secret {name}")
     if not remove(tx, entitlement, name):
         raise NotFound(f"entitlement {entitlement} has no secret {name}")
     tx.record(

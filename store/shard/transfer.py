@@ -4,11 +4,12 @@ from collections.abc import Collection
 
 from sqlmodel import SQLModel
 
+from ...schemas.names import BACKUP_SCHEDULE, JOB, VOLUME_WORK
 from ...schemas.tables.fleet import Entitlement
 from ..db import Transaction, encryption
 
 # These tables name a job, but belong to the region.
-_OF_THE_REGION = {"events", "global_rollouts", "rebalance_moves"}
+_OF_THE_REGION = {"events", "global_rollouts", "rebalance_moves", "volume_use"}
 _OTHER_TABLES = {
     "jobs": "name = ANY(%(jobs)s)",
     "submissions": "result ->> 'job' = ANY(%(jobs)s)",
@@ -50,7 +51,12 @@ def delete(tx: Transaction, jobs: Collection[str], entitlements: Collection[str]
     for table, condition in tables().items():
         query = f"DELETE FROM {table} WHERE {condition}"
         tx.execute(query, jobs=list(jobs), entitlements=list(entitlements))
-    tx.execute("DELETE FROM outbox WHERE kind = 'job' AND key = ANY(%(jobs)s)", jobs=list(jobs))
+    tx.execute(
+        "DELETE FROM outbox "
+        "WHERE kind = ANY(%(kinds)s) AND split_part(key, '/', 1) = ANY(%(jobs)s)",
+        kinds=[JOB, BACKUP_SCHEDULE, *VOLUME_WORK.values()],
+        jobs=list(jobs),
+    )
 
 
 def copy(source: Transaction, target: Transaction, entitlements: Collection[str]) -> None:

@@ -65,7 +65,8 @@ _LABELS = """(SELECT spec -> 'labels' FROM revisions
 # Of a job's rollout and its queued one, the first that is open is shown, or else the queued one.
 _SUMMARIES = f"""SELECT j.name, j.entitlement, j.type, j.revision, j.count, j.paused,
     {WAITING} AS waiting, {WAITING_SINCE} AS waiting_since,
-    coalesce({_LABELS}, '{{}}') AS labels, j.controller_fault, j.created_at, {_STATE} AS state,
+    coalesce({_LABELS}, '{{}}') AS labels, j.controller_fault, j.backup_fault, j.created_at,
+    {_STATE} AS state,
     n.healthy, n.states AS task_states, o.causes AS operation_causes, to_jsonb(r) AS rollout,
     {_WANTED} AS wanted, least(n.up, {_WANTED}) AS up, n.crash_looping, {_SCHEDULE} AS schedule,
     j.waiting = '' AND o.causes = '{{}}' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS settled

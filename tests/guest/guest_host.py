@@ -11,13 +11,15 @@ import pytest
 
 from opentwine.host.containers import cgroups
 from opentwine.host.containers.check import missing_for_containers
-from opentwine.host.driver import Exit
+from opentwine.host.driver import Exit, VolumeMount
+from opentwine.host.profiles.data_disk import Device
 from opentwine.host.profiles.kernel import Kernel
 from opentwine.host.profiles.manager import ProfileManager
+from opentwine.host.volumes import storage
 from opentwine.schemas.messages.host_steps import ApplyProfile
 from opentwine.schemas.units import MIB
 from support.containers import ContainerHost, cgroups_of, log_of
-from support.images import busybox_image, run
+from support.images import busybox_image, loop_device, run
 from support.waiting import eventually
 
 if not os.environ.get("OPENTWINE_TEST_GUEST"):
@@ -184,3 +186,33 @@ async def test_a_profile_changes_the_kernel_and_a_release_restores_it(tmp_path):
 
     assert (await switch(manager, 4)).state == "verified"
     assert settings() == before
+
+
+async def test_on_xfs_a_volume_cannot_grow_past_its_size_until_that_is_raised(tmp_path):
+    volumes = tmp_path / "volumes"
+    data, other = volumes / "job.0.1/data", volumes / "job.1.2/data"
+
+    async def provide(volume, mebibytes):
+        await storage.provide([VolumeMount("data", volume, "/data", size=mebibytes * MIB)])
+
+    with loop_device(tmp_path / "disk.img", "400M") as device:
+        Device(Path(device), volumes).format("xfs")
+        try:
+            await provide(data, 16)
+            await provide(other, 0)
+            (data / "folder").mkdir()
+            with pytest.raises(OSError, match="No space left"):
+                (data / "folder/file").write_bytes(bytes(24 * MIB))
+            used, enforced = await storage.measure(data)
+            assert enforced and 8 * MIB < used <= 16 * MIB
+            await provide(data, 64)
+            (data / "folder/file").write_bytes(bytes(24 * MIB))
+
+            (other / "file").write_bytes(bytes(24 * MIB))
+            await provide(other, 16)
+            (other / "more").write_bytes(bytes(MIB))
+            used, enforced = await storage.measure(other)
+            assert used >= 25 * MIB and not enforced
+        finally:
+            run("umount", volumes)
+            run("chattr", "-i", volumes)

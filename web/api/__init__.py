@@ -26,6 +26,7 @@ from . import (
     sign_in,
     tokens,
     usage,
+    volumes,
 )
 from .common import admit
 
@@ -40,6 +41,7 @@ _MODULES = (
     discovery,
     events,
     hosts,
+    volumes,
     maintenance,
     pools,
     recovery,

@@ -16,6 +16,7 @@ from . import (
     pools,
     sign_in,
     single_sign_on,
+    volumes,
 )
 from .sessions import Sessions
 from .tallies import Tallies
@@ -30,6 +31,7 @@ _MODULES = (
     job_details,
     job_actions,
     hosts,
+    volumes,
     pools,
     maintenance,
     fleet_actions,

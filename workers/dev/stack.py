@@ -26,6 +26,7 @@ from .processes import Processes, kill_descendants, write_privately
 from .state import Network, State
 from .stores import Stores
 from .temporal import NAMESPACE
+from .tools import RESTIC, RSYNC, find_optional_tool
 
 _SIMULATOR = "simulated"
 _ACTIONS = {
@@ -69,6 +70,7 @@ class DevStack:
         self._stores = [self.region, *self.shard_stores.values()]
         self.postgres, self.temporal = self.region.postgres, self.region.temporal
         self._control_plane = control_plane_environment() | state.take_keys(os.environ)
+        self._control_plane["TW_DEV_BACKUPS"] = str(folder.absolute() / "backups")
         self._http = httpx.Client(trust_env=False, timeout=30)
         self._starters = self._list_parts()
         self._busy = {name: threading.Lock() for name in self._starters}
@@ -91,6 +93,7 @@ class DevStack:
             [partial(self._prepare_database, inventory)]
             + [stores.prepare_database for stores in self.shard_stores.values()]
             + [stores.temporal.start for stores in self._stores]
+            + [partial(find_optional_tool, tool) for tool in (RSYNC, RESTIC)]
         )
         # Agents must find the brokers when they enrol. The first shard to check in gets the
         # entitlement `default`.

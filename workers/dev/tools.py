@@ -31,6 +31,8 @@ class Tool:
 TEMPORAL = Tool("temporalio-cli", "1.7.0", ("temporal",), oldest=(1, 28), version_label=b"Server ")
 POSTGRES = Tool("postgresql", "17.10", ("postgres", "initdb"), oldest=(15, 0), refuses_root=True)
 ETCD = Tool("etcd", "3.4.16", ("etcd", "etcdctl"), oldest=(3, 4))
+RSYNC = Tool("rsync", "3.4.4", ("rsync",), oldest=(3, 2))
+RESTIC = Tool("restic", "0.18.1", ("restic",), oldest=(0, 14), version_option="version")
 
 
 def cache_folder() -> Path:
@@ -80,6 +82,14 @@ def find_tool(tool: Tool) -> Path:
             f"programs, or put {tool.programs[0]} on PATH"
         )
     return program
+
+
+def find_optional_tool(tool: Tool) -> None:
+    """For a program that only some jobs need. Without it, their status says what is missing."""
+    try:
+        find_tool(tool)
+    except Unavailable as error:
+        print(f"Going on without {tool.package}: {error}", file=sys.stderr)
 
 
 def _is_usable(tool: Tool, program: Path) -> bool:

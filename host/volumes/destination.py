@@ -1,0 +1,100 @@
+"""The destination's side of a move: it pulls the volumes with rsync, and verifies the last copy."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ...schemas.messages.volumes import Instructions, WorkReply
+from ..driver import SetupError
+from . import storage, tunnel
+from .programs import Outcome, command_for, run_program
+
+# With --fsync, a file that has its final name and time also has its contents after a power cut.
+_OPTIONS = [
+    "--archive",
+    "--hard-links",
+    "--acls",
+    "--xattrs",
+    "--sparse",
+    "--numeric-ids",
+    "--modify-window=-1",
+    "--fsync",
+    "--no-inc-recursive",
+    "--exclude=/.*",
+    "--no-motd",
+    "--timeout=300",
+]
+_PROGRESS = re.compile(rb"\s*([\d,]+)\s+(\d+)%")
+# rsync's exit codes for files that vanished, or could not be read, while it ran.
+_FILES_CHANGED = (23, 24)
+
+
+async def pull(volume_set: Path, given: Instructions, progress: WorkReply) -> None:
+    """One pass. The last one returns only once the copy equals its source and is on the disk."""
+    await storage.begin_filling(volume_set, given.volumes)
+    allowed = () if given.is_last else _FILES_CHANGED
+
+    def note_progress(line: bytes) -> None:
+        if found := _PROGRESS.match(line):
+            progress.bytes = int(found[1].replace(b",", b""))
+            progress.percent = min(int(found[2]), 100)
+
+    options = ("--delete-before", "--partial", "--info=progress2")
+    (await _rsync(volume_set, given, *options, on_line=note_progress)).require(*allowed)
+    # Size and mtime miss some changes, so files that were touched are also compared by content.
+    if changed := await _changed_files(given):
+        options = ("--checksum", "--from0", "--files-from=-")
+        outcome = await _rsync(volume_set, given, *options, listed=changed)
+        outcome.require(*allowed)
+    if given.is_last:
+        await _verify(volume_set, given)
+    await storage.flush(volume_set)
+
+
+async def _verify(volume_set: Path, given: Instructions) -> None:
+    differences: list[bytes] = []
+    options = ("--dry-run", "--delete", "--itemize-changes")
+    (await _rsync(volume_set, given, *options, on_line=differences.append)).require()
+    # The set's own folder is not part of any volume.
+    if first := next((line for line in differences if line[12:] != b"./"), None):
+        raise SetupError(f"the copy differs from its source: {first.decode(errors='replace')}")
+
+
+async def _connect(given: Instructions, request: str) -> tunnel.Streams:
+    assert given.offer
+    return await tunnel.connect(given.source_address, given.offer, given.token, request)
+
+
+async def _changed_files(given: Instructions) -> bytes:
+    reader, writer = await _connect(given, "changes")
+    with contextlib.closing(writer):
+        names, _, end = (await reader.read()).rpartition(b"\0")
+    if end != tunnel.ACCEPTED:
+        raise SetupError("the source could not list the files that have changed")
+    return names and names + b"\0"
+
+
+async def _rsync(
+    volume_set: Path,
+    given: Instructions,
+    *options: str,
+    on_line: Callable[[bytes], None] = lambda line: None,
+    listed: bytes = b"",
+) -> Outcome:
+    """rsync has no TLS, so it connects to a port on loopback that leads into the tunnel."""
+    source = await _connect(given, "rsync")
+
+    async def forward(*local: *tunnel.Streams) -> None:
+        server.close()
+        await tunnel.join(local, source)
+
+    server = await asyncio.start_server(forward, "127.0.0.1", 0, limit=tunnel.BUFFER)
+    with contextlib.closing(server), contextlib.closing(source[1]):
+        url = f"rsync://agent@127.0.0.1:{server.sockets[0].getsockname()[1]}/volumes/"
+        rate = [f"--bwlimit={given.bytes_per_second}B"] if given.bytes_per_second else []
+        argv = ["rsync", *_OPTIONS, *rate, *options, url, f"{volume_set}/"]
+        # The daemon asks for the token too, since any process on this host can reach that port.
+        env = {"RSYNC_PASSWORD": given.token, "RSYNC_PROXY": ""}
+        return await run_program(command_for(argv, env), on_line, listed)

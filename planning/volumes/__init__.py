@@ -1,0 +1,1 @@
+"""Moves, backups and restores of volumes. The gate's part is in `gate/volume_work.py`."""
