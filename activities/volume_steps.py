@@ -181,7 +181,7 @@ def end_backup(tx: Transaction, settings: Settings, key: str) -> bool:
 
 @last_job_step
 def begin_due_backups(tx: Transaction, settings: Settings, job: str) -> Wait | None:
-    """Is done only when the job has no schedule any more."""
+    """Is done only when the job has no schedule any more, and does not wait for a repository."""
     before = job_state.load(tx, job, settings.suspect_after)
     if before is None or not before.job.revision:
         return None

@@ -73,8 +73,10 @@ class Job:
     # Why operations that are ready have not been approved.
     gate_reason: str = ""
     controller_fault: str = ""
-    # Which of its backups have failed or are overdue.
+    # Which of its backups have failed, and why.
     backup_fault: str = ""
+    # If a scheduled backup has not succeeded by then, it is overdue.
+    backup_deadline: float | None = None
     waiting: str = ""
     waiting_since: float | None = None
     refers_to: list[str] = field(default_factory=list)

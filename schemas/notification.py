@@ -15,6 +15,8 @@ EVENTS = {
     "job.crash_loop": "crash loop",
     "job.held": "held up",
     "maintenance.blocked": "maintenance blocked",
+    "backup.failed": "backup failed",
+    "backup.overdue": "backup overdue",
 }
 
 

@@ -89,7 +89,7 @@ class VolumeBackup(_VolumeProcedure):
 
 @workflow.defn
 class BackupSchedule(Procedure):
-    """Sleeps until one of a job's backups is due or overdue. It makes up for an outage."""
+    """Sleeps until one of a job's backups is due. It makes up for an outage."""
 
     kind = names.BACKUP_SCHEDULE
 

@@ -70,6 +70,12 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $value }} maintenance(s) cannot go on. The overview page says why."}
 
+      - alert: OpenTwineBackupFailing
+        expr: max by (job) (opentwine_backups_failing) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} job(s) have a failed or overdue backup. See `tw volume list`."}
+
       - alert: OpenTwineNotificationsWaiting
         expr: max by (job) (opentwine_notifications_waiting) > 0
         for: 15m

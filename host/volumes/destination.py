@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -41,16 +42,27 @@ async def pull(volume_set: Path, given: Instructions, progress: WorkReply) -> No
             progress.bytes = int(found[1].replace(b",", b""))
             progress.percent = min(int(found[2]), 100)
 
-    options = ("--delete-before", "--partial", "--info=progress2")
+    await asyncio.to_thread(_mark_as_changed, volume_set, await _changed_files(given))
+    # In place, only the blocks that differ are written, and a large file needs no room twice.
+    options = ("--delete-before", "--inplace", "--info=progress2")
     (await _rsync(volume_set, given, *options, on_line=note_progress)).require(*allowed)
-    # Size and mtime miss some changes, so files that were touched are also compared by content.
-    if changed := await _changed_files(given):
-        options = ("--checksum", "--from0", "--files-from=-")
-        outcome = await _rsync(volume_set, given, *options, listed=changed)
-        outcome.require(*allowed)
     if given.is_last:
         await _verify(volume_set, given)
     await storage.flush(volume_set)
+
+
+def _mark_as_changed(volume_set: Path, names: list[bytes]) -> None:
+    """Makes rsync compare these files' contents, since size and mtime miss some changes."""
+    root = volume_set.resolve()
+    for path in (root / os.fsdecode(name) for name in names):
+        # What is a folder at the source may have been a link to anywhere at the pass before.
+        if os.path.realpath(path) != str(path) or root not in path.parents or not path.is_file():
+            continue
+        if path.stat().st_nlink > 1:
+            # Its names may be separate files by now, and a write in place would change them all.
+            path.unlink()
+        else:
+            os.utime(path)
 
 
 async def _verify(volume_set: Path, given: Instructions) -> None:
@@ -67,13 +79,13 @@ async def _connect(given: Instructions, request: str) -> tunnel.Streams:
     return await tunnel.connect(given.source_address, given.offer, given.token, request)
 
 
-async def _changed_files(given: Instructions) -> bytes:
+async def _changed_files(given: Instructions) -> list[bytes]:
     reader, writer = await _connect(given, "changes")
     with contextlib.closing(writer):
-        names, _, end = (await reader.read()).rpartition(b"\0")
+        *names, end = (await reader.read()).split(b"\0")
     if end != tunnel.ACCEPTED:
         raise SetupError("the source could not list the files that have changed")
-    return names and names + b"\0"
+    return names
 
 
 async def _rsync(
@@ -81,7 +93,6 @@ async def _rsync(
     given: Instructions,
     *options: str,
     on_line: Callable[[bytes], None] = lambda line: None,
-    listed: bytes = b"",
 ) -> Outcome:
     """rsync has no TLS, so it connects to a port on loopback that leads into the tunnel."""
     source = await _connect(given, "rsync")
@@ -97,4 +108,4 @@ async def _rsync(
         argv = ["rsync", *_OPTIONS, *rate, *options, url, f"{volume_set}/"]
         # The daemon asks for the token too, since any process on this host can reach that port.
         env = {"RSYNC_PASSWORD": given.token, "RSYNC_PROXY": ""}
-        return await run_program(command_for(argv, env), on_line, listed)
+        return await run_program(command_for(argv, env), on_line)

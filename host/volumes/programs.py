@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+from asyncio.subprocess import DEVNULL
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,32 +43,33 @@ def command_for(
 async def run_program(
     command: ExecCommand,
     on_line: Callable[[bytes], None] = lambda line: None,
-    given: bytes = b"",
     name: str = "",
+    is_harmless: Callable[[bytes], bool] = lambda line: False,
 ) -> Outcome:
-    """The program ends if this is cancelled, and also if the agent dies."""
+    """The program ends if this is cancelled, and also if the agent dies.
 
-    async def write(stream: asyncio.StreamWriter) -> None:
-        stream.write(given)
-        stream.close()
+    `on_line` gets its output. Lines of its errors that are harmless are left out of the outcome.
+    """
+    errors = bytearray()
 
-    async def read_lines(stream: asyncio.StreamReader) -> None:
-        rest = b""
-        while data := await stream.read(2**16):
-            *lines, rest = re.split(b"[\r\n]", rest[-(2**16) :] + data)
-            for line in filter(None, lines):
-                on_line(line)
+    def note_error(line: bytes) -> None:
+        if len(errors) < _KEPT_ERRORS and not is_harmless(line):
+            errors.extend(line + b"\n")
 
-    async def read_errors(stream: asyncio.StreamReader) -> bytes:
-        kept = b""
-        while data := await stream.read(2**16):
-            kept = (kept + data)[:_KEPT_ERRORS]
-        return kept
-
-    async with running(command) as process:
-        assert process.stdin and process.stdout and process.stderr
-        _, _, errors = await asyncio.gather(
-            write(process.stdin), read_lines(process.stdout), read_errors(process.stderr)
+    async with running(command, DEVNULL) as process:
+        assert process.stdout and process.stderr
+        await asyncio.gather(
+            _read_lines(process.stdout, on_line), _read_lines(process.stderr, note_error)
         )
         code = await exit_code(process)
     return Outcome(name or command.argv[0], code, errors.decode(errors="replace"))
+
+
+async def _read_lines(stream: asyncio.StreamReader, on_line: Callable[[bytes], None]) -> None:
+    rest = b""
+    while data := await stream.read(2**16):
+        *lines, rest = re.split(b"[\r\n]", rest[-(2**16) :] + data)
+        for line in filter(None, lines):
+            on_line(line)
+    if rest:
+        on_line(rest)

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import errno
 import json
+import os
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ...schemas.messages.volumes import Instructions, WorkReply
@@ -19,6 +22,17 @@ _SNAPSHOTS = ".snapshots"
 # Deleting old backups locks the whole repository. It gives way sooner than a backup or a restore.
 _LOCK_TIMEOUT, _LOCK_TIMEOUT_TO_FORGET = 3600.0, 60.0
 _NO_REPOSITORY = "Is there a repository at the following location?"
+_SOME_FILES_UNREAD, _FILE_ERROR = 3, '"message_type":"error"'
+
+
+def _has_vanished(folder: Path, line: bytes) -> bool:
+    """Whether restic's error is about a file that the running task deleted before it was read."""
+    try:
+        said = json.loads(line)
+        is_missing = said["error"].get("Err") == errno.ENOENT or b"no such file" in line
+        return is_missing or not os.path.lexists(folder / said["item"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 class Restic:
@@ -36,7 +50,7 @@ class Restic:
         deadline = time.monotonic() + timeout
         command = command_for(["restic", "--cleanup-cache", *arguments], self._env, cwd)
         while True:
-            outcome = await run_program(command, on_line)
+            outcome = await run_program(command, on_line, is_harmless=partial(_has_vanished, cwd))
             is_locked = outcome.code and "repository is already locked" in outcome.errors
             if not is_locked or time.monotonic() > deadline:
                 return outcome
@@ -77,10 +91,11 @@ class Restic:
         if outcome.code and _NO_REPOSITORY in outcome.errors:
             (await self._run("init")).require()
             outcome = await self._run(*backup, cwd=folder, on_line=note)
-        if outcome.code and progress.snapshot:
-            # restic saves a backup even if it could not read every file. Nobody must rely on it.
-            await self._run("forget", progress.snapshot, timeout=0)
-        outcome.require()
+        if outcome.code != _SOME_FILES_UNREAD or _FILE_ERROR in outcome.errors:
+            if outcome.code and progress.snapshot:
+                # restic saves a backup even if it could not read a file. Nobody must rely on it.
+                await self._run("forget", progress.snapshot, timeout=0)
+            outcome.require()
         if not progress.snapshot:
             raise SetupError("restic did not say which backup it has made")
 

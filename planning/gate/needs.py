@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from ...schemas.features import FEATURES, VOLUME_COPY
 from ...schemas.taskcontrol import Action, Cause, Kind
 from ...schemas.units import share_of
 from ..records import DrainRequest, Host, OperationKind, Task, VolumeWork, most_severe
@@ -59,7 +60,9 @@ def action_for(state: JobState, task: Task, drain: DrainRequest, *, overfull: bo
 def stuck_volume(state: JobState, task: Task) -> str:
     command = f"tw job replace {state.job.name} --task {task.index} --discard-volume"
     slot, host, keep = f"{state.job.name} --task {task.index}", state.host_of(task), ""
-    if host and host.lost and state.spec.backups:
+    if host and state.wants_copy(task):
+        keep = f". To take it along, {host.name} needs {FEATURES[VOLUME_COPY].needs}"
+    elif host and host.lost and state.spec.backups:
         keep = f". To go on from a backup, run `tw volume restore {slot}`"
     elif host and not host.lost and (state.spec.type, task.role) == ("service", "regular"):
         keep = f". To take it along, run `tw volume move {slot} --to HOST`"

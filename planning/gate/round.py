@@ -182,7 +182,7 @@ def _report_cleared_drains(state: JobState) -> None:
         # A task that was stopped by a deadline gives up its place if it cannot return there.
         evicted = drain is not None and drain.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home
-        gives_up = state.may_start_empty(task) and not state.may_copy(task)
+        gives_up = state.may_start_empty(task) and not state.wants_copy(task)
         if evicted and idle and gives_up and (op is None or op.to_host is None):
             if op:
                 state.end(op, "cancelled")

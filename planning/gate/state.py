@@ -227,20 +227,23 @@ class JobState:
 
     def may_move(self, task: Task) -> bool:
         """Whether it can go to another host, with or without its data."""
-        return self.may_start_empty(task) or self.may_copy(task)
+        return self.may_copy(task) if self.wants_copy(task) else self.may_start_empty(task)
 
     def may_start_empty(self, task: Task) -> bool:
         return not self.holds_volume(task) or (self.spec_of(task).movable and self.spec.movable)
 
     def may_copy(self, task: Task) -> bool:
         """Whether a move would take its volumes along."""
+        return self.wants_copy(task) and VOLUME_COPY in self.hosts[task.host or ""].features
+
+    def wants_copy(self, task: Task) -> bool:
+        """Whether a move must take its volumes along, even if they are `movable`."""
         host, asked = self.host_of(task), self.requested_work(task)
         if not (self.spec.copies_on_move or (asked and asked.kind == "move")) or not host:
             return False
         return (
             (self.spec.type, task.role) == ("service", "regular")
             and self.holds_volume(task)
-            and VOLUME_COPY in host.features
             and not (host.lost or host.agentless)
             # A recall cannot wait for a copy. Volumes on lent hosts are always `movable`.
             and not any(drain.cause == "recall" for drain in host.drains)

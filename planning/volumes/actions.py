@@ -1,9 +1,10 @@
 """Which action a host should run next for some work, and what follows from its reply."""
 
+from ...schemas.features import missing_feature
 from ...schemas.messages.volumes import Action, WorkCall, WorkReply
 from ..gate import volume_work
 from ..gate.state import JobState
-from ..records import VolumeWork
+from ..records import Host, VolumeWork
 
 _MOST_FAILURES = 3
 # While the task runs, the copy is repeated until one pass is this quick, but at most so often.
@@ -14,6 +15,14 @@ REFRESH = 60.0
 _SILENCE_TIMEOUT = 600.0
 _QUICK_POLL, _SLOW_POLL = 2.0, 8.0
 _ON_DESTINATION: tuple[Action, ...] = ("pull", "restore", "carry_over")
+
+
+def why_unable(host: Host, feature: str) -> str:
+    """Why the host cannot do work that needs this feature. Empty if it can."""
+    if host.agentless:
+        return f"{host.name} has no agent"
+    missing = missing_feature([feature], host.features)
+    return f"{host.name} lacks {missing}" if missing else ""
 
 
 def time_to_next_action(state: JobState, work: VolumeWork) -> float | None:

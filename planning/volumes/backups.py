@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from ...schemas.cron import next_run
+from ...schemas.features import VOLUME_BACKUP
 from ...schemas.job import JobSpec
 from ..gate.state import JobState, name_tasks
 from ..records import Task, VolumeWork
+from .actions import give_up, why_unable
 
 # A backup is overdue once the next one is due too, or else after this long.
 _OVERDUE_AFTER = 6 * 3600.0
@@ -20,9 +22,10 @@ _LONGEST_WAIT = 3600.0
 class History:
     """When one task's backups began."""
 
-    first: float
     last: float
     last_good: float | None
+    # The first one since the last good one.
+    trying_since: float | None = None
     # Why the newest one that has ended failed. Empty if it succeeded.
     error: str = ""
 
@@ -42,50 +45,51 @@ def _due_after(spec: JobSpec, moment: float) -> float:
     return min((time.timestamp() for time in times if time), default=_NEVER)
 
 
-def _overdue_at(spec: JobSpec, history: History) -> float:
-    due = _due_after(spec, history.last_good) if history.last_good else history.first
+def _deadline(spec: JobSpec, history: History | None, made_at: float, now: float) -> float:
+    """It counts from the first try, so that a job that was long stopped is not overdue at once."""
+    due = _due_after(spec, (history and history.last_good) or made_at)
+    due = max(due, (history and history.trying_since) or now)
     return due if due == _NEVER else min(_due_after(spec, due), due + _OVERDUE_AFTER)
 
 
 def keep_schedule(
     state: JobState, histories: Mapping[int, History], repository: str | None
 ) -> float | None:
-    """Begins the backups that are due, and says in the job what is wrong with its backups.
+    """Begins the backups that are due, and sets the job's `backup_fault` and `backup_deadline`.
 
     Returns the seconds until it should be called again, or None if nothing is scheduled.
     """
     spec, job = state.spec, state.job
     is_scheduled = job.goal == "run" and any(each.schedule for each in spec.backups.values())
-    tasks = [task for task in state.tasks.values() if state.holds_volume(task)]
+    tasks = [task for task in state.regular() if state.holds_volume(task)]
     running = {work.index for work in state.open_work() if work.kind == "backup"}
-    overdue, moments = [], [_due_after(spec, state.now), state.now + _LONGEST_WAIT]
-    for task in tasks if is_scheduled and repository else ():
-        if task.role != "regular":
-            continue
+    # A job's first tasks may have no host yet.
+    deadline = _deadline(spec, None, state.now, state.now) if is_scheduled else _NEVER
+    for task in tasks if is_scheduled else ():
         history, placement = histories.get(task.index), state.placement_of(task)
-        assert placement and repository
+        assert placement
         # A volume's id is the time when it was made, in milliseconds.
-        last = history.last if history else placement.volume_id / 1000
-        if _due_after(spec, last) <= state.now and task.index not in running:
-            begin_backup(state, task, repository)
-        elif history and (late := _overdue_at(spec, history)) > state.now:
-            moments.append(late)
-        if history and _overdue_at(spec, history) <= state.now:
-            overdue.append(task.index)
+        made_at = placement.volume_id / 1000
+        is_due = _due_after(spec, history.last if history else made_at) <= state.now
+        if is_due and repository and task.index not in running:
+            work = begin_backup(state, task, repository)
+            if why := why_unable(state.hosts[work.host], VOLUME_BACKUP):
+                give_up(state, work, why)
+        deadline = min(deadline, _deadline(spec, history, made_at, state.now))
+    job.backup_deadline = deadline if repository and deadline != _NEVER else None
 
     errors = {t.index: e for t in tasks if t.index in histories and (e := histories[t.index].error)}
-    lateness = f"the backup of {name_tasks(overdue)} is overdue" if overdue else ""
-    if spec.backups and not repository:
-        faults = [why_no_repository(job.entitlement)]
-        if faults[0] != job.backup_fault:
-            state.note("backup.failed", faults[0])
+    if spec.backups and job.goal == "run" and not repository:
+        fault = why_no_repository(job.entitlement)
+        if fault != job.backup_fault:
+            state.note("backup.failed", fault)
     else:
         why = next(iter(errors.values()), "")
-        faults = [lateness, why and f"the last backup of {name_tasks(errors)} failed: {why}"]
-    if lateness and not job.backup_fault.startswith(lateness):
-        state.note("backup.overdue", lateness)
-    job.backup_fault = "; ".join(filter(None, faults))
-    return min(moments) - state.now if is_scheduled else None
+        fault = why and f"the last backup of {name_tasks(errors)} failed: {why}"
+    job.backup_fault = fault
+    if is_scheduled or (spec.backups and fault and not repository):
+        return min(_due_after(spec, state.now) - state.now, _LONGEST_WAIT)
+    return None
 
 
 def why_no_repository(entitlement: str) -> str:

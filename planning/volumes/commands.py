@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from ...schemas.errors import BadInput, Conflict, NotFound
-from ...schemas.features import VOLUME_BACKUP, VOLUME_COPY, missing_feature
+from ...schemas.features import VOLUME_BACKUP, VOLUME_COPY
 from ..gate.state import JobState
 from ..jobs.model import Context, announce, command
 from ..records import Host, Task, VolumeWork
+from .actions import why_unable
 from .backups import begin_backup
 
 
@@ -34,10 +35,8 @@ def _require_idle(state: JobState, task: Task, verb: str) -> None:
 
 
 def _require_feature(host: Host, feature: str) -> None:
-    if host.agentless:
-        raise Conflict(f"{host.name} has no agent")
-    if missing := missing_feature([feature], host.features):
-        raise Conflict(f"{host.name} lacks {missing}")
+    if why := why_unable(host, feature):
+        raise Conflict(why)
 
 
 @command

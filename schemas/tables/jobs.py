@@ -17,6 +17,12 @@ class Job(SQLModel, table=True):
         Index("jobs_by_reference", "refers_to", postgresql_using="gin"),
         Index("jobs_waiting", "waiting_since", postgresql_where=text("waiting_since IS NOT NULL")),
         Index("jobs_of_type_system", "entitlement", postgresql_where=text("type = 'system'")),
+        Index(
+            "jobs_by_backup_deadline",
+            "backup_deadline",
+            postgresql_where=text("backup_deadline IS NOT NULL"),
+        ),
+        Index("jobs_with_backup_fault", "name", postgresql_where=text("backup_fault != ''")),
     )
 
     name: str = c.key()
@@ -40,6 +46,7 @@ class Job(SQLModel, table=True):
     gate_reason: str = c.words()
     controller_fault: str = c.words()
     backup_fault: str = c.words()
+    backup_deadline: float | None = c.optional(Double)
     waiting: str = c.words()
     waiting_since: float | None = c.optional(Double)
     refers_to: list[str] = c.array()

@@ -31,10 +31,11 @@ def save(tx: Transaction, changes: JobChanges) -> None:
     for old, new in changes.volume_work:
         if new and (old is None or old.phase != new.phase):
             tx.signal(names.VOLUME_WORK[new.kind], key_of(job, new.index, new.id))
-            if new.kind == "backup" and old:
+            if new.kind == "backup" and new.phase != "copying":
                 tx.signal(names.BACKUP_SCHEDULE, job)
     has_changed = _DECIDES_BACKUPS(before.job) != _DECIDES_BACKUPS(after.job)
-    if has_changed and after.job.revision and (after.spec.backups or after.job.backup_fault):
+    had_backups = after.job.backup_fault or after.job.backup_deadline
+    if has_changed and after.job.revision and (after.spec.backups or had_backups):
         tx.signal(names.BACKUP_SCHEDULE, job)
 
 
@@ -70,12 +71,16 @@ def backups_of(tx: Transaction, job: str) -> list[VolumeWork]:
 
 def histories(tx: Transaction, job: str) -> dict[int, History]:
     rows = tx.tuples(
-        """SELECT index, min(started_at), max(started_at),
-            max(started_at) FILTER (WHERE snapshot != ''),
+        """WITH backups AS (
+            SELECT w.*, max(started_at) FILTER (WHERE snapshot != '') OVER (PARTITION BY index)
+                AS last_good
+            FROM volume_work w JOIN jobs j ON name = job
+            WHERE job = %(job)s AND kind = 'backup' AND started_at >= j.created_at)
+        SELECT index, max(started_at), max(last_good),
+            min(started_at) FILTER (WHERE started_at > coalesce(last_good, 0)),
             coalesce((array_agg(CASE phase WHEN 'failed' THEN error ELSE '' END ORDER BY id DESC)
                 FILTER (WHERE phase != 'copying'))[1], '')
-        FROM volume_work JOIN jobs j ON name = job
-        WHERE job = %(job)s AND kind = 'backup' AND started_at >= j.created_at GROUP BY index""",
+        FROM backups GROUP BY index""",
         job=job,
     )
     return {index: History(*times) for index, *times in rows}

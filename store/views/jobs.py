@@ -32,6 +32,11 @@ WAITING = f"""coalesce((SELECT reason {_QUEUED}), (SELECT nullif(fault, '') FROM
 WAITING_SINCE = f"coalesce((SELECT started_at {_QUEUED}), j.waiting_since)"
 WAITS = f"""(j.waiting_since IS NOT NULL OR j.queued_id IS NOT NULL)
     AND {WAITING_SINCE} IS NOT NULL AND {EXISTS}"""
+# This needs no scheduler, since one that is down is a likely cause.
+BACKUP_IS_OVERDUE = "j.goal = 'run' AND j.backup_deadline < extract(epoch FROM now())"
+BACKUP_IS_FAILING = f"(j.backup_fault != '' OR {BACKUP_IS_OVERDUE}) AND {EXISTS}"
+BACKUP_FAULT = f"""concat_ws('; ', CASE WHEN {BACKUP_IS_OVERDUE}
+    THEN 'a scheduled backup is overdue' END, nullif(j.backup_fault, ''))"""
 ROLLOUT_STATE = """CASE WHEN j.paused THEN 'paused'
     WHEN r.state = 'reverting' OR (r.state = 'running' AND r.is_revert) THEN 'reverting'
     WHEN r.state = 'canary' THEN 'canary'
@@ -65,8 +70,8 @@ _LABELS = """(SELECT spec -> 'labels' FROM revisions
 # Of a job's rollout and its queued one, the first that is open is shown, or else the queued one.
 _SUMMARIES = f"""SELECT j.name, j.entitlement, j.type, j.revision, j.count, j.paused,
     {WAITING} AS waiting, {WAITING_SINCE} AS waiting_since,
-    coalesce({_LABELS}, '{{}}') AS labels, j.controller_fault, j.backup_fault, j.created_at,
-    {_STATE} AS state,
+    coalesce({_LABELS}, '{{}}') AS labels, j.controller_fault, j.created_at,
+    {BACKUP_FAULT} AS backup_fault, {_STATE} AS state,
     n.healthy, n.states AS task_states, o.causes AS operation_causes, to_jsonb(r) AS rollout,
     {_WANTED} AS wanted, least(n.up, {_WANTED}) AS up, n.crash_looping, {_SCHEDULE} AS schedule,
     j.waiting = '' AND o.causes = '{{}}' AND (r.id IS NULL OR r.ended_at IS NOT NULL) AS settled

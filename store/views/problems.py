@@ -29,6 +29,12 @@ def current_problems(tx: Transaction, long_wait: float) -> dict[tuple[str, str],
     ):
         message = f"no progress for {format_duration(long_wait)}: {reason}"
         found["job.held", job] = Event("job.held", message, job=job, entitlement=entitlement)
+    for job, entitlement, fault in tx.tuples(
+        f"SELECT name, entitlement, {jobs.BACKUP_FAULT} FROM jobs j WHERE {jobs.BACKUP_IS_OVERDUE}"
+    ):
+        found["backup.overdue", job] = Event(
+            "backup.overdue", fault, job=job, entitlement=entitlement
+        )
     for name in tx.values(
         f"""SELECT name FROM maintenances m WHERE {maintenance.WAITS} AND state != 'paused'
             AND (needs_person OR greatest(progress_at, starts_at) < %(since)s)

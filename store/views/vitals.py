@@ -8,7 +8,7 @@ from ...schemas.access import SYSTEM, Caller
 from ..db import Transaction
 from ..directory.shards import ALIVE
 from . import hosts
-from .jobs import EXISTS, WAITING_SINCE, WAITS
+from .jobs import BACKUP_IS_FAILING, EXISTS, WAITING_SINCE, WAITS
 
 # Past this, the number of hosts is PostgreSQL's own estimate.
 _MOST_COUNTED = 50_000
@@ -95,6 +95,11 @@ def _work(tx: Transaction) -> Iterator[Figure]:
         f"""SELECT count(*) FROM jobs j WHERE {EXISTS} AND j.goal = 'run' AND EXISTS (
             SELECT FROM rollouts WHERE job = j.name AND state IN ('failed', 'reverting')
                 AND (id IN (j.rollout_id, j.queued_id) OR reverted_by = j.rollout_id))""",
+    )
+    yield query(
+        "backups_failing",
+        "Jobs that have a failed or overdue backup.",
+        f"SELECT count(*) FROM jobs j WHERE {BACKUP_IS_FAILING}",
     )
     for name, (kind, meaning) in _PROBLEMS.items():
         yield query(name, meaning, f"SELECT count(*) FROM problems WHERE kind = '{kind}'")

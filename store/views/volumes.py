@@ -15,12 +15,14 @@ from ..db.paging import Page, Where, select_page
 from ..directory import homes
 from ..shard.jobs import require_job
 from ..shard.volume_work import IS_BACKUP
+from .jobs import BACKUP_FAULT, BACKUP_IS_FAILING
 
 _CURSOR = re.compile(r"([^/]+)/(\d{1,9})/(\d{1,9})", re.ASCII)
 Slot = tuple[str, int]
 
 # Each copy of a slot's volumes that the job knows of.
-_COPIES = f"""SELECT c.*, j.entitlement, j.backup_fault, r.spec -> 'volumes' AS volumes,
+_COPIES = f"""SELECT c.*, j.entitlement, r.spec -> 'volumes' AS volumes,
+        {BACKUP_FAULT} AS backup_fault,
         (SELECT max(started_at) FROM volume_work
             WHERE (job, index) = (c.job, c.index) AND {IS_BACKUP}) AS last_backup,
         (SELECT volumes FROM volume_work WHERE (job, index) = (c.job, c.index) AND {IS_BACKUP}
@@ -136,6 +138,19 @@ def _view(copy: Any, name: str, volume: Volume, use: Any) -> VolumeView:
     if copy.state in ("in_use", "unused") and name in (copy.backed_up or ()):
         view.last_backup = datetime.fromtimestamp(copy.last_backup, UTC)
     return view
+
+
+def failing_backups(tx: Transaction, caller: Caller, limit: int) -> dict[str, str]:
+    """What is wrong, for the first jobs that have a failed or overdue backup."""
+    caller.require_reader()
+    query = f"""SELECT name, {BACKUP_FAULT} FROM jobs j WHERE {BACKUP_IS_FAILING}
+        AND entitlement = coalesce(%(team)s, entitlement) ORDER BY name LIMIT %(limit)s"""
+    found = [
+        row
+        for store in homes.of_team(tx, caller.entitlement)
+        for row in store.tuples(query, team=caller.entitlement, limit=limit)
+    ]
+    return dict(sorted(found)[:limit])
 
 
 def list_backups(

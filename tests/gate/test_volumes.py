@@ -142,8 +142,9 @@ def test_a_task_that_moves_back_within_the_grace_period_does_not_get_its_old_cop
     assert len(world.starts) == 3
 
 
-def test_an_agent_that_cannot_copy_is_neither_asked_to_nor_given_such_a_task():
-    world, job, source = deploy(copy_on_move=True)
+@pytest.mark.parametrize("movable", [False, True])
+def test_an_agent_that_cannot_copy_is_neither_asked_to_nor_given_such_a_task(movable):
+    world, job, source = deploy(copy_on_move=True, movable=movable)
     to = free_host(world, job)
     world.hosts[to].features = ()
     with pytest.raises(Conflict, match=f"{to} lacks the feature volume-copy"):
@@ -152,7 +153,8 @@ def test_an_agent_that_cannot_copy_is_neither_asked_to_nor_given_such_a_task():
     world.drain(source, impact="host_loss")
     world.idle_for(10)
     assert job.state.volume_work == []
-    assert "not movable" in job.state.job.waiting
+    assert f"{source} needs a current agent, and rsync" in job.state.job.waiting
+    assert world.contents(0) == world.written["job", 0]
 
 
 def test_a_move_to_a_host_without_room_fails_with_the_reason_and_stops_nothing():

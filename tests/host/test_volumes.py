@@ -110,6 +110,30 @@ async def test_the_last_copy_finds_changes_that_size_and_mtime_do_not_show(move)
     assert survey(move.new / "data") == survey(move.old / "data")
 
 
+async def test_the_last_copy_follows_files_that_have_become_something_else(move, tmp_path):
+    data, outside = move.old / "data", tmp_path / "outside"
+    outside.mkdir()
+    (outside / "file").write_text("not in the volume")
+    untouched = survey(outside)
+    (data / "folder").symlink_to(outside)
+    (data / "one").write_text("shared")
+    os.link(data / "one", data / "two")
+    for name in ("zeroed", "cut"):
+        (data / name).write_bytes(os.urandom(MIB))
+    await move.copy()
+    for name in ("folder", "two"):
+        (data / name).unlink()
+    (data / "folder").mkdir()
+    for name in ("folder/file", "two"):
+        (data / name).write_text("its own")
+    os.truncate(data / "cut", 1000)
+    os.truncate(data / "zeroed", 5000)
+    os.truncate(data / "zeroed", 2 * MIB)
+    await move.copy(is_last=True)
+    assert survey(move.new / "data") == survey(data)
+    assert survey(outside) == untouched
+
+
 async def test_a_last_copy_of_a_volume_that_still_changes_is_not_accepted(move):
     script = "while :; do echo more >> log; sleep 0.002; done"
     with subprocess.Popen(["sh", "-c", script], cwd=move.old / "data") as writer:
@@ -216,3 +240,16 @@ async def test_a_backup_comes_back_whole(tmp_path, btrfs, on_btrfs, consistency)
     given.snapshots = [made.snapshot]
     await Restic(given, tmp_path / "cache").restore(btrfs / "job.0.2")
     assert survey(btrfs / "job.0.2/data") == survey(volume)
+
+
+async def test_a_live_backup_does_not_fail_for_files_that_are_deleted_meanwhile(tmp_path):
+    volume = await provide(tmp_path, 0)
+    env = {"RESTIC_REPOSITORY": str(tmp_path / "repository"), "RESTIC_PASSWORD": "secret"}
+    given, made = Instructions(volumes=["data"], restic_env=env), WorkReply(consistency="live")
+    script = "n=0; while :; do n=$((n + 1)); x=$(seq -f $n.%g 300); touch $x; rm $x; done"
+    with subprocess.Popen(["sh", "-c", script], cwd=volume) as writer:
+        try:
+            await Restic(given, tmp_path / "cache").back_up(volume.parent, "job.0", made)
+        finally:
+            writer.kill()
+    assert made.snapshot

@@ -25,6 +25,7 @@ tests:
       - {series: opentwine_jobs_in_crash_loop, values: 1x2 0x7 2x30}
       - {series: opentwine_jobs_held, values: 0x10 1x30}
       - {series: opentwine_maintenances_blocked, values: 0x10 1x30}
+      - {series: opentwine_backups_failing, values: 0x10 1x30}
       - {series: opentwine_notifications_waiting, values: 1x40}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -37,4 +38,5 @@ tests:
           - {labels: '{alertname="OpenTwineCrashLoop"}', value: 1}
           - {labels: '{alertname="OpenTwineJobHeld"}', value: 1}
           - {labels: '{alertname="OpenTwineMaintenanceBlocked"}', value: 1}
+          - {labels: '{alertname="OpenTwineBackupFailing"}', value: 1}
           - {labels: '{alertname="OpenTwineNotificationsWaiting"}', value: 1}

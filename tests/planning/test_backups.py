@@ -1,5 +1,6 @@
 """When backups are due and overdue, which are kept, and what a file may say about them."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -26,29 +27,36 @@ def nightly_job(now):
     return state
 
 
-GOOD = History(first=at(2, 2), last=at(2, 2), last_good=at(2, 2))
-FAILED = History(first=at(2, 2), last=at(3, 2), last_good=at(2, 2), error="no route")
+GOOD = History(last=at(2, 2), last_good=at(2, 2))
+FAILED = History(last=at(3, 2), last_good=at(2, 2), trying_since=at(3, 2), error="no route")
 FAULT = "the last backup of task 0 failed: no route"
 CASES = {
-    "a new volume waits for its first time": (at(2, 1, 30), None, False, ""),
-    "the first backup begins on time": (at(2, 2), None, True, ""),
-    "a backup is not repeated": (at(2, 2, 1), GOOD, False, ""),
-    "a short outage is made up for": (at(3, 4), GOOD, True, ""),
-    "a long outage is made up for, and reported": (at(6, 4), GOOD, True, "is overdue"),
-    "a failure shows at once": (at(3, 3), FAILED, False, FAULT),
-    "a failure becomes overdue after six hours": (at(3, 8), FAILED, False, f"overdue; {FAULT}"),
+    "a new volume waits for its first time": (at(2, 1, 30), None, False, at(2, 8), ""),
+    "the first backup begins on time": (at(2, 2), None, True, at(2, 8), ""),
+    "a backup is not repeated": (at(2, 2, 1), GOOD, False, at(3, 8), ""),
+    "a long stop is made up for once, with time to do it": (at(6, 4), GOOD, True, at(6, 10), ""),
+    "a failure shows at once": (at(3, 3), FAILED, False, at(3, 8), FAULT),
+    "another try does not put the deadline off": (at(4, 2), FAILED, True, at(3, 8), FAULT),
 }
 
 
-@pytest.mark.parametrize(("now", "history", "begins", "fault"), CASES.values(), ids=CASES)
-def test_the_schedule(now, history, begins, fault):
+@pytest.mark.parametrize(("now", "history", "begins", "by", "fault"), CASES.values(), ids=CASES)
+def test_the_schedule(now, history, begins, by, fault):
     state, histories = nightly_job(now), {0: history} if history else {}
     for _ in range(2):
         wait = keep_schedule(state, histories, "/repository")
     assert [work.volumes for work in state.volume_work] == [["data"]] * begins
-    assert state.job.backup_fault.endswith(fault) and bool(fault) == bool(state.job.backup_fault)
-    assert [event.kind for event in state.events] == ["backup.overdue"] * ("overdue" in fault)
+    assert (state.job.backup_deadline, state.job.backup_fault) == (by, fault)
     assert wait == (1800 if now == at(2, 1, 30) else 3600)
+
+
+def test_a_scheduled_backup_on_an_agent_of_the_first_release_fails_at_once_and_says_why():
+    state = nightly_job(at(2, 2))
+    state.hosts = {name: replace(host, features=frozenset()) for name, host in state.hosts.items()}
+    keep_schedule(state, {}, "/repository")
+    ((kind, message),) = [(event.kind, event.message) for event in state.events]
+    assert kind == "backup.failed" and "a current agent, and restic" in message
+    assert not state.open_work()
 
 
 def test_a_stopped_job_has_no_schedule_and_a_missing_repository_shows_at_once():

@@ -37,7 +37,7 @@ class PartialRounds:
     def _was_signalled(self, state):
         rows_changed = any(
             getattr(state, rows) != getattr(self._last, rows)
-            for rows in ("tasks", "operations", "placements", "cleanups")
+            for rows in ("tasks", "operations", "placements", "cleanups", "volume_work")
         )
         return rows_changed or _signalled_facts(state) != self._hosts
 

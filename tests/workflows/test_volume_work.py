@@ -1,10 +1,12 @@
 """The workflows for volumes on real databases, with the job in a shard's own. Hosts are played."""
 
 import itertools
+import time
 
 import pytest
 
 from opentwine.activities import store_moves, volume_commands
+from opentwine.activities.notifications import note_problems
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict
 from opentwine.schemas.features import ALL_FEATURES
@@ -134,10 +136,16 @@ def test_scheduled_backups_go_on_in_another_database_and_their_failures_show(reg
     region.forget_signals("shard-migration")
     region.lose_workflows()
     region.failing.add("back_up")
-    region.until(lambda: "overdue" in region.status("db").backup_fault, 3 * HOUR)
+    region.until(lambda: len(region.events("backup.failed")) == 2, 3 * HOUR)
     region.pass_time(30)
-    assert "the last backup of task 0 failed" in region.status("db").backup_fault
-    assert (len(region.events("backup.failed")), len(region.events("backup.overdue"))) == (2, 1)
+    # Views read PostgreSQL's own clock, which this region is hours ahead of.
+    store, ahead = region.database.stores["shard-3"], region.now - time.time()
+    store.run(lambda tx: tx.execute(f"UPDATE jobs SET backup_deadline = backup_deadline - {ahead}"))
+    for _ in range(2):
+        store.run(note_problems, region.settings)
+    assert "overdue; the last backup of task 0 failed" in region.status("db").backup_fault
+    assert list(region.run(views.failing_backups, SYSTEM, 5)) == ["db"]
+    assert len(region.events("backup.overdue")) == 1
     assert region.backups() == ["00000003", "00000002"]
     region.failing.clear()
     region.until(lambda: not region.status("db").backup_fault, 2 * HOUR)

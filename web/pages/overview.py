@@ -5,7 +5,7 @@ import asyncio
 from fastapi import Response
 
 from ...store.shard import restore
-from ...store.views import events, fleet, hosts, jobs, maintenance, work
+from ...store.views import events, fleet, hosts, jobs, maintenance, volumes, work
 from .visit import VisitDep, page_router
 
 router = page_router()
@@ -31,6 +31,7 @@ async def overview(visit: VisitDep) -> Response:
             maintenance.list_maintenances, waiting=True, limit=1, count=True
         ),
         faults=await visit.read(work.failing_workflows, _ROWS),
+        backups=await visit.read(volumes.failing_backups, _ROWS),
         jobs=some_jobs,
         failover=await visit.read(hosts.failover_status),
         recovery=await visit.read(restore.status),

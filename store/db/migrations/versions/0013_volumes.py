@@ -6,7 +6,9 @@ revision = "0013"
 down_revision = "0012"
 
 _SCHEMA = """
-ALTER TABLE jobs ADD backup_fault text NOT NULL DEFAULT '';
+ALTER TABLE jobs ADD backup_fault text NOT NULL DEFAULT '', ADD backup_deadline double precision;
+CREATE INDEX jobs_by_backup_deadline ON jobs (backup_deadline) WHERE backup_deadline IS NOT NULL;
+CREATE INDEX jobs_with_backup_fault ON jobs (name) WHERE backup_fault != '';
 ALTER TABLE operations ADD keeps_data boolean NOT NULL DEFAULT false;
 ALTER TABLE cleanups ADD only_if_unused boolean NOT NULL DEFAULT false;
 CREATE TABLE volume_work (
