@@ -174,7 +174,7 @@ class VolumeWorker:
 
     async def close(self) -> None:
         await _end(list(self._runs.values()))
-        self._source.withdraw_idle(0)
+        await self._source.close()
 
 
 async def _end(runs: list[_Run]) -> None:

@@ -57,6 +57,7 @@ class Source:
         self._offers: dict[Path, _Offered] = {}
         self._server: asyncio.Server | None = None
         self._opening = asyncio.Lock()
+        self._serving: set[asyncio.Task[None]] = set()
 
     @cached_property
     def _identity(self) -> tuple[SSLContext, str]:
@@ -74,7 +75,7 @@ class Source:
         )
         async with self._opening:
             self._server = self._server or await asyncio.start_server(
-                self._serve,
+                self._accept,
                 self._address,
                 self._port,
                 ssl=self._identity[0],
@@ -83,15 +84,27 @@ class Source:
         port = self._server.sockets[0].getsockname()[1]
         return Offer(port=port, certificate=self._identity[1], at=now)
 
-    def withdraw_idle(self, idle: float = _IDLE) -> None:
+    def withdraw_idle(self) -> None:
         self._offers = {
             path: each
             for path, each in self._offers.items()
-            if each.connections or time.monotonic() - each.used_at < idle
+            if each.connections or time.monotonic() - each.used_at < _IDLE
         }
         if self._server and not self._offers:
             self._server.close()
             self._server = None
+
+    async def close(self) -> None:
+        self._offers = {}
+        self.withdraw_idle()
+        for task in self._serving:
+            task.cancel()
+        await asyncio.gather(*self._serving, return_exceptions=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._serve(reader, writer))
+        self._serving.add(task)
+        task.add_done_callback(self._serving.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, SetupError):

@@ -81,13 +81,15 @@ class Move:
 async def move(tmp_path):
     made = Move(tmp_path, tmp_path)
     yield made
-    made.source.withdraw_idle(0)
+    await made.source.close()
 
 
 async def test_a_copy_keeps_owners_modes_links_holes_and_attributes(move):
     fill(move.old / "data")
     (move.old / "data/short-lived").write_text("gone by the last pass")
     assert (await move.copy()).bytes > 64 * MIB
+    # Otherwise all that was written in the second before the first pass is compared again.
+    move.since = time.time()
     (move.old / "data/short-lived").unlink()
     (move.old / "data/hard").write_text("changed")
     assert (await move.copy(is_last=True)).bytes < MIB
@@ -182,7 +184,7 @@ async def test_a_full_disk_is_named(tmp_path):
         (move.old / "data/big").write_bytes(os.urandom(16 * MIB))
         with pytest.raises(SetupError, match="the disk is full"):
             await move.copy()
-        move.source.withdraw_idle(0)
+        await move.source.close()
 
 
 @pytest.fixture

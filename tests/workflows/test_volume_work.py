@@ -143,6 +143,7 @@ def test_scheduled_backups_go_on_in_another_database_and_their_failures_show(reg
     store.run(lambda tx: tx.execute(f"UPDATE jobs SET backup_deadline = backup_deadline - {ahead}"))
     for _ in range(2):
         store.run(note_problems, region.settings)
+    region.pass_time(5)
     assert "overdue; the last backup of task 0 failed" in region.status("db").backup_fault
     assert list(region.run(views.failing_backups, SYSTEM, 5)) == ["db"]
     assert len(region.events("backup.overdue")) == 1
