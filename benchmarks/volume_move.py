@@ -9,6 +9,8 @@ import argparse
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -21,6 +23,7 @@ _TASK = (
     'echo "up $(date +%s.%N)" >> "$0"; '
     """trap 'echo "down $(date +%s.%N)" >> "$0"; exit' TERM; sleep 86400 & wait"""
 )
+_HOSTS = ("host-1", "host-2")
 _FILE, _BLOCK = 4 * MIB, 8192
 
 
@@ -64,11 +67,16 @@ class Trial:
 
     def _folder(self) -> Path:
         volume = self._volume()
-        host = self.region.folder / "hosts" / volume["host"]
-        return host / "volumes" / f"data.0.{volume['volume_id']}" / "data"
+        return self._disk(volume["host"]) / f"data.0.{volume['volume_id']}" / "data"
+
+    def _disk(self, host: str) -> Path:
+        return self.region.folder / "hosts" / host / "volumes"
+
+    def _other_host(self) -> str:
+        return next(host for host in _HOSTS if host != self._volume()["host"])
 
     def _flush(self) -> None:
-        subprocess.run(["sync", "--file-system", self.region.folder], check=True)
+        subprocess.run(["sync", "--file-system", *map(self._disk, _HOSTS)], check=True)
 
     def _last_pause(self) -> float:
         self._wait_until_settled("running")
@@ -77,7 +85,7 @@ class Trial:
         return float(up[1]) - float(down[1])
 
     def plain(self) -> float:
-        folder, copy = self._folder(), self.region.folder / "copy"
+        folder, copy = self._folder(), self._disk(self._other_host()) / "copy"
         self.region.post("jobs/data/stop", None)
         self._wait_until_settled("stopped")
         subprocess.run(["rsync", "--archive", f"{folder}/", copy], check=True)
@@ -89,7 +97,7 @@ class Trial:
 
     def move(self, change: str, random: Random) -> float:
         region, source = self.region, self._folder()
-        to = "host-1" if self._volume()["host"] == "host-2" else "host-2"
+        to = self._other_host()
         work = region.post("jobs/data/volumes/move", {"task": 0, "to": to})["id"]
 
         def progress(field: str) -> object:
@@ -111,15 +119,33 @@ class Trial:
         return self._last_pause()
 
 
+@contextmanager
+def btrfs_at(folder: Path, size: int) -> Iterator[None]:
+    image = folder.with_suffix(".img")
+    subprocess.run(["truncate", f"--size={size}", image], check=True)
+    subprocess.run(["mkfs.btrfs", "--quiet", image], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["mount", "-o", "loop", image, folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("scripts/bench volume_move", description=__doc__)
     parser.add_argument("--gib", type=float, default=2)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--btrfs", action="store_true", help="give each host a btrfs disk (root)")
     parser.add_argument("--json", action="store_true")
     options, random = parser.parse_args(argv), Random(0)
     pauses: dict[str, list[float]] = {name: [] for name in ("plain", *CHANGES)}
-    with dev_region({"TW_KEEP_OLD_VOLUMES_FOR": "20s"}, hosts=2) as region:
-        trial = Trial(region, int(options.gib * GIB))
+    settings = {"TW_KEEP_OLD_VOLUMES_FOR": "15s", "TW_VOLUME_COPY_RATE": "0"}
+    with dev_region(settings, hosts=len(_HOSTS)) as region, ExitStack() as disks:
+        size = int(options.gib * GIB)
+        for host in _HOSTS if options.btrfs else ():
+            disk = region.folder / "hosts" / host / "volumes"
+            disks.enter_context(btrfs_at(disk, 3 * size + GIB))
+        trial = Trial(region, size)
         for _ in range(options.runs):
             for name, runs in pauses.items():
                 runs.append(trial.plain() if name == "plain" else trial.move(name, random))

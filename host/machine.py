@@ -171,6 +171,7 @@ class Machine:
         self.tasks.prune()
         await self._collect_logs(KEEP_SECONDS)
         await self._images.collect_garbage()
+        await self.tasks.volumes.delete_old_snapshots()
 
     async def _clear(self) -> None:
         await self._collect_logs(0)

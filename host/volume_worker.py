@@ -164,6 +164,18 @@ class VolumeWorker:
         await _end([run for run in self._runs.values() if run.volume_set == volume_set])
         await storage.delete(volume_set)
 
+    async def delete_old_snapshots(self) -> None:
+        """Those of a move or a backup that has ended, which would hold on to deleted data."""
+        for slot in self._folder.volumes_present():
+            volume_set = self._folder.of_volumes(*slot)
+            for name in (storage.BACKED_UP, storage.SENT, storage.RECEIVED):
+                runs = (run for run in self._runs.values() if run.volume_set == volume_set)
+                is_busy = self._source.is_offered(volume_set) or any(
+                    not r.task.done() for r in runs
+                )
+                if (volume_set / name).exists() and not (is_busy or storage.is_unused(volume_set)):
+                    await storage.delete(volume_set / name)
+
     def prune(self) -> None:
         self._source.withdraw_idle()
         self._runs = {

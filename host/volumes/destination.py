@@ -1,4 +1,4 @@
-"""The destination's side of a move: it pulls the volumes with rsync, and verifies the last copy."""
+"""The destination's side of a move: it pulls the volumes, and verifies the last copy."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...schemas.messages.volumes import Instructions, WorkReply
 from ..driver import SetupError
-from . import storage, tunnel
+from . import snapshots, storage, tunnel
 from .programs import Outcome, command_for, run_program
 
 # With --fsync, a file that has its final name and time also has its contents after a power cut.
@@ -25,7 +25,7 @@ _OPTIONS = [
     "--no-inc-recursive",
     "--exclude=/.*",
     "--no-motd",
-    "--timeout=300",
+    f"--timeout={tunnel.SILENCE}",
 ]
 _PROGRESS = re.compile(rb"\s*([\d,]+)\s+(\d+)%")
 # rsync's exit codes for files that vanished, or could not be read, while it ran.
@@ -38,13 +38,17 @@ async def pull(volume_set: Path, given: Instructions, progress: WorkReply) -> No
     allowed = () if given.is_last else _FILES_CHANGED
 
     def note_progress(line: bytes) -> None:
-        if found := _PROGRESS.match(line):
+        if others and (found := _PROGRESS.match(line)):
             progress.bytes = int(found[1].replace(b",", b""))
             progress.percent = min(int(found[2]), 100)
 
-    await asyncio.to_thread(_mark_as_changed, volume_set, await _changed_files(given))
+    sent = [n for n in given.volumes if await snapshots.receive(volume_set / n, given, progress)]
+    if others := [name for name in given.volumes if name not in sent]:
+        await asyncio.to_thread(_mark_as_changed, volume_set, await _changed_files(given, others))
     # In place, only the blocks that differ are written, and a large file needs no room twice.
-    options = ("--delete-before", "--inplace", "--info=progress2")
+    options = ["--delete-before", "--inplace", "--info=progress2"]
+    # A snapshot lacks the subvolumes that a task has made, so the last pass covers every volume.
+    options += [f"--exclude=/{name}" for name in sent if not given.is_last]
     (await _rsync(volume_set, given, *options, on_line=note_progress)).require(*allowed)
     if given.is_last:
         await _verify(volume_set, given)
@@ -74,15 +78,13 @@ async def _verify(volume_set: Path, given: Instructions) -> None:
         raise SetupError(f"the copy differs from its source: {first.decode(errors='replace')}")
 
 
-async def _connect(given: Instructions, request: str) -> tunnel.Streams:
-    assert given.offer
-    return await tunnel.connect(given.source_address, given.offer, given.token, request)
-
-
-async def _changed_files(given: Instructions) -> list[bytes]:
-    reader, writer = await _connect(given, "changes")
+async def _changed_files(given: Instructions, volumes: list[str]) -> list[bytes]:
+    reader, writer = await tunnel.connect(given, " ".join(["changes", *volumes]))
     with contextlib.closing(writer):
-        *names, end = (await reader.read()).split(b"\0")
+        listing = bytearray()
+        while data := await tunnel.read(reader):
+            listing += data
+    *names, end = bytes(listing).split(b"\0")
     if end != tunnel.ACCEPTED:
         raise SetupError("the source could not list the files that have changed")
     return names
@@ -95,7 +97,7 @@ async def _rsync(
     on_line: Callable[[bytes], None] = lambda line: None,
 ) -> Outcome:
     """rsync has no TLS, so it connects to a port on loopback that leads into the tunnel."""
-    source = await _connect(given, "rsync")
+    source = await tunnel.connect(given, "rsync")
 
     async def forward(*local: *tunnel.Streams) -> None:
         server.close()

@@ -8,7 +8,6 @@ import os
 import random
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from ...schemas.messages.volumes import Instructions, WorkReply
@@ -18,7 +17,6 @@ from ..driver import SetupError
 from . import storage
 from .programs import Outcome, command_for, run_program
 
-_SNAPSHOTS = ".snapshots"
 # Deleting old backups locks the whole repository. It gives way sooner than a backup or a restore.
 _LOCK_TIMEOUT, _LOCK_TIMEOUT_TO_FORGET = 3600.0, 60.0
 _NO_REPOSITORY = "Is there a repository at the following location?"
@@ -45,12 +43,13 @@ class Restic:
         *arguments: str | Path,
         cwd: Path = Path("/"),
         on_line: Callable[[bytes], None] = lambda line: None,
+        is_harmless: Callable[[bytes], bool] = lambda line: False,
         timeout: float = _LOCK_TIMEOUT,
     ) -> Outcome:
         deadline = time.monotonic() + timeout
         command = command_for(["restic", "--cleanup-cache", *arguments], self._env, cwd)
         while True:
-            outcome = await run_program(command, on_line, is_harmless=partial(_has_vanished, cwd))
+            outcome = await run_program(command, on_line, is_harmless=is_harmless)
             is_locked = outcome.code and "repository is already locked" in outcome.errors
             if not is_locked or time.monotonic() > deadline:
                 return outcome
@@ -63,7 +62,7 @@ class Restic:
         names = self._given.volumes
         if missing := [name for name in names if not (volume_set / name).is_dir()]:
             raise SetupError(f"the volume {missing[0]} is missing from {volume_set}")
-        snapshots, folder = volume_set / _SNAPSHOTS, volume_set
+        snapshots, folder = volume_set / storage.BACKED_UP, volume_set
         await storage.delete(snapshots)
         try:
             if all(is_subvolume(volume_set / name) for name in names):
@@ -85,12 +84,15 @@ class Restic:
                 progress.percent = min(int(100 * said.get("percent_done", 1)), 100)
                 progress.snapshot = said.get("snapshot_id", progress.snapshot)
 
+        def is_harmless(line: bytes) -> bool:
+            return progress.consistency == "live" and _has_vanished(folder, line)
+
         # Relative paths put each volume at the top of the backup, whatever host it was on.
         backup = ("backup", "--json", "--host", slot, "--tag", "opentwine", *self._given.volumes)
-        outcome = await self._run(*backup, cwd=folder, on_line=note)
+        outcome = await self._run(*backup, cwd=folder, on_line=note, is_harmless=is_harmless)
         if outcome.code and _NO_REPOSITORY in outcome.errors:
             (await self._run("init")).require()
-            outcome = await self._run(*backup, cwd=folder, on_line=note)
+            outcome = await self._run(*backup, cwd=folder, on_line=note, is_harmless=is_harmless)
         if outcome.code != _SOME_FILES_UNREAD or _FILE_ERROR in outcome.errors:
             if outcome.code and progress.snapshot:
                 # restic saves a backup even if it could not read a file. Nobody must rely on it.

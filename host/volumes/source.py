@@ -1,4 +1,4 @@
-"""The source's side of a move: a read-only rsync daemon for each volume set that is on offer."""
+"""The source's side of a move: it serves the volume sets that are on offer, read-only."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from asyncio.subprocess import DEVNULL
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from ...schemas.messages.volumes import Instructions, Offer
 from ..commands import running
 from ..containers.tools import run_tool
 from ..driver import SetupError
-from . import storage, tunnel
+from . import snapshots, storage, tunnel
 from .programs import command_for
 
 # An offer that nobody has used for this long is withdrawn.
@@ -57,7 +58,7 @@ class Source:
         self._offers: dict[Path, _Offered] = {}
         self._server: asyncio.Server | None = None
         self._opening = asyncio.Lock()
-        self._serving: set[asyncio.Task[None]] = set()
+        self._serving: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
 
     @cached_property
     def _identity(self) -> tuple[SSLContext, str]:
@@ -94,42 +95,54 @@ class Source:
             self._server.close()
             self._server = None
 
+    def is_offered(self, volume_set: Path) -> bool:
+        return volume_set in self._offers
+
     async def close(self) -> None:
         self._offers = {}
         self.withdraw_idle()
-        for task in self._serving:
-            task.cancel()
-        await asyncio.gather(*self._serving, return_exceptions=True)
+        for writer in self._serving.values():
+            writer.transport.abort()
+        if self._serving:
+            await asyncio.wait(self._serving, timeout=tunnel.TIMEOUT)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._serve(reader, writer))
-        self._serving.add(task)
-        task.add_done_callback(self._serving.discard)
+        self._serving[task] = writer
+        task.add_done_callback(self._serving.pop)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, SetupError):
-            token, request = (await asyncio.wait_for(reader.readline(), tunnel.TIMEOUT)).split()
-            known = (
-                o for o in self._offers.values() if hmac.compare_digest(o.token.encode(), token)
-            )
+            line = await asyncio.wait_for(reader.readline(), tunnel.TIMEOUT)
+            token, *request = line.decode("ascii").split()
+            known = (o for o in self._offers.values() if hmac.compare_digest(o.token, token))
             if (offered := next(known, None)) is None:
                 return
             offered.connections += 1
             try:
                 writer.write(tunnel.ACCEPTED)
-                if request == b"changes":
-                    # The last line shows that the list is whole.
-                    writer.write(await _changed_files(offered) + tunnel.ACCEPTED)
-                    await writer.drain()
-                else:
-                    await _run_daemon(offered, (reader, writer))
+                await _answer(offered, request, (reader, writer))
             finally:
                 offered.connections, offered.used_at = offered.connections - 1, time.monotonic()
 
 
-async def _changed_files(offered: _Offered) -> bytes:
+async def _answer(offered: _Offered, request: list[str], connection: tunnel.Streams) -> None:
+    volumes = {path.name: path for path in storage.volumes_in(offered.volume_set)}
+    writer = connection[1]
+    match request:
+        case ["changes", *names]:
+            # The last line shows that the list is whole.
+            writer.write(await _changed_files(offered, volumes.keys() & names) + tunnel.ACCEPTED)
+        case ["send", volume, name, parent] if (name + parent).isalnum() and volume in volumes:
+            await snapshots.send(volumes[volume], name, parent, writer)
+        case ["rsync"]:
+            await _run_daemon(offered, connection)
+    await writer.drain()
+
+
+async def _changed_files(offered: _Offered, names: Iterable[str]) -> bytes:
     """A program can set a file's mtime back, but not its ctime."""
-    volumes = [f"./{path.name}" for path in storage.volumes_in(offered.volume_set)]
+    volumes = [f"./{name}" for name in names]
     if offered.changed_since is None or not volumes:
         return b""
     newer = ("-type", "f", "-newerct", f"@{offered.changed_since:.3f}", "-print0")

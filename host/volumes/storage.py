@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # Marks a set that is being filled. The start of a task removes it, and nothing fills the set again.
 _UNUSED = ".unused"
+# The folders in a set that hold snapshots: for a backup, and at either end of a move.
+BACKED_UP, SENT, RECEIVED = ".snapshots", ".sent", ".received"
 # For commands whose time depends on the amount of data.
 NO_LIMIT = 30 * 86400.0
 
@@ -137,8 +139,16 @@ async def flush(path: Path) -> None:
 
 async def delete(folder: Path) -> None:
     """Deletes a set, or a folder of snapshots."""
-    for volume in filter(is_subvolume, volumes_in(folder)):
+    for snapshots in filter(Path.exists, (folder / name for name in (BACKED_UP, SENT, RECEIVED))):
+        await delete(snapshots)
+    for volume in volumes_in(folder):
+        await delete_volume(volume)
+    await asyncio.to_thread(remove_tree, folder)
+
+
+async def delete_volume(volume: Path) -> None:
+    if is_subvolume(volume):
         # This is quick, but fails if the task has made subvolumes of its own inside.
         with contextlib.suppress(ToolError):
             await run_tool("btrfs", "subvolume", "delete", volume)
-    await asyncio.to_thread(remove_tree, folder)
+    await asyncio.to_thread(remove_tree, volume)

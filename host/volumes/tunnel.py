@@ -15,11 +15,13 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from ...schemas.messages.volumes import Offer
+from ...schemas.messages.volumes import Instructions
 from ..driver import SetupError
 from ..folder import describe
 
 TIMEOUT = 10.0
+# A source that has sent nothing for this long is taken to be gone.
+SILENCE = 300
 BUFFER = 2**20
 ACCEPTED = b"ok\n"
 
@@ -48,7 +50,9 @@ def new_identity() -> tuple[ssl.SSLContext, str]:
     return context, certificate.decode()
 
 
-async def connect(address: str, offer: Offer, token: str, request: str) -> Streams:
+async def connect(given: Instructions, request: str) -> Streams:
+    address, offer = given.source_address, given.offer
+    assert offer
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.load_verify_locations(cadata=offer.certificate)
@@ -57,7 +61,7 @@ async def connect(address: str, offer: Offer, token: str, request: str) -> Strea
             reader, writer = await asyncio.open_connection(
                 address, offer.port, ssl=context, limit=BUFFER
             )
-            writer.write(f"{token} {request}\n".encode())
+            writer.write(f"{given.token} {request}\n".encode())
             answer = await reader.readline()
     except OSError as error:
         where = f"{address}, port {offer.port}"
@@ -66,6 +70,13 @@ async def connect(address: str, offer: Offer, token: str, request: str) -> Strea
         writer.close()
         raise SetupError("the source does not offer this volume")
     return reader, writer
+
+
+async def read(stream: asyncio.StreamReader) -> bytes:
+    try:
+        return await asyncio.wait_for(stream.read(BUFFER), SILENCE)
+    except TimeoutError:
+        raise SetupError("the source has stopped sending") from None
 
 
 async def join(one: Streams, other: Streams) -> None:

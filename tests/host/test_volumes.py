@@ -1,6 +1,7 @@
 """What a host does to volumes, with real rsync, restic and filesystems."""
 
 import asyncio
+import contextlib
 import errno
 import mmap
 import os
@@ -16,6 +17,7 @@ from opentwine.host.volumes.restic import Restic
 from opentwine.host.volumes.source import Source
 from opentwine.schemas.messages.volumes import Instructions, WorkReply
 from support import images
+from support.waiting import eventually
 
 pytestmark = images.needs("rsync", "restic", "mkfs.btrfs", "mkfs.ext4")
 MIB = 2**20
@@ -60,7 +62,6 @@ def survey(volume):
 class Move:
     def __init__(self, old, new):
         self.old, self.new = old / "job.0.1", new / "job.0.2"
-        (self.old / "data").mkdir(parents=True)
         self.source, self.since = Source("127.0.0.1", 0), None
 
     async def offer(self, **fields):
@@ -77,17 +78,25 @@ class Move:
         return progress
 
 
-@pytest.fixture
-async def move(tmp_path):
-    made = Move(tmp_path, tmp_path)
-    yield made
-    await made.source.close()
+@pytest.fixture(params=["with rsync", "with btrfs send"])
+async def move(request, tmp_path):
+    with contextlib.ExitStack() as disks:
+        old, new = (
+            disks.enter_context(images.loop_mount(tmp_path / name))
+            if "btrfs" in request.param
+            else tmp_path
+            for name in ("old", "new")
+        )
+        await provide(old, 0)
+        made = Move(old, new)
+        yield made
+        await made.source.close()
 
 
 async def test_a_copy_keeps_owners_modes_links_holes_and_attributes(move):
     fill(move.old / "data")
     (move.old / "data/short-lived").write_text("gone by the last pass")
-    assert (await move.copy()).bytes > 64 * MIB
+    assert (await move.copy()).bytes
     # Otherwise all that was written in the second before the first pass is compared again.
     move.since = time.time()
     (move.old / "data/short-lived").unlink()
@@ -178,13 +187,55 @@ async def test_a_copy_that_a_task_has_used_is_never_filled_again(move):
     assert (move.new / "data/newer").exists()
 
 
-async def test_a_full_disk_is_named(tmp_path):
-    with images.loop_mount(tmp_path / "small", "ext4", "8M") as small:
-        move = Move(tmp_path, small)
-        (move.old / "data/big").write_bytes(os.urandom(16 * MIB))
+@pytest.mark.parametrize(("kind", "size", "data"), [("ext4", "8M", 16), ("btrfs", "128M", 128)])
+async def test_a_full_disk_is_named_and_can_be_emptied(tmp_path, btrfs, kind, size, data):
+    with images.loop_mount(tmp_path / "small", kind, size) as small:
+        move = Move(btrfs, small)
+        write(await provide(btrfs, 0) / "big", data)
         with pytest.raises(SetupError, match="the disk is full"):
             await move.copy()
         await move.source.close()
+        await storage.delete(move.new)
+        assert not move.new.exists()
+
+
+between_btrfs = pytest.mark.parametrize("move", ["with btrfs send"], indirect=True)
+
+
+@between_btrfs
+async def test_between_btrfs_disks_only_changed_blocks_are_sent_and_the_size_holds(move):
+    data = move.old / "data"
+    write(data / "table", 16)
+    images.run("btrfs", "subvolume", "create", data / "inner")
+    (data / "inner/file").write_text("in no snapshot of the volume")
+    await move.copy()
+    with open(data / "table", "r+b") as file:
+        file.seek(5 * MIB)
+        file.write(b"one page")
+    assert 0 < (await move.copy(is_last=True)).bytes < 64 * 1024
+    assert survey(move.new / "data") == survey(data)
+    await storage.provide([VolumeMount("data", move.new / "data", "/data", size=24 * MIB)])
+    with pytest.raises(OSError, match="quota"):
+        write(move.new / "data/more", 16)
+    for volume_set in (move.old, move.new):
+        await storage.delete(volume_set)
+        assert not volume_set.exists()
+
+
+@between_btrfs
+async def test_a_stream_that_is_cut_off_or_has_lost_its_parent_is_sent_again(move):
+    await move.copy()
+    write(move.old / "data/table", 32)
+    given, progress = await move.offer(bytes_per_second=8 * MIB), WorkReply()
+    pulling = asyncio.create_task(destination.pull(move.new, given, progress))
+    await eventually(lambda: progress.bytes)
+    await move.source.close()
+    with pytest.raises(SetupError, match="btrfs receive"):
+        await pulling
+    await move.copy()
+    await storage.delete(move.old / storage.SENT)
+    await move.copy(is_last=True)
+    assert survey(move.new / "data") == survey(move.old / "data")
 
 
 @pytest.fixture
