@@ -10,7 +10,7 @@ from ...schemas.features import VOLUME_COPY
 from ...schemas.job import JobSpec
 from ...schemas.messages.agent_api import Peer, ReferencedJob
 from ...schemas.messages.volumes import WorkKind
-from ...schemas.taskcontrol import Cause, Kind, Outcome
+from ...schemas.taskcontrol import Cause, Outcome
 from ...schemas.units import share_of
 from ..records import (
     Attempt,
