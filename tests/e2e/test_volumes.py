@@ -1,5 +1,7 @@
-"""Volumes in a stack: host-1 has btrfs, host-2 the machine's disk, and host-3 a small one."""
+"""Volumes in a stack: hosts 1 and 4 have btrfs, host 2 the machine's disk, host 3 a small one."""
 
+import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -7,6 +9,7 @@ import subprocess
 import pytest
 
 from support import images
+from support.receiver import Receiver
 from support.volumes import Writer
 from support.waiting import wait_until
 
@@ -20,9 +23,10 @@ def stack(new_module_stack, tmp_path_factory):
     folder = tmp_path_factory.mktemp("volumes")
     with (
         images.loop_mount(folder / "hosts/host-1/volumes", "btrfs"),
+        images.loop_mount(folder / "hosts/host-4/volumes", "btrfs"),
         images.loop_mount(folder / "hosts/host-3/volumes", "ext4", "16M"),
     ):
-        made = new_module_stack(folder=folder, hosts=3, env=SETTINGS, wait=False)
+        made = new_module_stack(folder=folder, hosts=4, env=SETTINGS, wait=False)
         try:
             yield made.wait_ready()
         finally:
@@ -102,19 +106,24 @@ def held_move(job, to):
 
 
 PARTS = ["source", "destination", "scheduler", "temporal"]
+PHASES = ["reserving", "copying", "finishing", "starting", "keeping"]
+EVERY_CRASH = [
+    *itertools.product(PARTS, PHASES, ["host-2"]),
+    *itertools.product(PARTS[:2], ["copying", "finishing"], ["host-4"]),
+]
+IN_EACH_RUN = [("source", "finishing", "host-2"), ("destination", "finishing", "host-4")]
 CRASHES = [
-    pytest.param(part, phase, marks=() if phase == "finishing" else pytest.mark.slow)
-    for phase in ("reserving", "copying", "finishing", "starting", "keeping")
-    for part in PARTS
+    pytest.param(*crash, marks=() if crash in IN_EACH_RUN else pytest.mark.slow)
+    for crash in EVERY_CRASH
 ]
 
 
-@pytest.mark.parametrize(("part", "phase"), CRASHES)
-def test_a_move_loses_nothing_when_a_part_is_killed(stack, writer, part, phase):
-    job = writer(f"{part}-{phase}", update={"min_healthy": "1s"})
+@pytest.mark.parametrize(("part", "phase", "to"), CRASHES)
+def test_a_move_loses_nothing_when_a_part_is_killed(stack, writer, part, phase, to):
+    job = writer(f"{part}-{phase}-{to}", update={"min_healthy": "1s"})
     (job.folder() / "ballast").write_bytes(ballast := os.urandom(16 * MIB))
-    name = {"source": "host-1", "destination": "host-2"}.get(part, part)
-    work = job.begin("move", task=0, to="host-2")
+    name = {"source": "host-1", "destination": to}.get(part, part)
+    work = job.begin("move", task=0, to=to)
 
     def has_come(now):
         is_under_way = now["phase"] != "copying" or now["bytes"] or now["ready"]
@@ -126,7 +135,7 @@ def test_a_move_loses_nothing_when_a_part_is_killed(stack, writer, part, phase):
     stack.start(name)
     ended = wait_until(lambda: job.work(work), holds=lambda each: each["ended_at"])
     assert (ended["phase"], ended["error"]) == ("done", "")
-    job.assert_nothing_lost("host-2")
+    job.assert_nothing_lost(to)
     assert (job.folder() / "ballast").read_bytes() == ballast
     wait_until(job.copies, holds=lambda copies: copies == [job.folder().parent])
 
@@ -190,12 +199,19 @@ def test_backups_are_kept_as_asked_and_a_restore_leaves_other_volumes_alone(stac
 def test_a_failed_backup_shows_until_one_succeeds(stack, writer):
     before = ["sh", "-c", "cat ${volumes.data}/allowed"]
     job = writer("failing", volume={"backup": {"before": before}})
-    done = stack.tw("volume", "backup", "failing", check=False)
+    with contextlib.closing(Receiver()) as receiver:
+        stack.tw("notification", "destination", "chat", receiver.url)
+        notification = "kind: notification\nname: backups\nevents: [backup.failed]\nto: chat"
+        stack.tw("apply", "-", input=notification)
+        done = stack.tw("volume", "backup", "failing", check=False)
+        ((title, body),) = wait_until(lambda: receiver.messages)
+    assert title.endswith("job failing: backup failed") and "No such file" in body
     assert done.returncode == 1 and "No such file" in done.stderr
     wait_until(lambda: "backup of task 0 failed" in stack.get("jobs/failing")["backup_fault"])
     assert "No such file" in stack.tw("job", "status", "failing").stdout
     assert 'id="backup-fault"' in stack.http.get("/jobs/failing").text
-    assert len(stack.get("events", job="failing", kind="backup.failed")) == 1
+    assert 'id="backup-fault-failing"' in stack.http.get("/").text
+    wait_until(lambda: "opentwine_backups_failing 1" in stack.http.get("/metrics").text)
     (job.folder() / "allowed").touch()
     stack.tw("volume", "backup", "failing")
     wait_until(lambda: not stack.get("jobs/failing")["backup_fault"])
