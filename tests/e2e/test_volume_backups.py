@@ -173,3 +173,20 @@ def test_an_etcd_member_that_moves_with_its_data_stays_the_same_member(stack):
     to = next(host["name"] for host in stack.get("hosts") if host["name"] not in used)
     stack.tw("volume", "move", "etcd", "--task", 0, "--to", to)
     assert wait_until(members, ignoring=subprocess.CalledProcessError) == before
+
+
+@pytest.mark.slow
+def test_a_job_in_a_shards_own_database_is_moved_backed_up_and_restored(new_stack, tmp_path):
+    stack = new_stack(hosts=2, shards=2, separate_stores=True)
+    apply(stack, kind="entitlement", name="far")
+    stack.tw("entitlement", "move", "far", "--shard", "shard-2")
+    job = Writer(stack, "far", tmp_path, entitlement="far")
+    to = "host-1" if job.host == "host-2" else "host-2"
+    (job.folder() / "note").write_text("backed up")
+    stack.tw("volume", "backup", "far")
+    (job.folder() / "note").write_text("later")
+    stack.tw("volume", "move", "far", "--task", 0, "--to", to)
+    job.assert_nothing_lost(to)
+    stack.tw("volume", "restore", "far", "--task", 0)
+    assert (job.folder() / "note").read_text() == "backed up"
+    wait_until(lambda: job.volumes("in_use")[0]["used"])
