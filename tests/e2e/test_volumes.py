@@ -54,7 +54,7 @@ def test_a_task_moves_with_its_data_and_the_old_copy_goes_after_the_grace_period
     old = job.folder()
     (old / "ballast").write_bytes(ballast := os.urandom(20 * MIB))
     moved = stack.tw("volume", "move", "moved", "--task", 0, "--to", "host-2").stdout
-    assert "%" in moved and moved.endswith("moved from host-1 to host-2\n")
+    assert "copying" in moved and moved.endswith("moved from host-1 to host-2\n")
     job.assert_nothing_lost("host-2")
     assert (job.folder() / "ballast").read_bytes() == ballast
     wait_until(job.copies, holds=lambda copies: copies == [job.folder().parent])
@@ -80,29 +80,13 @@ def test_bad_requests_say_what_is_wrong(stack, writer):
 @pytest.mark.parametrize("full_at", ["the first copy", "the last copy"])
 def test_a_full_destination_leaves_the_task_where_it_was(stack, writer, full_at):
     job = writer("too-big")
-    big = job.folder() / "big"
-    if full_at == "the first copy":
-        big.write_bytes(os.urandom(20 * MIB))
-    work = job.begin("move", task=0, to="host-3") if big.exists() else held_move(job, "host-3")
-    if full_at == "the last copy":
-        big.write_bytes(os.urandom(20 * MIB))
-        stack.tw("job", "resume", job.name)
+    big = job.folder() / ("big" if full_at == "the first copy" else "grows-at-the-stop")
+    big.write_bytes(os.urandom(20 * MIB if full_at == "the first copy" else 1))
+    work = job.begin("move", task=0, to="host-3")
     ended = wait_until(lambda: job.work(work), holds=lambda each: each["ended_at"])
     assert ended["phase"] == "failed" and "host-3: the disk is full" in ended["error"]
     job.assert_nothing_lost("host-1")
     wait_until(job.copies, holds=lambda copies: copies == [big.parents[1]])
-
-
-def held_move(job, to):
-    """Begins a move, and pauses the job before the gate stops its task."""
-    (job.folder() / "ballast").write_bytes(os.urandom(10 * MIB))
-    job.stack.crash(to)
-    work = job.begin("move", task=0, to=to)
-    wait_until(lambda: job.work(work)["phase"] == "copying")
-    job.stack.http.post(f"/api/v1/jobs/{job.name}/pause").raise_for_status()
-    job.stack.start(to)
-    wait_until(lambda: job.work(work), holds=lambda each: each["ready"])
-    return work
 
 
 PARTS = ["source", "destination", "scheduler", "temporal"]

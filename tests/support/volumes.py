@@ -27,6 +27,8 @@ while not stop:
     acknowledged.write(f"{number} {host}\\n")
     number += 1
     time.sleep(0.05)
+if os.path.exists(volume + "/grows-at-the-stop"):
+    open(volume + "/grows-at-the-stop", "wb").write(os.urandom(20 * 2**20))
 """
 
 
@@ -39,7 +41,7 @@ class Writer:
             "command": [*command, "${host.name}"],
             "volumes": {"data": {"path": "/data", **dict(volume)}},
             "update": {"min_healthy": "0s"},
-            "placement": {"prefer": {"datacenter": f"dc-{on[-1]}"}} if on else {},
+            "placement": {"prefer": {"rack": stack.get(f"hosts/{on}")["rack"]}} if on else {},
         } | fields
         self.apply()
 
