@@ -38,7 +38,8 @@ def _drain_step(status: "MaintenanceStatus") -> Step:
     if empty == total:
         text = "retired" if status.impact == "host_loss" else "drained until `tw host undrain`"
         return Step(text, True, empty, total, status)
-    if not _count(status, "waiting", "draining"):
+    # A host that is being retired passes through `restarting`.
+    if not _count(status, "waiting", "draining", "restarting"):
         return Step(f"was cancelled ({tally(status)})", False, empty, total, status)
     return Step(f"{empty} of {total} empty; {status.reason}", None, empty, total, status)
 

@@ -47,6 +47,7 @@ def delete(tx: Transaction, name: str) -> None:
         now=tx.now,
         name=name,
     )
+    home.execute("DELETE FROM volume_work WHERE entitlement = %(name)s", name=name)
     # Its deleted jobs keep their rows, so that no generation is used twice.
     home.execute(
         """WITH passed AS (UPDATE jobs SET entitlement = 'default', created_at = %(now)s,
