@@ -46,6 +46,7 @@ MEDIUM_ROUTES = {
     "endpoints",
     "enrol",
     "launch",
+    "volume_usage",
 }
 # These take many documents, secrets, hosts or tasks at once, up to TW_MAX_REQUEST_SIZE.
 LARGE_ROUTES = {

@@ -2,8 +2,8 @@
 
 from alembic import op
 
-revision = "0013"
-down_revision = "0012"
+revision = "0016"
+down_revision = "0015"
 
 _SCHEMA = """
 ALTER TABLE jobs ADD backup_fault text NOT NULL DEFAULT '', ADD backup_deadline double precision;
