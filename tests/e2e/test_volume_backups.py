@@ -83,6 +83,7 @@ class Orders(threading.Thread):
         return rows
 
 
+@pytest.mark.slow
 def test_postgresql_under_writes_comes_back_from_s3_on_a_new_host(stack, bucket, tmp_path):
     names = ("RESTIC_PASSWORD", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
     backups = {"repository": bucket, "secrets": dict(zip(names, SECRETS, strict=True))}

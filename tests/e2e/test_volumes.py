@@ -77,7 +77,9 @@ def test_bad_requests_say_what_is_wrong(stack, writer):
         assert viewer.post("/api/v1/jobs/asked/volumes/backup").status_code == 403
 
 
-@pytest.mark.parametrize("full_at", ["the first copy", "the last copy"])
+@pytest.mark.parametrize(
+    "full_at", [pytest.param("the first copy", marks=pytest.mark.slow), "the last copy"]
+)
 def test_a_full_destination_leaves_the_task_where_it_was(stack, writer, full_at):
     job = writer("too-big")
     big = job.folder() / ("big" if full_at == "the first copy" else "grows-at-the-stop")
