@@ -1,21 +1,25 @@
 """Brokers, and workers that sleep, on a whole stack. The tests share it."""
 
 import asyncio
+import contextlib
 import json
 from collections import Counter
 
+import aiohttp
 import psutil
 import psycopg
 import pytest
 
+from opentwine.schemas.messages.agent_socket import SOCKET_PATH
 from support.agent_0_1 import EarlierAgent
 from support.waiting import eventually, wait_until
 from support.witness import Witness, pids
 
 REAL, SIMULATED = ["host-1", "host-2"], 40
 TIMES = {"TW_SUSPECT_AFTER": "12s", "TW_LOST_AFTER": "15s", "TW_WORKER_IDLE_TIMEOUT": "1s"}
+TEXT, BINARY = aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY
 # Each process of the control plane renews a row in one of these, however many hosts it has.
-LEASES = {"brokers", "listening", "shards"}
+LEASES = {"brokers", "key_holders", "listening", "schedulers", "shards"}
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +27,12 @@ def stack(new_module_stack):
     made = new_module_stack(hosts=len(REAL), simulated=SIMULATED, brokers=2, env=TIMES)
     post(made, "hosts", {"hosts": [{"name": name, "labels": {"host": name}} for name in REAL]})
     return made
+
+
+@pytest.fixture(scope="module")
+def guest(stack):
+    """The token of a host that has not enrolled."""
+    return stack.token("host", host="guest")
 
 
 def sql(stack, query):
@@ -67,10 +77,13 @@ def on_real_host(stack, folder, name, **fields):
     return Witness(stack, folder, name, count=1, placement={"require": {"host": REAL[0]}}, **fields)
 
 
-def test_a_sleeping_worker_wakes_for_a_start_and_for_a_stop(stack, tmp_path):
+def test_a_sleeping_worker_wakes_for_a_start_a_reload_and_a_stop(stack, tmp_path):
     job = on_real_host(stack, tmp_path, "woken")
-    wait_until_asleep(stack)
-    job.deploy(1)
+    tasks = []
+    for text in ("first", "second"):
+        wait_until_asleep(stack)
+        tasks.append(pids(job.deploy(1, files={"conf": {"text": text, "on_change": "ignore"}})))
+    assert tasks[0] == tasks[1] and job.status()["rollout"]["state"] == "succeeded"
     wait_until_asleep(stack)
     stack.tw("job", "stop", job.name)
     wait_until(lambda: not job.versions())
@@ -116,6 +129,46 @@ def test_a_killed_broker_loses_no_host_and_moves_only_its_own(stack, tmp_path):
     stack.start(urls[dead])
     wait_until(lambda: broker_of_each_host(stack), holds=lambda found: found == before)
     assert not sql(stack, "SELECT message FROM events WHERE kind IN ('host.suspect', 'host.lost')")
+
+
+@contextlib.asynccontextmanager
+async def agents_socket(stack, token):
+    url, headers = url_of(stack, "broker-1") + SOCKET_PATH, {"Authorization": f"Bearer {token}"}
+    async with aiohttp.ClientSession(headers=headers) as http, http.ws_connect(url) as socket:
+        yield socket
+
+
+def check_in(host):
+    return {"call": 1, "heartbeat": {"host": host, "agent_id": "a", "boot_id": "1", "full": True}}
+
+
+@pytest.mark.parametrize(
+    ("is_known", "message", "saying"),
+    [
+        pytest.param(False, check_in("guest"), "not known", id="an unknown token"),
+        pytest.param(True, check_in(REAL[0]), REAL[0], id="the token of another host"),
+        pytest.param(True, check_in("guest"), "not the one enrolled", id="no enrolment"),
+        pytest.param(True, {"watch": {}}, "must be a full heartbeat", id="no check-in"),
+        pytest.param(True, {"heartbeat": {}}, "heartbeat.host", id="a missing field"),
+    ],
+)
+async def test_a_broker_says_why_it_refuses_and_closes(stack, guest, is_known, message, saying):
+    async with agents_socket(stack, guest if is_known else "twt_0_0") as socket:
+        await socket.send_json(message)
+        assert saying in (await socket.receive_json(timeout=60))["failure"]["message"]
+        assert (await socket.receive(timeout=60)).type not in (TEXT, BINARY)
+
+
+async def test_revoking_a_hosts_token_closes_its_connection(stack):
+    token = stack.token("host", host="revoked")
+    about = {"version": "0", "agent_id": "a", "facts": {"name": "revoked"}, "drivers": []}
+    with stack.http_as(token) as http:
+        http.post("/api/v1/agent/enrol", json=about).raise_for_status()
+    async with agents_socket(stack, token) as socket:
+        await socket.send_json(check_in("revoked"))
+        assert "reply" in await socket.receive_json(timeout=60)
+        stack.tw("token", "revoke", token.split("_")[1])
+        assert (await socket.receive(timeout=60)).type not in (TEXT, BINARY)
 
 
 async def test_an_agent_of_release_0_1_runs_tasks_answers_and_is_missed(stack):
