@@ -1,11 +1,12 @@
 """Clients of the region's Temporal, and of those that shards have of their own."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import timedelta
 
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, RegisterNamespaceRequest
 from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.runtime import Runtime
@@ -108,6 +109,15 @@ async def check_namespace(temporal: Client) -> None:
                 "(for a shard, TW_SHARD_TEMPORALS)"
             ) from None
         raise _unavailable(address, error) from None
+
+
+async def ensure_namespace(temporal: Client) -> None:
+    """Creates it if it is missing. If that is not allowed, the check says what to do."""
+    request = RegisterNamespaceRequest(namespace=temporal.namespace)
+    request.workflow_execution_retention_period.FromTimedelta(timedelta(days=3))
+    with contextlib.suppress(RPCError):
+        await temporal.workflow_service.register_namespace(request, timeout=_TIMEOUT)
+    await check_namespace(temporal)
 
 
 def _unavailable(address: str, error: Exception) -> Unavailable:

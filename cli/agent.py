@@ -17,7 +17,7 @@ def _setting(variable: str, text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, envvar=variable, show_default=False)
 
 
-def _fact(text: str, *names: str) -> Any:
+def fact_option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="About the host", show_default=False)
 
 
@@ -52,15 +52,17 @@ def agent(
     actions: Annotated[
         Path | None, _setting("TW_AGENT_ACTIONS", "A folder of executables for maintenances.")
     ] = None,
-    region: Annotated[str | None, _fact("Its region.")] = None,
-    datacenter: Annotated[str | None, _fact("Its data center.")] = None,
-    power_domain: Annotated[str | None, _fact("Its power domain.")] = None,
-    rack: Annotated[str | None, _fact("Its rack.")] = None,
-    hardware: Annotated[str | None, _fact("Its type of hardware.", "--type")] = None,
-    cpu: Annotated[str | None, _fact("Cores to offer. Default: all.")] = None,
-    memory: Annotated[str | None, _fact("Memory to offer, such as 60Gi. Default: all.")] = None,
-    disk: Annotated[str | None, _fact("Disk to offer. Default: all under --dir.")] = None,
-    label: Annotated[list[str] | None, _fact("KEY=VALUE. Repeat it for more.")] = None,
+    region: Annotated[str | None, fact_option("Its region.")] = None,
+    datacenter: Annotated[str | None, fact_option("Its data center.")] = None,
+    power_domain: Annotated[str | None, fact_option("Its power domain.")] = None,
+    rack: Annotated[str | None, fact_option("Its rack.")] = None,
+    hardware: Annotated[str | None, fact_option("Its type of hardware.", "--type")] = None,
+    cpu: Annotated[str | None, fact_option("Cores to offer. Default: all.")] = None,
+    memory: Annotated[
+        str | None, fact_option("Memory to offer, such as 60Gi. Default: all.")
+    ] = None,
+    disk: Annotated[str | None, fact_option("Disk to offer. Default: all under --dir.")] = None,
+    label: Annotated[list[str] | None, fact_option("KEY=VALUE. Repeat it for more.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Only check the host is ready.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --check: print JSON.")] = False,
 ) -> None:
@@ -84,10 +86,9 @@ def agent(
         "TW_AGENT_ACTIONS": actions,
     }
     place = {"region": region, "datacenter": datacenter, "power_domain": power_domain, "rack": rack}
-    facts = {**place, "type": hardware, "labels": _labels(label or []), **_sizes(cpu, memory, disk)}
     settings = AgentSettings.read(
         {**os.environ, **{key: str(value) for key, value in flags.items() if value}},
-        {key: value for key, value in facts.items() if value is not None},
+        given_facts({**place, "type": hardware}, label, cpu, memory, disk),
     )
     if check:
         from ..host.readiness import check_host
@@ -99,6 +100,17 @@ def agent(
     from ..workers.agent import run_until_signalled, serve
 
     run_until_signalled(serve(settings))
+
+
+def given_facts(
+    texts: dict[str, str | None],
+    labels: list[str] | None,
+    cpu: str | None,
+    memory: str | None,
+    disk: str | None,
+) -> dict[str, Any]:
+    facts = {**texts, "labels": _labels(labels or []) or None, **_sizes(cpu, memory, disk)}
+    return {key: value for key, value in facts.items() if value is not None}
 
 
 def _labels(pairs: list[str]) -> dict[str, str]:

@@ -51,8 +51,10 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "agent": ("agent:agent",),
     "controller": ("controller:controller",),
     "migrate": ("processes:migrate",),
-    "bootstrap": ("install:bootstrap",),
-    "health": ("install:health",),
+    "bootstrap": ("bootstrap:bootstrap",),
+    "health": ("bootstrap:health",),
+    "install": ("install:app",),
+    "doctor": ("install:doctor",),
 }
 _HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 

@@ -25,8 +25,8 @@ from .folder import TOKEN_FILE
 from .network.settings import DEFAULT_SUBNET, NetworkSettings
 
 DEFAULT_FOLDER = "/var/lib/opentwine-agent"
-# Where the systemd unit keeps the token.
-_CONFIGURATION = Path("/etc/opentwine")
+# Where `tw install` keeps tokens and keys, and a server's embedded database with its socket.
+_INSTALLATION = (Path("/etc/opentwine"), Path("/var/lib/opentwine"))
 
 
 def _split_commas(text: str) -> list[str]:
@@ -153,7 +153,7 @@ class AgentSettings:
             insecure_registries=tuple(_split_commas(env.get("TW_AGENT_INSECURE_REGISTRIES", ""))),
             image_folders=tuple(map(Path, _split_commas(env.get("TW_AGENT_IMAGE_FOLDERS", "")))),
             dev=dev,
-            protected=tuple(path for path in (folder, _CONFIGURATION, logins) if path),
+            protected=tuple(path for path in (folder, *_INSTALLATION, logins) if path),
         )
         own_network = _boolean(env, "TW_AGENT_OWN_NETWORK")
         network = NetworkSettings(subnet=_task_subnet(env), shares_machine=dev and not own_network)

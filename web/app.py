@@ -32,4 +32,6 @@ def make_app(services: Services, broker: Broker) -> FastAPI:
 
 async def healthz(services: ServicesDep) -> dict[str, str]:
     await services.run(lambda tx: tx.now)
-    return {"status": "ok", "version": __version__}
+    # With the port, `tw doctor` can try the gateway from a host.
+    port = services.settings.gateway_listen.rpartition(":")[2]
+    return {"status": "ok", "version": __version__, "gateway_port": port}

@@ -14,6 +14,7 @@ from ..host.folder import AgentFolder, describe
 from ..host.joining import with_token
 from ..host.link import HttpClient, ServerLink
 from ..host.machine import Machine
+from ..host.service_status import ENROLLED, ServiceStatus
 from ..host.settings import AgentSettings
 from ..schemas.errors import BadInput, Refusal
 from .host_workers import Poller, Workers
@@ -24,6 +25,7 @@ log = logging.getLogger("opentwine.agent")
 
 async def serve(settings: AgentSettings) -> None:
     """Runs the agent until it is cancelled. Raises `Refusal` if its settings cannot work."""
+    status = ServiceStatus()
     settings.require_server()
     folder = AgentFolder(settings.folder)
     folder.open()
@@ -43,6 +45,7 @@ async def serve(settings: AgentSettings) -> None:
                 except Refusal as error:
                     name = settings.facts.name
                     raise Refusal(f"the server refused to enrol {name}: {error}") from None
+                status.show(f"{ENROLLED} as {settings.facts.name}")
                 loops.append(asyncio.create_task(machine.talk_to_server()))
                 await asyncio.gather(*loops)
             finally:

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import resource
 import socket
 import time
 from collections.abc import Coroutine, Sized
@@ -37,9 +36,6 @@ def tick(settings: Settings) -> float:
 
 
 async def start(broker: Broker) -> Agents:
-    """Each agent takes a file descriptor, so this raises the process's limit as far as it may."""
-    ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
     await process.until_it_works(broker.renew)
     return Agents(broker)
 

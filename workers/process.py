@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
@@ -94,6 +95,9 @@ def run_until_stopped(
     new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
 ) -> None:
     configure_logs(os.environ)
+    # Each connection takes a descriptor, and Docker starts a process with a soft limit of 1,024.
+    ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
     async def main() -> None:
         stop = asyncio.Event()

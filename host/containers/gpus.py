@@ -1,5 +1,6 @@
 """What a container needs to use the NVIDIA GPUs assigned to it, and no others."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -40,6 +41,9 @@ def gpu_access(positions: list[int], *, required: bool, root: Path = Path("/")) 
         return GpuAccess({"NVIDIA_VISIBLE_DEVICES": listed, "CUDA_VISIBLE_DEVICES": listed})
 
     wanted = [*(nodes[at] for at in positions), *(root / "dev" / name for name in _SHARED_NODES)]
+    devices = [_device(node) for node in wanted if node.is_char_device()]
+    for device in devices:
+        _link_by_number(device, root)
     # CUDA numbers the cards that it can open, from 0.
     inside = ",".join(map(str, range(len(positions))))
     files = {
@@ -52,9 +56,21 @@ def gpu_access(positions: list[int], *, required: bool, root: Path = Path("/")) 
     }
     return GpuAccess(
         {"NVIDIA_VISIBLE_DEVICES": listed, "CUDA_VISIBLE_DEVICES": inside},
-        [_device(node) for node in wanted if node.is_char_device()],
+        devices,
         files,
     )
+
+
+def _link_by_number(device: dict[str, Any], root: Path) -> None:
+    """Makes the link in /dev/char that udev makes for other devices, but not for NVIDIA's.
+
+    Without it runc 1.1.3 to 1.1.6 do not tell systemd of the device, and the next
+    `systemctl daemon-reload` takes the device away from the container.
+    """
+    link = root / f"dev/char/{device['major']}:{device['minor']}"
+    link.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(f"../{Path(device['path']).name}")
 
 
 def _device(node: Path) -> dict[str, Any]:

@@ -13,9 +13,17 @@ from . import hosts
 _IS_LIVE = "revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %(now)s)"
 
 
+def an_admin(tx: Transaction) -> str | None:
+    """The name of an admin token that is valid, if there is one."""
+    name: str | None = tx.value(
+        f"SELECT name FROM tokens WHERE role = 'admin' AND {_IS_LIVE}", now=tx.now
+    )
+    return name
+
+
 def bootstrap(tx: Transaction, name: str, author: str, *, again: bool) -> str:
     tx.lock("first admin token")
-    admin = tx.value(f"SELECT name FROM tokens WHERE role = 'admin' AND {_IS_LIVE}", now=tx.now)
+    admin = an_admin(tx)
     if admin and not again:
         raise Conflict(
             f"there is an admin token already ({admin}). If it is lost, add --again, "

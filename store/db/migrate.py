@@ -5,6 +5,7 @@ import threading
 from contextlib import closing
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import sqlalchemy
 from alembic import command
@@ -60,6 +61,16 @@ def upgrade(url: str, store: str = REGION) -> None:
             config.attributes["connection"] = tx.connection
             with _ALEMBIC:
                 command.upgrade(config, "head")
+
+
+def schema_of(database: Database) -> Literal["empty", "old", "current"]:
+    """Raises `Conflict` if it is a newer release's."""
+    with database.transaction() as tx:
+        if _is_current(tx.connection, database.store):
+            return "current"
+        return (
+            "old" if MigrationContext.configure(tx.connection).get_current_revision() else "empty"
+        )
 
 
 def require_current(database: Database) -> None:

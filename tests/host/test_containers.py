@@ -446,6 +446,7 @@ async def test_only_assigned_gpus_are_passed(host, tmp_path, monkeypatch):
 
     script = "echo /dev/nvidia* $CUDA_VISIBLE_DEVICES; cat $LD_LIBRARY_PATH/libcuda.so.1"
     assert await host.output(script, gpus=[1]) == ["/dev/nvidia0 /dev/nvidiactl 0", "library"]
+    assert (machine / "dev/char/1:5").resolve() == machine / "dev/nvidia0"
     with pytest.raises(SetupError, match="no device for GPU 2"):
         gpu_access([2], required=True)
 

@@ -6,6 +6,7 @@ and settings that Compose would give them, against a real PostgreSQL and a real 
 
 import json
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -13,12 +14,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import yaml
 
+from opentwine.host.settings import AgentSettings
 from opentwine.schemas.errors import Unavailable
 from opentwine.sdk.client import Client
 from opentwine.workers.dev.postgres import Postgres
 from opentwine.workers.dev.processes import START_TIMEOUT, Processes
 from opentwine.workers.dev.tools import POSTGRES, TEMPORAL, find_tool
+from opentwine.workers.install import reach
 from support.docker_compose import COMPOSE
 from support.stack import TW, clean_environment
 from support.waiting import wait_until
@@ -64,6 +68,13 @@ def test_only_tls_ports_are_public_and_every_mounted_file_exists(services):
     assert all(Path(mount["source"]).is_file() for mount in mounts if mount["type"] == "bind")
 
 
+def test_temporals_settings_change_no_other_namespace_where_temporal_allows_that(services):
+    ours = {"namespace": services["server-1"]["environment"]["TW_TEMPORAL_NAMESPACE"]}
+    config = yaml.safe_load((ROOT / "deploy/compose/temporal.yaml").read_text())
+    shared = {key for key, values in config.items() for v in values if v.get("constraints") != ours}
+    assert shared == {"history.transferProcessorMaxPollRPS", "history.timerProcessorMaxPollRPS"}
+
+
 @pytest.fixture
 def database_port(tmp_path, claims, services):
     """A PostgreSQL of its own, prepared as the container's first start does."""
@@ -107,7 +118,9 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
 
     def start(name, *arguments, env):
         with (folder / f"{name}.log").open("a") as log:
-            process = subprocess.Popen([TW, *arguments], env=clean_environment() | env, stderr=log)
+            # Docker Engine 29 starts a process with this soft limit of open files.
+            command = ["prlimit", "--nofile=1024:", TW, *arguments]
+            process = subprocess.Popen(command, env=clean_environment() | env, stderr=log)
         cleanup.callback(process.wait)
         cleanup.callback(process.kill)
         return process
@@ -125,8 +138,10 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
     run("sh", script, env=settings("temporal-namespace") | path)
 
     with ExitStack() as cleanup:
-        for name in ("server-1", "scheduler-1"):
+        control_plane = [
             start(name, *services[name]["command"], env=settings(name))
+            for name in ("server-1", "scheduler-1")
+        ]
         admin = run(TW, "bootstrap", env=settings("migrate")).stdout.strip()
         client = cleanup.enter_context(Client(url, admin, ca_file=authority))
         wait_until(lambda: list(client.shards.list()), START_TIMEOUT, ignoring=Unavailable)
@@ -149,6 +164,20 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
         )
         assert (folder / "agent/token").stat().st_mode & 0o777 == 0o600
 
+        def reached(token, name="db-1", trusted=authority, **kind):
+            host = AgentSettings.read({"TW_URL": url, "TW_AGENT_NAME": name})
+            found = reach.check_servers(host, reach.trusting(trusted), token, **kind)
+            return {each.subject: each.remedy for each in found}
+
+        # What `tw doctor` and `tw install agent` check from a host.
+        own = (folder / "agent/token").read_text().strip()
+        assert reached(own) == {"server": "", "token": "", "gateway": ""}
+        assert "--name NAME" in reached(own, name="db-2")["token"]
+        assert "To join again" in reached(invitation.token)["token"]
+        assert reached(admin, of_host=False)["token"] == ""
+        assert "Correct TW_TOKEN" in reached("twt_wrong", of_host=False)["token"]
+        assert "--ca-file" in reached(own, trusted=None)["server"]
+
         client.tokens.revoke(invitation.id)
         joining.terminate(), joining.wait()
         start("agent", *agent, env=env)
@@ -156,6 +185,9 @@ def test_a_fresh_install_takes_a_host_in_over_tls(
         client.jobs.apply({"kind": "job", "name": "once", "type": "batch", "command": command})
         assert client.jobs.wait("once", START_TIMEOUT).state == "succeeded"
         wait_until(lambda: is_healthy("server-1") and is_healthy("scheduler-1"))
+        for process in control_plane:
+            soft, hard = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+            assert soft == hard
 
     for name in ("server-1", "agent"):
         lines = [json.loads(line) for line in (folder / f"{name}.log").read_text().splitlines()]

@@ -24,6 +24,11 @@ _DYNAMIC_CONFIG = (
     # Open polls count against this, and a simulated host holds one while it is awake.
     "frontend.namespaceCount=20000",
 )
+# Options of `temporal server start-dev`.
+TUNING = (
+    *(f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS),
+    *(f"--dynamic-config-value={value}" for value in _DYNAMIC_CONFIG),
+)
 
 
 @dataclass
@@ -43,8 +48,7 @@ class Temporal:
         command = [str(find_tool(TEMPORAL)), "server", "start-dev", "--log-level=warn"]
         command += ["--ip=127.0.0.1", f"--port={self.port}"]
         command += [f"--ui-port={self.ui_port}" if self.ui_port else "--headless"]
-        command += [f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS]
-        command += [f"--dynamic-config-value={value}" for value in _DYNAMIC_CONFIG]
+        command += TUNING
         with short_path(self.folder) as (descriptor, path):
             command += [f"--db-filename={path}/temporal.db"]
             # A bare environment keeps out the user's own Temporal settings.

@@ -69,7 +69,7 @@ def find_tool(tool: Tool) -> Path:
             if _is_usable(tool, candidate):
                 return candidate
     try:
-        program = _fetch_once(tool)
+        program = fetch_once(tool, cache_folder())
     except OSError as error:
         raise Unavailable(
             f"cannot keep {tool.package} in {cache_folder()}: {error.strerror}. "
@@ -110,8 +110,7 @@ def _is_usable(tool: Tool, program: Path) -> bool:
     return ((int(version[1]), int(version[2])) if version else (0, 0)) >= tool.oldest
 
 
-def _fetch_once(tool: Tool) -> Path:
-    cache = cache_folder()
+def fetch_once(tool: Tool, cache: Path) -> Path:
     prefix = cache / f"{tool.package}-{tool.version}"
     # Packages contain their own path, so they cannot be unpacked elsewhere and then renamed.
     complete = prefix / ".complete"
