@@ -369,16 +369,22 @@ def test_hosts_that_hold_each_others_budgets_take_turns(region):
     if first["x"] == first["y"]:
         for table in ("tasks", "placements"):
             region.sql(f"UPDATE {table} SET index = 11 - index WHERE job = 'y'")
-    region.apply("m", "a1 a2", max_parallel=2, duration="0s")
+    look, seen = region.look, set()
+
+    def look_and_record():
+        look()
+        query = "SELECT stops_allowed FROM drain_requests WHERE phase = 'draining' ORDER BY 1"
+        seen.add(tuple(allowed for (allowed,) in region.query(query)))
 
     def is_done():
         region.settle()
-        both_stop = "SELECT FROM drain_requests WHERE stops_allowed AND phase = 'draining'"
-        assert len(region.query(both_stop)) <= 1
         return region.status("m").state == "done"
 
-    assert region.status("m").counts.get("draining")
+    region.look = look_and_record
+    region.apply("m", "a1 a2", max_parallel=2, duration="0s")
     wait_until(is_done)
+    # Both hosts drained at once, but only one at a time could stop its tasks.
+    assert (False, True) in seen and (True, True) not in seen
     assert region.serving("x") == region.serving("y") == ["a1", "a2"]
 
 
