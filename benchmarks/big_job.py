@@ -13,11 +13,11 @@ from .region import Region, dev_region, say, seconds_until, show
 PRODUCTION_TIMES = {"TW_HEARTBEAT_INTERVAL": "10s", "TW_SUSPECT_AFTER": "2m", "TW_LOST_AFTER": "5m"}
 
 
-def roll(region: Region, name: str, tasks: int, version: int) -> float:
+def roll(region: Region, name: str, tasks: int, version: int, **fields: Any) -> float:
     began = time.monotonic()
     spec = {"name": name, "count": tasks, "command": ["true"], "env": {"VERSION": str(version)}}
     spec |= {"resources": {"cpu": 1.2, "memory": "1Gi"}, "update": {"min_healthy": "0s"}}
-    path = f"rollouts/{region.apply(spec)['rollout']}"
+    path = f"rollouts/{region.apply(spec | fields)['rollout']}"
     seconds_until(lambda: region.get(path)["ended_at"], every=0.5)
     if region.get(path)["state"] != "succeeded":
         raise SystemExit(f"the rollout failed: {region.get(path)['reason']}")

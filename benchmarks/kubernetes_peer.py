@@ -7,11 +7,11 @@ import signal
 import ssl
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from cryptography.hazmat.primitives import serialization
@@ -28,8 +28,16 @@ _ZONE = "topology.kubernetes.io/zone"
 _PODS = "/api/v1/namespaces/default/pods"
 
 
-def binding_rate(nodes: int, jobs: int, pods_per_job: int) -> float:
-    """Pods bound a second, from the first binding to the last. All pods are created beforehand."""
+class ApiServer(NamedTuple):
+    http: httpx.Client
+    processes: Processes
+    folder: Path
+    url: str
+    token: str
+
+
+@contextmanager
+def api_server() -> Iterator[ApiServer]:
     with tempfile.TemporaryDirectory(prefix="kube-bench-") as name, closing(Claims()) as claims:
         folder = Path(name)
         processes, token = Processes(folder), secrets.token_hex()
@@ -41,15 +49,31 @@ def binding_rate(nodes: int, jobs: int, pods_per_job: int) -> float:
                 base_url=url, headers=headers, verify=trust, timeout=600, trust_env=False
             ) as http:
                 processes.wait_until("kube-apiserver", lambda: _is_ready(http), ["api"])
-                say(f"kubernetes: making {nodes} nodes and {jobs * pods_per_job} pods")
-                _create(http, "/api/v1/nodes", map(_node, range(nodes)))
-                _create(http, _PODS, (_pod(j, n) for j in range(jobs) for n in range(pods_per_job)))
-                since = http.get(_PODS, params={"limit": 1}).json()["metadata"]["resourceVersion"]
-                _start_scheduler(processes, folder, url, token)
-                return _watch_bindings(http, since, jobs * pods_per_job)
+                yield ApiServer(http, processes, folder, url, token)
         finally:
             for part in ("scheduler", "api", "etcd"):
                 processes.stop(part, signal.SIGKILL, timeout=10)
+
+
+def binding_rates(nodes: int, jobs: int, pods_per_job: int, runs: Iterable[bool]) -> list[float]:
+    """Pods bound a second in each run, from its first binding to its last.
+
+    `runs` says whether each run's jobs are spread. Its pods exist before the scheduler starts.
+    """
+    rates: list[float] = []
+    with api_server() as (http, processes, folder, url, token):
+        say(f"kubernetes: making {nodes} nodes")
+        _create(http, "/api/v1/nodes", map(_node, range(nodes)))
+        for run, spreads in enumerate(runs):
+            numbers = range(run * jobs, (run + 1) * jobs)
+            _create(
+                http, _PODS, (_pod(j, n, spreads) for j in numbers for n in range(pods_per_job))
+            )
+            since = http.get(_PODS, params={"limit": 1}).json()["metadata"]["resourceVersion"]
+            _start_scheduler(processes, folder, url, token)
+            rates.append(_watch_bindings(http, since, jobs * pods_per_job))
+            processes.stop("scheduler", signal.SIGKILL, timeout=10)
+    return rates
 
 
 def _start_api(processes: Processes, folder: Path, claims: Claims, token: str) -> str:
@@ -134,7 +158,7 @@ def _node(number: int) -> dict[str, Any]:
     }
 
 
-def _pod(job: int, number: int) -> dict[str, Any]:
+def _pod(job: int, number: int, spreads: bool) -> dict[str, Any]:
     labels = {"job": f"job-{job}"}
     spread = {
         "maxSkew": 1,
@@ -147,7 +171,7 @@ def _pod(job: int, number: int) -> dict[str, Any]:
         "metadata": {"name": f"job-{job}-{number}", "labels": labels},
         "spec": {
             "containers": [{"name": "main", "image": "none", "resources": resources}],
-            "topologySpreadConstraints": [spread],
+            "topologySpreadConstraints": [spread] if spreads else [],
         },
     }
 

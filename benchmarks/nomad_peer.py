@@ -86,7 +86,8 @@ def nomad() -> Iterator[Nomad]:
         command = [str(program), "agent", "-dev", f"-config={folder / 'agent.json'}"]
         processes.start("nomad", command, {"PATH": os.defpath, "TMPDIR": name, "HOME": name})
         try:
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
+            url = f"http://127.0.0.1:{port}"
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
                 peer = Nomad(http)
                 processes.wait_until("Nomad", peer.is_ready, ["nomad"])
                 yield peer

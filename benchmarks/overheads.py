@@ -4,18 +4,12 @@ import argparse
 import asyncio
 import json
 import os
-import re
 import subprocess
 import sys
 import time
-from collections import Counter
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx
-import psutil
-from prometheus_client.parser import text_string_to_metric_families
 from temporalio.client import Client
 
 from opentwine.activities import job_commands, job_control
@@ -38,23 +32,21 @@ from opentwine.store.directory import tokens
 from opentwine.workers.dev import control
 
 from .peers import OpenTwine, time_to_run
-from .region import Region, dev_region, say, seconds_until, show, spread_jobs
+from .region import (
+    Region,
+    cpu_seconds,
+    dev_region,
+    family,
+    say,
+    seconds_until,
+    show,
+    spread_jobs,
+    temporal_requests,
+)
 
 WATCH_SECONDS, IDLE_SECONDS = 15, 60
 BEATING_HOSTS, BEATS_PER_HOST = 500, 40
 PRODUCTION_TIMES = {"TW_HEARTBEAT_INTERVAL": "5s", "TW_SUSPECT_AFTER": "20s", "TW_LOST_AFTER": "1h"}
-
-
-def family(process: psutil.Process) -> list[psutil.Process]:
-    return [process, *process.children()] if "postgres" in process.name() else [process]
-
-
-def cpu_seconds(process: psutil.Process) -> float:
-    total = 0.0
-    for each in family(process):
-        with suppress(psutil.NoSuchProcess):
-            total += sum(each.cpu_times()[:4])
-    return total
 
 
 def at_rest(region: Region, seconds: float = WATCH_SECONDS) -> dict[str, Any]:
@@ -85,24 +77,13 @@ def idle_jobs(region: Region, jobs: int) -> dict[str, Any]:
         database.run(outbox.drop, "rollout", str(rollout))
     control.ask(region.folder, "start", name="scheduler")
     time.sleep(WATCH_SECONDS)  # The scheduler's own start is no cost of the jobs.
-    before = _temporal_requests(region)
+    before = temporal_requests(region)
     found = at_rest(region, IDLE_SECONDS)
     return {
         "jobs": region.value("SELECT count(*) FROM tasks WHERE serving"),
-        "temporal_requests": dict(_temporal_requests(region) - before),
+        "temporal_requests": dict(temporal_requests(region) - before),
         "open_workflows": asyncio.run(_open_workflows(region)),
     } | found
-
-
-def _temporal_requests(region: Region) -> Counter[str]:
-    """By method, as Temporal itself has counted them."""
-    [address] = re.findall(r"Metrics: (\S+)", (region.folder / "logs/temporal.log").read_text())
-    requests: Counter[str] = Counter()
-    for metric in text_string_to_metric_families(httpx.get(address, trust_env=False).text):
-        for sample in metric.samples if metric.name == "service_requests" else ():
-            if sample.labels.items() >= {("service_name", "frontend"), ("namespace", "default")}:
-                requests[sample.labels["operation"]] += int(sample.value)
-    return requests
 
 
 async def _open_workflows(region: Region) -> int:

@@ -3,23 +3,21 @@
 import argparse
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
-from opentwine.activities import job_commands, job_control
-from opentwine.formats.documents import parse_job
-from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Unavailable
-from opentwine.schemas.messages.job_control import RoundInput
-from opentwine.schemas.settings import Settings
-from opentwine.store.broker.fleet_cache import FleetCache
-from opentwine.workers.dev import control
 
 from . import kubernetes_peer
 from .nomad_peer import nomad
 from .region import Region, dev_region, say, seconds_until, show, spread_jobs
 
-HOSTS, JOBS, TASKS_PER_JOB = 5000, 100, 100
-SINGLE_STARTS, REPEATS = 8, 3
+HOSTS, JOBS, TASKS_PER_JOB = 5000, 25, 100
+SINGLE_STARTS, ASLEEP_STARTS, REPEATS = 8, 5, 3
+# Whether each kind of placement spreads its jobs. The runs share one fleet, in this order.
+PLACEMENTS = {"placement": True, "placement_unspread": False}
+WORKER_IDLE_SECONDS = 1
 
 
 class Manager(Protocol):
@@ -66,50 +64,42 @@ def time_to_run(manager: Manager, name: str, count: int, version: int) -> float:
     return elapsed
 
 
-def task_times(manager: Manager) -> dict[str, float]:
-    def median(label: str, count: int, repeats: int, versions: int = 1) -> float:
-        times = []
-        for repeat in range(repeats):
-            name = f"{label}-{repeat}"
-            times.append([time_to_run(manager, name, count, v + 1) for v in range(versions)][-1])
-            manager.remove(name)
-        return statistics.median(times)
+def median_time(
+    manager: Manager, label: str, count: int, repeats: int, *, versions: int = 1, pause: float = 0
+) -> float:
+    """The time that the last version takes. `pause` comes before each run."""
+    times = []
+    for repeat in range(repeats):
+        time.sleep(pause)
+        name = f"{label}-{repeat}"
+        times.append([time_to_run(manager, name, count, v + 1) for v in range(versions)][-1])
+        manager.remove(name)
+    return statistics.median(times)
 
+
+def task_times(manager: Manager) -> dict[str, float]:
     return {
-        "start_one": median("one", 1, SINGLE_STARTS),
-        "start_fifty": median("fifty", 50, REPEATS),
-        "rolling_update": median("ten", 10, REPEATS, versions=2),
+        "start_one": median_time(manager, "one", 1, SINGLE_STARTS),
+        "start_fifty": median_time(manager, "fifty", 50, REPEATS),
+        "rolling_update": median_time(manager, "ten", 10, REPEATS, versions=2),
     }
 
 
-def placement_rates() -> tuple[float, float]:
-    """Two rates: through the API and Temporal, and from the allocator's call to its commit."""
+def placement_rates(hosts: int, jobs: int) -> list[float]:
+    """Through the API and Temporal."""
+    rates = []
     with dev_region(hosts=0) as region:
-        region.add_inventory(HOSTS)
-        end_to_end = region.placement_rate(spread_jobs("spread", JOBS, TASKS_PER_JOB))
-    with dev_region(hosts=0) as region:
-        region.add_inventory(HOSTS)
-        control.ask(region.folder, "crash", name="scheduler", power_off=False)
-        return end_to_end, _allocator_rate(region)
+        region.add_inventory(hosts)
+        for spreads in _placement_runs():
+            specs = spread_jobs(f"run-{len(rates)}", jobs, TASKS_PER_JOB)
+            rules = {} if spreads else {"placement": {"spread": []}}
+            rates.append(region.placement_rate([spec | rules for spec in specs]))
+            region.wait_until_idle()
+    return rates
 
 
-def _allocator_rate(region: Region) -> float:
-    """Calls what the Allocate activity calls, for jobs whose tasks all wait already."""
-    database, cache = region.database, FleetCache()
-    settings = Settings(database_url=region.env["TW_DATABASE_URL"])
-    waiting = []
-    for spec in spread_jobs("spread", JOBS, TASKS_PER_JOB):
-        database.run(
-            job_commands.apply, job_commands.Origin(SYSTEM), parse_job({"kind": "job", **spec})
-        )
-        waiting.append(RoundInput(job=spec["name"], shard="shard-1"))
-        job_control.round_for(database, settings, waiting[-1])
-    began = time.monotonic()
-    placed = sum(job_control.allocate_for(database, settings, cache, given) for given in waiting)
-    elapsed = time.monotonic() - began
-    if not placed == region.placed() == JOBS * TASKS_PER_JOB:
-        raise SystemExit(f"only {placed} tasks were placed")
-    return placed / elapsed
+def _placement_runs() -> list[bool]:
+    return [spreads for spreads in PLACEMENTS.values() for _ in range(REPEATS)]
 
 
 def compare(ours: float, peer: float, unit: str) -> dict[str, Any]:
@@ -122,29 +112,46 @@ def compare(ours: float, peer: float, unit: str) -> dict[str, Any]:
     }
 
 
-def beside_kubernetes() -> dict[str, Any]:
-    end_to_end, from_allocator = placement_rates()
-    say(f"opentwine: {end_to_end:.0f} placements/s, {from_allocator:.0f} from the allocator")
-    peer = kubernetes_peer.binding_rate(HOSTS, JOBS, TASKS_PER_JOB)
-    rates = {"placement": end_to_end, "allocator_to_commit": from_allocator}
-    return {k: compare(ours, peer, "tasks/s") | {"hosts": "inventory"} for k, ours in rates.items()}
+def beside_kubernetes(hosts: int, jobs: int) -> dict[str, Any]:
+    ours = placement_rates(hosts, jobs)
+    say(f"opentwine: {[round(rate) for rate in ours]} placements/s")
+    theirs = kubernetes_peer.binding_rates(hosts, jobs, TASKS_PER_JOB, _placement_runs())
+    say(f"kubernetes: {[round(rate) for rate in theirs]} bindings/s")
+
+    def median(rates: list[float], spreads: bool) -> float:
+        runs = zip(rates, _placement_runs(), strict=True)
+        return statistics.median(rate for rate, kind in runs if kind == spreads)
+
+    return {
+        name: compare(median(ours, kind), median(theirs, kind), "tasks/s") | {"hosts": "inventory"}
+        for name, kind in PLACEMENTS.items()
+    }
 
 
 def beside_nomad() -> dict[str, Any]:
     with dev_region(hosts=1) as region:
         ours = task_times(OpenTwine(region))
+    with dev_region({"TW_WORKER_IDLE_TIMEOUT": f"{WORKER_IDLE_SECONDS}s"}, hosts=1) as region:
+        manager, pause = OpenTwine(region), WORKER_IDLE_SECONDS + 2
+        ours["start_one_asleep"] = median_time(manager, "asleep", 1, ASLEEP_STARTS, pause=pause)
     say(f"opentwine: {ours}")
     with nomad() as peer:
         theirs = task_times(peer)
+    theirs["start_one_asleep"] = theirs["start_one"]  # Nomad's client never sleeps.
     return {name: compare(ours[name], theirs[name], "s") | {"hosts": "real"} for name in ours}
 
 
 def main(argv: list[str]) -> int:
-    peers = {"kubernetes": beside_kubernetes, "nomad": beside_nomad}
     parser = argparse.ArgumentParser(prog="scripts/bench peers", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", choices=list(peers), help="leave the other peer out")
+    parser.add_argument("--only", choices=["kubernetes", "nomad"], help="leave the other out")
+    parser.add_argument("--hosts", type=int, default=HOSTS, help="for the placements")
+    parser.add_argument("--jobs", type=int, default=JOBS, help="in each run of placements")
     options = parser.parse_args(argv)
+    peers: dict[str, Callable[[], dict[str, Any]]] = {
+        "kubernetes": partial(beside_kubernetes, options.hosts, options.jobs),
+        "nomad": beside_nomad,
+    }
     results, failed = {}, False
     for name in [options.only] if options.only else peers:
         try:

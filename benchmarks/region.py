@@ -2,19 +2,22 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from opentwine.schemas.dev_folder import read_dev_env
 from opentwine.schemas.inventory import HostFacts
@@ -95,6 +98,29 @@ class Region:
     def processes(self) -> dict[str, psutil.Process]:
         pids = control.ask(self.folder, "pids")
         return {name: psutil.Process(pid) for name, pid in pids.items() if pid}
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children()] if "postgres" in process.name() else [process]
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    total = 0.0
+    for each in family(process):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(each.cpu_times()[:4])
+    return total
+
+
+def temporal_requests(region: Region) -> Counter[str]:
+    """By method, as Temporal itself has counted them."""
+    [address] = re.findall(r"Metrics: (\S+)", (region.folder / "logs/temporal.log").read_text())
+    requests: Counter[str] = Counter()
+    for metric in text_string_to_metric_families(httpx.get(address, trust_env=False).text):
+        for sample in metric.samples if metric.name == "service_requests" else ():
+            if sample.labels.items() >= {("service_name", "frontend"), ("namespace", "default")}:
+                requests[sample.labels["operation"]] += int(sample.value)
+    return requests
 
 
 def inventory_host(number: int) -> HostFacts:
