@@ -12,7 +12,7 @@ import pytest
 
 from opentwine.schemas.messages.agent_socket import SOCKET_PATH
 from support.agent_0_1 import EarlierAgent
-from support.waiting import eventually, wait_until
+from support.waiting import eventually, holds_for, wait_until
 from support.witness import Witness, pids
 
 REAL, SIMULATED = ["host-1", "host-2"], 40
@@ -77,6 +77,20 @@ def on_real_host(stack, folder, name, **fields):
     return Witness(stack, folder, name, count=1, placement={"require": {"host": REAL[0]}}, **fields)
 
 
+def test_an_idle_host_holds_one_connection_calls_no_temporal_and_writes_no_row(stack, tmp_path):
+    on_real_host(stack, tmp_path, "resting").deploy(1)
+    wait_until_asleep(stack)
+
+    def four_heartbeats_change_nothing():
+        rows, seen_at = row_versions(stack), stack.get(f"hosts/{REAL[0]}")["seen_at"]
+        holds_for(lambda: all(len(ports_called_by(stack, host)) == 1 for host in REAL), 4)
+        assert row_versions(stack) == rows
+        return stack.get(f"hosts/{REAL[0]}")["seen_at"] > seen_at
+
+    # The job's last round may still be under way during the first try.
+    wait_until(four_heartbeats_change_nothing)
+
+
 def test_a_sleeping_worker_wakes_for_a_start_a_reload_and_a_stop(stack, tmp_path):
     job = on_real_host(stack, tmp_path, "woken")
     tasks = []
@@ -129,6 +143,19 @@ def test_a_killed_broker_loses_no_host_and_moves_only_its_own(stack, tmp_path):
     stack.start(urls[dead])
     wait_until(lambda: broker_of_each_host(stack), holds=lambda found: found == before)
     assert not sql(stack, "SELECT message FROM events WHERE kind IN ('host.suspect', 'host.lost')")
+
+
+def test_agents_leave_a_broker_that_hangs(stack):
+    before, hanging = broker_of_each_host(stack), psutil.Process(stack.pids()["broker-1"])
+    hanging.suspend()
+    try:
+        wait_until(
+            lambda: Counter(broker_of_each_host(stack).values()),
+            holds=lambda found: found == {url_of(stack, "broker-2"): len(before)},
+        )
+    finally:
+        hanging.resume()
+    assert not sql(stack, "SELECT message FROM events WHERE kind = 'host.lost'")
 
 
 @contextlib.asynccontextmanager
