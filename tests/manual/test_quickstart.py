@@ -58,7 +58,9 @@ def test_deploy_change_and_break_a_job(stack, client, folder):
     assert client.jobs.summary("web").revision == 3
 
     def on(host, arguments):
-        stack.tw(*(host if word == "HOST" else word for word in arguments))
+        # A user's stack is in the default folder, and needs no --dir.
+        where = ["--dir", stack.folder] if arguments[0] == "dev" else []
+        stack.tw(*(host if word == "HOST" else word for word in arguments), *where)
 
     def all_are_off(host):
         hosts = healthy_hosts(client, "web")
