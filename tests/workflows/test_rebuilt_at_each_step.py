@@ -163,7 +163,7 @@ async def hit(rig, step):
     await eventually(lambda: (step, "after") in rig.terminator.done)
 
 
-async def test_a_rollout_is_promoted_and_another_reverted(rig):
+async def test_rollouts_are_promoted_reverted_and_ordered(rig):
     update = {"canary": 1, "auto_revert": True, "min_healthy": 0}
     states = "SELECT state FROM rollouts ORDER BY id"
     rig.apply("web", count=2, update=update)
@@ -176,6 +176,11 @@ async def test_a_rollout_is_promoted_and_another_reverted(rig):
     rig.run(job_commands.run, SYSTEM, "web", jobs.abort)
     rig.run(job_commands.run, SYSTEM, "web", jobs.resume)
     await rig.until(states, [("succeeded",), ("failed",), ("succeeded",)])
+
+    rig.submit("client", after=["db"])
+    await hit(rig, "EarlierJobsAreReady")
+    rig.apply("db", update={"min_healthy": 0})
+    await rig.until("SELECT state FROM rollouts WHERE job = 'client'", [("succeeded",)])
     await rig.ends_with_every_step_hit(registry.JobRollout)
 
 
