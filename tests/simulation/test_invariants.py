@@ -25,7 +25,7 @@ MUST_HAPPEN = {
 }
 
 
-@pytest.mark.parametrize("first", [0, SEEDS_PER_TEST])
+@pytest.mark.parametrize("first", [0, pytest.param(SEEDS_PER_TEST, marks=pytest.mark.slow)])
 def test_invariants_hold_and_all_work_converges(first):
     seen = sum((run_seed(seed).seen for seed in range(first, first + SEEDS_PER_TEST)), Counter())
     assert MUST_HAPPEN - seen.keys() == set()
