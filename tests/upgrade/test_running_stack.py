@@ -25,7 +25,13 @@ def scenes(new_module_stack):
 
 def test_a_shard_migration_and_a_swap_finish_across_continue_as_new(scenes):
     scenes.hold_restart("held")
-    wait_until(lambda: scenes.change_shard() or scenes.has_continued("ShardMigration"))
+    # A migration continues as new only if it has to wait, so the old shard must not hand over.
+    old_shard = scenes.api.entitlements.status("default").shard
+    scheduler = "scheduler" if old_shard == "shard-1" else "scheduler-2"
+    scenes.stack.crash(scheduler)
+    scenes.change_shard()
+    wait_until(lambda: scenes.has_continued("ShardMigration"))
+    scenes.stack.start(scheduler)
     scenes.swap_hosts("held", lambda: wait_until(lambda: scenes.has_continued("HostSwap")))
     assert scenes.has_continued("JobControl")
 
