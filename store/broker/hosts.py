@@ -94,7 +94,7 @@ def _update_hosts(
     events: list[Event] = []
     for row in tx.rows(_ENTRIES, names=list(names)):
         sources = (row.imported, row.reported, row.lost_labels)
-        # Imports for a retired name are recorded apart, since they are for its next machine.
+        # An import for a retired host is kept separately, for the next machine with that name.
         has_agent = row.agent_id is not None or row.state == "retired"
         before = Entry(row.name, facts_in(row), has_agent, *sources)
         found.add(row.name)

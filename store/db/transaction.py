@@ -282,8 +282,8 @@ class Transaction:
 
     @property
     def first_stamp(self) -> int:
-        """For a new outbox entry. It follows the clock, so that a step which read the stamp of an
-        earlier entry cannot take this one for unchanged, and remove it.
+        """The stamp of a new outbox entry. It is the time, so it differs from the stamps of earlier
+        entries. Otherwise a step that had read an earlier entry could remove this one as unchanged.
         """
         return int(self.now * 1e6)
 

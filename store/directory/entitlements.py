@@ -69,7 +69,7 @@ def delete(tx: Transaction, name: str) -> None:
 
 
 def team_since(tx: Transaction, caller: Caller) -> float:
-    """Since when the name of the caller's entitlement has been its team's."""
+    """When the caller's entitlement was created. Earlier records of its name are not its own."""
     # A token may be made before its entitlement.
     query = """SELECT coalesce((SELECT created_at FROM entitlements WHERE name = %(name)s),
         (SELECT created_at FROM tokens WHERE id = %(token)s), 0)"""

@@ -23,8 +23,9 @@ def is_paused(tx: Transaction) -> bool:
 def why_job_is_blocked(tx: Transaction, job: str) -> str:
     """Empty if the gate may run.
 
-    A stray from a restore blocks its job and the jobs that refer to it. Any other rests on one
-    host's word, so it blocks its job only if the job has run on that host, or has never run.
+    A stray found after a restore blocks its job and the jobs that refer to it. Any other stray is
+    known only from one host's report, so it blocks its job only if the job has run on that host,
+    or has never run.
     """
     paused, owner, strays = tx.tuples(
         f"""SELECT {_IS_PAUSED}, min(job), count(*) FROM strays s

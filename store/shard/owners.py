@@ -19,7 +19,7 @@ def of_jobs(tx: Transaction, jobs: Collection[str]) -> dict[str, str | None]:
 
 
 def former(tx: Transaction, spec: JobSpec) -> tuple[str | None, list[str]]:
-    """If another entitlement's deleted job had this name: it, and its jobs that use the name."""
+    """The other entitlement whose deleted job had this name, if any, and its jobs that use it."""
     home = homes.of_job(tx, spec.name)
     owner = home.value(
         "SELECT entitlement FROM jobs WHERE name = %(job)s AND gone AND entitlement != %(own)s",
