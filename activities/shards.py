@@ -12,7 +12,8 @@ from ..schemas.names import shard_queue
 from ..schemas.settings import Settings
 from ..schemas.tables.shards import ShardMove
 from ..store.db import Transaction
-from ..store.directory import shards
+from ..store.directory import homes, shards
+from ..store.shard import region_copies
 from .context import Control
 from .steps import Wait, condition, last_step, remote_step
 
@@ -110,6 +111,8 @@ async def restart_the_rest_on_new_shard(control: Control, entitlement: str, epoc
 @last_step
 def finish_move(tx: Transaction, settings: Settings, entitlement: str, epoch: int | None) -> bool:
     """Returns True if the entitlement has been moved again meanwhile."""
+    # Whoever sees that the move has ended must not find the new database still frozen.
+    region_copies.copy_entitlements(homes.of_entitlement(tx, entitlement))
     shards.end_move(tx, entitlement, epoch)
     shards.begin_store_moves(tx)
     return bool(shards.open_move(tx, entitlement) or shards.moving_in(tx, entitlement))

@@ -15,6 +15,7 @@ from opentwine.activities import (
     maintenance_commands,
     store_moves,
 )
+from opentwine.activities.shards import finish_move
 from opentwine.planning import jobs as commands
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict, Unavailable
@@ -344,6 +345,16 @@ def test_a_move_that_starts_again_after_each_step_restarts_no_task(region, team,
     command(region, "web", commands.scale, 1)
     region.settle()
     assert (len(region.places("web")), region.entitlement(team).hosts_used) == (1, 2)
+
+
+def test_a_command_is_taken_as_soon_as_the_move_has_ended(region):
+    region.apply("web", entitlement="shop")
+    region.move("shop", "shard-3")
+    for step in MOVE:
+        region.run_step(step, StepCall(kind=None, key="shop"))
+    region.run(finish_move.function, region.settings, "shop", None)
+    command(region, "web", commands.pause)
+    assert region.sql("SELECT paused FROM jobs") == [(True,)]
 
 
 def test_a_switch_without_a_copy_is_refused(region):

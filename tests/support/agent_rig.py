@@ -132,7 +132,11 @@ class StandInServer:
         body = await request.json()
         if (refusal := self._refusal(request, body.get("job"))) is not None:
             return refusal
-        return web.json_response(getattr(self, f"_{request.match_info['call']}_call")(body))
+        call = request.match_info["call"].replace("-", "_")
+        return web.json_response(getattr(self, f"_{call}_call")(body))
+
+    def _volume_usage_call(self, request):
+        return {}
 
     def _enrol_call(self, request):
         self.enrolments.append(request)
