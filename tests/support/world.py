@@ -304,13 +304,17 @@ class World:
             attempts = self.jobs[name].state.attempts
             for process in processes:
                 if index in attempts and attempts[index].generation == process.generation:
-                    report = self._report_of(machine, process, attempts[index].serial + 1)
+                    serial = attempts[index].serial + 1
+                    report = self._report_of(machine, (name, index), process, serial)
                     attempts[index] = host_rules.after_report(attempts[index], report, self.now)
 
-    def _report_of(self, machine, process, serial):
+    def _report_of(self, machine, slot, process, serial):
         refused = process.state == "exited" and not process.launched
         busy = [name for name, port in process.ports.items() if port in machine.busy_ports]
-        return AttemptReport.model_construct(
+        return AttemptReport(
+            job=slot[0],
+            index=slot[1],
+            generation=process.generation,
             serial=serial,
             state=process.state,
             healthy=process.healthy,
@@ -366,8 +370,14 @@ class World:
         return MemoryPlacer(self)
 
     def refresh(self):
+        placed, unclean = {name: {} for name in self.hosts}, set()
+        for name, job in self.jobs.items():
+            unclean.update(each.host for each in job.state.cleanups if each.may_run)
+            for placement in job.state.placements.values():
+                placed[placement.host][name, placement.index] = placement
         for name, host in self.hosts.items():
-            self._refresh(name, host)
+            self._refresh(host, placed[name].values(), unclean=name in unclean)
+            self._measure(host, placed[name])
 
     def _load(self, state):
         state.now = self.now
@@ -417,27 +427,19 @@ class World:
         version = Inputs(state).files_version(revision.number)
         return Files(version or {}, texts, revision.secret_versions, listed)
 
-    def _refresh(self, name, host):
-        placements, ownership = [p for _, p in self.placements_on(name)], self.ownership[name]
+    def _refresh(self, host, placements, *, unclean):
+        ownership = self.ownership[host.name]
         host.tenants = sum(placement.tenant for placement in placements)
         host.pool, host.ready = ownership.pool, ownership.ready
         host.others_remain = host_rules.others_remain(placements, host.active_drain)
         self._name_state(host)
-        self._measure(name, host)
-        unclean = any(
-            each.may_run and each.host == name
-            for job in self.jobs.values()
-            for each in job.state.cleanups
-        )
         host.closed = host_rules.why_closed(host.state, host.drains, old_tasks=unclean)
 
-    def _measure(self, name, host):
-        machine = self.machines[name]
+    def _measure(self, host, placed):
+        machine, used = self.machines[host.name], [0, 0, 0]
         size = host.cpu, host.memory, host.disk = machine.cpu, machine.memory, 1000 * GIB
-        placed = {(job.state.job.name, p.index): p for job, p in self.placements_on(name)}
-        used = [
-            sum(getattr(p, each) for p in placed.values()) for each in ("cpu", "memory", "disk")
-        ]
+        for each in placed.values():
+            used = [used[0] + each.cpu, used[1] + each.memory, used[2] + each.disk]
         host.gpus, host.over_committed = machine.gpus, host_rules.why_over_committed(size, used)
         host.excess = host_rules.excess(host, placed) if host.over_committed else frozenset()
 
