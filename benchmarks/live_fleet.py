@@ -13,9 +13,12 @@ from pathlib import Path
 import uvloop
 from pydantic import TypeAdapter
 
+from opentwine.host.heartbeat import Session
 from opentwine.host.settings import AgentSettings
 from opentwine.workers.agent import run_until_signalled
 from opentwine.workers.simulated import FleetEntry, SimulatedFleet
+
+_ARRIVING_AT_ONCE = 200
 
 
 async def _serve(listing: Path) -> None:
@@ -23,9 +26,15 @@ async def _serve(listing: Path) -> None:
     entries = TypeAdapter(list[FleetEntry]).validate_json(listing.read_bytes())
     fleet = SimulatedFleet(entries, settings.urls, settings.gateways, settings.ca_file)
     enrolled = await fleet.hosts[entries[0].facts.name].session.enrol()
+    arriving: list[Session] = []
     for name, host in fleet.hosts.items():
+        # A host that has to connect again must not queue behind thousands of new ones.
+        while len(arriving) >= _ARRIVING_AT_ONCE:
+            await asyncio.sleep(0.1)
+            arriving = [session for session in arriving if not session.connected]
         host.session.accept(enrolled)
         fleet.revive(name)
+        arriving.append(host.session)
     while True:
         # Replies are read in batches, which leaves more of the machine to the control plane.
         if not fleet.http.turn.locked():

@@ -40,18 +40,17 @@ DEFAULTS = {
     for name in DEV_DEFAULTS
 }
 INTERVAL = Settings.model_fields["heartbeat_interval"].default
-SUSPECT_AFTER = Settings.model_fields["suspect_after"].default
 # A run that takes longer ends with the figures that it has so far.
 LONGEST_SECONDS = 860
 # A process may be limited to 20,000 open files, and a broker needs room for a dead one's hosts.
-HOSTS_PER_BROKER, HOSTS_PER_SIMULATOR = 12_500, 17_000
+HOSTS_PER_BROKER, HOSTS_PER_SIMULATOR = 10_000, 17_000
 TASKS_PER_HOST, SPARE_HOSTS = 15, 100
 RACK = inventory_host(0).rack
 # PostgreSQL's counters can be ten seconds behind.
 SETTLE_SECONDS, REST_SECONDS = 11, 30
 # Each process renews a row in one of these tables, however many hosts it has.
 LEASE_TABLES = "('brokers', 'key_holders', 'listening', 'schedulers', 'shards')"
-KUBERNETES_NODES, KUBERNETES_ROUNDS = 1000, 3
+KUBERNETES_NODES, KUBERNETES_SECONDS = 2000, 15
 COMPARED_HOSTS, COMPARED_INTERVAL, COMPARED_SECONDS = 5, 0.05, 15
 
 
@@ -122,7 +121,7 @@ def connect(live: LiveRegion, hosts: Sequence[HostFacts], tokens: dict[str, str]
     simulators = math.ceil(len(others) / HOSTS_PER_SIMULATOR)
     for number in range(simulators):
         live.start_fleet(f"fleet-{number + 1}", others[number::simulators], tokens)
-    seconds_until(lambda: live.connected() == len(hosts), every=2)
+    seconds_until(lambda: live.connected() == len(hosts), every=3)
     return round(time.monotonic() - began)
 
 
@@ -260,11 +259,7 @@ def measure(count: int, interval: float, found: dict[str, Any]) -> None:
 
     brokers = max(2, math.ceil(count / HOSTS_PER_BROKER))
     found |= {"hosts": 0, "fleet": fleet, "brokers": brokers, "heartbeat_seconds": interval}
-    times = {
-        "TW_HEARTBEAT_INTERVAL": interval,
-        "TW_SUSPECT_AFTER": max(SUSPECT_AFTER, 3 * interval),
-    }
-    settings = DEFAULTS | {name: f"{seconds:g}s" for name, seconds in times.items()}
+    settings = DEFAULTS | {"TW_HEARTBEAT_INTERVAL": f"{interval:g}s"}
     note("comparing simulated hosts with real agents")
     found["real_and_simulated"] = compare_with_real_agents()
     with live_region(settings, [""] * brokers) as live:
@@ -275,7 +270,8 @@ def measure(count: int, interval: float, found: dict[str, Any]) -> None:
 
         note("measuring kube-apiserver and etcd, and the control plane without hosts")
         meter = Meter(live)
-        theirs = kubernetes_leases.cores_per_node(KUBERNETES_NODES, interval, KUBERNETES_ROUNDS)
+        rounds = math.ceil(KUBERNETES_SECONDS / interval)
+        theirs = kubernetes_leases.cores_per_node(KUBERNETES_NODES, interval, rounds)
         without, kernel_before = meter.read(), kernel_memory()
 
         note(f"connecting {count:,} hosts")

@@ -12,6 +12,9 @@ from .keys import ChangingKey
 from .people import Grants
 from .units import MIB, Bytes, Duration, Name
 
+# The default of release 0.1.0. With less, settings that were valid then could be refused.
+_LEAST_DEFAULT_SUSPECT_AFTER = 20.0
+
 
 class ShardTemporal(BaseModel):
     """The `temporal_` settings of one shard. Each that is left out is the region's."""
@@ -102,8 +105,8 @@ class Settings(DatabaseSettings):
     # A job or a maintenance that makes no progress for this long gets an event.
     long_wait: Duration = 900.0
 
-    heartbeat_interval: Duration = Field(default=5.0, gt=0)
-    suspect_after: Duration = 20.0
+    heartbeat_interval: Duration = Field(default=15.0, gt=0)
+    suspect_after: Duration = 45.0
     lost_after: Duration = 60.0
     # No host is declared lost while more than this share of them, and at least three, are silent.
     brake_share: float = Field(default=0.4, ge=0.001, le=1)
@@ -194,6 +197,12 @@ class Settings(DatabaseSettings):
 
     @model_validator(mode="after")
     def _allows_a_missed_heartbeat(self) -> Self:
+        """A time that is not set shrinks with the next longer one."""
+        if "suspect_after" not in self.model_fields_set:
+            shorter = max(_LEAST_DEFAULT_SUSPECT_AFTER, self.lost_after * 3 / 4)
+            self.suspect_after = min(self.suspect_after, shorter)
+        if "heartbeat_interval" not in self.model_fields_set:
+            self.heartbeat_interval = min(self.heartbeat_interval, self.suspect_after / 3)
         if self.suspect_after < 2 * self.heartbeat_interval:
             raise ValueError(
                 "TW_SUSPECT_AFTER must be at least twice TW_HEARTBEAT_INTERVAL, "

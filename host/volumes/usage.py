@@ -15,7 +15,7 @@ from . import storage
 log = logging.getLogger(__name__)
 
 # Volumes are measured once in this many heartbeats, but for at most this share of the time.
-_HEARTBEATS, _SHARE_OF_TIME = 6, 0.02
+_HEARTBEATS, _SHARE_OF_TIME = 4, 0.02
 # A report that has not changed is repeated this often, since a volume's `size` may have.
 _REPEAT = 100
 

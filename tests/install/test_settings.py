@@ -87,3 +87,19 @@ def test_the_example_alerts_fire_when_they_should():
     for command in (["check", "rules", rules], ["test", "rules", cases]):
         done = subprocess.run(["promtool", *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "interval", "suspect_after"),
+    [
+        ({}, 15, 45),
+        ({"lost_after": "1h"}, 15, 45),
+        ({"lost_after": "40s"}, 10, 30),
+        ({"suspect_after": "15s"}, 5, 15),
+        ({"suspect_after": "5m"}, 15, 300),
+        ({"heartbeat_interval": "10s", "lost_after": "5s"}, 10, 20),
+    ],
+)
+def test_a_time_that_is_not_set_shrinks_with_the_next_longer_one(given, interval, suspect_after):
+    settings = Settings(database_url="", **given)
+    assert (settings.heartbeat_interval, settings.suspect_after) == (interval, suspect_after)

@@ -26,8 +26,8 @@ from .leases import Lease, Leases
 
 log = logging.getLogger(__name__)
 
-# Check-ins come in thousands when a broker dies. This pause makes their batches larger.
-_CHECK_IN_PAUSE = 0.25
+# Agents come in thousands when a broker dies. These pauses make their batches larger.
+_TOKEN_CHECK_PAUSE, _CHECK_IN_PAUSE = 0.1, 0.25
 
 
 @dataclass(slots=True)
@@ -62,7 +62,7 @@ class Broker:
         self.address = BrokerAddress(id="", url=url, datacenter=datacenter)
         self.leases = Leases()
         self.directions = Directions()
-        self.token_checks = Batcher(self._check_tokens)
+        self.token_checks = Batcher(self._check_tokens, _TOKEN_CHECK_PAUSE)
         self.directions_message = FromBroker(directions=self.directions).encode()
         self.check_ins = Batcher(self._write_check_ins, _CHECK_IN_PAUSE)
         self.reports = Batcher(self._write_reports)
