@@ -56,10 +56,11 @@ def overdue(state: JobState, task: Task, *, not_from_before: float = 0) -> bool:
         since = task.refused_since
     elif attempt.started_at is None:
         since = attempt.changed_at + state.spec_of(task).longest_stop
+    elif op and op.kind == "reload" and op.approved_at:
+        # The attempt's last change may be from an earlier reload that failed.
+        since = max(op.approved_at, attempt.changed_at if attempt.healthy else 0)
     elif attempt.healthy:
         since = attempt.changed_at
-    elif op and op.kind == "reload" and op.approved_at:
-        since = op.approved_at
     else:
         # A task that keeps turning healthy for a moment does not restart the clock.
         unproven = (op and op.state == "starting") or attempt.restarts >= _CRASH_LOOP

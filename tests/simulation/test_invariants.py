@@ -41,7 +41,7 @@ def test_invariants_hold_for_jobs_that_reload():
     assert must_happen - run_with_reloads().keys() == set()
 
 
-@pytest.mark.parametrize("seed", [203535, 209595])
+@pytest.mark.parametrize("seed", [203535, 209595, 700587])
 def test_seeds_in_which_a_reload_follows_one_that_failed(seed):
     assert run_seed(seed).seen["reload for rollout"]
 
