@@ -1,4 +1,4 @@
-"""Real parts for tests: PostgreSQL, Temporal and whole dev stacks. See docs/dev-stack.md.
+"""Real parts for tests: PostgreSQL, Temporal and whole dev stacks. See CONTRIBUTING.md.
 
 Fixtures import what they need themselves, so that tests of pure logic start quickly.
 """

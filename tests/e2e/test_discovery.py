@@ -18,7 +18,7 @@ from opentwine.workers.dev.tools import Tool, find_tool
 from support.services import QUICK, client_of, roll_out, run_in, tasks_of
 from support.waiting import wait_until
 
-MANUAL = Path(__file__).parents[2] / "docs/services.md"
+MANUAL = Path(__file__).parents[2] / "docs/discovery.md"
 TRAEFIK = Tool("traefik", "3.7.1", ("traefik",), oldest=(3, 0), version_option="version")
 # It dies at the signal, with whatever requests it has.
 SERVER = ["python3", "-m", "http.server", "--bind", "${host.address}", "${ports.http}"]

@@ -60,3 +60,8 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_every_page_is_linked_from_the_readme_or_the_guide_for_contributors():
+    index = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("*.md"))
+    assert [page for page in PAGES if page.startswith("docs/") and page not in index] == []
