@@ -1,6 +1,11 @@
 """The HTTP application."""
 
-from fastapi import Depends, FastAPI
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from functools import cache
+
+from fastapi import Depends, FastAPI, Response
 
 from .. import __version__
 from . import agents, api, joining
@@ -14,8 +19,8 @@ from .pages import add_pages
 
 
 def make_app(services: Services, broker: Broker) -> FastAPI:
-    # The interactive documentation pages would load scripts from outside.
-    app = FastAPI(title="OpenTwine", version=__version__, docs_url=None, redoc_url=None)
+    # This also turns off the interactive documentation, which would load scripts from outside.
+    app = FastAPI(title="OpenTwine", version=__version__, openapi_url=None)
     app.state.services, app.state.broker = services, broker
     handle_errors(app)
     monitor = Monitor(services)
@@ -26,8 +31,22 @@ def make_app(services: Services, broker: Broker) -> FastAPI:
     app.include_router(joining.router)
     app.include_router(api.router)
     app.add_api_route("/healthz", healthz, include_in_schema=False)
+    app.add_api_route("/openapi.json", describer(app), include_in_schema=False)
     add_pages(app, services)
     return app
+
+
+def describer(app: FastAPI) -> Callable[[], Awaitable[Response]]:
+    """Describing the API takes a second. FastAPI's own route would do it in the event loop."""
+
+    @cache
+    def description() -> asyncio.Task[str]:
+        return asyncio.create_task(asyncio.to_thread(lambda: json.dumps(app.openapi())))
+
+    async def describe() -> Response:
+        return Response(await asyncio.shield(description()), media_type="application/json")
+
+    return describe
 
 
 async def healthz(services: ServicesDep) -> dict[str, str]:

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import threading
 
 import grpc
 import httpx
 import pytest
 from aiohttp import ClientSession, WSMsgType
+from fastapi import FastAPI
 
 from opentwine.formats.json_size import MAX_VALUES
 from opentwine.schemas.messages.agent_api import JOIN_PATH
@@ -14,6 +16,7 @@ from opentwine.schemas.messages.agent_socket import SOCKET_PATH
 from opentwine.schemas.messages.streams import AGENT_PATH, CLIENT_PATH
 from opentwine.schemas.units import KIB, MIB
 from opentwine.web import agents, api, bodies
+from opentwine.web.app import describer
 from opentwine.web.gateway.policy import SERVICE
 from opentwine.workers.http_connection import SLOWEST_RATE
 from support.control_plane import ControlPlane
@@ -99,6 +102,21 @@ def test_json_with_too_many_values_is_refused_unparsed(plane, encoding):
     text = '{"\u2200": 1, "hosts": [' + "[]," * MAX_VALUES + "this is not JSON"
     reply = post(plane, "hosts", text.encode(encoding))
     assert reply.status_code == 422 and "more than 300,000 values" in reply.text
+
+
+def test_json_with_huge_numbers_is_refused_unparsed(plane):
+    reply = post(plane, "hosts", '{"hosts": [' + f"{'9' * 4000}," * 3500 + "this is not JSON")
+    assert reply.status_code == 422 and "more than 100 digits" in reply.text
+
+
+async def test_the_api_is_described_once_and_not_in_the_event_loop():
+    app, release, calls = FastAPI(), threading.Event(), []
+    app.openapi = lambda: calls.append(1) or {"the loop went on": release.wait(10)}
+    describe = describer(app)
+    asyncio.get_running_loop().call_soon(release.set)
+    replies = [await describe(), *await asyncio.gather(describe(), describe())]
+    assert [json.loads(each.body) for each in replies] == [{"the loop went on": True}] * 3
+    assert calls == [1]
 
 
 def test_a_large_body_with_very_many_mistakes_is_answered_with_the_first(plane):

@@ -2,10 +2,12 @@
 
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opentwine.formats.json_size import ValueCounter
+from opentwine.formats.json_size import MAX_DIGITS, ValueCounter
+from opentwine.schemas.errors import BadInput
 
 texts = st.text('\\",[{a\0', max_size=6)
 values = st.recursive(
@@ -30,3 +32,17 @@ def test_the_count_ignores_strings_wherever_the_text_is_cut(value, size):
     for start in range(0, len(text), size):
         counter.add(text[start : start + size])
     assert counter.values == members(value)
+
+
+@pytest.mark.parametrize("size", [1, 60, 1000])
+def test_a_long_number_is_refused_wherever_the_text_is_cut(size):
+    longest, counter = 10**MAX_DIGITS - 1, ValueCounter()
+
+    def add(value):
+        text = json.dumps(value).encode()
+        for start in range(0, len(text), size):
+            counter.add(text[start : start + size])
+
+    add([longest, longest, "7" * 500])
+    with pytest.raises(BadInput, match="more than 100 digits"):
+        add([longest + 1])
