@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..schemas.messages.agent_api import Heartbeat, HeartbeatReply
-from ..store.broker import health
+from ..store.broker import health, reported_events
 from ..store.db import Transaction
 from ..store.directory import homes
 from ..store.shard import reports, restore, strays
@@ -42,6 +42,7 @@ def record_reports(
         strays.add_commands(each, replies)
     for store in tx.group.missing:
         exchange.note_missed_reports(tx, store)
+    reported_events.limit(tx)
     return {(beat.host, beat.agent_id): replies[beat.host] for beat in beats}
 
 

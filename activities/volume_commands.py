@@ -8,7 +8,7 @@ from ..schemas.access import Caller
 from ..schemas.errors import Conflict, NotFound
 from ..schemas.messages.volumes import Instructions, InstructionsRequest, Offer, UsageReport
 from ..schemas.settings import Settings
-from ..store.broker import host_state, volume_use
+from ..store.broker import host_state, reported_events, volume_use
 from ..store.db import Transaction
 from ..store.directory import homes
 from ..store.shard import job_state, launches, secrets, volume_work
@@ -104,3 +104,4 @@ def note_usage(tx: Transaction, report: UsageReport) -> None:
     too_large, events = sizes.excess(report, states, known)
     volume_use.replace(tx, report, too_large)
     tx.record_all(events)
+    reported_events.limit(tx)

@@ -13,7 +13,7 @@ from ...schemas.names import ENDPOINTS_CHANNEL
 from ...schemas.tables.fleet import Host
 from ..db import Transaction
 from ..directory import recovery, tokens
-from . import host_state, profiles
+from . import host_state, profiles, reported_events
 
 _IMPORT_BATCH = 10_000
 # What a column holds while its fact is unknown.
@@ -146,6 +146,7 @@ def enrol(tx: Transaction, enrolment: Enrolment, region: str, token_id: str = ""
         agent=enrolment.agent_id,
         region=region,
     )
+    reported_events.limit(tx)
     return require_host(tx, host.name)
 
 

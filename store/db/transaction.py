@@ -12,7 +12,7 @@ A transaction runs in one store, which is the region's database or a shard's own
 transaction itself. See `Group` for how such transactions commit.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache, cached_property
@@ -264,6 +264,14 @@ class Transaction:
 
     def record_all(self, events: Iterable[Event]) -> None:
         self._events += events
+
+    def pending_events(self) -> list[Event]:
+        """Those that are not written yet, in any store."""
+        return [event for tx in self.group.members.values() for event in tx._events]
+
+    def drop_events_about(self, hosts: Collection[str]) -> None:
+        for tx in self.group.members.values():
+            tx._events = [event for event in tx._events if event.host not in hosts]
 
     @contextmanager
     def dry_run(self) -> Iterator[None]:

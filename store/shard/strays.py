@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...schemas import names
@@ -16,6 +16,9 @@ from ..broker import host_state
 from ..db import Transaction
 from ..directory import recovery
 from . import discovery
+
+# These keep a stolen host token from filling the database. No valid spec is this large.
+MOST_PER_HOST, _MOST_DESCRIPTION_BYTES = 1000, 1024**2
 
 KEY = ["job", "index", "generation", "host"]
 _FIGURES = ["state", "serial", "healthy", "pid", "restarts"]
@@ -62,6 +65,7 @@ def follow(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     }
     if not unknown and not recorded:
         return
+    unknown -= _beyond_limit(unknown - recorded.keys(), recorded)
     full = {beat.host: beat.serial for beat in beats if beat.full}
     gone = [
         key
@@ -85,6 +89,15 @@ def follow(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
     discovery.announce(tx, {key[0] for key in changed} | {key[0] for key in recorded})
 
 
+def _beyond_limit(new: set[Key], recorded: Collection[Key]) -> set[Key]:
+    counts, beyond = Counter(key[3] for key in recorded), set()
+    for key in sorted(new):
+        counts[key[3]] += 1
+        if counts[key[3]] > MOST_PER_HOST:
+            beyond.add(key)
+    return beyond
+
+
 def _report_found(tx: Transaction, found: list[Key]) -> None:
     if tx.region.value("SELECT certain FROM recoveries WHERE open"):
         tx.update(Stray, [dict(zip(KEY, key, strict=True), trusted=True) for key in found])
@@ -106,10 +119,11 @@ def _keep_descriptions(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
         | {
             "host": beat.host,
             "entitlement": each.spec.entitlement,
-            "description": each.model_dump_json(exclude_none=True),
+            "description": text,
         }
         for beat in beats
         for each in beat.descriptions
+        if len(text := each.model_dump_json(exclude_none=True)) <= _MOST_DESCRIPTION_BYTES
     ]
     tx.update(Stray, rows)
 

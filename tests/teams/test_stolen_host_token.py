@@ -9,13 +9,14 @@ from opentwine.planning.restores import Claim, is_believed
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.maintenance import MaintenanceSpec
 from opentwine.schemas.messages.agent_api import Heartbeat
-from opentwine.store.shard import restore
+from opentwine.store.broker import reported_events
+from opentwine.store.shard import restore, strays
 from opentwine.store.views.maintenance import maintenance_status
 
 _serials = itertools.count(10**6)
 
 
-def report(region, host, *jobs, ahead=None):
+def report(region, host, *jobs, ahead=None, full=True, **fields):
     """The host claims a new task of each job, and sends nothing else from now on."""
     region.hosts = [each for each in region.hosts if each != host]
     generation = int(region.now * 1000) + 10_000
@@ -24,9 +25,10 @@ def report(region, host, *jobs, ahead=None):
         host=host,
         agent_id=host,
         boot_id="1",
-        full=True,
+        full=full,
         attempts=[state | {"job": job} for job in jobs],
         newest_order=ahead and {"job": "web", "index": 0, "generation": int(ahead * 1000)},
+        **fields,
     )
     region.run(heartbeats.record_reports, [beat])
     region.exchange()
@@ -104,6 +106,43 @@ def test_no_profile_is_switched_under_a_stray(one_database):
     region.settle()
     assert (region.knob(host), region.places("web")) == (500, [host])
     assert "has no record of" in region.entitlement("production").switching
+
+
+def test_a_host_cannot_fill_the_database_with_strays(one_database, monkeypatch):
+    region = one_database
+    monkeypatch.setattr(strays, "MOST_PER_HOST", 3)
+    report(region, "host-1", "a", "b")
+    report(region, "host-1", *"abcdef", full=False)
+    report(region, "host-2", "z")
+    recorded = region.sql("SELECT host, job, index, generation FROM strays ORDER BY 1, 2")
+    assert [host for host, *_ in recorded] == ["host-1"] * 3 + ["host-2"]
+
+    descriptions = [
+        {"job": job, "index": index, "generation": generation, "spec": {"command": ["run"]}}
+        | {"job_fields": {"padding": "x" * size}}
+        for (_, job, index, generation), size in zip(recorded, [1, 2**20], strict=False)
+    ]
+    report(region, "host-1", full=False, descriptions=descriptions)
+    assert region.sql("SELECT job FROM strays WHERE description IS NOT NULL") == [("a",)]
+
+
+def test_a_host_cannot_fill_the_event_log(region, monkeypatch):
+    monkeypatch.setattr(reported_events, "MOST_PER_HOUR", 8)
+
+    def count(host):
+        return len(region.sql("SELECT id FROM events WHERE host = %(host)s", host=host))
+
+    for number in range(8):
+        report(region, "host-1", f"job-{number}")
+    limited, others = count("host-1"), count("host-2")
+    report(region, "host-1", "more")
+    region.add_host("host-1", rack="another")
+    report(region, "host-2", "more")
+    assert 8 <= limited == count("host-1") <= 9 and count("host-2") > others
+
+    region.sql("UPDATE events SET at = at - 3601 RETURNING id")
+    report(region, "host-1", "later")
+    assert count("host-1") > limited
 
 
 def test_one_host_cannot_pause_the_region_and_two_can(region):
