@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from opentwine.host.files import write_atomically
 from opentwine.schemas.inventory import HostFacts
 from opentwine.schemas.tables.control import Token
 from opentwine.store.broker.hosts import import_hosts
@@ -21,7 +22,7 @@ from opentwine.store.directory.tokens import hash_secret
 from opentwine.workers.dev import control
 from opentwine.workers.dev.claims import Claims
 from opentwine.workers.dev.environments import plain_environment
-from opentwine.workers.dev.processes import Processes, write_privately
+from opentwine.workers.dev.processes import Processes
 
 from .region import Region, dev_region
 
@@ -71,7 +72,7 @@ class LiveRegion:
             {"facts": host.model_dump(mode="json", exclude_none=True), "token": tokens[host.name]}
             for host in hosts
         ]
-        write_privately(listing, json.dumps(entries))
+        write_atomically(listing, json.dumps(entries).encode())
         env = self._host_environment() | {"PYTHONPATH": str(Path(__file__).parents[1])}
         self._start(name, ["benchmarks.live_fleet", str(listing)], env)
 

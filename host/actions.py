@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ..schemas.messages.host_steps import ActionOutcome, RunAction
 from ..schemas.units import MAX_NAME_LENGTH, MIB, NAME_PATTERN
-from .driver import LOG_NAME, SetupError
-from .folder import describe, make_folder, write_atomically
+from .driver import LOG_NAME
+from .errors import SetupError, describe
+from .files import make_folder, write_atomically
 from .logs import LogReader
 from .monitored import Monitored
 from .process_driver import STANDARD_PATH

@@ -12,9 +12,11 @@ from ..schemas.checks import Check
 from ..schemas.errors import Refusal, Unavailable
 from ..schemas.messages.agent_api import AttemptReport, Launch
 from ..schemas.messages.host_steps import AttemptId, Attempts
-from .driver import Driver, ExecCommand, Exit, Handle, SetupError, TaskFile, TaskPlan
+from .driver import Driver, ExecCommand, Exit, Handle, TaskFile, TaskPlan
 from .endpoints import EndpointFiles
-from .folder import AgentFolder, describe, remove_tree
+from .errors import SetupError, describe
+from .files import remove_tree
+from .folder import AgentFolder
 from .health import Probe, probe_of, watch_health, watch_liveness
 from .heartbeat import Session, next_serial, wait_for_event
 from .network.tasks import PrivateNetwork

@@ -9,7 +9,8 @@ from subprocess import PIPE
 from typing import Any
 
 from .command_monitor import GRACE_SECONDS
-from .driver import ExecCommand, SetupError
+from .driver import ExecCommand
+from .errors import SetupError
 from .monitored import encode_command, monitor_argv, monitor_environment
 
 

@@ -9,8 +9,9 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 
 from .attempt import Attempt
-from .driver import ExecCommand, SetupError
-from .folder import remove_tree
+from .driver import ExecCommand
+from .errors import SetupError
+from .files import remove_tree
 from .plans import make_folders
 
 # The copy is kept like a sidecar, so whatever removes an attempt removes it too, even after a crash

@@ -26,10 +26,6 @@ ENDPOINTS_NAME = "endpoints.json"
 Handle = dict[str, str | int | float | None]
 
 
-class SetupError(Exception):
-    """A task cannot be prepared or started. Its owner sees the text, so leave secrets out."""
-
-
 @dataclass(frozen=True)
 class TaskFolders:
     """All that a driver needs to clean up after an attempt, even one that never started."""

@@ -16,7 +16,8 @@ from ..schemas.messages.agent_api import Endpoints, KnownNames, Launch
 from ..schemas.messages.agent_socket import FromAgent, FromBroker
 from .broker_link import BrokerLink
 from .driver import ENDPOINTS_NAME
-from .folder import describe, write_atomically
+from .errors import describe
+from .files import write_atomically
 from .heartbeat import Session, wait_for_event
 from .network.directory import Directory
 from .plans import discovered_jobs

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from ..schemas.inventory import HostFacts
+from .files import nearest_existing
 
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
@@ -51,7 +52,7 @@ def with_detected(given: HostFacts, folder: Path) -> HostFacts:
         "address": given.address or own_address(),
         "cpu_milli": 1000 * len(os.sched_getaffinity(0)),
         "memory": psutil.virtual_memory().total,
-        "disk": shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).total,
+        "disk": shutil.disk_usage(nearest_existing(folder)).total,
         "gpus": len(models),
         "gpu_model": models[0] if models else None,
     }

@@ -1,19 +1,16 @@
-"""The agent's folder: its layout, its lock, and writes that survive a power cut."""
+"""The agent's folder: its layout, its lock, and its private files."""
 
-import contextlib
-import errno
 import fcntl
 import logging
 import os
 import re
-import shutil
-import subprocess
 import uuid
 from pathlib import Path
 
 from ..schemas.errors import Refusal
 from . import disk_key
-from .driver import SetupError, TaskFolders
+from .driver import TaskFolders
+from .files import make_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -23,54 +20,6 @@ FORMAT, ENCRYPTED_FORMAT = 1, 2
 TOKEN_FILE = "token"
 # A task's user can reach its own folder inside such a folder, but cannot list the others.
 TRAVERSE_ONLY = 0o711
-
-
-def write_atomically(path: Path, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
-    temporary = path.with_name(f".{path.name}.new")
-    try:
-        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            os.fchmod(file.fileno(), mode)
-            file.write(data)
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError:
-        temporary.unlink(missing_ok=True)
-        raise
-    if durable:
-        parent = os.open(path.parent, os.O_DIRECTORY)
-        try:
-            os.fsync(parent)
-        finally:
-            os.close(parent)
-
-
-def make_folder(path: Path, mode: int) -> None:
-    """Creates a folder with exactly this mode, whatever the umask. Leaves an existing one alone."""
-    with contextlib.suppress(FileExistsError):
-        path.mkdir(mode)
-        path.chmod(mode)
-
-
-def remove_tree(path: Path) -> None:
-    """Removes a folder and its contents, without following symbolic links."""
-    with contextlib.suppress(RecursionError):
-        shutil.rmtree(path, ignore_errors=True)
-    if path.exists():  # Unlike rmtree, these handle read-only and very deeply nested folders.
-        subprocess.run(["chmod", "-R", "u+rwX", "--", path], capture_output=True, check=False)
-        removal = subprocess.run(["rm", "-rf", "--", path], capture_output=True, check=False)
-        if removal.returncode:
-            raise OSError(removal.stderr.decode(errors="replace").partition("\n")[0])
-
-
-def describe(error: BaseException) -> str:
-    """Formats an error as part of a sentence for the task's owner."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "the host's disk is full"
-    if isinstance(error, SetupError | OSError | Refusal) and str(error):
-        return str(error)[:1500]
-    return f"{type(error).__name__}: {error}".removesuffix(": ")[:1500]
 
 
 def _numbered_folders(parent: Path) -> list[tuple[str, int, int]]:

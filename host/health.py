@@ -16,7 +16,8 @@ from ..schemas.checks import Check, Health
 from ..schemas.messages.agent_api import Launch
 from ..schemas.units import format_duration
 from .commands import exit_code, running
-from .driver import ExecCommand, SetupError
+from .driver import ExecCommand
+from .errors import SetupError
 
 # Until a check first passes, the pause between checks grows from this value to `interval`. A task
 # that is ready after T seconds is therefore noticed within another T/4.

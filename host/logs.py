@@ -12,8 +12,9 @@ from typing import BinaryIO, Literal
 from ..schemas.messages.relay import Stream
 from ..schemas.task import Logs
 from .containers.log_parts import HARD_LINK_NAME
-from .driver import LOG_NAME, SetupError
-from .folder import remove_tree
+from .driver import LOG_NAME
+from .errors import SetupError
+from .files import remove_tree
 from .monitor import LogWriter
 
 KEEP_SECONDS = 7 * 86400

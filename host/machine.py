@@ -16,9 +16,11 @@ from .containers.driver import ContainerDriver
 from .containers.images import ImageStore
 from .driver import Driver
 from .endpoints import EndpointFiles
+from .errors import describe
 from .facts import with_detected
 from .features import missing_for_features, usable_features
-from .folder import AgentFolder, describe, remove_tree
+from .files import remove_tree
+from .folder import AgentFolder
 from .heartbeat import Session
 from .link import ServerLink
 from .logs import KEEP_SECONDS, collect_logs

@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from . import monitor
-from .driver import Consumption, SetupError
+from .driver import Consumption
+from .errors import SetupError
 
 # Every monitored process has this variable, so that it can be found if its monitor is killed.
 MARKER = "OPENTWINE_RUN"

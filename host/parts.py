@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ..schemas.parts import PartStatus
-from .driver import Handle, SetupError, TaskFile
-from .folder import describe
+from .driver import Handle, TaskFile
+from .errors import SetupError, describe
 from .plans import make_folders
 from .records import RunRecord
 from .task_process import COULD_NOT_START, Owner, TaskProcess

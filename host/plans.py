@@ -8,8 +8,10 @@ from typing import Any
 from ..schemas.messages.agent_api import Launch
 from ..schemas.references import PLACEHOLDER
 from ..schemas.reloading import reloadable_files
-from .driver import SetupError, TaskFile, TaskPlan, VolumeMount
-from .folder import TRAVERSE_ONLY, AgentFolder, make_folder
+from .driver import TaskFile, TaskPlan, VolumeMount
+from .errors import SetupError
+from .files import make_folder
+from .folder import TRAVERSE_ONLY, AgentFolder
 from .templates import Templates
 
 _LONGEST_HOSTNAME = 63

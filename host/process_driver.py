@@ -13,11 +13,11 @@ from .driver import (
     ExecCommand,
     Exit,
     Handle,
-    SetupError,
     TaskFile,
     TaskFolders,
     TaskPlan,
 )
+from .errors import SetupError
 from .monitored import Monitored
 
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

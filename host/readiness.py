@@ -11,6 +11,7 @@ from .actions import Actions
 from .containers.check import missing_for_containers
 from .facts import with_detected
 from .features import missing_for_features, usable_features
+from .files import nearest_existing
 from .folder import AgentFolder
 from .network.check import NO_CONNTRACK
 from .settings import AgentSettings
@@ -42,7 +43,7 @@ def check_host(settings: AgentSettings) -> Readiness:
         problems.append(str(error))
     if not drivers:
         problems.append("no task can run: containers do not work, and the process driver is off")
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = nearest_existing(folder)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         problems.append(f"the agent cannot write to {existing}")
     if "process" in drivers and not settings.dev:

@@ -30,8 +30,8 @@ from ..schemas.units import check_name, format_duration
 from .attempt import Attempt
 from .commands import exit_code, running, while_running
 from .containers.images import ImageStore
-from .driver import SetupError
-from .folder import AgentFolder, describe
+from .errors import SetupError, describe
+from .folder import AgentFolder
 from .health import request_to_task
 from .heartbeat import Session, wait_for_event
 from .logs import LogReader, Piece, Source

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from ..schemas.messages.agent_api import SPEC_KEY, Launch
 from ..schemas.reloading import ReloadAction, reloadable_files
-from .driver import Driver, ExecCommand, SetupError, TaskFile, TaskPlan
-from .folder import describe
+from .driver import Driver, ExecCommand, TaskFile, TaskPlan
+from .errors import SetupError, describe
 from .health import probe_command, probe_of, run_probe
 from .heartbeat import wait_for_event
 from .records import AttemptRecord

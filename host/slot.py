@@ -7,7 +7,7 @@ from typing import get_args
 
 from ..schemas.messages.agent_api import AttemptReport, Launch
 from .attempt import AgentParts, Attempt
-from .folder import describe
+from .errors import describe
 from .heartbeat import next_serial
 from .records import AttemptRecord, Intent, SlotRecord
 

@@ -19,8 +19,8 @@ from ..schemas.units import format_duration
 from .attempt import Attempt
 from .commands import exit_code, running, while_running
 from .debug_copy import run_in_copy
-from .driver import ExecCommand, SetupError
-from .folder import describe
+from .driver import ExecCommand
+from .errors import SetupError, describe
 from .link import ServerLink
 from .monitored import monitor_environment
 from .terminal import Pty, in_terminal

@@ -18,7 +18,7 @@ from ..schemas.messages.host_steps import (
 )
 from ..schemas.units import check_name
 from .attempt import AgentParts, Attempt
-from .folder import describe
+from .errors import describe
 from .records import Intent, SlotRecord, read_slots
 from .slot import Slot
 from .volume_worker import VolumeWorker

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .driver import SetupError
+from .errors import SetupError
 
 MAX_BYTES = 4 * 1024**2
 CPU_SECONDS = 2

@@ -16,7 +16,8 @@ from subprocess import DEVNULL
 from ..schemas.messages.streams import Terminal, WindowSize
 from .commands import running
 from .containers.tools import last_error_line
-from .driver import ExecCommand, SetupError
+from .driver import ExecCommand
+from .errors import SetupError
 
 _READ_BYTES = 64 * 1024
 

@@ -10,7 +10,8 @@ import psutil
 from ..schemas.messages.agent_api import OomKills, TaskUsage, Usage
 from ..schemas.messages.relay import UsageSamples
 from .attempt import Attempt
-from .driver import Consumption, SetupError
+from .driver import Consumption
+from .errors import SetupError
 from .task_process import TaskProcess
 from .usage_history import UsageHistory
 

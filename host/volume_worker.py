@@ -22,8 +22,8 @@ from ..schemas.messages.volumes import (
 )
 from .attempt import Attempt
 from .containers.tools import run_tool
-from .driver import SetupError
-from .folder import AgentFolder, describe
+from .errors import SetupError, describe
+from .folder import AgentFolder
 from .heartbeat import Session
 from .plans import context_of, substitute
 from .volumes import destination, storage

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ..host.folder import AgentFolder, describe
+from ..host.errors import describe
+from ..host.folder import AgentFolder
 from ..host.joining import with_token
 from ..host.link import HttpClient, ServerLink
 from ..host.machine import Machine

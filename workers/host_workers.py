@@ -20,7 +20,7 @@ from temporalio.service import RPCError, TLSConfig
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from ..activities.host import Host, Step, host_activities, host_steps
-from ..host.folder import describe
+from ..host.errors import describe
 from ..host.health import authority
 from ..host.heartbeat import Session
 from ..host.link import RETRY_PAUSE

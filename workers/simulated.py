@@ -28,7 +28,7 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.service import ConnectConfig, RPCError, ServiceClient, WorkflowService
 
 from ..activities.host import Step
-from ..host.driver import SetupError
+from ..host.errors import SetupError
 from ..host.heartbeat import Session
 from ..host.link import RETRY_PAUSE, HttpClient, ServerLink
 from ..host.relay import Emit, Questions

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ...schemas.units import MIB
-from ..driver import SetupError, TaskPlan
+from ..driver import TaskPlan
+from ..errors import SetupError
 from . import cgroups
 from .capabilities import capability_sets
 from .contents import Contents, hostname_of

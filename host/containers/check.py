@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from ..files import nearest_existing
 from . import cgroups
 from .mounts import mount, on_btrfs, unmount
 from .settings import ContainerSettings
@@ -27,9 +28,7 @@ def missing_for_containers(folder: Path, settings: ContainerSettings | None = No
     if os.geteuid() != 0:
         missing.append("the agent does not run as root")
     else:
-        missing += _storage_problems(
-            next(path for path in (folder, *folder.parents) if path.exists())
-        )
+        missing += _storage_problems(nearest_existing(folder))
     return missing + _settings_problems(settings or ContainerSettings())
 
 

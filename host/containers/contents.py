@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..driver import ENDPOINTS_NAME, NetworkFolder, SetupError, TaskFile, TaskPlan
+from ..driver import ENDPOINTS_NAME, NetworkFolder, TaskFile, TaskPlan
+from ..errors import SetupError
 from .paths import ROOT, Account, View, find_account
 from .reloadable import ReloadableFiles
 

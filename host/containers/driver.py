@@ -10,16 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ...schemas.units import KIB, MIB
-from ..driver import (
-    Consumption,
-    ExecCommand,
-    Exit,
-    Handle,
-    SetupError,
-    TaskFile,
-    TaskFolders,
-    TaskPlan,
-)
+from ..driver import Consumption, ExecCommand, Exit, Handle, TaskFile, TaskFolders, TaskPlan
+from ..errors import SetupError
 from . import cgroups, log_parts
 from .bundle import build_bundle
 from .contents import claim_volumes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..driver import SetupError
+from ..errors import SetupError
 
 # NVIDIA's images look for the driver's files here.
 DRIVER_FOLDER = "/usr/local/nvidia"

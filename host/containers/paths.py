@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from ..driver import SetupError
+from ..errors import SetupError
 
 ROOT = PurePosixPath("/")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")

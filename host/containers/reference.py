@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..driver import SetupError
+from ..errors import SetupError
 from .settings import ContainerSettings
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")

@@ -9,7 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from ..driver import TaskFile
-from ..folder import make_folder
+from ..files import make_folder
 
 
 class ReloadableFiles:

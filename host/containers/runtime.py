@@ -13,7 +13,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..driver import ExecCommand, Exit, SetupError, TaskFolders
+from ..driver import ExecCommand, Exit, TaskFolders
+from ..errors import SetupError
 from . import cgroups, console
 from .tools import ToolError, last_error_line, run_tool, tool_environment
 

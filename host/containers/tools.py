@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from ..commands import running
-from ..driver import ExecCommand, SetupError
+from ..driver import ExecCommand
+from ..errors import SetupError
 
 
 class ToolError(SetupError):

@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError
 
 from ...schemas.base import Message
 from ...schemas.messages.agent_api import KnownNames, Member, NamedJob, NamesUpdate
-from ..folder import write_atomically
+from ..files import write_atomically
 from .settings import NAMES
 
 log = logging.getLogger(__name__)

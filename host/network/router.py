@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ..containers.mounts import unmount
 from ..containers.tools import ToolError, run_tool
-from ..folder import AgentFolder, remove_tree
+from ..files import remove_tree
+from ..folder import AgentFolder
 from . import rules
 from .settings import UPLINKS
 

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address
 
 from ..containers import cgroups
 from ..containers.tools import ToolError
-from ..driver import SetupError
+from ..errors import SetupError
 from . import rules
 from .directory import NameBook
 from .flows import forget_flows

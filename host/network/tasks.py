@@ -17,8 +17,10 @@ from ...schemas.messages.agent_api import Launch
 from ...schemas.task import TaskSpec
 from ..containers.mounts import unmount
 from ..containers.tools import run_tool
-from ..driver import NetworkFolder, SetupError, TaskFolders, TaskPlan
-from ..folder import AgentFolder, describe, make_folder, remove_tree, write_atomically
+from ..driver import NetworkFolder, TaskFolders, TaskPlan
+from ..errors import SetupError, describe
+from ..files import make_folder, remove_tree, write_atomically
+from ..folder import AgentFolder
 from ..heartbeat import wait_for_event
 from ..records import AttemptRecord
 from .check import NO_CONNTRACK

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Protocol
 
+from ..files import nearest_existing
 from .commands import run
 from .kernel import ProfileError
 
@@ -102,7 +103,7 @@ class NoDevice:
         pass
 
     def kind(self) -> str | None:
-        folder = next(path for path in (self._volumes, *self._volumes.parents) if path.exists())
+        folder = nearest_existing(self._volumes)
         return run("findmnt", "-n", "-o", "FSTYPE", "--target", folder).stdout.split()[-1]
 
     def check(self, kind: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...schemas.messages.host_steps import ApplyProfile, ProfileOutcome
-from ..folder import describe
+from ..errors import describe
 from .boot import Boot, SimulatedBoot
 from .data_disk import DataDisk, Device, NoDevice, SimulatedDevice
 from .kernel import Kernel, NamespaceKernel, PrivateKernel

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...schemas.messages.host_steps import ApplyProfile
 from ...schemas.pool import ProfileSpec
-from ..folder import write_atomically
+from ..files import write_atomically
 from .boot import Boot
 from .data_disk import DataDisk
 from .kernel import Kernel, ProfileError

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...schemas.messages.volumes import Instructions, WorkReply
-from ..driver import SetupError
+from ..errors import SetupError
 from . import snapshots, storage, tunnel
 from .programs import Outcome, command_for, run_program
 

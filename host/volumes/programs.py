@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ..commands import exit_code, running
 from ..containers.tools import tool_environment
-from ..driver import ExecCommand, SetupError
+from ..driver import ExecCommand
+from ..errors import SetupError
 
 _KEPT_ERRORS = 64 * 1024
 _LINES_SHOWN = 3

@@ -13,7 +13,7 @@ from pathlib import Path
 from ...schemas.messages.volumes import Instructions, WorkReply
 from ..containers.mounts import is_subvolume
 from ..containers.tools import run_tool
-from ..driver import SetupError
+from ..errors import SetupError
 from . import storage
 from .programs import Outcome, command_for, run_program
 

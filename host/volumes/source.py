@@ -16,7 +16,7 @@ from ssl import SSLContext
 from ...schemas.messages.volumes import Instructions, Offer
 from ..commands import running
 from ..containers.tools import run_tool
-from ..driver import SetupError
+from ..errors import SetupError
 from . import snapshots, storage, tunnel
 from .programs import command_for
 

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from ..containers.mounts import is_subvolume, on_btrfs, on_xfs
 from ..containers.tools import ToolError, run_tool
-from ..driver import SetupError, VolumeMount
-from ..folder import make_folder, remove_tree
+from ..driver import VolumeMount
+from ..errors import SetupError
+from ..files import flush_folder, make_folder, remove_tree
 
 log = logging.getLogger(__name__)
 
@@ -56,15 +57,7 @@ async def provide(volumes: Sequence[VolumeMount]) -> None:
             log.warning("cannot limit the size of %s: %s", volume.source, error)
     if volumes and (mark := volumes[0].source.with_name(_UNUSED)).exists():
         mark.unlink()
-        await asyncio.to_thread(_flush_folder, mark.parent)
-
-
-def _flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        await asyncio.to_thread(flush_folder, mark.parent)
 
 
 async def _make(volume: Path) -> None:

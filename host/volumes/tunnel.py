@@ -16,8 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from ...schemas.messages.volumes import Instructions
-from ..driver import SetupError
-from ..folder import describe
+from ..errors import SetupError, describe
 
 TIMEOUT = 10.0
 # A source that has sent nothing for this long is taken to be gone.

@@ -7,8 +7,8 @@ import time
 
 from ...schemas.errors import Refusal
 from ...schemas.messages.volumes import USAGE_PATH, Noted, UsageReport, VolumeUse
-from ..driver import SetupError
-from ..folder import AgentFolder, describe
+from ..errors import SetupError, describe
+from ..folder import AgentFolder
 from ..heartbeat import Session
 from . import storage
 

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from opentwine.cli.tasks import _Lines
-from opentwine.host.driver import LOG_NAME, SetupError
+from opentwine.host.driver import LOG_NAME
+from opentwine.host.errors import SetupError
 from opentwine.host.logs import LogReader, mark_end_of_run
 from opentwine.host.monitor import LogWriter
 from opentwine.schemas.task import Logs

@@ -16,9 +16,11 @@ from typer.testing import CliRunner
 
 from opentwine.cli.agent import agent as agent_command
 from opentwine.host import monitor
-from opentwine.host.driver import LOG_NAME, SetupError
+from opentwine.host.driver import LOG_NAME
+from opentwine.host.errors import SetupError
 from opentwine.host.facts import gpu_models
-from opentwine.host.folder import AgentFolder, remove_tree
+from opentwine.host.files import remove_tree
+from opentwine.host.folder import AgentFolder
 from opentwine.host.health import probe_http
 from opentwine.host.link import HttpClient, ServerLink
 from opentwine.host.logs import LogReader, collect_logs

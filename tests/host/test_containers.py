@@ -17,7 +17,8 @@ from opentwine.host.containers.gpus import gpu_access
 from opentwine.host.containers.mounts import unmount
 from opentwine.host.containers.pull import ImageConfig
 from opentwine.host.containers.settings import ContainerSettings
-from opentwine.host.driver import Exit, SetupError, TaskFile
+from opentwine.host.driver import Exit, TaskFile
+from opentwine.host.errors import SetupError
 from opentwine.schemas.units import KIB, MIB
 from support.containers import ContainerHost, cgroups_of, log_of
 from support.images import (

@@ -11,7 +11,8 @@ import time
 
 import pytest
 
-from opentwine.host.driver import SetupError, VolumeMount
+from opentwine.host.driver import VolumeMount
+from opentwine.host.errors import SetupError
 from opentwine.host.volumes import destination, storage, tunnel
 from opentwine.host.volumes.restic import Restic
 from opentwine.host.volumes.source import Source

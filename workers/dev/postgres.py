@@ -9,7 +9,8 @@ from pathlib import Path
 import psycopg
 from psycopg import sql
 
-from .processes import Processes, short_path, write_privately
+from ...host.files import write_atomically
+from .processes import Processes, short_path
 from .tools import POSTGRES, find_tool, unprivileged
 
 _USER = "opentwine"
@@ -70,7 +71,7 @@ class Postgres:
         # Build the database under another name, so that an interrupted first start does no harm.
         shutil.rmtree(self.folder / "draft", ignore_errors=True)
         password = self.folder / "password"
-        write_privately(password, self.password)
+        write_atomically(password, self.password.encode())
         self._chown(password)
         with short_path(self.folder) as (descriptor, path):
             options = [

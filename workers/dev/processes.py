@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from ...host.files import write_atomically
 from ...schemas.errors import Unavailable
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -66,7 +67,7 @@ class Processes:
             self._running[name] = child
             self.killed.discard(name)
             self._identities[name] = (child.pid, _identity(child.pid))
-            write_privately(self._record, json.dumps(self._identities))
+            write_atomically(self._record, json.dumps(self._identities).encode())
 
     def run(
         self, name: str, command: Sequence[str | Path], env: Mapping[str, str], **options: Any
@@ -225,13 +226,3 @@ def short_path(folder: Path) -> Iterator[tuple[int, str]]:
         yield descriptor, f"/proc/self/fd/{descriptor}"
     finally:
         os.close(descriptor)
-
-
-def write_privately(path: Path, text: str) -> None:
-    """Writes a file atomically. Only its owner may read it."""
-    draft = path.with_name(f".{path.name}.new")
-    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

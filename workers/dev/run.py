@@ -13,12 +13,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ...formats.fleet_file import read_fleet
+from ...host.files import write_atomically
 from ...schemas.errors import BadInput, Conflict, Refusal
 from ...schemas.inventory import HostFacts
 from . import control
 from .claims import Claims
 from .hosts import DEFAULT_HOSTS, MAX_FLEET_AGENTS, plan_hosts
-from .processes import Processes, Stopping, adopt_orphans, remove_at_death, write_privately
+from .processes import Processes, Stopping, adopt_orphans, remove_at_death
 from .stack import DevStack, cut_all_power
 from .state import Network, Options, State
 
@@ -60,7 +61,7 @@ def _serve(stack: DevStack, inventory: list[HostFacts]) -> None:
         remove_at_death(stack.folder / "env")
         env = stack.env()
         lines = (f"{name}={shlex.quote(value)}\n" for name, value in env.items())
-        write_privately(stack.folder / "env", "".join(lines))
+        write_atomically(stack.folder / "env", "".join(lines).encode())
         _say(
             f"Ready after {time.monotonic() - began:.1f}s. Ctrl-C stops everything.\n"
             f"  Hosts          {len(stack.agents)} real, {len(stack.simulated)} simulated\n"

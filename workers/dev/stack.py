@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import psycopg
 
+from ...host.files import write_atomically
 from ...host.power import kill_tasks
 from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
@@ -22,7 +23,7 @@ from ...store.db import Database
 from ...store.directory.tokens import create_token
 from .claims import Claims
 from .environments import control_plane_environment, plain_environment
-from .processes import Processes, kill_descendants, write_privately
+from .processes import Processes, kill_descendants
 from .state import Network, State
 from .stores import Stores
 from .temporal import NAMESPACE
@@ -251,7 +252,7 @@ class DevStack:
             {"facts": host.model_dump(mode="json"), "token": self.state.host_tokens[host.name]}
             for host in self.simulated
         ]
-        write_privately(listing, json.dumps(hosts))
+        write_atomically(listing, json.dumps(hosts).encode())
         env = self._host_environment(first_server=0)
         self.processes.start(_SIMULATOR, [*_module("simulated"), str(listing)], env)
         self._await_hosts(_SIMULATOR, [host.name for host in self.simulated], since)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
+from ...host.files import write_atomically
 from ...schemas.base import Message
 from ...schemas.errors import BadInput
 from ...schemas.inventory import HostFacts
-from .processes import write_privately
 
 
 class HostNetwork(Message):
@@ -86,4 +86,4 @@ class State(Message):
             ) from None
 
     def save(self, folder: Path) -> None:
-        write_privately(folder / "state.json", self.model_dump_json(exclude_none=True))
+        write_atomically(folder / "state.json", self.model_dump_json(exclude_none=True).encode())

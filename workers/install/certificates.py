@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from ...host.folder import write_atomically
+from ...host.files import write_atomically
 from ...schemas.errors import BadInput
 
 _PEM = serialization.Encoding.PEM

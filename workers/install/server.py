@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...activities import temporals
 from ...host.facts import own_address
-from ...host.folder import write_atomically
+from ...host.files import write_atomically
 from ...schemas.errors import BadInput, Conflict, Unavailable
 from ...schemas.settings import Settings
 from ...store.broker import first_tokens

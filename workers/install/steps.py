@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...host.containers.cgroups import systemd_runs
-from ...host.folder import write_atomically
+from ...host.files import write_atomically
 from ...schemas.errors import Refusal, Unavailable
 
 # What systemd gives a service, whatever the PATH of the shell that installs it.
