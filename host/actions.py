@@ -11,11 +11,11 @@ from pathlib import Path
 from ..schemas.messages.host_steps import ActionOutcome, RunAction
 from ..schemas.units import MAX_NAME_LENGTH, MIB, NAME_PATTERN
 from .driver import LOG_NAME
+from .environment import STANDARD_PATH, without_settings
 from .errors import SetupError, describe
 from .files import make_folder, write_atomically
 from .logs import LogReader
 from .monitored import Monitored
-from .process_driver import STANDARD_PATH
 
 # A reboot kills the action before it kills the agent. So a killed action counts as failed only if
 # the host is still up after this long.
@@ -75,10 +75,10 @@ class Actions:
             raise SetupError(f"this host defines no action {action!r} (it defines: {known})")
         make_folder(run, 0o700)
         write_atomically(run / "boot_id", self._boot_id.encode())
-        env = {key: value for key, value in os.environ.items() if not key.startswith("TW_")}
         monitored = action_monitor(run)
         log = (str(run / LOG_NAME), MIB, 2)
-        await monitored.start([str(program)], {"PATH": STANDARD_PATH, **env}, run, None, log)
+        env = {"PATH": STANDARD_PATH} | without_settings()
+        await monitored.start([str(program)], env, run, None, log)
         with contextlib.suppress(TimeoutError):  # Report a short action in this call.
             await asyncio.wait_for(monitored.wait(), 0.2)
 

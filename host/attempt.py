@@ -18,7 +18,7 @@ from .errors import SetupError, describe
 from .files import remove_tree
 from .folder import AgentFolder
 from .health import Probe, probe_of, watch_health, watch_liveness
-from .heartbeat import Session, next_serial, wait_for_event
+from .heartbeat import Session, next_serial
 from .network.tasks import PrivateNetwork
 from .parts import PartFailed, Parts
 from .plans import context_of, files_of, make_folders, plan_of, substitute, volumes_of
@@ -28,6 +28,7 @@ from .reloads import Reloader, digests_of
 from .task_process import COULD_NOT_START, TaskProcess, backoff, describe_exit
 from .templates import Templates
 from .volumes import storage
+from .waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,10 @@ from .broker_link import BrokerLink
 from .driver import ENDPOINTS_NAME
 from .errors import describe
 from .files import write_atomically
-from .heartbeat import Session, wait_for_event
+from .heartbeat import Session
 from .network.directory import Directory
 from .plans import discovered_jobs
+from .waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
+from ..schemas.addresses import authority
 from ..schemas.checks import Check, Health
 from ..schemas.messages.agent_api import Launch
 from ..schemas.units import format_duration
@@ -27,10 +28,6 @@ _MAX_READ_BYTES = 64 * 1024
 
 # A probe returns why the check failed, or None if it passed.
 Probe = Callable[[], Awaitable[str | None]]
-
-
-def authority(address: str, port: int) -> str:
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
 def request_target(path: str) -> str:

@@ -1,7 +1,6 @@
 """Enrols a real or simulated host, keeps it connected to a broker, and sends its heartbeats."""
 
 import asyncio
-import contextlib
 import logging
 import random
 import time
@@ -43,12 +42,6 @@ _RETURN_SPREADS = 4
 def next_serial(previous: int) -> int:
     """Uses the clock, so that serials grow even if a full disk kept the last from being saved."""
     return max(previous + 1, time.time_ns() // 1000)
-
-
-async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
 
 
 class TaskSource(Protocol):

@@ -16,6 +16,7 @@ from .containers.driver import ContainerDriver
 from .containers.images import ImageStore
 from .driver import Driver
 from .endpoints import EndpointFiles
+from .environment import STANDARD_PATH
 from .errors import describe
 from .facts import with_detected
 from .features import missing_for_features, usable_features
@@ -27,7 +28,7 @@ from .logs import KEEP_SECONDS, collect_logs
 from .monitored import kernel_boot_id
 from .network.directory import Directory
 from .network.tasks import PrivateNetwork
-from .process_driver import STANDARD_PATH, DisabledProcessDriver, ProcessDriver
+from .process_driver import DisabledProcessDriver, ProcessDriver
 from .profiles.manager import Mode, ProfileManager
 from .relay import Questions, TaskAnswers
 from .settings import AgentSettings

@@ -15,6 +15,7 @@ from pathlib import Path
 from . import monitor
 from .driver import Consumption
 from .errors import SetupError
+from .waiting import until_exit
 
 # Every monitored process has this variable, so that it can be found if its monitor is killed.
 MARKER = "OPENTWINE_RUN"
@@ -137,21 +138,8 @@ class Monitored:
         return code
 
     async def _monitor_gone(self) -> None:
-        loop = asyncio.get_running_loop()
         while pid := self.monitor_pid():
-            try:
-                descriptor = os.pidfd_open(pid)
-            except (OSError, AttributeError):  # It just exited, or the kernel is before 5.3.
-                await asyncio.sleep(0.05)
-                continue
-            ended = asyncio.Event()
-            loop.add_reader(descriptor, ended.set)
-            try:
-                if self.monitor_pid() == pid:
-                    await ended.wait()
-            finally:
-                loop.remove_reader(descriptor)
-                os.close(descriptor)
+            await until_exit(pid, lambda: self.monitor_pid() == pid)
         for pid in [pid for pid, child in _spawned.items() if child.poll() is not None]:
             del _spawned[pid]
 

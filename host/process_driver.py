@@ -17,10 +17,10 @@ from .driver import (
     TaskFolders,
     TaskPlan,
 )
+from .environment import STANDARD_PATH
 from .errors import SetupError
 from .monitored import Monitored
 
-STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # A file is written under this name and then renamed, so that a running task never reads half of it.
 _NEW_FILE = ".opentwine-new"
 

@@ -33,12 +33,12 @@ from .containers.images import ImageStore
 from .errors import SetupError, describe
 from .folder import AgentFolder
 from .health import request_to_task
-from .heartbeat import Session, wait_for_event
+from .heartbeat import Session
 from .logs import LogReader, Piece, Source
-from .plans import context_of, substitute
 from .streams import Streams
 from .supervisor import Supervisor
 from .usage import UsageMeter
+from .waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 
@@ -207,9 +207,7 @@ class TaskAnswers:
     async def _exec(self, ask: Exec, attempt: Attempt, emit: Emit) -> int:
         if not ask.command:
             raise SetupError("there is no command to run")
-        context = context_of(attempt.launch, self._folder)
-        words = [substitute(word, context) if ask.substitute else word for word in ask.command]
-        command = await attempt.exec_command(words)
+        command = await (attempt.in_task if ask.substitute else attempt.exec_command)(ask.command)
 
         async def copy(source: asyncio.StreamReader, stream: Stream) -> None:
             while data := await source.read(64 * 1024):

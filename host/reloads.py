@@ -13,8 +13,8 @@ from ..schemas.reloading import ReloadAction, reloadable_files
 from .driver import Driver, ExecCommand, TaskFile, TaskPlan
 from .errors import SetupError, describe
 from .health import probe_command, probe_of, run_probe
-from .heartbeat import wait_for_event
 from .records import AttemptRecord
+from .waiting import wait_for_event
 
 # A program needs a moment to act on a signal: nginx, for one, lets its old workers accept
 # connections for another 100 ms. Changes that arrive in this time go into the next reload.

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import json
-import os
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
+from .environment import without_settings
 from .errors import SetupError
 
 MAX_BYTES = 4 * 1024**2
@@ -45,7 +45,7 @@ class Templates:
                 *(sys.executable, "-P", _RENDERER),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                env={k: v for k, v in os.environ.items() if not k.startswith("TW_")},
+                env=without_settings(),
                 limit=8 * MAX_BYTES,
             )
         renderer = self._renderer

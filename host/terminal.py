@@ -9,7 +9,7 @@ import socket
 import struct
 import tempfile
 import termios
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from subprocess import DEVNULL
 
@@ -18,19 +18,9 @@ from .commands import running
 from .containers.tools import last_error_line
 from .driver import ExecCommand
 from .errors import SetupError
+from .waiting import until_ready
 
 _READ_BYTES = 64 * 1024
-
-
-async def _until_ready(
-    descriptor: int, add: Callable[..., None], remove: Callable[[int], object], ready: asyncio.Event
-) -> None:
-    add(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        ready.clear()
-        remove(descriptor)
 
 
 def _set_size(descriptor: int, size: WindowSize) -> None:
@@ -52,7 +42,6 @@ class Pty:
 
     async def read(self) -> bytes:
         """Returns b"" once the command has exited and all of its output has been read."""
-        loop = asyncio.get_running_loop()
         while True:
             # A command that prints without a pause must not keep the agent from other work.
             await asyncio.sleep(0)
@@ -61,21 +50,16 @@ class Pty:
             except BlockingIOError:
                 if self._exited.done():
                     return b""
-                await _until_ready(
-                    self._master, loop.add_reader, loop.remove_reader, self._readable
-                )
+                await until_ready(self._master, self._readable)
             except OSError:  # No process has the terminal open any longer.
                 return b""
 
     async def write(self, data: bytes) -> None:
-        loop = asyncio.get_running_loop()
         while data:
             try:
                 data = data[os.write(self._master, data) :]
             except BlockingIOError:
-                await _until_ready(
-                    self._master, loop.add_writer, loop.remove_writer, asyncio.Event()
-                )
+                await until_ready(self._master, to_write=True)
             except OSError:
                 return
 
@@ -110,7 +94,6 @@ async def _start_container(
 ) -> tuple[int, asyncio.subprocess.Process]:
     """runc makes the terminal inside the container, and sends its master to our socket."""
     assert command.with_console
-    loop = asyncio.get_running_loop()
     # The path of a socket is limited to 107 bytes, which a task's own folder may exceed.
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{folder}/console")
@@ -124,12 +107,10 @@ async def _start_container(
         errors = asyncio.create_task(process.stderr.read(_READ_BYTES))
         errors.add_done_callback(lambda _: ready.set())
         try:
-            await _until_ready(listener.fileno(), loop.add_reader, loop.remove_reader, ready)
+            await until_ready(listener.fileno(), ready)
             with contextlib.suppress(BlockingIOError), listener.accept()[0] as connection:
                 connection.setblocking(False)
-                await _until_ready(
-                    connection.fileno(), loop.add_reader, loop.remove_reader, asyncio.Event()
-                )
+                await until_ready(connection.fileno())
                 for master in socket.recv_fds(connection, 4096, 1)[1]:
                     os.set_inheritable(master, False)
                     return master, process

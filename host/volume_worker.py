@@ -25,7 +25,6 @@ from .containers.tools import run_tool
 from .errors import SetupError, describe
 from .folder import AgentFolder
 from .heartbeat import Session
-from .plans import context_of, substitute
 from .volumes import destination, storage
 from .volumes.programs import run_program
 from .volumes.restic import Restic
@@ -132,9 +131,8 @@ class VolumeWorker:
         return None
 
     async def _run_before(self, attempt: Attempt, commands: list[list[str]]) -> None:
-        context = context_of(attempt.launch, self._folder)
         for words in commands:
-            command = await attempt.exec_command([substitute(word, context) for word in words])
+            command = await attempt.in_task(words)
             try:
                 async with asyncio.timeout(_BEFORE_TIMEOUT):
                     (await run_program(command, name="its `before` command")).require()

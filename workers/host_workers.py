@@ -21,10 +21,10 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from ..activities.host import Host, Step, host_activities, host_steps
 from ..host.errors import describe
-from ..host.health import authority
 from ..host.heartbeat import Session
 from ..host.link import RETRY_PAUSE
 from ..host.settings import AgentSettings
+from ..schemas.addresses import authority
 from ..schemas.messages.agent_socket import FromBroker, WakeUp
 from ..schemas.names import host_queue
 

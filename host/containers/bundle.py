@@ -6,6 +6,7 @@ from typing import Any
 
 from ...schemas.units import MIB
 from ..driver import TaskPlan
+from ..environment import STANDARD_PATH
 from ..errors import SetupError
 from . import cgroups
 from .capabilities import capability_sets
@@ -16,7 +17,6 @@ from .pull import ImageConfig
 from .seccomp import default_filter
 from .settings import ContainerSettings
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MASKED = [
     *("/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kcore", "/proc/keys"),
     *("/proc/latency_stats", "/proc/sched_debug", "/proc/scsi", "/proc/timer_list"),
@@ -45,7 +45,7 @@ def build_bundle(
     logins = [settings.auth_file] if settings.auth_file else []
     contents.place(plan, gpus.files, [*settings.protected, *logins])
 
-    env = {"PATH": _DEFAULT_PATH, "HOME": account.home}
+    env = {"PATH": STANDARD_PATH, "HOME": account.home}
     env |= {name: value for name, _, value in (line.partition("=") for line in image.env or [])}
     env |= plan.env | gpus.env | contents.env
     if gpus.files:

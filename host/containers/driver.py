@@ -12,6 +12,8 @@ from typing import Any
 from ...schemas.units import KIB, MIB
 from ..driver import Consumption, ExecCommand, Exit, Handle, TaskFile, TaskFolders, TaskPlan
 from ..errors import SetupError
+from ..monitor import process_fields
+from ..waiting import until_exit
 from . import cgroups, log_parts
 from .bundle import build_bundle
 from .contents import claim_volumes
@@ -102,7 +104,9 @@ class ContainerDriver:
         # conmon exits last, after writing the log and the exit code. If conmon was killed, the task
         # may still be running, so wait for the task too.
         while pid := container.monitor() or (_is_alive(handle) and _pid(handle)):
-            await _until_exit(pid, _WATCH_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_SECONDS):
+                    await until_exit(pid)
             log_parts.keep_parts(plan.folders.log_file, plan.spec.logs)
         self._renames.forget(plan.folders.logs)
         log_parts.end_run(plan.folders.log_file, plan.spec.logs)
@@ -202,9 +206,7 @@ def _pid(handle: Handle) -> int:
 
 def _start_time(pid: int) -> int | None:
     """Returns clock ticks since boot, which distinguish processes that had the same pid."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
+    if not (fields := process_fields(pid)):
         return None
     state, threads, started = fields[0], int(fields[17]), int(fields[19])
     return None if state in b"ZX" and threads <= 1 else started
@@ -212,20 +214,3 @@ def _start_time(pid: int) -> int | None:
 
 def _is_alive(handle: Handle) -> bool:
     return handle["started"] is not None and _start_time(_pid(handle)) == handle["started"]
-
-
-async def _until_exit(pid: int, timeout: float) -> None:
-    try:
-        process = os.pidfd_open(pid)
-    except ProcessLookupError:
-        return
-    loop = asyncio.get_running_loop()
-    ended = asyncio.Event()
-    loop.add_reader(process, ended.set)
-    try:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await ended.wait()
-    finally:
-        loop.remove_reader(process)
-        os.close(process)

@@ -1,12 +1,12 @@
 """Parses a job's `image`, and checks that this host may read it."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ...schemas.addresses import is_loopback
 from ..errors import SetupError
 from .settings import ContainerSettings
 
@@ -61,16 +61,9 @@ def parse_reference(image: str, settings: ContainerSettings) -> Reference:
             "or docker-archive:PATH"
         )
     registry, slash, _ = match["name"].partition("/")
-    plain_http = bool(slash) and (registry in settings.insecure_registries or _is_local(registry))
+    is_local = is_loopback(re.sub(r":[0-9]+$", "", registry))
+    plain_http = bool(slash) and (registry in settings.insecure_registries or is_local)
     return Reference("docker", match["name"], match["tag"] or "", digest or None, plain_http)
-
-
-def _is_local(registry: str) -> bool:
-    host = re.sub(r":[0-9]+$", "", registry).strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _allowed_path(path: str, settings: ContainerSettings) -> str:

@@ -21,8 +21,8 @@ from ..driver import NetworkFolder, TaskFolders, TaskPlan
 from ..errors import SetupError, describe
 from ..files import make_folder, remove_tree, write_atomically
 from ..folder import AgentFolder
-from ..heartbeat import wait_for_event
 from ..records import AttemptRecord
+from ..waiting import wait_for_event
 from .check import NO_CONNTRACK
 from .cni import Plugins
 from .directory import Directory

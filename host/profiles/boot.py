@@ -1,10 +1,10 @@
 """Reads the kernel's command line, and changes it by rebooting."""
 
-import os
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..environment import without_settings
 from .commands import failure, run
 
 
@@ -26,9 +26,8 @@ class Boot:
         return (self._root / "proc/cmdline").read_text().split()
 
     def reboot(self, arguments: list[str], instead_of: list[str]) -> None:
-        env = {name: value for name, value in os.environ.items() if not name.startswith("TW_")}
-        env |= {"TW_KERNEL_ARGS": " ".join(arguments), "TW_OLD_KERNEL_ARGS": " ".join(instead_of)}
-        done = run(*self._command, env=env, check=False)
+        env = {"TW_KERNEL_ARGS": " ".join(arguments), "TW_OLD_KERNEL_ARGS": " ".join(instead_of)}
+        done = run(*self._command, env=without_settings() | env, check=False)
         # If a signal killed the command, that was the shutdown and not a failure.
         if done.returncode > 0:
             raise failure(done)

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
+from ...schemas.addresses import authority
 from ...schemas.base import Message
-from ...schemas.messages.agent_api import Endpoints, Peer
+from ...schemas.messages.agent_api import Endpoints
 from ...store.shard.jobs import require_job
 from ...store.views.discovery import Service, list_services
 from ..discovery import watch_endpoints
@@ -38,11 +39,6 @@ async def job_endpoints(
     return (await watch_endpoints(session.services, {job: ""}, 0))[0]
 
 
-def _authority(peer: Peer, port: str) -> str:
-    address = f"[{peer.address}]" if ":" in peer.address else peer.address
-    return f"{address}:{peer.ports[port]}"
-
-
 @router.get("/discovery/prometheus")
 async def prometheus_targets(
     session: SessionDep,
@@ -54,7 +50,7 @@ async def prometheus_targets(
     services = await session.read(list_services, jobs=job or (), entitlement=entitlement)
     return [
         TargetGroup(
-            targets=[_authority(peer, name)],
+            targets=[authority(peer.address, peer.ports[name])],
             labels={
                 "tw_job": service.job,
                 "tw_task": str(peer.index),
@@ -99,4 +95,5 @@ async def traefik_configuration(
 
 
 def _places(service: Service, port: str) -> list[str]:
-    return [_authority(peer, port) for peer in service.endpoints if port in peer.ports]
+    peers = (peer for peer in service.endpoints if port in peer.ports)
+    return [authority(peer.address, peer.ports[port]) for peer in peers]

@@ -2,6 +2,7 @@
 
 import os
 
+from ...host.environment import without_settings
 from ..settings import read_settings
 from .tools import search_path
 
@@ -31,7 +32,7 @@ _NOT_INHERITED = (
 
 def plain_environment() -> dict[str, str]:
     """The caller's environment without the TW_ variables. Hosts start from this."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("TW_")}
+    env = without_settings()
     unproxied = ",".join(filter(None, ["127.0.0.1", env.get("no_proxy") or env.get("NO_PROXY")]))
     return env | {
         "PATH": search_path(),

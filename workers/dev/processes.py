@@ -15,6 +15,8 @@ from typing import Any
 import psutil
 
 from ...host.files import write_atomically
+from ...host.monitor import process_fields
+from ...host.monitored import kernel_boot_id
 from ...schemas.errors import Unavailable
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -199,11 +201,8 @@ def _kill(victims: Iterable[psutil.Process]) -> None:
 
 def _identity(pid: int) -> str | None:
     """The boot id and start tick, which tell a process from a later one with the same pid."""
-    try:
-        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
-    except OSError:
-        return None
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{int(ticks)}"
+    fields = process_fields(pid)
+    return f"{kernel_boot_id()}/{int(fields[19])}" if fields else None
 
 
 def tail(log: Path, lines: int = 20) -> str:
