@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ..sdk.client import Client
 
 _Url = Annotated[str | None, typer.Argument(metavar="[URL]", help="Default: the server in use.")]
-_PATIENCE, _POLL_PERIOD = 600.0, 1.0
+_SIGN_IN_TIMEOUT, _POLL_PERIOD = 600.0, 1.0
 
 
 def login(
@@ -71,7 +71,7 @@ def login(
         else:
             start = client.pages.single_sign_on_url()
             _show_link(f"{start}?{urlencode(query | {'terminal': terminal})}", terminal, browser)
-            view = _wait_for_token(client, _PATIENCE if timeout is None else timeout)
+            view = _wait_for_token(client, _SIGN_IN_TIMEOUT if timeout is None else timeout)
     authority = Path(ca_file).absolute() if ca_file else None
     logins.save(logins.Login(url=url, token=token, ca_file=authority))
     output.report(as_json, view, f"signed in as {describe(view)}")
@@ -99,8 +99,8 @@ def _show_link(link: str, terminal: str, browser: bool) -> None:
         threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
 
-def _wait_for_token(client: "Client", patience: float) -> "TokenView":
-    deadline = time.monotonic() + patience
+def _wait_for_token(client: "Client", timeout: float) -> "TokenView":
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with suppress(Unauthenticated, Unavailable):
             return client.tokens.whoami()

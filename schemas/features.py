@@ -41,7 +41,7 @@ FEATURES: dict[str, Feature] = {
     # No job needs it. The server asks only such agents which image a tag points at.
     IMAGE_LOOKUP: Feature(lambda spec: False),
     "reload": Feature(lambda spec: reloadable_files(spec) or references(spec).watched_jobs),
-    # Nor these. An older agent cannot read the questions that they stand for.
+    # No job needs these two either. The server sends their requests only to agents that have them.
     STREAMS: Feature(lambda spec: False),
     USAGE_HISTORY: Feature(lambda spec: False),
     VOLUME_COPY: Feature(lambda spec: spec.copies_on_move, "a current agent, and rsync"),

@@ -22,7 +22,7 @@ class Allowances:
         self._cost = 1 / per_second if per_second else 0
         self._recent: dict[Hashable, float] = {}
         self._older: dict[Hashable, float] = {}
-        self._turn_at = 0.0
+        self._rotate_at = 0.0
 
     def __contains__(self, caller: Hashable) -> bool:
         return caller in self._recent or caller in self._older
@@ -35,9 +35,9 @@ class Allowances:
         return max(0, self._full_at(caller, now) + self._cost - now - BURST_SECONDS)
 
     def charge(self, caller: Hashable, now: float) -> None:
-        if now > self._turn_at:
+        if now > self._rotate_at:
             # Drop the callers that sent nothing since the last rotation, to bound memory.
-            self._recent, self._older, self._turn_at = {}, self._recent, now + 12 * BURST_SECONDS
+            self._recent, self._older, self._rotate_at = {}, self._recent, now + 12 * BURST_SECONDS
         self._recent[caller] = self._full_at(caller, now) + self._cost
 
     def forget(self, caller: Hashable) -> None:

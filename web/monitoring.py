@@ -39,7 +39,7 @@ class _Figures(Collector):
 class Monitor:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._turn = asyncio.Lock()
+        self._reading = asyncio.Lock()
         self._region: list[Figure] = []
         self._stale_at = 0.0
         # By status.
@@ -62,7 +62,7 @@ class Monitor:
         return Response(generate_latest(registry), media_type=_CONTENT_TYPE)
 
     async def _of_region(self) -> list[Figure]:
-        async with self._turn:
+        async with self._reading:
             if time.monotonic() > self._stale_at:
                 try:
                     self._region = await self._services.run(vitals.of_region)

@@ -4,9 +4,7 @@ A host looks the tag up, because only hosts have the registries' logins and the 
 """
 
 import asyncio
-import base64
 from collections.abc import Sequence
-from contextlib import aclosing
 
 from ..schemas.access import Caller
 from ..schemas.errors import Refusal, Unavailable
@@ -15,7 +13,7 @@ from ..schemas.messages.relay import LookUpImage
 from ..schemas.plan import Plan
 from ..store.views.images import pinned_image
 from .context import Services
-from .relay import ask_agent
+from .relay import read_from_agent
 
 # For the whole plan, so that a registry that is down cannot hold it up for long.
 _TIMEOUT = 15.0
@@ -56,11 +54,5 @@ async def note_moved_tags(
 async def _look_up(services: Services, host: str | None, job: str, image: str) -> str:
     if host is None:
         raise Unavailable("no host that has run the job can look it up")
-    output = b""
-    async with aclosing(ask_agent(services, host, LookUpImage(job=job, image=image))) as answers:
-        async for answer in answers:
-            if answer.error:
-                raise Unavailable(answer.error)
-            output += b"".join(base64.b64decode(chunk.data) for chunk in answer.chunks)
-            output = output[:100]
+    output = await read_from_agent(services, host, LookUpImage(job=job, image=image), 100)
     return output.decode(errors="replace")

@@ -23,22 +23,22 @@ from ..store.db import Transaction
 from ..store.shard import jobs
 from .context import Services
 
-_PATIENCE = 30.0
+_START_TIMEOUT = 30.0
 _CALL = timedelta(seconds=5)
 
 
-async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) -> Submission:
-    spec = await asyncio.to_thread(parse_job, wish.spec) if wish.spec is not None else None
-    if spec is None and wish.revert is None:
+async def start_rollout(services: Services, caller: Caller, rollout: RolloutInput) -> Submission:
+    spec = await asyncio.to_thread(parse_job, rollout.spec) if rollout.spec is not None else None
+    if spec is None and rollout.revert is None:
         raise BadInput("a rollout needs a spec or a revert")
-    job, entitlement = await services.run(_precheck, caller, spec, wish)
+    job, entitlement = await services.run(_precheck, caller, spec, rollout)
     workflow_id = f"{names.rollout_prefix(entitlement)}{job}/{uuid.uuid4().hex[:12]}"
     with services.notifications.watch(SUBMITTED_CHANNEL, [workflow_id]) as watch:
         try:
-            await _start(services, caller, workflow_id, wish)
+            await _start(services, caller, workflow_id, rollout)
         except RPCError as error:
             raise Unavailable(f"Temporal is unavailable: {error.message}") from error
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _START_TIMEOUT
         while time.monotonic() < deadline:
             notified = await watch.wait(1)
             if submission := await services.run(jobs.submitted_by, job, workflow_id):
@@ -51,21 +51,23 @@ async def start_rollout(services: Services, caller: Caller, wish: RolloutInput) 
 
 
 def _precheck(
-    tx: Transaction, caller: Caller, spec: JobSpec | None, request: RolloutInput
+    tx: Transaction, caller: Caller, spec: JobSpec | None, rollout: RolloutInput
 ) -> tuple[str, str]:
     """Refuses early what the workflow would refuse. Returns the job's name and entitlement."""
     if spec:
         job_commands.check_apply(tx, caller, spec)
         return spec.name, spec.entitlement
-    assert request.revert is not None
-    job = jobs.require_job(tx, caller, request.revert.job)
+    assert rollout.revert is not None
+    job = jobs.require_job(tx, caller, rollout.revert.job)
     caller.require_manager(job.entitlement)
     return job.name, job.entitlement
 
 
-async def _start(services: Services, caller: Caller, workflow_id: str, wish: RolloutInput) -> None:
+async def _start(
+    services: Services, caller: Caller, workflow_id: str, rollout: RolloutInput
+) -> None:
     converter = services.temporal.data_converter.payload_converter
-    argument, stamp = converter.to_payloads([wish.document(), caller.token_id])
+    argument, stamp = converter.to_payloads([rollout.document(), caller.token_id])
     request = StartWorkflowExecutionRequest(
         namespace=services.settings.temporal_namespace,
         workflow_id=workflow_id,

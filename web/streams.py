@@ -38,7 +38,7 @@ _REQUEST_SECONDS = 10.0
 
 
 @dataclass
-class _Meeting:
+class _WaitingClient:
     """A client that waits for the agent of `host`."""
 
     host: str
@@ -53,7 +53,7 @@ def _socket() -> web.WebSocketResponse:
 class Streams:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._meetings: dict[str, _Meeting] = {}
+        self._waiting: dict[str, _WaitingClient] = {}
         self._allowances = Allowances(services.settings.requests_per_second)
         # Makes the protocol for a connection whose request is for one of `STREAM_PATHS`.
         self.protocol = web.Server(self._handle, access_log=None)
@@ -74,15 +74,15 @@ class Streams:
 
     async def _serve_agent(self, request: web.BaseRequest, bearer: str) -> web.StreamResponse:
         caller = await self._services.authenticate(bearer)
-        meeting = self._meetings.get(request.path.removeprefix(AGENT_PATH))
-        if meeting is None or meeting.agent.done():
+        waiting = self._waiting.get(request.path.removeprefix(AGENT_PATH))
+        if waiting is None or waiting.agent.done():
             return _refuse(404)
-        caller.require_host(meeting.host)
+        caller.require_host(waiting.host)
         socket = _socket()
         await socket.prepare(request)
-        if not meeting.agent.done():
-            meeting.agent.set_result(socket)
-            await meeting.over.wait()
+        if not waiting.agent.done():
+            waiting.agent.set_result(socket)
+            await waiting.over.wait()
         await socket.close()
         return socket
 
@@ -103,7 +103,7 @@ class Streams:
         self, client: web.WebSocketResponse, caller: Caller, request: StreamRequest
     ) -> None:
         services = self._services
-        if len(self._meetings) >= MAX_STREAMS:
+        if len(self._waiting) >= MAX_STREAMS:
             raise Unavailable(f"this server has {MAX_STREAMS} streams open already")
         target = await services.run(admit_stream, caller, request)
         ask = OpenStream(
@@ -114,31 +114,31 @@ class Streams:
             server=services.settings.server_url.rstrip("/"),
             action=request.action,
         )
-        meeting = self._meetings[ask.stream] = _Meeting(target.host)
+        waiting = self._waiting[ask.stream] = _WaitingClient(target.host)
         try:
-            agent = await self._call_agent(meeting, ask)
+            agent = await self._call_agent(waiting, ask)
             await client.send_str(Control(connected=True).encode())
             await self._pass_frames(client, agent, caller, target.host)
         finally:
-            del self._meetings[ask.stream]
-            meeting.agent.cancel()
-            meeting.over.set()
+            del self._waiting[ask.stream]
+            waiting.agent.cancel()
+            waiting.over.set()
 
-    async def _call_agent(self, meeting: _Meeting, ask: OpenStream) -> web.WebSocketResponse:
+    async def _call_agent(self, waiting: _WaitingClient, ask: OpenStream) -> web.WebSocketResponse:
         async def hear_answer() -> None:
-            async with aclosing(ask_agent(self._services, meeting.host, ask)) as answers:
+            async with aclosing(ask_agent(self._services, waiting.host, ask)) as answers:
                 async for answer in answers:
                     if answer.error:
                         raise NoStream(answer.error)
 
         asking = asyncio.create_task(hear_answer())
         try:
-            either: list[asyncio.Future[Any]] = [asking, meeting.agent]
+            either: list[asyncio.Future[Any]] = [asking, waiting.agent]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not meeting.agent.done():
+            if not waiting.agent.done():
                 asking.result()
-                raise Unavailable(f"the agent on {meeting.host} did not connect")
-            return meeting.agent.result()
+                raise Unavailable(f"the agent on {waiting.host} did not connect")
+            return waiting.agent.result()
         finally:
             asking.cancel()
 

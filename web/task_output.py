@@ -15,7 +15,7 @@ from .context import Services
 from .relay import ask_agent
 
 MOST_FOLLOWED = 100
-_LOOK_FOR_ATTEMPTS = 1.0
+_ATTEMPTS_POLL_PERIOD = 1.0
 
 # None is a keep-alive: there is no new output, but the stream is still open.
 Outputs = AsyncGenerator[Output | None, None]
@@ -123,7 +123,7 @@ class Logs:
                         readers.add(asyncio.create_task(copy(target, tail)))
                 if not readers and not sources.goes_on:
                     return
-                await asyncio.sleep(_LOOK_FOR_ATTEMPTS)
+                await asyncio.sleep(_ATTEMPTS_POLL_PERIOD)
                 await queue.put(None)
                 tail, readers = None, {reader for reader in readers if not reader.done()}
                 try:

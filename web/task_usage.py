@@ -1,9 +1,7 @@
 """Tasks' CPU, memory and out-of-memory kills. Brokers have the latest, and agents the last hour."""
 
 import asyncio
-import base64
 from collections.abc import Iterable
-from contextlib import aclosing
 from datetime import UTC, datetime, timedelta
 
 from pydantic import ValidationError
@@ -18,7 +16,7 @@ from ..store.views.attempts import unfinished_attempt
 from ..store.views.usage import placed_tasks
 from ..store.views.vitals import Figure
 from .context import Services
-from .relay import ask_agent
+from .relay import read_from_agent
 
 # One scrape has at most this many tasks.
 MOST_EXPORTED = 5000
@@ -63,17 +61,10 @@ async def last_hour(services: Services, caller: Caller, job: str, task: int) -> 
     target = await services.run(unfinished_attempt, caller, job, task)
     if USAGE_HISTORY not in target.host_features:
         raise Conflict(f"the agent on {target.host} is too old to keep a history: upgrade it")
-    ask, text = ReadUsage(job=job, index=task, generation=target.generation), b""
+    ask = ReadUsage(job=job, index=task, generation=target.generation)
     try:
-        async with (
-            asyncio.timeout(_HISTORY_SECONDS),
-            aclosing(ask_agent(services, target.host, ask)) as answers,
-        ):
-            async for answer in answers:
-                if answer.error:
-                    raise Conflict(answer.error)
-                text += b"".join(base64.b64decode(chunk.data) for chunk in answer.chunks)
-                text = text[:_MOST_HISTORY_BYTES]
+        async with asyncio.timeout(_HISTORY_SECONDS):
+            text = await read_from_agent(services, target.host, ask, _MOST_HISTORY_BYTES)
         samples, now = UsageSamples.model_validate_json(text).samples, datetime.now(UTC)
     except TimeoutError:
         raise Unavailable(f"the agent on {target.host} is not answering") from None

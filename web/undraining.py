@@ -1,4 +1,4 @@
-"""Undrains hosts for the API and the pages, whose replies then show the hosts open."""
+"""Undrains hosts and waits a moment, so that the reply already shows them as uncordoned."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from ..schemas.access import Caller
 from ..store.broker import maintenances
 from .context import Services
 
-# A host that is silent, or whose profile does not hold, takes longer. The reply then says so.
+# A host that is silent, or whose profile has drifted, takes longer. The reply then says so.
 _LONGEST_WAIT = 5.0
 
 

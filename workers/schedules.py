@@ -1,7 +1,7 @@
 """Keeps Temporal's Schedules equal to what PostgreSQL calls for.
 
 Every scheduler does this, and each step is safe to repeat. Temporal is called only for a
-difference, and for one listing now and then, which finds what was wiped or changed behind our back.
+difference, and for one listing now and then, which finds what was wiped or changed by others.
 """
 
 import asyncio

@@ -47,7 +47,7 @@ async def _prune(services: Services) -> None:
             await pruning.prune(store, services.settings)
 
 
-async def _keep_house(services: Services) -> None:
+async def _prune_periodically(services: Services) -> None:
     # The server runs while it connects, since heartbeats do not need Temporal.
     await process.require_namespace(services.temporal)
     period = min(_PRUNE_PERIOD, max(services.settings.keep_history, 1))
@@ -96,7 +96,7 @@ async def serve(settings: Settings) -> None:
             ),
             process.repeat("use renewed certificates", 1, lambda: temporals.renew([temporal])),
             notifier.run(database, settings),
-            _keep_house(services),
+            _prune_periodically(services),
             holder.run(),
         )
     finally:

@@ -91,7 +91,7 @@ class Routing:
 
     def _wanted_host_rules(self) -> str:
         for entitlement, team in self._layout.teams.items():
-            team.strangers = self._cgroups_of_others(entitlement) if team.closed else []
+            team.other_cgroups = self._cgroups_of_others(entitlement) if team.closed else []
         return rules.host_rules(
             self._router.interface,
             self._router.address,

@@ -31,8 +31,8 @@ class Team:
     routes: Routes = field(default_factory=dict)
     # Other entitlements' tasks on this host may not connect to these tasks.
     closed: bool = False
-    # If closed: the cgroup and its depth of each of their containers on the host's network.
-    strangers: list[tuple[str, int]] = field(default_factory=list)
+    # If closed: the cgroup and its depth of those tasks that use the host's network.
+    other_cgroups: list[tuple[str, int]] = field(default_factory=list)
 
 
 def _set(elements: Iterable[object]) -> str:
@@ -118,7 +118,7 @@ def host_rules(
             publish.append(f"ip daddr != 127.0.0.0/8 fib daddr type local {to_router}")
     for team in (team for team in teams if team.host_ports):
         to_team = f"ip daddr {router} ct state new {_TCP_OR_UDP} th dport {_set(team.host_ports)}"
-        for cgroup, level in team.strangers:
+        for cgroup, level in team.other_cgroups:
             refusals += _refuse(f'{to_team} socket cgroupv2 level {level} "{cgroup}"')
     chains = [
         # The router itself connects its tasks to each other, because it knows whose they are.

@@ -27,7 +27,7 @@ def test_a_cookie_holds_on_every_server_with_the_key_until_it_expires(monkeypatc
 
 async def test_a_slow_count_is_made_once_and_never_holds_a_request_up(monkeypatch):
     monkeypatch.setattr(tallies, "_REST", 0)
-    kept, answers, begun = tallies.Tallies(quick=0.005, patience=0.01), asyncio.Queue(), []
+    kept, answers, begun = tallies.Tallies(quick=0.005, timeout=0.01), asyncio.Queue(), []
 
     async def count():
         begun.append(True)
@@ -49,7 +49,7 @@ async def test_a_slow_count_is_made_once_and_never_holds_a_request_up(monkeypatc
 
 
 async def test_a_count_of_something_that_has_gone_is_not_shown_on():
-    kept, left = tallies.Tallies(quick=60, patience=60), [3]
+    kept, left = tallies.Tallies(quick=60, timeout=60), [3]
 
     async def count():
         if not left:

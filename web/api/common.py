@@ -1,10 +1,12 @@
 """What the API's routes share: parameter types, consistent reads and paging."""
 
+import asyncio
 from collections.abc import Callable
-from typing import Annotated, Any, Concatenate
+from typing import Annotated, Any, Concatenate, TypeVar
 
-from fastapi import Depends, Path, Query, Request, Response
+from fastapi import Body, Depends, Path, Query, Request, Response
 
+from ...formats.documents import Document, parse_document
 from ...schemas.access import Caller
 from ...schemas.errors import BadInput
 from ...schemas.units import Name
@@ -34,6 +36,19 @@ PAGED: dict[int | str, dict[str, Any]] = {
         }
     }
 }
+
+
+_Spec = TypeVar("_Spec", bound=Document)
+DocumentBody = Annotated[dict[str, Any], Body(examples=[{"name": "shop"}])]
+
+
+async def parse_as(model: type[_Spec], document: dict[str, Any]) -> _Spec:
+    """The document's `kind` may be left out."""
+    kind = model.model_fields["kind"].default
+    spec = await asyncio.to_thread(parse_document, {"kind": kind} | document)
+    if not isinstance(spec, model):
+        raise BadInput(f"kind: must be {kind} here, not {spec.kind}")
+    return spec
 
 
 async def admit(request: Request, caller: CallerDep) -> None:

@@ -35,8 +35,8 @@ async def _command(
 @router.post("")
 async def apply_job(session: SessionDep, body: ApplyJob) -> Submission:
     """Starts `JobRollout`. Follow it at `/rollouts/{rollout}`. The same spec again does nothing."""
-    wish = RolloutInput(spec=body.spec, if_revision=body.if_revision)
-    return await start_rollout(session.services, session.caller, wish)
+    rollout = RolloutInput(spec=body.spec, if_revision=body.if_revision)
+    return await start_rollout(session.services, session.caller, rollout)
 
 
 @router.post("/{job}/revert")
@@ -44,8 +44,8 @@ async def revert_job(
     session: SessionDep, job: NamePath, body: RevertTo | None = None
 ) -> Submission:
     """Rolls an earlier revision out again: by default the last one that succeeded."""
-    wish = RolloutInput(revert=Revert(job=job, to=body.to if body else None))
-    return await start_rollout(session.services, session.caller, wish)
+    rollout = RolloutInput(revert=Revert(job=job, to=body.to if body else None))
+    return await start_rollout(session.services, session.caller, rollout)
 
 
 @router.post("/{job}/scale")

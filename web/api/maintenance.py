@@ -14,8 +14,7 @@ from ...schemas.views.hosts import HostStatus
 from ...store.views import maintenance as views
 from ..undraining import undrain
 from . import live
-from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep
-from .pools import parse_as
+from .common import PAGED, AfterName, Limit, NamePath, Session, SessionDep, parse_as
 
 router = APIRouter(tags=["maintenance"])
 

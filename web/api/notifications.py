@@ -13,8 +13,7 @@ from ...schemas.notification import (
 from ...schemas.plan import Plan
 from ...schemas.views.common import Deleted
 from ...store.directory import subscriptions
-from .common import NamePath, SessionDep
-from .pools import DocumentBody, parse_as
+from .common import DocumentBody, NamePath, SessionDep, parse_as
 
 router = APIRouter(tags=["notifications"])
 

@@ -1,13 +1,8 @@
 """Entitlements and profiles."""
 
-import asyncio
-from typing import Annotated, Any, TypeVar
-
-from fastapi import APIRouter, Body
+from fastapi import APIRouter
 
 from ...activities import entitlements, lending
-from ...formats.documents import Document, parse_document
-from ...schemas.errors import BadInput
 from ...schemas.plan import Plan
 from ...schemas.pool import EntitlementSpec, ProfileSpec
 from ...schemas.views.common import DEFAULT_PAGE, Deleted
@@ -23,21 +18,18 @@ from ...schemas.views.pools import (
 )
 from ...store.views import loans as loan_views
 from ...store.views import pools as views
-from .common import PAGED, AfterName, AfterNumber, Limit, NamePath, SessionDep
+from .common import (
+    PAGED,
+    AfterName,
+    AfterNumber,
+    DocumentBody,
+    Limit,
+    NamePath,
+    SessionDep,
+    parse_as,
+)
 
 router = APIRouter(tags=["entitlements and profiles"])
-
-_Spec = TypeVar("_Spec", bound=Document)
-DocumentBody = Annotated[dict[str, Any], Body(examples=[{"name": "shop"}])]
-
-
-async def parse_as(model: type[_Spec], document: dict[str, Any]) -> _Spec:
-    """The document's `kind` may be left out."""
-    kind = model.model_fields["kind"].default
-    spec = await asyncio.to_thread(parse_document, {"kind": kind} | document)
-    if not isinstance(spec, model):
-        raise BadInput(f"kind: must be {kind} here, not {spec.kind}")
-    return spec
 
 
 @router.get("/entitlements", responses=PAGED)
@@ -73,12 +65,12 @@ async def list_loans(
 
 @router.post("/entitlements/{entitlement}/recall")
 async def recall_hosts(
-    session: SessionDep, entitlement: NamePath, wish: Recall | None = None
+    session: SessionDep, entitlement: NamePath, body: Recall | None = None
 ) -> Recalled:
     """Recalls what it has lent or, if it is opportunistic, what it has borrowed."""
-    wish = wish or Recall()
+    body = body or Recall()
     hosts = await session.change(
-        lending.recall_all, entitlement, within=wish.deadline, keep_for=wish.keep_for
+        lending.recall_all, entitlement, within=body.deadline, keep_for=body.keep_for
     )
     return Recalled(entitlement=entitlement, hosts=hosts)
 

@@ -48,14 +48,14 @@ async def revoke_token(session: SessionDep, token_id: str) -> TokenView:
     return await session.read(views.get_token, token_id)
 
 
-def _create(tx: Transaction, caller: Caller, wish: CreateToken) -> NewToken:
+def _create(tx: Transaction, caller: Caller, body: CreateToken) -> NewToken:
     token = tokens.create_token(
         tx,
-        role=wish.role,
-        name=wish.name,
-        entitlement=wish.entitlement,
-        host=wish.host,
-        lifetime=wish.expires_in,
+        role=body.role,
+        name=body.name,
+        entitlement=body.entitlement,
+        host=body.host,
+        lifetime=body.expires_in,
         author=caller.name,
     )
     return NewToken(**dict(views.get_token(tx, caller, token.split("_")[1])), token=token)

@@ -47,8 +47,8 @@ def add_pages(app: FastAPI, services: Services) -> None:
         from ..identity_provider import IdentityProvider
 
         app.state.identity_provider = IdentityProvider(services.settings)
-    app.state.sums = Tallies(quick=0.1, patience=1)
-    app.state.lists = Tallies(quick=0.75, patience=5)
+    app.state.sums = Tallies(quick=0.1, timeout=1)
+    app.state.lists = Tallies(quick=0.75, timeout=5)
     for module in _MODULES:
         app.include_router(module.router, include_in_schema=False)
     app.include_router(single_sign_on.api_router, include_in_schema=False)

@@ -1,4 +1,4 @@
-"""Showing a form again, with what was entered: after a slip, or to preview what it would do."""
+"""Showing a form again, with what was entered: after a mistake, or to preview what it would do."""
 
 from urllib.parse import urlencode
 

@@ -112,8 +112,8 @@ async def revert(
     visit: VisitDep, name: NamePath, revision: _Seen, to: Annotated[int, Form(ge=1, lt=2**63)]
 ) -> Response:
     await visit.change(_require_unchanged, name, revision)
-    wish = RolloutInput(revert=Revert(job=name, to=to), if_revision=revision)
-    await start_rollout(visit.services, visit.caller, wish)
+    rollout = RolloutInput(revert=Revert(job=name, to=to), if_revision=revision)
+    await start_rollout(visit.services, visit.caller, rollout)
     return go_to(f"/jobs/{name}")
 
 

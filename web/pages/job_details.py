@@ -23,7 +23,7 @@ from .visit import PAGE_SIZE, After, Visit, VisitDep, page_router
 router = page_router("/jobs/{name}")
 
 _Revision = Annotated[int | None, Query(ge=1, lt=2**63)]
-_LOG_PATIENCE = 8.0
+_LOG_TIMEOUT = 8.0
 _LOG_BYTES = 512 * 1024
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\r(?=\n)")
 
@@ -140,7 +140,7 @@ async def _last_lines(logs: Logs, tail: int) -> tuple[str, str]:
     kept, problem = b"", ""
     try:
         async with (
-            asyncio.timeout(_LOG_PATIENCE),
+            asyncio.timeout(_LOG_TIMEOUT),
             aclosing(await logs.open(tail=tail, follow=False)) as outputs,
         ):
             async for output in outputs:

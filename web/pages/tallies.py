@@ -39,13 +39,13 @@ class _Entry:
 class Tallies:
     """A query that last took under `quick` seconds runs again for each request.
 
-    So a small fleet's pages are never stale. No request waits longer than `patience` seconds.
+    So a small fleet's pages are never stale. No request waits longer than `timeout` seconds.
     """
 
-    def __init__(self, *, quick: float, patience: float) -> None:
-        self._quick, self._patience = quick, patience
+    def __init__(self, *, quick: float, timeout: float) -> None:
+        self._quick, self._timeout = quick, timeout
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._at_once = asyncio.Semaphore(_AT_ONCE)
 
     async def get(self, key: Hashable, count: Callable[[], Awaitable[Value]]) -> Counted[Value]:
         """The key must include everything that the result depends on, including who may see it."""
@@ -60,14 +60,14 @@ class Tallies:
         if entry.refresh is None and (quick or rested):
             entry.refresh = asyncio.create_task(self._refresh(entry, count))
         if entry.refresh and quick:
-            await asyncio.wait([entry.refresh], timeout=self._patience)
+            await asyncio.wait([entry.refresh], timeout=self._timeout)
         if entry.error:
             raise entry.error.with_traceback(None)
         return Counted(entry.value, time.monotonic() - entry.made_at if entry.made_at else 0.0)
 
     async def _refresh(self, entry: _Entry, count: Callable[[], Awaitable[Any]]) -> None:
         try:
-            async with self._turns:
+            async with self._at_once:
                 began = time.monotonic()
                 entry.value, entry.error = await count(), None
                 entry.made_at = time.monotonic()

@@ -162,7 +162,7 @@ def _error_page(request: Request, status: int, message: str) -> HTMLResponse:
     return page
 
 
-async def _after_slip(request: Request, problem: str) -> Response:
+async def _after_mistake(request: Request, problem: str) -> Response:
     # A visit means that the form was let in, and came from a page of this session.
     if request.method == "POST" and hasattr(request.state, "visit"):
         return FormAgain(await request.form(), problem)
@@ -197,11 +197,11 @@ class _PageRoute(APIRoute):
                 then = wanted if is_page else "/"
                 response = ask_to_sign_in(request, str(error), then)
             except BadInput as error:
-                response = await _after_slip(request, str(error))
+                response = await _after_mistake(request, str(error))
             except Refusal as refusal:
                 response = _error_page(request, refusal.status, str(refusal))
             except RequestValidationError as error:
-                response = await _after_slip(request, describe_problems(error.errors()))
+                response = await _after_mistake(request, describe_problems(error.errors()))
             except HTTPException as error:
                 response = _error_page(request, error.status_code, error.detail)
             except Exception:
