@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..schemas.errors import BadInput
+from .common import assignments
 
 if TYPE_CHECKING:
     from ..host.readiness import Readiness
@@ -109,15 +110,12 @@ def given_facts(
     memory: str | None,
     disk: str | None,
 ) -> dict[str, Any]:
-    facts = {**texts, "labels": _labels(labels or []) or None, **_sizes(cpu, memory, disk)}
+    facts = {
+        **texts,
+        "labels": assignments("--label", labels or []) or None,
+        **_sizes(cpu, memory, disk),
+    }
     return {key: value for key, value in facts.items() if value is not None}
-
-
-def _labels(pairs: list[str]) -> dict[str, str]:
-    for pair in pairs:
-        if pair.find("=") < 1:
-            raise BadInput(f"--label {pair!r} is not like disk=ssd")
-    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _sizes(cpu: str | None, memory: str | None, disk: str | None) -> dict[str, int | None]:

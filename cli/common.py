@@ -1,7 +1,6 @@
 """What commands share: their options and the client."""
 
 import os
-import sys
 from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
@@ -31,21 +30,6 @@ def database_url() -> str:
 
 def group(summary: str) -> typer.Typer:
     return typer.Typer(help=summary, no_args_is_help=True)
-
-
-def read_input(path: str, limit: int) -> bytes:
-    """Reads a file, or standard input for `-`. Returns `limit` + 1 bytes if it is too long."""
-    try:
-        if path == "-":
-            return sys.stdin.buffer.read(limit + 1)
-        with open(path, "rb") as file:
-            return file.read(limit + 1)
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-
-
-def input_name(path: str) -> str:
-    return "<stdin>" if path == "-" else path
 
 
 def assignments(option: str, given: Iterable[str], form: str = "NAME=VALUE") -> dict[str, str]:

@@ -1,17 +1,18 @@
 """Reads the files and folders that `validate`, `plan` and `apply` are given, and warns."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
+from os.path import realpath
 from pathlib import Path
 
 from ..formats.documents import MAX_FILE_BYTES, Document, Reader, Written, read_variables
+from ..formats.inputs import input_name, read_input
 from ..schemas.errors import BadInput
 from ..schemas.job import JobSpec
 from ..schemas.job_order import find_cycle
 from ..schemas.job_warnings import job_warnings
 from ..schemas.mistakes import describe, suggest
 from ..schemas.plan import DocumentWarning
-from .common import assignments, input_name, read_input
+from .common import assignments
 from .output import note, plural
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -94,7 +95,7 @@ def _files_of(path: str) -> Iterator[str]:
 def _read(
     paths: Sequence[str], reader: Reader, not_documents: Sequence[str]
 ) -> dict[tuple[str, str], Written]:
-    files = {_real(file): file for path in paths for file in _files_of(path)}
+    files = {realpath(file): file for path in paths for file in _files_of(path)}
     outcomes: dict[str, list[Written] | BadInput] = {}
     for file in files.values():
         try:
@@ -102,8 +103,8 @@ def _read(
         except BadInput as error:
             outcomes[file] = error
     # A folder may also hold the variables file, and the files that its jobs take as a `source`.
-    others = {*map(_real, not_documents), *map(_real, reader.sources)}
-    for other in others - {*map(_real, paths)}:
+    others = {*map(realpath, not_documents), *map(realpath, reader.sources)}
+    for other in others - {*map(realpath, paths)}:
         outcomes.pop(files.get(other, ""), None)
 
     written: dict[tuple[str, str], Written] = {}
@@ -121,7 +122,3 @@ def _read(
         where = written["job", cycle[0]].where(("after",))
         raise BadInput(f"{where}: after: is a cycle: {' waits for '.join(cycle)}")
     return written
-
-
-def _real(path: str | Path) -> str:
-    return os.path.realpath(path)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..formats.inputs import input_name, read_input
 from . import output
-from .common import HostName, Json, Limit, Search, client, group, input_name, read_input
+from .common import HostName, Json, Limit, Search, client, group
 from .dry_runs import DryRunOption, print_dry_run
 from .output import cores, size
 

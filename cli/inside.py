@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from ..formats.inputs import read_input
 from ..schemas.errors import BadInput, Conflict, Refusal, Unavailable
 from . import output
-from .common import JobName, Json, client, read_input, seconds
-from .tasks import Raw, Sink
+from .common import JobName, Json, client, seconds
+from .logs import Raw, Sink
 
 if TYPE_CHECKING:
     from ..schemas.messages.relay import Stream

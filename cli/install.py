@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..formats.inputs import read_input
 from ..schemas.errors import BadInput, Conflict, Refusal
 from . import output
 from .agent import fact_option, given_facts
-from .common import Json, assignments, group, read_input, seconds
+from .common import Json, assignments, group, seconds
 
 if TYPE_CHECKING:
     from ..workers.install.steps import Plan

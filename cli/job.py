@@ -148,9 +148,9 @@ def spec(
     if as_json:
         output.print_json(document)
     else:
-        import yaml
+        from ..formats.writing import as_yaml
 
-        print(yaml.safe_dump(document, sort_keys=False), end="")
+        print(as_yaml([document]), end="")
 
 
 @app.command()

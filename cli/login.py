@@ -14,9 +14,10 @@ from urllib.parse import urlencode
 
 import typer
 
+from ..formats.inputs import read_input
 from ..schemas.errors import BadInput, Refusal, Unauthenticated, Unavailable
 from . import output
-from .common import Json, Timeout, read_input
+from .common import Json, Timeout
 from .token import describe
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def login(
 def _given_token() -> str:
     if sys.stdin.isatty():
         return str(typer.prompt("Token", hide_input=True, err=True)).strip()
-    if not (token := read_input("-", 1000).decode(errors="replace").strip()):
+    if not (token := read_input("-", 1000).decode("utf-8-sig", errors="replace").strip()):
         raise BadInput("standard input is empty: pipe the token in")
     return token
 

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
+from ..formats.inputs import input_name, read_input
 from ..schemas.errors import BadInput
 from . import output
-from .common import JobName, Json, client, group, input_name, read_input, seconds
+from .common import JobName, Json, client, group, seconds
 
 app = group("Send metrics to the autoscaler, and show its decisions.")
 sources = group("Register the Prometheus servers that jobs may scale on.")

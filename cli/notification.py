@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
+from ..formats.inputs import read_input
 from . import output
-from .common import Json, client, group, read_input
+from .common import Json, client, group
 
 app = group("Define where notifications go, and list them.")
 

@@ -42,7 +42,7 @@ def status(as_json: Json = False) -> None:
     if found.strays:
         output.say(
             f"{output.plural(found.strays, 'stray')} (`tw stray list`): their jobs wait, "
-            "and so do maintenances, profile switches and recalls."
+            "and so does any drain, profile switch or recall of their hosts."
         )
 
 

@@ -3,12 +3,15 @@
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
 
 import typer
 
+from ..formats.inputs import read_input
+from ..schemas.addresses import is_loopback
 from ..schemas.errors import BadInput, Unauthenticated, Unavailable
 from . import output
-from .common import JobName, Json, client, group, read_input
+from .common import JobName, Json, client, group
 from .progress import Step, Watched
 
 if TYPE_CHECKING:
@@ -32,6 +35,14 @@ def watch_regions(begun: "GlobalStatus") -> Watched:
 
 def _text_of(path: str) -> str:
     return read_input(path, _MAX_INPUT_BYTES).decode("utf-8-sig", errors="replace").strip()
+
+
+def _is_safe_for_token(url: str) -> bool:
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        raise BadInput(f"--url {url!r} is not an address") from None
+    return parts.scheme == "https" or is_loopback(parts.hostname or "")
 
 
 def _check_connection(name: str, url: str, token: str, ca_file: Path | None) -> None:
@@ -67,17 +78,11 @@ def add(
     if not token:
         raise BadInput(f"pipe in a token that was made in {name}")
     authority = _text_of(str(ca_file)) if ca_file else ""
-    from ..schemas.addresses import is_loopback
-
     # Skip the test if it would send the token unencrypted.
-    if all(each.startswith("https:") or is_loopback(_host(each)) for each in url.split(",")):
+    if all(map(_is_safe_for_token, url.split(","))):
         _check_connection(name, url, token, ca_file)
     added = client().regions.add(name, url, token, authority=authority)
     output.report(as_json, added, f"region {name}: added")
-
-
-def _host(url: str) -> str:
-    return url.partition("//")[2].partition("/")[0].rpartition(":")[0]
 
 
 @app.command()

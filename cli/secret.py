@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..formats.inputs import read_input
 from ..schemas.errors import BadInput, Refusal
 from . import output
-from .common import Detach, Json, Timeout, client, group, read_input
+from .common import Detach, Json, Timeout, client, group
 from .job_progress import describe_submission, watch_rollout
 from .progress import exit_unless, follow
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..schemas.errors import BadInput
 from ..schemas.inventory import HostFacts
 from ..schemas.mistakes import describe, quoted
 from ..schemas.units import MIB
 from .encoding import check_size, decode
 from .fleet_columns import KNOWN, NAME_COLUMNS, Column, ReadNumber, Value, column_for
+from .inputs import read_input
 from .problems import Problems, cause_of
 from .tabular import parse_number, read_table
 from .trees import Blank, Limits, Tree, read_trees
@@ -33,12 +33,7 @@ _Row = tuple[int, dict[str, Any]]
 
 
 def read_fleet(path: str | Path) -> list[HostFacts]:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FLEET_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-    return parse_fleet(data, str(path))
+    return parse_fleet(read_input(str(path), MAX_FLEET_BYTES), str(path))
 
 
 def parse_fleet(data: bytes, filename: str) -> list[HostFacts]:

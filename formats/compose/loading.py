@@ -1,7 +1,6 @@
 """Reads a Compose project into one tree: variables, `extends`, `include` and merged files."""
 
 import os
-import sys
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from ...schemas.mistakes import Location, suggest
 from ..documents import MAX_FILE_BYTES
 from ..encoding import check_size
 from ..env_file import read_env_file
+from ..inputs import input_name, read_input
 from ..problems import Problems
 from ..trees import Bare, Blank, Limits, Tagged, Tree, read_trees
 from .interpolation import interpolate
@@ -42,15 +42,11 @@ def load_project(
 
 def read_file(path: Path, named_by: Node | None = None) -> bytes:
     try:
-        if str(path) == "-":
-            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
-        else:
-            with path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
+        data = read_input(str(path), MAX_FILE_BYTES)
+    except BadInput as error:
         if named_by is not None:
-            named_by.fail(f"{path} cannot be read: {error.strerror}")
-        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+            named_by.fail(str(error))
+        raise
     check_size(len(data), MAX_FILE_BYTES, str(path))
     return data
 
@@ -71,10 +67,6 @@ def read_variables(
             found[entry.name] = _interpolated(entry.template, at, notes)
         elif entry.name in outer:
             found[entry.name] = outer[entry.name]
-
-
-def _shown(file: Path) -> str:
-    return "<stdin>" if str(file) == "-" else str(file)
 
 
 def _files_of(path: Path) -> list[Path]:
@@ -120,7 +112,7 @@ class _Loader:
             read_variables(path, own, outer, self._notes)
         variables = {"PWD": os.path.abspath(folder)} | own | dict(outer)
         chain = (*chain, *map(os.path.realpath, files))
-        root = Node({}, Origin(_shown(files[0]), folder, variables), 1)
+        root = Node({}, Origin(input_name(str(files[0])), folder, variables), 1)
         includes: list[Node] = []
         for file in files:
             for document in self._documents(file, folder, variables):
@@ -135,7 +127,7 @@ class _Loader:
     def _documents(
         self, file: Path, folder: Path, variables: Mapping[str, str], named_by: Node | None = None
     ) -> list[Node]:
-        problems = Problems(_shown(file))
+        problems = Problems(input_name(str(file)))
         trees = read_trees(read_file(file, named_by), problems, _LIMITS, TAGS, mark_bare=True)
         problems.check()
         origin = Origin(problems.filename, folder, variables)

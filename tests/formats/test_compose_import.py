@@ -241,7 +241,7 @@ def test_the_shell_wins_over_the_env_file(imported):
         ("depends_on: [bb]", "b: {image: x}", "there is no service bb"),
         ("depends_on: [b]", "b: {image: x, links: [a]}", "is a cycle"),
         ("extends: b", "b: {extends: a}", "extends itself"),
-        ("extends: {file: no.yaml, service: b}", "", "no.yaml cannot be read"),
+        ("extends: {file: no.yaml, service: b}", "", "no.yaml: cannot be read"),
         ("secrets: [s]", "", "s is not declared under the top-level secrets"),
         ("ports: 80", "", "a.ports: must be a list"),
         ("ports: [http]", "", "'http' is not a port"),

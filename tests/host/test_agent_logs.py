@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from opentwine.cli.tasks import _Lines
+from opentwine.cli.logs import _Lines
 from opentwine.host.driver import LOG_NAME
 from opentwine.host.errors import SetupError
 from opentwine.host.logs import LogReader, mark_end_of_run

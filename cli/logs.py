@@ -1,16 +1,15 @@
-"""`tw logs` and `tw endpoints`."""
+"""`tw logs`."""
 
 import codecs
 import sys
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from ..schemas.errors import BadInput, Conflict
 from . import output
-from .common import JobName, Json, client
+from .common import JobName, client
 from .progress import exit_unless
 
 if TYPE_CHECKING:
@@ -146,23 +145,3 @@ def _previous_run(job: str, task: int | None, part: str | None) -> tuple[int, bo
     if len(attempts) < 2:
         raise Conflict(f"task {task} of job {job} has not crashed, and has no earlier attempt")
     return attempts[1].generation, False
-
-
-def endpoints(
-    job: JobName,
-    watch: Annotated[
-        bool, typer.Option("--watch", "-w", help="Print them again on each change.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """List the addresses of a job's healthy tasks.
-
-    Example: tw endpoints web --json
-    """
-    discovery = client().discovery
-    columns = {"task": attrgetter("index")} | output.fields("host", "address", "ports")
-    for found in discovery.watch(job) if watch else [discovery.endpoints(job)]:
-        if as_json and watch:
-            output.print_json(found.endpoints, one_line=True)
-        else:
-            output.print_list(as_json, found.endpoints, columns, "No task is healthy.")
