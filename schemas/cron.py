@@ -1,7 +1,7 @@
-"""Parses a batch job's `schedule`. Temporal works out when it is due."""
+"""Parses a cron `schedule`, for Temporal and for a job's status."""
 
 import re
-from datetime import datetime, time, timedelta
+from datetime import datetime
 from typing import NamedTuple, cast
 
 from cronsim import CronSim, CronSimError
@@ -20,8 +20,6 @@ _SHORTHANDS = {
 _FIELDS = (("minute", 0, 59), ("hour", 0, 23), ("day", 1, 31), ("month", 1, 12), ("weekday", 0, 7))
 # cronsim also reads "last day" and "nth weekday", which a Temporal Schedule cannot express.
 _UNSUPPORTED = re.compile("#|(?<!ju)l", re.IGNORECASE)
-# February 29 on a given weekday can be 40 years away.
-_MOST_DAYS_APART = 41 * 366
 
 
 class Calendar(NamedTuple):
@@ -47,17 +45,7 @@ def calendars(text: str) -> list[Calendar]:
 
 def next_run(text: str, after: datetime) -> datetime | None:
     """The first time after this one at which the schedule is due."""
-    due = calendars(text)
-    times = [
-        time(hour, minute) for hour in sorted(due[0].hours) for minute in sorted(due[0].minutes)
-    ]
-    for day in (after.date() + timedelta(ahead) for ahead in range(_MOST_DAYS_APART)):
-        weekday = day.isoweekday() % 7
-        if any(day.day in c.days and day.month in c.months and weekday in c.weekdays for c in due):
-            for moment in (datetime.combine(day, at, after.tzinfo) for at in times):
-                if moment > after:
-                    return moment
-    return None
+    return next(CronSim(_SHORTHANDS.get(text, text), after), None)
 
 
 def check_cron(text: str) -> str:
