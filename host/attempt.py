@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ..schemas.checks import Check
 from ..schemas.errors import Refusal, Unavailable
@@ -23,12 +23,15 @@ from .network.tasks import PrivateNetwork
 from .parts import PartFailed, Parts
 from .plans import context_of, files_of, make_folders, plan_of, substitute, volumes_of
 from .ports import ports_in_use
-from .records import AttemptRecord, Intent
+from .records import AttemptRecord
 from .reloads import Reloader, digests_of
 from .task_process import COULD_NOT_START, TaskProcess, backoff, describe_exit
 from .templates import Templates
 from .volumes import storage
 from .waiting import wait_for_event
+
+if TYPE_CHECKING:
+    from .slot import Slot
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +49,8 @@ class AgentParts:
     templates: Templates
 
 
-class OwningSlot(Protocol):
-    """The methods of `Slot` that an attempt uses."""
-
-    def superseded(self, generation: int) -> bool: ...
-
-    def admit(self, launch: Launch, intent: Intent) -> None: ...
-
-    def stop_up_to(self, generation: int) -> None: ...
-
-    def remove_up_to(self, generation: int) -> None: ...
-
-    async def older_exited(self, generation: int) -> None: ...
-
-    def save_soon(self) -> None: ...
-
-    async def save(self) -> None: ...
-
-
 class Attempt:
-    def __init__(self, record: AttemptRecord, slot: OwningSlot, agent: AgentParts) -> None:
+    def __init__(self, record: AttemptRecord, slot: "Slot", agent: AgentParts) -> None:
         self.record = record
         report = record.report
         self.generation = report.generation

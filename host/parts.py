@@ -4,28 +4,19 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ..schemas.parts import PartStatus
-from .driver import Handle, TaskFile
+from .driver import Handle
 from .errors import SetupError, describe
 from .plans import make_folders
 from .records import RunRecord
-from .task_process import COULD_NOT_START, Owner, TaskProcess
+from .task_process import COULD_NOT_START, TaskProcess
+
+if TYPE_CHECKING:
+    from .attempt import Attempt
 
 log = logging.getLogger(__name__)
-
-
-class PartsOwner(Owner, Protocol):
-    """What the parts use of their attempt."""
-
-    async def render_files(self) -> list[TaskFile]: ...
-
-    def report(self, **changes: Any) -> None: ...
-
-    def is_stopping(self) -> bool: ...
-
-    def may_not_start(self) -> bool: ...
 
 
 class PartFailed(SetupError):
@@ -37,7 +28,7 @@ class PartFailed(SetupError):
 
 
 class Parts:
-    def __init__(self, attempt: PartsOwner) -> None:
+    def __init__(self, attempt: "Attempt") -> None:
         self._attempt = attempt
         self._processes: dict[str, TaskProcess] = {}
         # A task for each sidecar that has started. It ends when the sidecar has stopped for good.

@@ -6,15 +6,17 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from hashlib import sha256
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from ..schemas.messages.agent_api import SPEC_KEY, Launch
+from ..schemas.messages.agent_api import SPEC_KEY
 from ..schemas.reloading import ReloadAction, reloadable_files
-from .driver import Driver, ExecCommand, TaskFile, TaskPlan
+from .driver import TaskFile
 from .errors import SetupError, describe
 from .health import probe_command, probe_of, run_probe
-from .records import AttemptRecord
 from .waiting import wait_for_event
+
+if TYPE_CHECKING:
+    from .attempt import Attempt
 
 # A program needs a moment to act on a signal: nginx, for one, lets its old workers accept
 # connections for another 100 ms. Changes that arrive in this time go into the next reload.
@@ -26,35 +28,12 @@ _START_UP_SECONDS = 10.0
 _LONGEST_RETRY = 30.0
 
 
-class RunningAttempt(Protocol):
-    """The part of `Attempt` that a reload uses."""
-
-    record: AttemptRecord
-
-    @property
-    def launch(self) -> Launch: ...
-
-    @property
-    def driver(self) -> Driver: ...
-
-    @property
-    def plan(self) -> TaskPlan: ...
-
-    def report(self, **changes: object) -> None: ...
-
-    async def render_files(self) -> list[TaskFile]: ...
-
-    async def replace_files(self, files: list[TaskFile]) -> None: ...
-
-    async def in_task(self, command: list[str]) -> ExecCommand: ...
-
-
 def digests_of(files: Iterable[TaskFile]) -> dict[str, str]:
     return {file.path: sha256(file.content).hexdigest() for file in files if file.reloadable}
 
 
 class Reloader:
-    def __init__(self, attempt: RunningAttempt) -> None:
+    def __init__(self, attempt: "Attempt") -> None:
         self._attempt = attempt
         self.new_launch = asyncio.Event()
 

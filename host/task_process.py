@@ -3,15 +3,17 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from ..schemas.messages.agent_api import Launch
 from ..schemas.task import TaskSpec
-from .driver import Driver, Exit, Handle, TaskFolders, TaskPlan
+from .driver import Driver, Exit, Handle, TaskPlan
 from .logs import mark_end_of_run
-from .records import AttemptRecord, RunRecord
+from .records import RunRecord
+
+if TYPE_CHECKING:
+    from .attempt import Attempt
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.2, 30.0
 # The restart backoff is reset after a run that lasts this long.
@@ -34,30 +36,6 @@ def describe_exit(result: Exit) -> str:
     return f"It exited with code {result.code}."
 
 
-class Owner(Protocol):
-    """What a process uses of its attempt."""
-
-    record: AttemptRecord
-    folders: TaskFolders
-
-    @property
-    def launch(self) -> Launch: ...
-
-    @property
-    def plan(self) -> TaskPlan: ...
-
-    @property
-    def drivers(self) -> Mapping[str, Driver]: ...
-
-    def plan_of_part(self, name: str) -> TaskPlan: ...
-
-    def notify(self) -> None: ...
-
-    async def until(self, condition: Callable[[], bool], seconds: float | None = None) -> None: ...
-
-    def save_soon(self) -> None: ...
-
-
 @dataclass(frozen=True)
 class EndedRun:
     exit: Exit
@@ -71,25 +49,25 @@ class EndedRun:
 
 
 class TaskProcess:
-    def __init__(self, owner: Owner, record: RunRecord, part: str | None = None) -> None:
+    def __init__(self, attempt: "Attempt", record: RunRecord, part: str | None = None) -> None:
         """`part` names an init step or a sidecar. Without it, this is the main process."""
         self.record, self.part = record, part
-        self.folders = owner.folders.of_part(part) if part else owner.folders
-        self._owner = owner
+        self.folders = attempt.folders.of_part(part) if part else attempt.folders
+        self._attempt = attempt
         self._crashes = 0
 
     @property
     def spec(self) -> TaskSpec:
-        spec = self._owner.launch.spec
+        spec = self._attempt.launch.spec
         return spec.of_part(self.part) if self.part else spec
 
     @property
     def plan(self) -> TaskPlan:
-        return self._owner.plan_of_part(self.part) if self.part else self._owner.plan
+        return self._attempt.plan_of_part(self.part) if self.part else self._attempt.plan
 
     @property
     def driver(self) -> Driver:
-        return self._owner.drivers[self.spec.driver]
+        return self._attempt.drivers[self.spec.driver]
 
     def run_seconds(self) -> float:
         # A dev host keeps its boot id through a real reboot, which resets the clock.
@@ -124,14 +102,14 @@ class TaskProcess:
         handle = self.record.handle
         assert handle
         ended = asyncio.create_task(self.driver.wait(self.plan, handle))
-        ended.add_done_callback(lambda _: self._owner.notify())
+        ended.add_done_callback(lambda _: self._attempt.notify())
 
         def has_ended() -> bool:
             while_stopping()
             return ended.done()
 
         try:
-            await self._owner.until(lambda: ended.done() or must_stop())
+            await self._attempt.until(lambda: ended.done() or must_stop())
             was_stopped = not ended.done()
             if was_stopped:
                 await self._stop(handle, has_ended)
@@ -152,12 +130,12 @@ class TaskProcess:
         async def wait_until(moment: Callable[[], float]) -> None:
             # A new deadline can bring the moment forward.
             while not has_ended() and (end := moment()) > time.monotonic():
-                await self._owner.until(
+                await self._attempt.until(
                     lambda: has_ended() or moment() != end, end - time.monotonic()
                 )
 
         def kill_by() -> float:
-            return self._owner.record.kill_by or float("inf")
+            return self._attempt.record.kill_by or float("inf")
 
         # Under a deadline, leave the process at least half of the time to shut down.
         await wait_until(lambda: min(began + stop.delay, (began + kill_by()) / 2))
@@ -166,7 +144,7 @@ class TaskProcess:
             number = int(of_image or signal.Signals[f"SIG{stop.signal}"])
             await self.driver.signal(self.plan, handle, number)
         signalled = record.signalled_at = record.signalled_at or time.monotonic()
-        self._owner.save_soon()
+        self._attempt.save_soon()
         await wait_until(lambda: min(signalled + stop.timeout, kill_by()))
         if not has_ended():
             await self.driver.kill(self.folders)
@@ -174,4 +152,4 @@ class TaskProcess:
     async def back_off(self, or_until: Callable[[], bool]) -> None:
         """Waits before the next start, and longer after each crash."""
         self._crashes += 1
-        await self._owner.until(or_until, backoff(self._crashes - 1))
+        await self._attempt.until(or_until, backoff(self._crashes - 1))

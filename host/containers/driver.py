@@ -58,11 +58,7 @@ class ContainerDriver:
 
     async def start(self, plan: TaskPlan) -> Handle:
         container = Container(plan.folders)
-        image = await self._make_root(plan, container)
-        (container.tmpfs / "unused").unlink()
-        # This cannot be done in `prepare`: the slot's older attempt is still running then, and
-        # could change symbolic links in the volumes after they were checked.
-        await asyncio.to_thread(self._write_bundle, plan, container, image)
+        image = await self._make_bundle(plan, container)
         log_parts.begin_run(plan.folders.log_file, plan.spec.logs)
         self._watch_log(plan)
         try:
@@ -143,9 +139,7 @@ class ContainerDriver:
 
     async def copy_command(self, plan: TaskPlan) -> ExecCommand:
         container = Container(plan.folders)
-        image = await self._make_root(plan, container)
-        (container.tmpfs / "unused").unlink()
-        await asyncio.to_thread(self._write_bundle, plan, container, image)
+        await self._make_bundle(plan, container)
         return container.run_command()
 
     def file_access(self, plan: TaskPlan, handle: Handle) -> dict[str, Any]:
@@ -186,6 +180,14 @@ class ContainerDriver:
             size = 16 * MIB + sum(len(file.content) + 64 * KIB for file in plan.files)
             mount("tmpfs", container.tmpfs, "tmpfs", options=f"mode=700,size={size}")
             unused.touch()
+        return image
+
+    async def _make_bundle(self, plan: TaskPlan, container: Container) -> Image:
+        image = await self._make_root(plan, container)
+        (container.tmpfs / "unused").unlink()
+        # This cannot be done in `prepare`: the slot's older attempt is still running then, and
+        # could change symbolic links in the volumes after they were checked.
+        await asyncio.to_thread(self._write_bundle, plan, container, image)
         return image
 
     def _write_bundle(self, plan: TaskPlan, container: Container, image: Image) -> None:

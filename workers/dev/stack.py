@@ -197,22 +197,21 @@ class DevStack:
                 action.chmod(0o755)
 
     def _start_server(self, name: str) -> None:
-        env = self._control_plane | self._shared_settings()
-        env["TW_LISTEN"] = self._address(name)
-        env["TW_GATEWAY_LISTEN"] = self._address(f"{name}/gateway")
-        if self.network.hosts:
-            env["TW_ALLOW_PLAINTEXT"] = "true"
-        self.processes.start(name, _module("server"), env)
-        self._await(name, partial(self._is_serving, name), self._stores_are_up)
+        gateway = self._address(f"{name}/gateway")
+        own = {"TW_LISTEN": self._address(name), "TW_GATEWAY_LISTEN": gateway}
+        self._start_listener(name, "server", own)
 
     def _start_broker(self, name: str) -> None:
         datacenters = sorted({host.datacenter or "" for host in self.state.hosts or []}) or [""]
-        env = self._control_plane | self._shared_settings()
-        env["TW_BROKER_LISTEN"] = self._address(name)
-        env["TW_BROKER_DATACENTER"] = datacenters[self.brokers.index(name) % len(datacenters)]
+        datacenter = datacenters[self.brokers.index(name) % len(datacenters)]
+        own = {"TW_BROKER_LISTEN": self._address(name), "TW_BROKER_DATACENTER": datacenter}
+        self._start_listener(name, "broker", own)
+
+    def _start_listener(self, name: str, module: str, own: dict[str, str]) -> None:
+        env = self._control_plane | self._shared_settings() | own
         if self.network.hosts:
             env["TW_ALLOW_PLAINTEXT"] = "true"
-        self.processes.start(name, _module("broker"), env)
+        self.processes.start(name, _module(module), env)
         self._await(name, partial(self._is_serving, name), self._stores_are_up)
 
     def _start_scheduler(self, name: str, shard: str) -> None:
