@@ -26,11 +26,12 @@ _ODD_SPACES = "\u00a0\u2007\u200b\u202f\u3000\ufeff"
 _USE_STRAIGHT_QUOTES = "there are curly quotes, as a word processor writes them: use \" or '"
 _USE_PLAIN_SPACES = "there is a no-break or invisible space: use an ordinary one"
 _USE_QUOTES = 'put text that starts with a symbol, or holds ": " or braces, in quotes'
+_REMOVE_FENCE = "remove the Markdown fence around the document"
 _HINTS = (
     (r"^ *\t", "indent with spaces, not tabs"),
     (f"[{_CURLY_QUOTES}]", _USE_STRAIGHT_QUOTES),
     (f"[{_ODD_SPACES}]", _USE_PLAIN_SPACES),
-    (r"^```", "remove the Markdown fence around the document"),
+    (r"^```", _REMOVE_FENCE),
     (r"^(<{7}|>{7})", "a merge conflict is left in the file"),
     (r'"[^"]*\\[^"\\nt]', "inside double quotes write \\\\ for a backslash, or use single quotes"),
     (r"\$\{|\{\{|[ \[,][*&@`%:]|^[^{\[]*: [^{\[]*: ", _USE_QUOTES),
@@ -87,6 +88,8 @@ def _json_hint(text: str, position: int) -> str:
         return "; remove the comma after the last item"
     if found in ("/", "#"):
         return "; JSON has no comments"
+    if found == "`":
+        return f"; {_REMOVE_FENCE}"
     return f"; {_USE_STRAIGHT_QUOTES}" if found and found in _CURLY_QUOTES else ""
 
 

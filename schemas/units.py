@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -29,7 +30,8 @@ _MAX_SECONDS = 10 * 366 * 86400
 
 def check_name(text: str) -> str:
     if not NAME_PATTERN.fullmatch(text) or len(text) > MAX_NAME_LENGTH:
-        guess = re.sub("[^a-z0-9]+", "-", text[:200].lower()).strip("-")
+        unaccented = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text[:200]))
+        guess = re.sub("[^a-z0-9]+", "-", unaccented.lower()).strip("-")
         raise ValueError(
             f"{quoted(text)} is not a name: use up to {MAX_NAME_LENGTH} lower-case letters, digits "
             "and hyphens, starting with a letter or digit"

@@ -148,11 +148,16 @@ def test_a_mistake_is_named_with_its_line_and_cause(more, line, words):
         ('[\n{"kind": "profile",\n\n"name": "A"}]', "f.json:4: name: 'A' is not a name"),
         ('{"kind": "profile", "name": null}', "f.json:1: name: has no value"),
         ('// a note\n{"kind": "profile"}', "f.json:1: not valid JSON"),
+        ("```json\n{}\n```", "f.json:1: not valid JSON: expecting value; remove the Markdown"),
         ("", "f.json:1: there is no document"),
     ],
 )
 def test_a_mistake_in_json_is_named_with_its_line(text, start):
     assert refusal(text, "f.json").startswith(start)
+
+
+def test_the_suggested_name_keeps_letters_that_had_accents():
+    assert refusal("kind: profile\nname: Crème Brûlée").endswith("such as creme-brulee")
 
 
 def test_every_mistake_is_listed_in_the_order_of_the_file():
