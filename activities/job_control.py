@@ -13,6 +13,7 @@ from ..planning.gate.round import only_wants_room, poll_interval, run_round
 from ..planning.gate.state import JobState
 from ..planning.placement import PartlyPlaced, reserve_room
 from ..planning.records import Job
+from ..planning.restores import why_job_is_blocked
 from ..schemas import names
 from ..schemas.messages.job_control import (
     ALLOCATE,
@@ -179,7 +180,8 @@ def _lock(tx: Transaction, given: RoundInput) -> Job | RoundResult:
         shards.require_unfrozen(tx, job.entitlement)
     except shards.Frozen as frozen:
         return RoundResult(again=_POLL_WHILE_FROZEN, details=str(frozen))
-    if why := recovery.why_job_is_blocked(tx, given.job):
+    strays, is_paused = recovery.strays_concerning(tx, job)
+    if why := why_job_is_blocked(job.name, strays, is_paused=is_paused):
         jobs.set_waiting(tx, given.job, why)
         return RoundResult(again=_POLL_WHILE_BLOCKED, details=why)
     shard, epoch = shards.lease(tx, job.entitlement)

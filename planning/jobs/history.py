@@ -1,4 +1,4 @@
-"""Which of a job's revisions and rollouts may be deleted.
+"""Which revisions, rollouts and values of secrets may be deleted.
 
 A revision stays while it is recent, in use, among the newest few, or among the newest few that were
 rolled out successfully. So a revert always finds its default target, however many applies have
@@ -66,3 +66,27 @@ def _with_renewals(kept: set[int | None], renewed_by: Mapping[int, int | None]) 
     while more := {renewed_by.get(number) for number in kept if number} - kept:
         kept = kept | more
     return kept
+
+
+@dataclass(frozen=True)
+class StoredValue:
+    """One version of a secret."""
+
+    name: str
+    version: int
+    created_at: float
+
+
+def expired_values(
+    values: Sequence[StoredValue], in_use: Collection[tuple[str, int]], *, before: float
+) -> list[StoredValue]:
+    """Those that were replaced `before`, unless a revision has their name and version `in_use`."""
+    oldest_kept: dict[str, int] = {}
+    for each in values:
+        if each.created_at < before:
+            oldest_kept[each.name] = max(each.version, oldest_kept.get(each.name, 0))
+    return [
+        each
+        for each in values
+        if each.version < oldest_kept.get(each.name, 0) and (each.name, each.version) not in in_use
+    ]

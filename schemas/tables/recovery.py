@@ -52,7 +52,7 @@ class Stray(SQLModel, table=True):
     ports: dict[str, int] = c.mapping()
     # Found after a certain restore: discovery lists it.
     trusted: bool = c.flag()
-    # Its host reported it while the region was paused. See `recovery.why_job_is_blocked`.
+    # Its host reported it while the region was paused. See `restores.why_job_is_blocked`.
     after_restore: bool = c.flag()
     # An operator has asked to stop it.
     doomed: bool = c.flag()

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 
+from ...planning.records import Job
+from ...planning.restores import Stray
 from ...schemas.errors import Unavailable
 from ..db import Transaction
 
 # A dump keeps a row's values, but not its table's id or the transaction that wrote it.
 IS_COPY = "EXISTS (SELECT FROM lineage WHERE mark != tableoid || '/' || xmin)"
 _IS_PAUSED = f"(EXISTS (SELECT FROM recoveries WHERE open) OR {IS_COPY})"
-_PAUSED = "the region is paused after a restore of its database; see `tw recovery status`"
+
 
 # The payload is the id of a broker that it is not meant for, then hosts. No host means all.
 CHECK_IN_CHANNEL = "opentwine_check_in"
@@ -20,29 +22,17 @@ def is_paused(tx: Transaction) -> bool:
     return bool(tx.value(f"SELECT {_IS_PAUSED}"))
 
 
-def why_job_is_blocked(tx: Transaction, job: str) -> str:
-    """Empty if the gate may run.
-
-    A stray found after a restore blocks its job and the jobs that refer to it. Any other stray is
-    known only from one host's report, so it blocks its job only if the job has run on that host,
-    or has never run.
-    """
-    paused, owner, strays = tx.tuples(
-        f"""SELECT {_IS_PAUSED}, min(job), count(*) FROM strays s
-        WHERE job = %(job)s AND (after_restore
-                OR NOT EXISTS (SELECT FROM attempts WHERE job = s.job)
-                OR EXISTS (SELECT FROM attempts WHERE (job, host) = (s.job, s.host)))
-            OR (after_restore
-                AND job IN (SELECT unnest(refers_to) FROM jobs WHERE name = %(job)s))""",
-        job=job,
+def strays_concerning(tx: Transaction, job: Job) -> tuple[list[Stray], bool]:
+    """Those of the job and of the jobs that it refers to, and whether the region is paused."""
+    # Every round of the gate needs both, so they are read in one query.
+    strays, paused = tx.tuples(
+        f"""SELECT json_agg(json_build_array(job, after_restore,
+                EXISTS (SELECT FROM attempts WHERE job = s.job),
+                EXISTS (SELECT FROM attempts WHERE (job, host) = (s.job, s.host)))), {_IS_PAUSED}
+        FROM strays s WHERE job = ANY(%(jobs)s)""",
+        jobs=[job.name, *job.refers_to],
     )[0]
-    if strays:
-        tasks = "a stray task" if strays == 1 else f"{strays} stray tasks"
-        return (
-            f"held by {tasks} that the database has no record of; see `tw stray list`, "
-            f"then `tw stray adopt {owner}` or `tw stray stop {owner}`"
-        )
-    return _PAUSED if paused else ""
+    return [Stray(*each) for each in strays or ()], paused
 
 
 def why_fleet_is_blocked(tx: Transaction) -> str:

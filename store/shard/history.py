@@ -5,20 +5,13 @@ from contextlib import suppress
 from ...planning.jobs import history as rules
 from ...schemas.settings import Settings
 from ...schemas.tables import jobs as tables
-from ..db import Transaction, columns
+from ...schemas.tables.control import Secret
+from ..db import Transaction, as_row, columns
 from ..directory import shards
-from . import job_state
+from . import job_state, secrets
 
 # SQL that is true of a job `j` that was deleted and has kept no volume. It cannot be reverted.
 _IS_FORGOTTEN = "(j.gone AND NOT EXISTS (SELECT FROM tasks WHERE job = j.name))"
-# The old values `s` of secrets that no revision can start a task with.
-_UNUSED_VALUE = f"""EXISTS (SELECT FROM secrets newer
-        WHERE (newer.entitlement, newer.name) = (s.entitlement, s.name)
-            AND newer.version > s.version AND newer.created_at < %(before)s)
-    AND (s.entitlement, s.name, s.version) NOT IN (
-        SELECT r.spec ->> 'entitlement', used.key, used.value::bigint
-        FROM revisions r JOIN jobs j ON j.name = r.job, jsonb_each_text(r.secret_versions) used
-        WHERE r.spec ->> 'entitlement' = %(entitlement)s AND NOT {_IS_FORGOTTEN})"""
 
 
 def jobs_to_prune(tx: Transaction, settings: Settings) -> list[str]:
@@ -74,12 +67,20 @@ def entitlements_to_prune(tx: Transaction, settings: Settings) -> list[str]:
 
 def prune_secrets(tx: Transaction, settings: Settings, entitlement: str) -> None:
     """It needs no job's lock: a new revision takes the newest value, or a stored revision's."""
-    if not _is_frozen(tx, entitlement):
-        tx.execute(
-            f"DELETE FROM secrets s WHERE entitlement = %(entitlement)s AND {_UNUSED_VALUE}",
-            entitlement=entitlement,
-            before=tx.now - settings.keep_history,
-        )
+    # Otherwise a secret could be deleted and set again meanwhile, and so reuse a version.
+    secrets.lock(tx, shared=True)
+    if _is_frozen(tx, entitlement):
+        return
+    query = "SELECT name, version, created_at FROM secrets WHERE entitlement = %(entitlement)s"
+    values = tx.select(rules.StoredValue, query, entitlement=entitlement)
+    in_use = tx.tuples(
+        f"""SELECT DISTINCT used.key, used.value::bigint
+        FROM revisions r JOIN jobs j ON j.name = r.job, jsonb_each_text(r.secret_versions) used
+        WHERE r.spec ->> 'entitlement' = %(entitlement)s AND NOT {_IS_FORGOTTEN}""",
+        entitlement=entitlement,
+    )
+    expired = rules.expired_values(values, set(in_use), before=tx.now - settings.keep_history)
+    tx.delete(Secret, [as_row(each) | {"entitlement": entitlement} for each in expired])
 
 
 def _is_frozen(tx: Transaction, entitlement: str) -> bool:
