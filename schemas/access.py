@@ -1,5 +1,6 @@
 """Who is calling, and what they may do."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,3 +54,11 @@ class Caller:
 
 # The control plane acting by itself, and clients that reach Temporal without the gateway.
 SYSTEM = Caller(token_id="", name="opentwine", role="admin")
+
+
+def may_see(entitlements: Collection[str], private_to: str | None) -> bool:
+    """Whether these entitlements' tasks may know where a job's tasks are.
+
+    `private_to` is that job's entitlement, if the entitlement is private.
+    """
+    return private_to is None or private_to in entitlements

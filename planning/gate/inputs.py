@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from ...schemas.access import may_see
 from ...schemas.messages.agent_api import SPEC_KEY, Peer, ReferencedJob
 from ...schemas.references import References
 from ..records import Revision, Task
@@ -58,8 +59,8 @@ class Sources:
     """What references are resolved from: the job's own tasks, and other jobs."""
 
     tasks: list[Peer]
-    jobs: Mapping[str, ReferencedJob]
-    healthy: Mapping[str, list[Peer]]
+    jobs: dict[str, ReferencedJob]
+    healthy: dict[str, list[Peer]]
     # The jobs of other entitlements that are private.
     hidden: frozenset[str] = frozenset()
 
@@ -92,6 +93,23 @@ class Sources:
             endpoints_key(name): endpoints_version(self.healthy[name])
             for name in wanted.watched_jobs
         }
+
+
+@dataclass(frozen=True)
+class OtherJobs:
+    """All that is known of the jobs that some revisions refer to, by name."""
+
+    placed: Mapping[str, list[Peer]]
+    healthy: Mapping[str, list[Peer]]
+    # The entitlement of each one that is private.
+    private_to: Mapping[str, str]
+
+    def seen_by(self, entitlement: str) -> Sources:
+        """To other entitlements, a private entitlement's job has no tasks."""
+        hidden = frozenset(j for j, to in self.private_to.items() if not may_see([entitlement], to))
+        placed = {job: as_referenced(self.placed[job]) for job in self.placed.keys() - hidden}
+        healthy = {job: [] if job in hidden else peers for job, peers in self.healthy.items()}
+        return Sources([], {job: found for job, found in placed.items() if found}, healthy, hidden)
 
 
 class _Resolved(NamedTuple):

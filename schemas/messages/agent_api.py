@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainSerializer, model_validator
 
+from ..access import may_see
 from ..base import Message, added
 from ..errors import Conflict
 from ..inventory import HostFacts
@@ -272,7 +273,7 @@ class Endpoints(Message):
 
     def seen_by(self, entitlements: Collection[str]) -> "Endpoints":
         """To other entitlements, a private entitlement's job has no tasks."""
-        if self.private_to is None or self.private_to in entitlements:
+        if may_see(entitlements, self.private_to):
             return self
         return Endpoints(job=self.job, version="private", endpoints=[])
 

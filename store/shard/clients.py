@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from ...planning.gate.inputs import endpoints_key, endpoints_version
 from ...schemas import names
+from ...schemas.access import may_see
 from ...schemas.tables.jobs import Watch
 from ..db import Transaction
 from ..db.transaction import REGION
@@ -29,18 +30,18 @@ def clients_of(tx: Transaction, job: str) -> dict[str, int]:
         return {}
     (endpoints,) = endpoints_here(tx, [job])
     for home, its_jobs in homes.of_reachable_jobs(tx, clients):
-        clients |= home.tuples(
-            f"""SELECT t.job, count(*) FROM tasks t, {CURRENT_ATTEMPT}
+        for client, entitlement, outdated in home.tuples(
+            f"""SELECT t.job, (SELECT entitlement FROM jobs WHERE name = t.job), count(*)
+            FROM tasks t, {CURRENT_ATTEMPT}
             WHERE t.job = ANY(%(clients)s) AND t.serving AND a.healthy
-                AND (%(owner)s::text IS NULL
-                    OR %(owner)s = (SELECT entitlement FROM jobs WHERE name = t.job))
                 AND (a.loaded ->> %(key)s != %(version)s OR a.received ->> %(key)s != %(version)s)
             GROUP BY t.job""",
             clients=its_jobs,
             key=endpoints_key(job),
             version=endpoints_version(endpoints.endpoints),
-            owner=endpoints.private_to,
-        )
+        ):
+            if may_see([entitlement], endpoints.private_to):
+                clients[client] = outdated
     return clients
 
 

@@ -1,10 +1,12 @@
 """Where jobs' tasks are."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from hashlib import sha256
 
+from ...planning.gate.inputs import OtherJobs
 from ...schemas.messages.agent_api import Endpoints, Peer
 from ...schemas.names import ENDPOINTS_CHANNEL, names_topic
+from ...schemas.references import References
 from ..db import Transaction
 from ..directory import audiences, homes
 from ..directory.entitlements import IS_PRIVATE
@@ -35,15 +37,8 @@ def announce_privacy(tx: Transaction, entitlement: str) -> None:
         audiences.signal(tx, audiences.REFERRERS, jobs)
 
 
-def private_owners(tx: Transaction, jobs: Collection[str]) -> dict[str, str]:
+def _private_owners(tx: Transaction, jobs: Collection[str]) -> dict[str, str]:
     """Those of these jobs that are in a private entitlement, each with that entitlement."""
-    found: dict[str, str] = {}
-    for home, its_jobs in homes.of_reachable_jobs(tx, jobs):
-        found |= _private_owners_here(home, its_jobs)
-    return found
-
-
-def _private_owners_here(tx: Transaction, jobs: Collection[str]) -> dict[str, str]:
     # After a restore, a job may be known only by its strays.
     rows = tx.tuples(
         f"""SELECT j.name, e.name FROM (
@@ -55,9 +50,14 @@ def _private_owners_here(tx: Transaction, jobs: Collection[str]) -> dict[str, st
     return dict(rows)
 
 
-def hidden_from(entitlement: str, owners: Mapping[str, str]) -> frozenset[str]:
-    """`owners` is from `private_owners`."""
-    return frozenset(job for job, owner in owners.items() if owner != entitlement)
+def other_jobs(tx: Transaction, wanted: Collection[References]) -> OtherJobs:
+    placed = {job for each in wanted for job in each.placed_jobs}
+    watched = {job for each in wanted for job in each.watched_jobs}
+    healthy = {each.job: each.endpoints for each in endpoints_of(tx, watched)}
+    private_to: dict[str, str] = {}
+    for home, its_jobs in homes.of_reachable_jobs(tx, placed | watched):
+        private_to |= _private_owners(home, its_jobs)
+    return OtherJobs(peers_of(tx, placed), healthy, private_to)
 
 
 def peers_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:
@@ -101,14 +101,10 @@ def endpoints_here(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
         jobs=list(jobs),
     ):
         found[job].append(Peer(index=index, host=host, address=address, ports=ports))
-    owners = _private_owners_here(tx, jobs)
+    owners = _private_owners(tx, jobs)
     return [_endpoints(job, peers, owners.get(job)) for job, peers in found.items()]
 
 
 def _endpoints(job: str, peers: list[Peer], private_to: str | None) -> Endpoints:
     version = sha256(f"{peers!r}{private_to or ''}".encode()).hexdigest()[:16]
     return Endpoints(job=job, version=version, endpoints=peers, private_to=private_to)
-
-
-def healthy_of(tx: Transaction, jobs: Collection[str]) -> dict[str, list[Peer]]:
-    return {each.job: each.endpoints for each in endpoints_of(tx, jobs)} if jobs else {}

@@ -10,7 +10,6 @@ from typing import Any
 from ...planning import hosts as host_rules
 from ...planning import records as r
 from ...planning.gate.changes import JobChanges
-from ...planning.gate.inputs import as_referenced
 from ...planning.gate.state import JobState
 from ...planning.maintenance.wave import Advice
 from ...schemas import names
@@ -265,18 +264,11 @@ def load_surroundings(
     hosts = host_state.load(tx, set[str]().union(*wanted), silent_after)
     for name, placed in _placed_on(tx, [h for h in hosts.values() if h.over_committed]).items():
         hosts[name].excess = host_rules.excess(hosts[name], placed)
-    peers = discovery.peers_of(
-        tx, {job for each in revisions for job in each.references.placed_jobs if whole}
-    )
-    referenced = {job: found for job in peers if (found := as_referenced(peers[job]))}
-    watched = {job for each in revisions for job in each.references.watched_jobs if whole}
-    healthy = discovery.healthy_of(tx, watched)
-    private = discovery.private_owners(tx, {*peers, *watched})
+    others = discovery.other_jobs(tx, [each.references for each in revisions if whole])
     for state, own in zip(states, wanted, strict=True):
         state.pools, state.required = pools, required
-        hidden = state.hidden = discovery.hidden_from(state.job.entitlement, private)
-        state.referenced = {job: found for job, found in referenced.items() if job not in hidden}
-        state.healthy = {job: [] if job in hidden else found for job, found in healthy.items()}
+        seen = others.seen_by(state.job.entitlement)
+        state.referenced, state.healthy, state.hidden = seen.jobs, seen.healthy, seen.hidden
         state.hosts = {name: hosts[name] for name in sorted(own)}
         if whole and state.spec.type == "system":
             _set_others_remain(tx, state)

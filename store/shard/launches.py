@@ -1,16 +1,17 @@
 """Builds the `Launch` that an agent needs for each attempt. It gets none for other hosts."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from pydantic import SecretStr
 
-from ...planning.gate.inputs import Sources, Unresolved, as_referenced
+from ...planning.gate.inputs import Unresolved
 from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Launch, LaunchRequest
 from ...schemas.task import TaskSpec
 from ..db import Transaction
 from ..directory import homes
-from .discovery import CURRENT_ATTEMPT, healthy_of, hidden_from, peers_of, private_owners
+from .discovery import CURRENT_ATTEMPT, other_jobs, peers_of
 from .job_state import read_revisions
 from .secrets import read_secret
 
@@ -40,25 +41,20 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
         host=request.host,
     )
     rows = [row for row in rows if (row.index, row.generation) in asked]
+    entitlement = tx.value("SELECT entitlement FROM jobs WHERE name = %(job)s", job=request.job)
     launches = []
     for _, revision in read_revisions(tx, {(request.job, row.revision) for row in rows}):
         wanted, spec = revision.references, revision.spec
-        placed = wanted.placed_jobs
-        peers = peers_of(tx, placed | ({request.job} if wanted.lists_tasks else set()))
-        jobs = {name: job for name in placed if (job := as_referenced(peers[name]))}
-        tasks = peers[request.job] if wanted.lists_tasks else []
-        healthy = healthy_of(tx, wanted.watched_jobs)
-        hidden = _hidden_from(tx, request.job, wanted.jobs)
-        healthy |= {name: [] for name in hidden & healthy.keys()}
+        tasks = peers_of(tx, [request.job])[request.job] if wanted.lists_tasks else []
+        sources = replace(other_jobs(tx, [wanted]).seen_by(entitlement), tasks=tasks)
         try:
-            sources = Sources(tasks, jobs, healthy, hidden)
             sources.digest(wanted)
         except Unresolved:
             # A job that it refers to has just gone. The start is retried until that job is back.
             continue
         files_version = sources.files_version(revision)
-        for name in placed - wanted.listed_jobs:
-            jobs[name].tasks = []
+        for name in wanted.placed_jobs - wanted.listed_jobs:
+            sources.jobs[name].tasks = []
         own = [row._asdict() for row in rows if row.revision == revision.number]
         secrets = {
             name: read_secret(tx, key, spec.entitlement, name, version)
@@ -79,21 +75,14 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
                 host=request.host,
                 address=address,
                 tasks=tasks,
-                healthy=healthy,
+                healthy=sources.healthy,
                 files_version=files_version,
-                jobs=jobs,
+                jobs=sources.jobs,
                 secrets=secrets,
             )
             for row in own
         ]
     return launches
-
-
-def _hidden_from(tx: Transaction, job: str, others: Collection[str]) -> frozenset[str]:
-    if not (private := private_owners(tx, others)):
-        return frozenset()
-    own = tx.value("SELECT entitlement FROM jobs WHERE name = %(job)s", job=job)
-    return hidden_from(own, private)
 
 
 def discoverable(tx: Transaction, hosts: Collection[str]) -> dict[str, Askers]:
