@@ -67,25 +67,27 @@ def activities(control: Control) -> list[Callable[..., Any]]:
 
 def allocate_for(
     database: Database, settings: Settings, cache: FleetCache, given: RoundInput
-) -> int:
-    """Returns the number of placements that it made or changed."""
+) -> None:
+    def allocate(tx: Transaction) -> None:
+        state = load_job(tx, settings, given)
+        if isinstance(state, JobState):
+            job_state.save(tx, _place(tx, cache, JobChanges(state, state)))
+
     database = database.of_shard(given.shard)
     with faults.shown(database, names.JOB, given.job):
         for _ in range(_GANG_TRIES):
             with suppress(PartlyPlaced):
-                return database.run(_allocate, settings, cache, given)
-    return 0
+                database.run(allocate)
+                return
 
 
-def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput) -> int:
-    state = load_job(tx, settings, given)
-    if isinstance(state, RoundResult):
-        return 0
-    placer = StoredPlacer(tx, cache, given.job)
-    placer.lock_entitlements(state.pools)
-    changes = reserve_room(state, placer)
-    job_state.save(tx, changes, placer)
-    return len(changes.placements)
+def _place(tx: Transaction, cache: FleetCache, unsaved: JobChanges) -> JobChanges:
+    """Finds hosts and writes the new placements. Returns all the changes that are left to write."""
+    placer = StoredPlacer(tx, cache, unsaved.after.job.name)
+    reserved = reserve_room(unsaved.after, placer)
+    job_state.save_placements(tx, reserved, placer)
+    saved = replace(unsaved.before, placements=reserved.after.placements)
+    return JobChanges(saved, unsaved.then(reserved).after)
 
 
 def round_for(
@@ -111,7 +113,12 @@ def _round(
     signals = bookmarks.read(tx, job.name) if job.count >= FEWEST_FOR_PARTIAL_ROUNDS else None
     changes, result, part = _plan(tx, settings, given, job, signals)
     if cache and part is None and only_wants_room(changes, result):
-        changes, result = _place_and_plan_again(tx, settings, cache, given, changes)
+        # Do here what `allocate` would do next, which saves a trip through Temporal.
+        placed = _place(tx, cache, changes)
+        job_state.load_surroundings(tx, [placed.after], settings.suspect_after)
+        next_input = given.model_copy(update={"results": Results(), "allocated": True})
+        second, result = run_round(placed.after, next_input)
+        changes = placed.then(second)
     result.history_limit = settings.history_limit
     job_state.save(tx, changes)
     if result.offer:
@@ -142,25 +149,6 @@ def _plan(
             if planned := partial.run_partial_round(state, given, part):
                 return *planned, part
     return *run_round(job_state.load_locked(tx, job, settings.suspect_after), given), None
-
-
-def _place_and_plan_again(
-    tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput, first: JobChanges
-) -> tuple[JobChanges, RoundResult]:
-    """Does what `allocate` would do next, without writing the job and reading it again in between.
-
-    It writes the new placements, and returns all the other changes.
-    """
-    placer = StoredPlacer(tx, cache, given.job)
-    placer.lock_entitlements(first.after.pools)
-    reserved = reserve_room(first.after, placer)
-    job_state.save_placements(tx, reserved, placer)
-    placed = reserved.after
-    job_state.load_surroundings(tx, [placed], settings.suspect_after)
-    again = given.model_copy(update={"results": Results(), "allocated": True})
-    second, result = run_round(placed, again)
-    second.after.events[:0] = first.after.events + placed.events
-    return JobChanges(replace(first.before, placements=placed.placements), second.after), result
 
 
 def load_job(tx: Transaction, settings: Settings, given: RoundInput) -> JobState | RoundResult:

@@ -65,7 +65,6 @@ def _try_moves(
             if not moves:
                 continue
             state, placer = stored.draft(), DryRunPlacer(tx, stored.job.name, away)
-            placer.lock_entitlements(state.pools)
             if reason := _reserve_moves(state, placer, moves):
                 no_room[state.job.name] = reason
             placer.commit()

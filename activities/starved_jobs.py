@@ -50,7 +50,6 @@ class StarvedJobs:
             starved.unmark(tx, given.job)
             return
         placer = StoredPlacer(tx, self._cache, given.job)
-        placer.lock_entitlements(state.pools)
         if changes := retry_refused(state, placer):
             job_state.save(tx, changes, placer)
             tx.signal(names.JOB, given.job)

@@ -82,6 +82,7 @@ class PartlyPlaced(Exception):
 
 def reserve_room(before: JobState, placer: Placer) -> JobChanges:
     state = before.draft()
+    placer.lock_entitlements(state.pools)
     wanting = room.wanting_room(state)
     in_place: list[Operation] = []
     groups: dict[tuple[int, str | None, bool, bool], list[Operation]] = {}

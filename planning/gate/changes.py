@@ -1,7 +1,7 @@
 """The difference between a job before and after planning, as rows to write."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
@@ -51,6 +51,11 @@ class JobChanges:
             return False
         outcomes = {task.outcome for task in self.after.regular()}
         return "failed" in outcomes or None not in outcomes
+
+    def then(self, later: "JobChanges") -> "JobChanges":
+        """These changes and those that a planner made next. It keeps the events of both."""
+        events = self.after.events + later.after.events
+        return JobChanges(self.before, replace(later.after, events=events))
 
     def alters(self, *fields: str) -> bool:
         """Whether any task has another value in one of these fields."""
