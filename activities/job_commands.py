@@ -11,10 +11,8 @@ from ..formats.documents import parse_job
 from ..planning import jobs as commands
 from ..planning.gate.state import JobState
 from ..planning.jobs import Context, Decision
-from ..planning.jobs.admission import admit
-from ..planning.jobs.model import Arguments, Command
-from ..planning.jobs.order import check_order
-from ..planning.jobs.warnings import warnings_for
+from ..planning.jobs.model import Arguments, Command, FormerOwner
+from ..planning.jobs.releases import check_spec
 from ..planning.records import Job
 from ..schemas import names
 from ..schemas.access import SYSTEM, Caller
@@ -43,20 +41,26 @@ class Origin:
 
 def context_for(tx: Transaction, origin: Origin, state: JobState, *also: str) -> Context:
     tx = homes.of_job(tx, state.job.name)
-    entitlements = jobs.entitlements(tx, {*state.pools, *also})
-    rollout_id = jobs.next_rollout_id(tx)
-    context = Context(
-        origin.caller, entitlements, rollout_id, origin.workflow_id, origin.request_id
+    return Context(
+        origin.caller,
+        jobs.entitlements(tx, {*state.pools, *also}),
+        jobs.next_rollout_id(tx),
+        origin.workflow_id,
+        origin.request_id,
+        last_revision=jobs.last_revision(tx, state.job.name),
     )
-    return replace(context, last_revision=jobs.last_revision(tx, state.job.name))
 
 
-def with_other_jobs(
-    tx: Transaction, context: Context, spec: JobSpec, together: Mapping[str, JobSpec] | None = None
+def _with_other_jobs(
+    tx: Transaction,
+    context: Context,
+    spec: JobSpec,
+    together: Mapping[str, JobSpec] | None = None,
+    former: FormerOwner | None = None,
 ) -> Context:
     """Adds what must be known of other jobs to apply this spec. See `prerequisites.load`."""
-    followed = prerequisites.load(tx, spec, together or {})
-    context = replace(context, taken_names=job_names.taken_from(tx, spec), prerequisites=followed)
+    followed, taken = prerequisites.load(tx, spec, together or {}), job_names.taken_from(tx, spec)
+    context = replace(context, prerequisites=followed, taken_names=taken, former_owner=former)
     return _with_owners(tx, context, spec, together or {})
 
 
@@ -67,7 +71,8 @@ def _with_owners(
     used = {*references(spec).jobs, *spec.discover} - {spec.name}
     found = owners.of_jobs(tx, used - together.keys())
     found |= {name: together[name].entitlement for name in used & together.keys()}
-    others = {*found.values(), *context.entitlements, context.former_owner} - {spec.entitlement}
+    former = context.former_owner.entitlement if context.former_owner else None
+    others = {*found.values(), *context.entitlements, former} - {spec.entitlement}
     # A shard's copy of an entitlement may be a second old.
     names = list(filter(None, others))
     return replace(context, owners=found, private=private_among(tx.region, names) if names else ())
@@ -129,13 +134,12 @@ def load_for_apply(
     secrets.lock(tx, shared=True)
     prerequisites.lock_order(tx, spec)
     # Reserving the name removes a deleted job from another store.
-    former, users = owners.former(tx, spec)
+    former = owners.former(tx, spec)
     jobs.reserve_name(tx, spec.name, spec.entitlement)
     state = job_state.load(tx, spec.name)
     assert state is not None
     context = context_for(tx, origin, state, spec.entitlement)
-    context = replace(context, former_owner=former, former_users=users)
-    return state, with_other_jobs(tx, context, spec, together)
+    return state, _with_other_jobs(tx, context, spec, together, former)
 
 
 def apply(
@@ -149,7 +153,7 @@ def begin_queued(tx: Transaction, job: str, rollout_id: int) -> None:
     if waiting := state.waiting_rollout:
         spec = state.revisions[waiting.revision].spec
         prerequisites.await_changes(tx, spec.after)
-        context = with_other_jobs(tx, context_for(tx, Origin(SYSTEM), state), spec)
+        context = _with_other_jobs(tx, context_for(tx, Origin(SYSTEM), state), spec)
         commit(tx, commands.begin_queued(state, context, rollout_id))
 
 
@@ -170,13 +174,9 @@ def check_apply(
     """Raises whatever applying the spec would raise, but changes nothing."""
     state = next(iter(job_state.read_volumes(tx, spec.name)), JobState(tx.now, Job(spec.name), {}))
     tx = region_copies.store_for_changes(tx, spec.entitlement)
-    entitlements = jobs.entitlements(tx, {*state.pools, spec.entitlement})
-    former, users = owners.former(tx, spec)
-    context = Context(caller, entitlements, rollout_id=0, former_owner=former, former_users=users)
-    context = with_other_jobs(tx, context, spec, together)
-    admit(state, context, spec)
-    check_order(context, spec)
-    return warnings_for(state, context, spec)
+    context = Context(caller, jobs.entitlements(tx, {*state.pools, spec.entitlement}), rollout_id=0)
+    context = _with_other_jobs(tx, context, spec, together, owners.former(tx, spec))
+    return check_spec(state, context, spec)[1]
 
 
 def submit(tx: Transaction, origin: Origin, request: RolloutInput) -> Submission:

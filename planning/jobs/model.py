@@ -40,6 +40,15 @@ class Prerequisite:
 
 
 @dataclass(frozen=True)
+class FormerOwner:
+    """Another entitlement, whose deleted job had the name that is being applied."""
+
+    entitlement: str
+    # Its jobs that still use the name.
+    users: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Past:
     """How a revision fared."""
 
@@ -82,9 +91,7 @@ class Context:
     prerequisites: Mapping[str, Prerequisite] = field(default_factory=dict)
     # The entitlement of each job that the spec being applied uses. None: its store is down.
     owners: Mapping[str, str | None] = field(default_factory=dict)
-    # The other entitlement whose deleted job had this name, and its jobs that still use the name.
-    former_owner: str | None = None
-    former_users: Sequence[str] = ()
+    former_owner: FormerOwner | None = None
     # Those of all these entitlements that are private.
     private: Collection[str] = ()
     # For a dry run, which shows what happens once the waiting is over.

@@ -52,10 +52,11 @@ def _crossings(state: JobState, context: Context, spec: JobSpec) -> Iterator[_Cr
     if not state.is_forgotten and (present := state.spec.entitlement) != spec.entitlement:
         what = f"this moves it to entitlement {spec.entitlement} from {title(present)}"
         yield _Crossing(("entitlement",), what, None if _undoes_move(state, spec) else present)
-    if (former := context.former_owner) and context.former_users:
-        users = name_some(context.former_users) if context.caller.may_read(former) else "jobs"
-        what = f"the name was a deleted job's, and is still used by {users} of {title(former)}"
-        yield _Crossing(("name",), what, former)
+    if (former := context.former_owner) and former.users:
+        team = former.entitlement
+        users = name_some(former.users) if context.caller.may_read(team) else "jobs"
+        what = f"the name was a deleted job's, and is still used by {users} of {title(team)}"
+        yield _Crossing(("name",), what, team)
 
 
 def _undoes_move(state: JobState, spec: JobSpec) -> bool:

@@ -4,8 +4,10 @@ from collections.abc import Collection
 
 from ...schemas.errors import Conflict, Forbidden, NotFound, Refusal
 from ...schemas.job import JobSpec
+from ...schemas.job_warnings import job_warnings
 from ...schemas.messages.rollout import Submission
 from ...schemas.names import rollout_prefix
+from ...schemas.plan import DocumentWarning
 from ..gate.state import JobState
 from ..records import Revision
 from . import privacy
@@ -14,17 +16,28 @@ from .hooks import note_on_scripts
 from .model import Context, Past, announce, command
 from .order import begin_or_queue, check_order, queued_submission, withdraw_queued
 from .rollouts import add_revision, begin, count_after_apply, supersede
-from .warnings import warnings_for
+
+
+def check_spec(
+    state: JobState, context: Context, spec: JobSpec
+) -> tuple[dict[str, int], list[DocumentWarning]]:
+    """Raises if the spec may not be applied. Returns its secrets' versions, and its warnings."""
+    secrets = admit(state, context, spec)
+    _require_prefix(context, spec.entitlement)
+    check_order(context, spec)
+    warnings = job_warnings(spec) + privacy.warnings(state, context, spec)
+    for position, name in enumerate(spec.after):
+        if name not in context.prerequisites:
+            message = f"there is no job {name}, so this one waits until that is applied"
+            warnings.append(DocumentWarning.about(spec, ("after", position), message))
+    return secrets, warnings
 
 
 @command
 def apply(
     state: JobState, context: Context, spec: JobSpec, if_revision: int | None = None
 ) -> Submission:
-    job, secrets = state.job, admit(state, context, spec)
-    _require_prefix(context, spec.entitlement)
-    check_order(context, spec)
-    warnings = warnings_for(state, context, spec)
+    job, (secrets, warnings) = state.job, check_spec(state, context, spec)
     if state.is_forgotten:
         _forget(state)
     if if_revision not in (None, present := state.applied_revision):

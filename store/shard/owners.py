@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ...planning.jobs.model import FormerOwner
 from ...schemas.job import JobSpec
 from ..db import Transaction
 from ..directory import homes
@@ -18,8 +19,7 @@ def of_jobs(tx: Transaction, jobs: Collection[str]) -> dict[str, str | None]:
     return {**dict.fromkeys(unknown), **found}
 
 
-def former(tx: Transaction, spec: JobSpec) -> tuple[str | None, list[str]]:
-    """The other entitlement whose deleted job had this name, if any, and its jobs that use it."""
+def former(tx: Transaction, spec: JobSpec) -> FormerOwner | None:
     home = homes.of_job(tx, spec.name)
     owner = home.value(
         "SELECT entitlement FROM jobs WHERE name = %(job)s AND gone AND entitlement != %(own)s",
@@ -27,8 +27,8 @@ def former(tx: Transaction, spec: JobSpec) -> tuple[str | None, list[str]]:
         own=spec.entitlement,
     )
     if owner is None:
-        return None, []
-    return owner, [job for job, its in _users(home, [spec.name]) if its == owner]
+        return None
+    return FormerOwner(owner, [job for job, its in _users(home, [spec.name]) if its == owner])
 
 
 def outside_users(tx: Transaction, entitlement: str) -> list[str]:
