@@ -16,6 +16,7 @@ from pydantic_core import from_json
 
 from ...schemas.errors import Unavailable
 from .address import connection_parameters
+from .hangs import HangDetector
 from .transaction import REGION, Group, Transaction
 
 Result = TypeVar("Result")
@@ -62,12 +63,19 @@ class Database:
             connect_args={**self._parameters, "prepare_threshold": None},
         )
         sqlalchemy.event.listen(self.engine, "connect", _set_up_session)
+        self._detector = HangDetector(self._parameters)
+        if store != REGION:
+            sqlalchemy.event.listen(self.engine, "do_connect", self._connect_to_shard)
+
+    def _connect_to_shard(self, *arguments: Any) -> psycopg.Connection[Any]:
+        *_, parameters = arguments
+        return self._detector.connect(**parameters)
 
     def of_shard(self, shard: str) -> "Database":
         return self.stores.get(shard) or self.stores[REGION]
 
     def connect(self) -> sqlalchemy.Connection:
-        if time.monotonic() < self._down_until:
+        if time.monotonic() < self._down_until or self._detector.hangs:
             raise Unavailable(f"{title_of(self.store)} is unavailable")
         try:
             return self.engine.connect()
@@ -138,6 +146,7 @@ class Database:
 
     def close(self) -> None:
         for each in self.stores.values():
+            each._detector.is_closed = True
             each.engine.dispose()
 
 
