@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from operator import or_
+from operator import not_, or_
 from types import NoneType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, get_type_hints
 
@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from temporalio import activity
 
 from ..schemas import names
+from ..schemas.messages.rollout import Progress
 from ..schemas.messages.steps import StepCall, StepResult
 from ..schemas.settings import Settings
 from ..store.db import Database, Transaction, outbox
@@ -46,10 +47,11 @@ class Step(Generic[Arguments, Value]):
         self,
         function: Callable[..., Any],
         *,
-        last: bool,
+        is_last: Callable[[Any], bool] = lambda value: False,
         home: Callable[[Transaction, str], Transaction] | None = None,
     ) -> None:
-        self.function, self._last, self._home = function, last, home
+        """`is_last` says from the step's result whether the outbox entry may be removed."""
+        self.function, self._is_last, self._home = function, is_last, home
         self.name = function.__name__.title().replace("_", "")
         self.words = function.__name__.replace("_", " ")
         ALL_STEPS.append(self)
@@ -99,7 +101,7 @@ class Step(Generic[Arguments, Value]):
             wait = max(value.seconds, _SHORTEST_WAIT)
             result = StepResult(value=value.value, wait=wait, reason=value.reason)
         if call.kind:
-            is_over = self._last and result.wait is None and not value
+            is_over = result.wait is None and self._is_last(value)
             outbox.end_step(tx, call.kind, call.key, stamp, None if is_over else result.wait or 0)
         return result
 
@@ -126,14 +128,19 @@ def step(
     function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
 ) -> Step[Arguments, Value]:
     """A step that is one transaction. Its third argument is the workflow's key."""
-    return Step(function, last=False)
+    return Step(function)
 
 
 def rollout_step(
     function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
 ) -> Step[Arguments, Value]:
     """A step whose key is a rollout's id. It runs in the store of that rollout's job."""
-    return Step(function, last=False, home=lambda tx, key: homes.of_rollout(tx, int(key)))
+    return Step(function, is_last=_has_ended, home=lambda tx, key: homes.of_rollout(tx, int(key)))
+
+
+def _has_ended(value: object) -> bool:
+    """Any step may find that the rollout has ended. Only `begin_revert` returns no `Progress`."""
+    return not isinstance(value, Progress) or value.state in ("succeeded", "failed", "superseded")
 
 
 def _home_of_job(tx: Transaction, key: str) -> Transaction:
@@ -144,28 +151,28 @@ def job_step(
     function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
 ) -> Step[Arguments, Value]:
     """A step whose key begins with a job's name. It runs in that job's store."""
-    return Step(function, last=False, home=_home_of_job)
+    return Step(function, home=_home_of_job)
 
 
 def last_job_step(
     function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
 ) -> Step[Arguments, Value]:
     """Both a `job_step` and a `last_step`."""
-    return Step(function, last=True, home=_home_of_job)
+    return Step(function, is_last=not_, home=_home_of_job)
 
 
 def remote_step(
     function: Callable[Concatenate[Control, str, Arguments], Awaitable[Value | Wait]],
 ) -> Step[Arguments, Value]:
     """A step that calls another service, and so opens its own transactions."""
-    return Step(function, last=False)
+    return Step(function)
 
 
 def last_step(
     function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
 ) -> Step[Arguments, Value]:
     """A step that returns any work that is left. If there is none, the outbox entry is removed."""
-    return Step(function, last=True)
+    return Step(function, is_last=not_)
 
 
 def condition(check: Step[Arguments, Value]) -> Step[Arguments, Value]:

@@ -93,9 +93,7 @@ class Region:
         return float(tasks / (time.monotonic() - began))
 
     def wait_until_idle(self) -> None:
-        # A finished rollout's entry stays for a few seconds, and causes no more steps.
-        busy = "SELECT count(*) FROM outbox WHERE kind != 'rollout'"
-        seconds_until(lambda: not self.value(busy), every=0.2)
+        seconds_until(lambda: not self.value("SELECT count(*) FROM outbox"), every=0.2)
 
     def processes(self) -> dict[str, psutil.Process]:
         pids = control.ask(self.folder, "pids")

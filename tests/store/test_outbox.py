@@ -2,6 +2,8 @@
 
 import pytest
 
+from opentwine.activities import rollouts
+from opentwine.schemas.messages.steps import StepCall
 from opentwine.store.db import outbox
 from support.bare_region import BareRegion
 
@@ -77,3 +79,16 @@ def test_a_change_that_is_rolled_back_wakes_nobody(region):
     with region.database.transaction() as tx, tx.dry_run():
         tx.signal(KIND, KEY)
     assert signals(region) == []
+
+
+def test_a_rollouts_entry_is_removed_by_the_step_that_finds_it_ended(region):
+    region.add_host("a")
+    region.submit("web", update={"min_healthy": 0})
+    entries = "SELECT key FROM outbox WHERE kind = 'rollout'"
+    ((key,),) = region.sql(entries)
+    call = StepCall(kind="rollout", key=key)
+    assert rollouts.all_tasks_updated.run(region.database, region.settings, call).wait
+    assert region.sql(entries) == [(key,)]
+    region.settle()
+    assert rollouts.all_tasks_updated.run(region.database, region.settings, call).wait is None
+    assert region.sql(entries) == []
