@@ -18,6 +18,7 @@ from ..schemas.job import PrometheusMetric
 from ..schemas.messages import scheduled
 from ..store.db import Transaction
 from ..store.directory import homes, metric_sources
+from ..store.directory.shards import Frozen
 from ..store.shard import autoscaling as scaled_jobs
 from ..store.shard import metrics, schedules
 from . import autoscaling, faults, job_commands, prometheus, rebalancing
@@ -33,6 +34,8 @@ async def _fault_of(work: Awaitable[object], what: str) -> str:
     """An error in one job must not stop the other jobs from being scaled."""
     try:
         await work
+    except Frozen:
+        pass  # Its entitlement's move may last, and the next run tries again.
     except Unavailable:
         raise
     except Exception as error:

@@ -54,9 +54,7 @@ def switch_directory(tx: Transaction, settings: Settings, pool: str) -> None:
     """The new database claims the hosts before the old one gives them up, so none is freed."""
     for move in _moves(tx, pool, switched=False):
         source, target = tx.at(move.source), tx.at(move.target)
-        if transfer.contents(source, move.entitlements) != transfer.contents(
-            target, move.entitlements
-        ):
+        if not transfer.is_copied(source, target, move.entitlements):
             raise Unavailable("the new database does not have a whole copy yet")
         jobs = transfer.jobs_of(target, move.entitlements)
         _recount(target, transfer.hosts_of(target, jobs))

@@ -56,13 +56,13 @@ def _begin(
         return _woken(tx, settings, actions.begin_action(state, work, action))
     if work.ready and work.phase == "copying":
         # The last copy follows the stop at once, and must not have to wait for the agents.
-        brokers.wake(tx.region, {work.host, work.to_host or ""}, settings.temporal_namespace)
+        brokers.wake(tx.region, {work.host, work.to_host or ""}, settings.route())
         return Wait("waits for the gate to stop the task", wait or _POLL)
     return Wait(work.error or f"waits for room on {work.to_host}", wait or _POLL_FOR_ROOM)
 
 
 def _woken(tx: Transaction, settings: Settings, call: WorkCall) -> WorkCall:
-    brokers.wake(tx.region, [call.host], settings.temporal_namespace)
+    brokers.wake(tx.region, [call.host], settings.route())
     return call
 
 

@@ -91,7 +91,7 @@ def power_domains(tx: Transaction, spec: JobSpec) -> int:
 
 def note_fault(tx: Transaction, job: str, fault: str) -> None:
     """It stands in for the reason of the last decision, until there is a new one."""
-    tx.upsert(Autoscaler, [{"job": job, "reason": fault}])
+    homes.of_job(tx, job).upsert(Autoscaler, [{"job": job, "reason": fault}])
 
 
 def forget_old(tx: Transaction) -> None:

@@ -14,7 +14,7 @@ from ...schemas.messages.live import JobUsage, TasksByHost
 from ...schemas.tables import elastic
 from ...schemas.views.metrics import Push, Pushed
 from ..db import Transaction
-from ..directory import homes
+from ..directory import homes, shards
 from .jobs import require_job, spec_of
 
 # How far ahead of the database's clock a sender's may be.
@@ -39,6 +39,7 @@ def series_of(autoscale: Autoscale) -> str:
 def push(tx: Transaction, caller: Caller, job_name: str, name: str, given: Push) -> Pushed:
     tx = homes.of_job(tx, job_name)
     job = require_job(tx, caller, job_name, manage=True)
+    shards.require_unfrozen(tx, job.entitlement)
     autoscale = spec_of(tx, job).autoscale
     if autoscale is None:
         raise Conflict(f"job {job_name} has no `autoscale`, so nothing would read this metric")

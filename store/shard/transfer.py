@@ -31,14 +31,16 @@ def jobs_of(tx: Transaction, entitlements: Collection[str]) -> list[str]:
     return tx.values(query, names=list(entitlements))
 
 
-def contents(tx: Transaction, entitlements: Collection[str]) -> list[tuple[object, ...]]:
-    """Equal in two stores only if one has a whole copy of the other's frozen entitlements."""
-    return tx.tuples(
-        """SELECT name, entitlement, generation, revision FROM jobs WHERE entitlement = ANY(%(n)s)
-        UNION ALL SELECT name, entitlement, -1, version FROM secrets WHERE entitlement = ANY(%(n)s)
-        ORDER BY 1, 2, 3, 4""",
-        n=list(entitlements),
-    )
+def is_copied(source: Transaction, target: Transaction, entitlements: Collection[str]) -> bool:
+    """Whether the target has a whole copy of these frozen entitlements.
+
+    It may have more, since any store passes a deleted entitlement's deleted jobs to `default`.
+    """
+    query = """SELECT name, entitlement, generation, revision FROM jobs
+        WHERE entitlement = ANY(%(names)s) UNION ALL
+        SELECT name, entitlement, -1, version FROM secrets WHERE entitlement = ANY(%(names)s)"""
+    wanted, copied = (set(tx.tuples(query, names=list(entitlements))) for tx in (source, target))
+    return wanted <= copied
 
 
 def hosts_of(tx: Transaction, jobs: Collection[str]) -> list[str]:

@@ -8,6 +8,7 @@ from ...schemas.job import JobSpec
 from ...schemas.reloading import restart_part
 from ...schemas.tables.jobs import Job, Revision
 from ..db import Transaction
+from ..directory import homes
 
 
 class PinnedImage(NamedTuple):
@@ -20,6 +21,7 @@ class PinnedImage(NamedTuple):
 
 def pinned_image(tx: Transaction, caller: Caller, spec: JobSpec, image: str) -> PinnedImage | None:
     """None unless the job already runs the same tag."""
+    tx = homes.of_job(tx, spec.name)
     job = tx.get(Job, spec.name)
     if job is None or job.gone or not caller.may_manage(job.entitlement):
         return None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 from pydantic import SecretStr
@@ -9,26 +10,40 @@ from sqlmodel import SQLModel
 
 from opentwine.activities import (
     adoption,
+    autoscaling,
+    entitlements,
     exchange,
     heartbeats,
     job_commands,
     maintenance_commands,
     store_moves,
 )
+from opentwine.activities.context import Control
+from opentwine.activities.scheduled import Scheduled
 from opentwine.activities.shards import finish_move
 from opentwine.planning import jobs as commands
 from opentwine.schemas.access import SYSTEM
 from opentwine.schemas.errors import Conflict, Unavailable
+from opentwine.schemas.job import JobSpec
 from opentwine.schemas.messages.agent_api import Description, Heartbeat, LaunchRequest
 from opentwine.schemas.messages.steps import StepCall
 from opentwine.schemas.views.maintenance import DrainHosts
+from opentwine.schemas.views.metrics import Push
 from opentwine.schemas.views.recovery import StrayChoice
 from opentwine.store.broker import health
 from opentwine.store.directory import recovery
-from opentwine.store.shard import discovery, launches, region_copies, restore, secrets, transfer
+from opentwine.store.shard import (
+    discovery,
+    launches,
+    metrics,
+    region_copies,
+    restore,
+    secrets,
+    transfer,
+)
 from opentwine.store.views import discovery as services
+from opentwine.store.views import images, rollouts, vitals
 from opentwine.store.views import jobs as job_views
-from opentwine.store.views import rollouts, vitals
 from opentwine.store.views import secrets as secret_views
 from support.split_region import SplitRegion, three_databases
 
@@ -355,6 +370,50 @@ def test_a_command_is_taken_as_soon_as_the_move_has_ended(region):
     region.run(finish_move.function, region.settings, "shop", None)
     command(region, "web", commands.pause)
     assert region.sql("SELECT paused FROM jobs") == [(True,)]
+
+
+def test_default_moves_to_a_database_that_has_a_deleted_entitlements_job(region):
+    region.apply("web", entitlement="shop")
+    command(region, "web", commands.delete, False)
+    region.pass_time(3)
+    region.run(entitlements.delete_entitlement, SYSTEM, "shop")
+    region.apply("db")
+    region.move("default", "shard-2")
+    for step in MOVE:
+        region.run_step(step, StepCall(kind=None, key="default"))
+    assert (jobs_in(region, ""), jobs_in(region, "shard-2")) == ([], ["db", "web"])
+
+
+def test_a_moved_tag_is_looked_for_in_the_jobs_own_database(region):
+    region.submit("web", entitlement="shop", image="nginx:1")
+    region.sql("UPDATE revisions SET image_digest = 'sha256:old' RETURNING job")
+    spec = JobSpec(name="web", entitlement="shop", image="nginx:1")
+    assert region.run(images.pinned_image, SYSTEM, spec, spec.image).digest == "sha256:old"
+
+
+async def test_the_autoscaler_shows_its_faults_and_passes_over_a_job_that_is_being_moved(region):
+    def scale_all():
+        control = Control(region.settings, region.database, None, None)
+        return Scheduled(control)._scale_page("")
+
+    def push(job):
+        region.run(metrics.push, SYSTEM, job, "load", Push(value=300))
+
+    autoscale = {"min": 1, "max": 5, "metric": {"pushed": "load"}, "target": 100}
+    for job, team in (("api", "shop"), ("web", "bank")):
+        region.apply(job, entitlement=team, autoscale=autoscale)
+    push("api")
+    push("web")
+    with mock.patch.object(autoscaling, "decide", side_effect=KeyError("bug")):
+        await scale_all()
+    assert "KeyError" in region.status("web").autoscale.reason
+
+    region.move("shop", "shard-1")
+    region.exchange()
+    await scale_all()
+    assert [region.status(job).count for job in ("api", "web")] == [1, 3]
+    with pytest.raises(Unavailable, match="being moved"):
+        push("api")
 
 
 def test_a_switch_without_a_copy_is_refused(region):
