@@ -14,7 +14,7 @@ from ..schemas.views.recovery import Decided, StrayChoice
 from ..store.broker import host_state
 from ..store.db import Transaction
 from ..store.directory import homes, recovery
-from ..store.shard import job_state, jobs, region_copies, secrets, strays
+from ..store.shard import job_changes, job_state, jobs, owners, region_copies, secrets, strays
 from ..store.shard.claims import ClaimingReservations
 from . import job_commands
 
@@ -64,7 +64,7 @@ def _adopt(tx: Transaction, caller: Caller, rows: list[Any], silent_after: float
     reservations.lock_hosts({name for state in states for name in state.hosts}, ports=True)
     undecided = {name: strays.indexes_of(tx, name) for name in by_job}
     for changes in adoption.take_places(states, by_job, undecided, reservations):
-        job_state.save(tx, changes, reservations)
+        job_changes.save(tx, changes, reservations)
 
 
 def _found(row: Any, now: float) -> Found:
@@ -84,7 +84,7 @@ def _record_revisions(
     tx: Transaction, caller: Caller, name: str, found: list[Found], found_at: float
 ) -> list[int]:
     entitlements = [each.spec.entitlement for each in found]
-    jobs.reserve_name(tx, name, entitlements[0])
+    owners.reserve_name(tx, name, entitlements[0])
     state = job_state.load(tx, name, revisions=jobs.revision_numbers(tx, name))
     assert state is not None
     context = job_commands.context_for(tx, job_commands.Origin(caller), state, *entitlements)

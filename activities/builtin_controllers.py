@@ -22,7 +22,8 @@ from ..sdk.controllers.wire import Wire
 from ..store.broker import relay
 from ..store.db import Transaction
 from ..store.directory import homes
-from ..store.shard import job_state, jobs, secrets
+from ..store.shard import jobs, secrets
+from ..store.shard.revisions import read_revisions
 from .context import Control, with_heartbeats
 
 _MOST_OUTPUT = 8 * 1024 * 1024
@@ -77,7 +78,7 @@ def read_credentials(
 
     earlier = {}
     running = {(request.job, task.revision) for task in request.tasks}
-    for _, revision in job_state.read_revisions(tx, running):
+    for _, revision in read_revisions(tx, running):
         # An old revision's secret may be unreadable. The newest credentials may still work.
         with suppress(NotFound, Unavailable):
             earlier[revision.number] = credentials(revision.spec, revision.secret_versions)

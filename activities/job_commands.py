@@ -25,7 +25,16 @@ from ..schemas.tables import jobs as tables
 from ..store.db import Transaction
 from ..store.directory import homes
 from ..store.directory.entitlements import private_among
-from ..store.shard import job_names, job_state, jobs, owners, prerequisites, region_copies, secrets
+from ..store.shard import (
+    job_changes,
+    job_names,
+    job_state,
+    jobs,
+    owners,
+    prerequisites,
+    region_copies,
+    secrets,
+)
 
 Result = TypeVar("Result")
 
@@ -102,7 +111,7 @@ def load(
 def commit(tx: Transaction, decision: Decision[Result]) -> Result:
     before, after = decision.changes.before, decision.changes.after
     tx = homes.of_job(tx, after.job.name)
-    job_state.save(tx, decision.changes)
+    job_changes.save(tx, decision.changes)
     if after.events:
         tx.signal(names.JOB, after.job.name)
     known = (before.job.rollout_id, before.job.queued_id)
@@ -135,7 +144,7 @@ def load_for_apply(
     prerequisites.lock_order(tx, spec)
     # Reserving the name removes a deleted job from another store.
     former = owners.former(tx, spec)
-    jobs.reserve_name(tx, spec.name, spec.entitlement)
+    owners.reserve_name(tx, spec.name, spec.entitlement)
     state = job_state.load(tx, spec.name)
     assert state is not None
     context = context_for(tx, origin, state, spec.entitlement)

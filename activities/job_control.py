@@ -28,7 +28,7 @@ from ..schemas.taskcontrol import MAX_LIST_ENTRIES, Request
 from ..store.broker.fleet_cache import FleetCache
 from ..store.db import Database, Transaction, outbox
 from ..store.directory import recovery, shards
-from ..store.shard import bookmarks, job_state, jobs, starved
+from ..store.shard import bookmarks, job_changes, job_state, jobs, starved
 from . import faults
 from .context import Control
 from .placer import StoredPlacer
@@ -71,7 +71,7 @@ def allocate_for(
     def allocate(tx: Transaction) -> None:
         state = load_job(tx, settings, given)
         if isinstance(state, JobState):
-            job_state.save(tx, _place(tx, cache, JobChanges(state, state)))
+            job_changes.save(tx, _place(tx, cache, JobChanges(state, state)))
 
     database = database.of_shard(given.shard)
     with faults.shown(database, names.JOB, given.job):
@@ -85,7 +85,7 @@ def _place(tx: Transaction, cache: FleetCache, unsaved: JobChanges) -> JobChange
     """Finds hosts and writes the new placements. Returns all the changes that are left to write."""
     placer = StoredPlacer(tx, cache, unsaved.after.job.name)
     reserved = reserve_room(unsaved.after, placer)
-    job_state.save_placements(tx, reserved, placer)
+    job_changes.save_placements(tx, reserved, placer)
     saved = replace(unsaved.before, placements=reserved.after.placements)
     return JobChanges(saved, unsaved.then(reserved).after)
 
@@ -120,7 +120,7 @@ def _round(
         second, result = run_round(placed.after, next_input)
         changes = placed.then(second)
     result.history_limit = settings.history_limit
-    job_state.save(tx, changes)
+    job_changes.save(tx, changes)
     if result.offer:
         result.offer.request = _cut_to_size(tx, result.offer.request)
     # If the workflow is terminated during a call, the outbox entry must be there to restart it.

@@ -10,7 +10,7 @@ from ..schemas.settings import Settings
 from ..store.broker.fleet_cache import FleetCache
 from ..store.db import Database, Transaction
 from ..store.directory import shards
-from ..store.shard import job_state, starved
+from ..store.shard import job_changes, starved
 from .job_control import load_job
 from .placer import StoredPlacer
 
@@ -51,7 +51,7 @@ class StarvedJobs:
             return
         placer = StoredPlacer(tx, self._cache, given.job)
         if changes := retry_refused(state, placer):
-            job_state.save(tx, changes, placer)
+            job_changes.save(tx, changes, placer)
             tx.signal(names.JOB, given.job)
         else:
             placer.commit()  # It may have recalled a host for the job.

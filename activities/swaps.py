@@ -15,7 +15,7 @@ from ..store.broker import drain_requests, host_state
 from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
 from ..store.directory import homes
-from ..store.shard import job_state, jobs
+from ..store.shard import job_changes, job_state, jobs
 from .steps import Wait, condition, last_step, step
 
 _POLL = 5.0
@@ -72,13 +72,13 @@ def exchange_tasks(tx: Transaction, settings: Settings, key: str) -> None:
         raise Conflict("a task has started on one of them")
     moves = {state.job.name: swaps.destinations(state, pair) for state in states}
     for state in states:
-        job_state.save(tx, swaps.leave(state, moves[state.job.name]))
+        job_changes.save(tx, swaps.leave(state, moves[state.job.name]))
     drain_requests.end(tx, owner, pair)
     for name in filter(moves.__getitem__, moves):
         (state,), reservations = job_state.read(tx, [name]), StoredReservations(tx)
         reservations.lock_hosts(pair, ports=True)
         try:
-            job_state.save(tx, swaps.arrive(state, moves[name], reservations), reservations)
+            job_changes.save(tx, swaps.arrive(state, moves[name], reservations), reservations)
         except DoesNotFit as refusal:
             raise Conflict(str(refusal)) from None
     host_state.signal_jobs(tx, pair)

@@ -13,7 +13,7 @@ from ..schemas.messages.volumes import Action, Phase, WorkCall, WorkReply
 from ..schemas.settings import Settings
 from ..store.broker import brokers
 from ..store.db import Transaction
-from ..store.shard import job_state, volume_work
+from ..store.shard import job_changes, job_state, volume_work
 from .steps import Wait, job_step, last_job_step
 from .volume_commands import repository_name
 
@@ -27,7 +27,7 @@ def _locked(
 ) -> Iterator[tuple[JobState, VolumeWork] | None]:
     """The work and its slot, if it is in one of these phases. Changes to them are saved."""
     job, index, work_id = key.split("/")
-    before = job_state.load(tx, job, settings.suspect_after, slots=[(job, int(index))])
+    before = job_state.load(tx, job, settings.suspect_after, indexes=[int(index)])
     state = before.draft() if before else None
     work = next((w for w in state.open_work() if w.id == int(work_id)), None) if state else None
     if not before or not state or not work or (phases and work.phase not in phases):
@@ -35,7 +35,7 @@ def _locked(
         return
     known = (work.phase, work.ready, work.error)
     yield state, work
-    job_state.save(tx, JobChanges(before, state))
+    job_changes.save(tx, JobChanges(before, state))
     if work.kind != "backup" and (work.phase, work.ready, work.error) != known:
         tx.signal(names.JOB, job)
 
@@ -188,7 +188,7 @@ def begin_due_backups(tx: Transaction, settings: Settings, job: str) -> Wait | N
     state = before.draft()
     repository = repository_name(tx, settings, state.job.entitlement)
     wait = backups.keep_schedule(state, volume_work.histories(tx, job), repository)
-    job_state.save(tx, JobChanges(before, state))
+    job_changes.save(tx, JobChanges(before, state))
     if wait is None:
         return None
     # Nothing signals this workflow when the entitlement is given a repository.

@@ -12,7 +12,7 @@ from ..schemas.messages import agent_api as api
 from ..schemas.messages import relay as messages
 from ..schemas.messages import volumes
 from ..store.broker import brokers, hosts, relay
-from ..store.shard import launches
+from ..store.shard import discovery, launches
 from .broker.broker import Broker
 from .context import CallerDep, ServicesDep
 from .discovery import watch_endpoints
@@ -72,7 +72,7 @@ async def endpoints(
     services: ServicesDep, caller: CallerDep, body: api.EndpointsWatch
 ) -> api.EndpointsUpdate:
     caller.require_host(body.host)
-    askers = (await services.run(launches.discoverable, [body.host]))[body.host]
+    askers = (await services.run(discovery.discoverable, [body.host]))[body.host]
     known = {job: version for job, version in body.known.items() if job in askers}
     return api.EndpointsUpdate(changed=await watch_endpoints(services, known, _LONG_POLL, askers))
 

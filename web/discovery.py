@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from ..schemas.messages.agent_api import Endpoints
 from ..schemas.names import ENDPOINTS_CHANNEL
-from ..store.shard.discovery import endpoints_of
-from ..store.shard.launches import Askers
+from ..store.shard.discovery import Askers, endpoints_of
 from .context import Services
 
 

@@ -16,7 +16,7 @@ from ..store.broker import health, relay
 from ..store.db.notifications import Notifications
 from ..store.directory import metric_sources
 from ..store.shard import restore, strays
-from ..store.shard.job_state import JOB_CHANNEL
+from ..store.shard.job_changes import JOB_CHANNEL
 from ..store.views.job_owner import owned_since
 from ..web.app import make_app
 from ..web.broker.agents import CHANNELS as BROKER_CHANNELS

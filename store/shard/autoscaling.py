@@ -9,16 +9,14 @@ from ...schemas.tables.elastic import Autoscaler
 from ..db import Transaction
 from ..db.paging import Page, merge_pages
 from ..directory import homes
+from .revisions import JOBS_AND_REVISIONS
 
 # SQL for the running jobs `j` whose present revision `r` has this field.
-RUNNING_WITH = (
-    "jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) "
-    "AND j.goal = 'run' AND r.spec ? '{}'"
-)
+RUNNING_WITH = JOBS_AND_REVISIONS + " AND j.goal = 'run' AND r.spec ? '{}'"
 # The chart keeps every decision for this long, and after that one for every five minutes.
 DETAIL_SPAN = 3600.0
-_EXPECTING = """autoscalers a JOIN jobs j ON j.name = a.job AND j.goal = 'run' AND a.peak > j.count
-    JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) AND r.spec ? 'autoscale'
+_EXPECTING = f"""{RUNNING_WITH.format("autoscale")}
+    JOIN autoscalers a ON a.job = j.name AND a.peak > j.count
     JOIN entitlements e ON e.name = j.entitlement"""
 
 

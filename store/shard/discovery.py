@@ -1,4 +1,4 @@
-"""Where jobs' tasks are."""
+"""Where jobs' tasks are, and who asks to know that."""
 
 from collections.abc import Collection
 from hashlib import sha256
@@ -10,11 +10,14 @@ from ...schemas.references import References
 from ..db import Transaction
 from ..directory import audiences, homes
 from ..directory.entitlements import IS_PRIVATE
+from .revisions import read_revisions
 
 # The attempt `a` of the task `t`. A plain join would be quadratic for a job that is newer than
 # PostgreSQL's statistics.
 CURRENT_ATTEMPT = """LATERAL (SELECT * FROM attempts WHERE (job, index, generation) =
     (t.job, t.index, t.generation) LIMIT 1) a"""
+# For each job, the entitlements whose tasks ask for its endpoints.
+Askers = dict[str, set[str]]
 
 
 def announce(tx: Transaction, jobs: Collection[str]) -> None:
@@ -108,3 +111,25 @@ def endpoints_here(tx: Transaction, jobs: Collection[str]) -> list[Endpoints]:
 def _endpoints(job: str, peers: list[Peer], private_to: str | None) -> Endpoints:
     version = sha256(f"{peers!r}{private_to or ''}".encode()).hexdigest()[:16]
     return Endpoints(job=job, version=version, endpoints=peers, private_to=private_to)
+
+
+def discoverable(tx: Transaction, hosts: Collection[str]) -> dict[str, Askers]:
+    """For each of these hosts, what the tasks on it have asked to discover."""
+    allowed: dict[str, Askers] = {host: {} for host in hosts}
+    for each in tx.each_store(homes.stores_on(tx, hosts)):
+        _add_discoverable(each, allowed)
+    return allowed
+
+
+def _add_discoverable(tx: Transaction, allowed: dict[str, Askers]) -> None:
+    rows = tx.tuples(
+        "SELECT DISTINCT host, job, a.revision, j.entitlement "
+        "FROM attempts a JOIN jobs j ON j.name = a.job "
+        "WHERE host = ANY(%(hosts)s) AND state != 'exited'",
+        hosts=list(allowed),
+    )
+    revisions = read_revisions(tx, {(job, number) for _, job, number, _ in rows})
+    wanted = {(job, r.number): {*r.spec.discover, *r.references.jobs} for job, r in revisions}
+    for host, job, number, entitlement in rows:
+        for name in wanted.get((job, number), ()):
+            allowed[host].setdefault(name, set()).add(entitlement)

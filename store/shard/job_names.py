@@ -10,17 +10,17 @@ from ...schemas.messages.agent_api import Member, NamedJob, NamesUpdate, Peer
 from ..db import Transaction
 from ..directory import entitlements, homes
 from .discovery import endpoints_of
-
-_CURRENT = "jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision)"
+from .revisions import JOBS_AND_REVISIONS
 
 
 def taken_from(tx: Transaction, spec: JobSpec) -> dict[str, str]:
     """Those of a job's name and aliases that another job of its entitlement has, with that job."""
     others = "j.entitlement = %(entitlement)s AND j.name != %(job)s AND NOT j.gone"
     rows = tx.tuples(
-        f"""SELECT j.name, j.name FROM {_CURRENT} WHERE j.name = ANY(%(names)s) AND {others}
+        f"""SELECT j.name, j.name FROM {JOBS_AND_REVISIONS}
+        WHERE j.name = ANY(%(names)s) AND {others}
         UNION ALL SELECT alias, j.name
-        FROM {_CURRENT}, jsonb_array_elements_text(r.spec -> 'aliases') alias
+        FROM {JOBS_AND_REVISIONS}, jsonb_array_elements_text(r.spec -> 'aliases') alias
         WHERE r.spec ? 'aliases' AND alias = ANY(%(names)s) AND {others}""",
         entitlement=spec.entitlement,
         job=spec.name,
@@ -43,7 +43,7 @@ def names_of(tx: Transaction, entitlement: str) -> NamesUpdate:
     tx = homes.of_entitlement(tx, entitlement)
     jobs: dict[str, tuple[list[str], int]] = {}
     for job, aliases, count in tx.tuples(
-        f"""SELECT j.name, r.spec -> 'aliases', j.count FROM {_CURRENT}
+        f"""SELECT j.name, r.spec -> 'aliases', j.count FROM {JOBS_AND_REVISIONS}
         WHERE j.entitlement = %(entitlement)s AND NOT j.gone AND r.spec -> 'ports' != '{{}}'""",
         entitlement=entitlement,
     ):

@@ -1,48 +1,20 @@
-"""Loads jobs for the planners, and commits the changes that they return."""
+"""Loads jobs for the planners. `job_changes.py` writes what they return."""
 
-import json
 from collections.abc import Collection, Iterator
-from copy import copy
-from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 from ...planning import hosts as host_rules
 from ...planning import records as r
-from ...planning.gate.changes import JobChanges
 from ...planning.gate.state import JobState
 from ...planning.maintenance.wave import Advice
-from ...schemas import names
-from ...schemas.job import JobSpec
-from ...schemas.tables import jobs as tables
 from ..broker import host_state
-from ..broker.reservations import StoredReservations
-from ..db import Transaction, as_row, columns, outbox
-from ..directory import audiences, homes, shards
-from . import clients, discovery, host_shares, prerequisites, volume_work
+from ..db import Transaction, columns
+from ..directory import homes, shards
+from . import clients, discovery, host_shares, volume_work
 from .discovery import CURRENT_ATTEMPT
-
-JOB_CHANNEL = "opentwine_job"
+from .revisions import read_revisions
 
 Slot = tuple[str, int]
-
-# Progress is signalled to a rollout's workflow at most this often. A new state is signalled at
-# once.
-_PROGRESS_INTERVAL = 5.0
-# The names that private tasks have for a job depend on these fields.
-_NAMED_BY = attrgetter("revision", "count", "gone")
-# These tables are cleared when a deleted job's name is used again.
-_HISTORY_TABLES = (
-    "revisions",
-    "rollouts",
-    "attempts",
-    "whole_requests",
-    "pushed_values",
-    "demand_slots",
-    "autoscalers",
-    "scaling_points",
-    "cron_firings",
-)
 
 
 def load(
@@ -51,13 +23,13 @@ def load(
     silent_after: float = float("inf"),
     *,
     revisions: Collection[int] = (),
-    slots: Collection[Slot] | None = None,
+    indexes: Collection[int] | None = None,
 ) -> JobState | None:
     """Locks the job until the transaction ends. `revisions` are loaded besides those in use."""
-    state = next(iter(_load(tx, [name], silent_after, slots, revisions, lock=True)), None)
-    if state:
-        shards.require_unfrozen(tx, state.job.entitlement)
-    return state
+    if (job := lock(tx, name)) is None:
+        return None
+    shards.require_unfrozen(tx, job.entitlement)
+    return load_locked(tx, job, silent_after, indexes, revisions, whole=indexes is None)
 
 
 def lock(tx: Transaction, name: str) -> r.Job | None:
@@ -66,15 +38,18 @@ def lock(tx: Transaction, name: str) -> r.Job | None:
 
 
 def load_locked(
-    tx: Transaction, job: r.Job, silent_after: float, indexes: Collection[int] | None = None
+    tx: Transaction,
+    job: r.Job,
+    silent_after: float,
+    indexes: Collection[int] | None = None,
+    revisions: Collection[int] = (),
+    *,
+    whole: bool = True,
 ) -> JobState:
-    """With `indexes`, it has no other slots."""
-    state = JobState(tx.now, job, {})
+    """With `indexes`, it has no other slots. `whole` is as for `load_surroundings`."""
     slots = None if indexes is None else [(job.name, index) for index in indexes]
-    _load_slots(tx, {job.name: state}, slots)
-    _load_revisions(tx, {job.name: state}, ())
-    load_surroundings(tx, [state], silent_after)
-    state.clients = clients.clients_of(tx, job.name)
+    (state,) = _states(tx, [job], silent_after, slots, revisions, whole=whole)
+    state.clients = clients.clients_of(tx, job.name) if job.revision else {}
     return state
 
 
@@ -83,7 +58,7 @@ def read(
 ) -> list[JobState]:
     """Like the other functions that only read, this one finds each job's store itself."""
     found = homes.of_jobs(tx, jobs)
-    return [state for home, its in found for state in _load(home, its, silent_after, None)]
+    return [state for home, its in found for state in _read(home, its, silent_after, None)]
 
 
 def read_slots(
@@ -91,7 +66,7 @@ def read_slots(
 ) -> list[JobState]:
     """The jobs of these slots, each with no other slot."""
     found = homes.of_jobs(tx, {job for job, _ in slots})
-    return [state for home, its in found for state in _load(home, its, silent_after, slots)]
+    return [state for home, its in found for state in _read(home, its, silent_after, slots)]
 
 
 def read_on(
@@ -133,32 +108,33 @@ def read_volumes(tx: Transaction, name: str) -> list[JobState]:
     """The job, if there is one, with just enough slots to show whether it has volumes."""
     tx = homes.of_job(tx, name)
     query = "SELECT index FROM placements WHERE job = %(job)s AND volume_id != 0 LIMIT 1"
-    return _load(tx, [name], float("inf"), [(name, index) for index in tx.values(query, job=name)])
+    return _read(tx, [name], float("inf"), [(name, index) for index in tx.values(query, job=name)])
 
 
-def _load(
+def _read(
+    tx: Transaction, jobs: Collection[str], silent_after: float, slots: Collection[Slot] | None
+) -> list[JobState]:
+    return _states(tx, _job_rows(tx, jobs), silent_after, slots, (), whole=slots is None)
+
+
+def _states(
     tx: Transaction,
-    jobs: Collection[str],
+    jobs: list[r.Job],
     silent_after: float,
     slots: Collection[Slot] | None,
-    revisions: Collection[int] = (),
+    revisions: Collection[int],
     *,
-    lock: bool = False,
+    whole: bool,
 ) -> list[JobState]:
-    if not jobs:
-        return []
-    states = {job.name: JobState(tx.now, job, {}) for job in _job_rows(tx, jobs, lock=lock)}
-    applied = {name: state for name, state in states.items() if state.job.revision}
-    if applied:
+    states = [JobState(tx.now, job, {}) for job in jobs]
+    if applied := {state.job.name: state for state in states if state.job.revision}:
         _load_slots(tx, applied, slots)
         _load_revisions(tx, applied, revisions)
-        load_surroundings(tx, applied.values(), silent_after, whole=slots is None)
-    for name in applied if lock else ():
-        applied[name].clients = clients.clients_of(tx, name)
-    return list(states.values())
+        load_surroundings(tx, applied.values(), silent_after, whole=whole)
+    return states
 
 
-def _job_rows(tx: Transaction, jobs: Collection[str], *, lock: bool) -> list[r.Job]:
+def _job_rows(tx: Transaction, jobs: Collection[str], *, lock: bool = False) -> list[r.Job]:
     query = f"SELECT {columns(r.Job)} FROM jobs WHERE name = ANY(%(jobs)s) ORDER BY name"
     return [r.Job(*row) for row in tx.tuples(query + " FOR NO KEY UPDATE" * lock, jobs=list(jobs))]
 
@@ -223,35 +199,13 @@ def _load_revisions(tx: Transaction, states: dict[str, JobState], also: Collecti
         wanted = [(job, number) for job, number in renewed if number not in states[job].revisions]
 
 
-def read_revisions(tx: Transaction, wanted: Collection[Slot]) -> list[tuple[str, r.Revision]]:
-    """By job and number."""
-    found = []
-    for row in tx.rows(
-        "SELECT job, number, spec::text, task_version, image_digest, other_digests, "
-        "secret_versions, renewed_by, author, note "
-        "FROM unnest(%(jobs)s::text[], %(numbers)s::bigint[]) wanted(job, number) "
-        "JOIN revisions USING (job, number) WHERE job = ANY(%(jobs)s)",
-        jobs=[job for job, _ in wanted],
-        numbers=[number for _, number in wanted],
-    ):
-        revision = copy(_parsed(row.spec))
-        vars(revision).update(row._asdict(), spec=revision.spec)
-        found.append((vars(revision).pop("job"), revision))
-    return found
-
-
-@lru_cache(maxsize=512)
-def _parsed(spec: str) -> r.Revision:
-    revision = r.Revision(0, JobSpec.model_validate(json.loads(spec)), 0)
-    revision.references, revision.shape, revision.features  # noqa: B018 (computed once, for every copy)
-    revision.restart_references, revision.reload_references, revision.reloads  # noqa: B018
-    return revision
-
-
 def load_surroundings(
     tx: Transaction, states: Collection[JobState], silent_after: float, *, whole: bool = True
 ) -> None:
-    """Loads the pools, the hosts and the other jobs that the states name."""
+    """Loads the pools and the hosts that the states name.
+
+    With `whole`, also the jobs that they refer to, and every host that a system job could run on.
+    """
     revisions = [each for state in states for each in state.revisions.values()]
     entitlements = tx.rows(
         "SELECT e.name, e.pool, coalesce(p.spec -> 'require', '{}') AS required "
@@ -301,139 +255,3 @@ def _placed_on(tx: Transaction, hosts: list[r.Host]) -> dict[str, dict[Slot, r.P
         placement = r.Placement(*fields)
         placed[placement.host][job, placement.index] = placement
     return placed
-
-
-def save(tx: Transaction, changes: JobChanges, booked: StoredReservations | None = None) -> None:
-    """With `booked`, the changes to placements have been booked there already."""
-    before, after, name = changes.before, changes.after, changes.after.job.name
-    name_is_reused = before.job.revision and after.job.created_at != before.job.created_at
-    if name_is_reused:
-        for table in _HISTORY_TABLES:
-            tx.execute(f"DELETE FROM {table} WHERE job = %(job)s", job=name)
-        before = JobState(before.now, before.job, {})
-    if after.job != before.job:
-        tx.write(tables.Job, [(before.job, after.job)])
-    _save_revisions(tx, before, after)
-    _save_rollouts(tx, before, after)
-    tx.write(tables.Task, changes.tasks, job=name)
-    tx.write(tables.Operation, changes.operations, job=name)
-    tx.insert(tables.Attempt, [as_row(each) | {"job": name} for each in after.begun])
-    _save_reloads(tx, after)
-    save_placements(tx, changes, booked)
-    if after.job.watches != before.job.watches:
-        clients.register(tx, name, after.job.watches)
-    if after.clients:
-        clients.signal_if_changed(tx, name, after.clients)
-    _save_cleanups(tx, changes)
-    volume_work.save(tx, changes)
-    tx.record_all(after.events)
-    has_moved = changes.alters("place")
-    # A task leaves discovery when its host is cleared for a drain, even if it goes on running.
-    cleared = any(
-        old and new and old.cleared_for != new.cleared_for for old, new in changes.placements
-    )
-    if cleared or has_moved or changes.alters("serving", "generation"):
-        discovery.announce(tx, [name])
-    if _NAMED_BY(after.job) != _NAMED_BY(before.job):
-        discovery.announce_names(tx, {before.job.entitlement, after.job.entitlement})
-    # One of the two entitlements may be private.
-    has_new_owner = before.job.entitlement != after.job.entitlement
-    if has_new_owner:
-        discovery.announce(tx, [name])
-    if has_moved or has_new_owner:
-        audiences.signal(tx, audiences.REFERRERS, [name])
-    if (
-        changes.tasks
-        or changes.operations
-        or (after.job, after.rollout, after.queued) != (before.job, before.rollout, before.queued)
-    ):
-        tx.notify(JOB_CHANNEL, [name])
-    if changes.concerns_followers:
-        prerequisites.signal_followers(tx, name)
-
-
-def _save_reloads(tx: Transaction, after: JobState) -> None:
-    """An attempt's launch is made from its revision."""
-    reloaded = {op.index for op in after.approved if op.kind == "reload"}
-    tasks = [after.tasks[index] for index in sorted(reloaded) if index in after.tasks]
-    rows = [{"index": t.index, "generation": t.generation, "revision": t.revision} for t in tasks]
-    tx.update(tables.Attempt, [row | {"job": after.job.name} for row in rows])
-
-
-def _save_revisions(tx: Transaction, before: JobState, after: JobState) -> None:
-    name = after.job.name
-    for number, revision in after.revisions.items():
-        old = before.revisions.get(number)
-        if old is None:
-            tx.insert(
-                tables.Revision,
-                [as_row(revision) | {"job": name, "spec": revision.spec.to_apply()}],
-            )
-            continue
-        if revision.renewed_by != old.renewed_by:
-            tx.update(
-                tables.Revision,
-                [{"job": name, "number": number, "renewed_by": revision.renewed_by}],
-            )
-        if revision.image_digest != old.image_digest:
-            tx.execute(
-                "UPDATE revisions SET image_digest = %(digest)s, other_digests = %(others)s::jsonb "
-                "WHERE job = %(job)s AND task_version = %(version)s AND image_digest IS NULL",
-                digest=revision.image_digest,
-                others=json.dumps(revision.other_digests),
-                job=name,
-                version=revision.task_version,
-            )
-
-
-def _save_rollouts(tx: Transaction, before: JobState, after: JobState) -> None:
-    stored = {each.id: each for each in (before.rollout, before.queued) if each}
-    progress = attrgetter("waiting", "count")
-    for new in filter(None, (*after.replaced_rollouts, after.rollout, after.queued)):
-        if (old := stored.get(new.id)) is None:
-            tx.insert(tables.Rollout, [as_row(new) | {"job": after.job.name}])
-            tx.signal(names.ROLLOUT, str(new.id), after=outbox.REDELIVERY)
-            continue
-        if new != old:
-            tx.write(tables.Rollout, [(old, new)])
-        if (new.state, new.promoted) != (old.state, old.promoted) or (
-            new.is_open and after.job.paused != before.job.paused
-        ):
-            tx.signal(names.ROLLOUT, str(new.id))
-        elif new.is_open and (new != old or progress(after.job) != progress(before.job)):
-            tx.signal(names.ROLLOUT, str(new.id), after=_PROGRESS_INTERVAL)
-
-
-def save_placements(
-    tx: Transaction, changes: JobChanges, booked: StoredReservations | None
-) -> None:
-    after = changes.after
-    if booked is None:
-        booked = StoredReservations(tx)
-        booked.give_back(changes.placements)
-    tx.write(tables.Placement, changes.placements, job=after.job.name)
-    booked.commit()
-    touched = {each.host for pair in changes.placements + changes.cleanups for each in pair if each}
-    touched |= {op.from_host for _, op in changes.operations if op and op.drain and op.from_host}
-    host_state.report(tx, touched)
-    concerned = [
-        name
-        for name in touched
-        if name not in after.hosts or after.hosts[name].drains or not after.hosts[name].ready
-    ]
-    if concerned and host_state.signal_drain_owners(tx, concerned) and after.spec.type != "system":
-        host_state.signal_system_jobs(tx)
-
-
-def _save_cleanups(tx: Transaction, changes: JobChanges) -> None:
-    name = changes.after.job.name
-    tx.write(tables.PendingCleanup, changes.cleanups, job=name)
-    added_or_done = [each for pair in changes.cleanups if None in pair for each in pair if each]
-    host_state.refresh_closed(tx, {each.host for each in added_or_done if each.may_run})
-    for done in (old for old, new in changes.cleanups if old and not new and old.may_run):
-        tx.execute(
-            "UPDATE attempts SET state = 'exited', healthy = false WHERE job = %(job)s AND "
-            "index = %(index)s AND generation <= %(generation)s AND host = %(host)s",
-            job=name,
-            **as_row(done),
-        )

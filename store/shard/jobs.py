@@ -1,20 +1,19 @@
-"""Queries about jobs. `job_state.py` loads and saves the state that planners work on."""
+"""Queries about jobs. `job_state.py` loads the state that planners work on."""
 
 from collections.abc import Collection
 
 from ...planning import records
 from ...planning.jobs import Entitlement, Past
 from ...schemas.access import Caller
-from ...schemas.errors import Conflict, Forbidden, NotFound
+from ...schemas.errors import NotFound
 from ...schemas.job import JobSpec
 from ...schemas.messages.rollout import SUBMITTED_CHANNEL, Submission
 from ...schemas.tables.jobs import Job, Receipt, Revision, WholeRequest
 from ...schemas.taskcontrol import Request
 from ..db import Transaction, columns
-from ..directory import audiences, homes, shards
-from ..directory.entitlements import private_among
-from . import strays, transfer
-from .job_state import JOB_CHANNEL, read_revisions
+from ..directory import audiences, homes
+from .job_changes import JOB_CHANNEL
+from .revisions import read_revisions
 
 _FAILURE_MEMORY = 3600.0
 _CRASHES_THAT_COUNT = 3
@@ -59,37 +58,6 @@ def spec_of_task(tx: Transaction, job: str, index: int) -> JobSpec | None:
 
 def revision_numbers(tx: Transaction, job: str) -> list[int]:
     return tx.values("SELECT number FROM revisions WHERE job = %(job)s", job=job)
-
-
-def reserve_name(tx: Transaction, name: str, entitlement: str) -> None:
-    """Makes sure that there is a row to lock. `tx` is in the entitlement's store."""
-    if tx.has_other_stores:
-        tx.region.lock(f"job name {name}")
-        if (home := homes.of_job(tx, name)) is not tx:
-            _free_name(home, name, entitlement)
-            strays.move(home, tx, name)
-            transfer.delete(home, [name])
-            homes.assign(tx, [name], tx.store)
-        shards.require_unfrozen(tx, entitlement)
-    _add_row(tx, name, entitlement)
-
-
-def _add_row(tx: Transaction, name: str, entitlement: str) -> None:
-    tx.insert(Job, [{"name": name, "entitlement": entitlement}], "ON CONFLICT DO NOTHING")
-
-
-def _free_name(home: Transaction, name: str, entitlement: str) -> None:
-    # This waits for a job of that name whose commit is under way.
-    _add_row(home, name, entitlement)
-    job = home.get(Job, name, lock=True)
-    has_tasks = home.value("SELECT true FROM tasks WHERE job = %(job)s LIMIT 1", job=name)
-    if job and ((job.revision and not job.gone) or has_tasks):
-        if private_among(home.region, [job.entitlement]):
-            raise Forbidden(f"the name {name} is taken by a job of an entitlement which is private")
-        raise Conflict(
-            f"the name {name} is taken by a job of another entitlement, in another database. To "
-            "change a job's entitlement, first move both to one shard with `tw entitlement move`"
-        )
 
 
 def entitlements(tx: Transaction, wanted: Collection[str]) -> dict[str, Entitlement]:

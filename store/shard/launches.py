@@ -1,6 +1,5 @@
 """Builds the `Launch` that an agent needs for each attempt. It gets none for other hosts."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from pydantic import SecretStr
@@ -12,11 +11,8 @@ from ...schemas.task import TaskSpec
 from ..db import Transaction
 from ..directory import homes
 from .discovery import CURRENT_ATTEMPT, other_jobs, peers_of
-from .job_state import read_revisions
+from .revisions import read_revisions
 from .secrets import read_secret
-
-# For each job, the entitlements whose tasks ask for its endpoints.
-Askers = dict[str, set[str]]
 
 
 def require_agent(tx: Transaction, name: str, agent_id: str) -> str:
@@ -83,25 +79,3 @@ def launches_for(tx: Transaction, key: SecretStr | None, request: LaunchRequest)
             for row in own
         ]
     return launches
-
-
-def discoverable(tx: Transaction, hosts: Collection[str]) -> dict[str, Askers]:
-    """For each of these hosts, what the tasks on it have asked to discover."""
-    allowed: dict[str, Askers] = {host: {} for host in hosts}
-    for each in tx.each_store(homes.stores_on(tx, hosts)):
-        _add_discoverable(each, allowed)
-    return allowed
-
-
-def _add_discoverable(tx: Transaction, allowed: dict[str, Askers]) -> None:
-    rows = tx.tuples(
-        "SELECT DISTINCT host, job, a.revision, j.entitlement "
-        "FROM attempts a JOIN jobs j ON j.name = a.job "
-        "WHERE host = ANY(%(hosts)s) AND state != 'exited'",
-        hosts=list(allowed),
-    )
-    revisions = read_revisions(tx, {(job, number) for _, job, number, _ in rows})
-    wanted = {(job, r.number): {*r.spec.discover, *r.references.jobs} for job, r in revisions}
-    for host, job, number, entitlement in rows:
-        for name in wanted.get((job, number), ()):
-            allowed[host].setdefault(name, set()).add(entitlement)

@@ -16,6 +16,7 @@ from ...schemas.views.metrics import Push, Pushed
 from ..db import Transaction
 from ..directory import homes, shards
 from .jobs import require_job, spec_of
+from .revisions import JOBS_AND_REVISIONS
 
 # How far ahead of the database's clock a sender's may be.
 _CLOCK_SKEW = 60.0
@@ -124,7 +125,7 @@ def warm_tasks(tx: Transaction, jobs: Collection[str], warm_up: float) -> TasksB
     """The running tasks whose CPU use counts, of those jobs that scale on it."""
     found: TasksByHost = {}
     query = f"""SELECT a.host, t.job, t.index {_RUNNING} AND a.started_at <= %(warm)s AND t.job IN (
-            SELECT j.name FROM jobs j JOIN revisions r ON (r.job, r.number) = (j.name, j.revision)
+            SELECT j.name FROM {JOBS_AND_REVISIONS}
             WHERE j.name = ANY(%(jobs)s) AND r.spec -> 'autoscale' ->> 'metric' = 'cpu')"""
     for home, its_jobs in homes.of_reachable_jobs(tx, jobs):
         for host, job, index in home.tuples(query, jobs=its_jobs, warm=home.now - warm_up):

@@ -10,7 +10,7 @@ from ...schemas.messages.host_steps import Leftover
 from ...schemas.tables import jobs as tables
 from ..db import Transaction, as_row, columns
 from . import discovery
-from .job_state import JOB_CHANNEL
+from .job_changes import JOB_CHANNEL
 
 
 def apply(tx: Transaction, beats: Sequence[Heartbeat]) -> None:

@@ -5,6 +5,7 @@ from ...planning.loads import PlacedJob
 from ...schemas.job import JobSpec
 from ...schemas.pool import EntitlementSpec
 from ..db import Transaction
+from .revisions import JOBS_AND_REVISIONS
 
 
 def entitlements(tx: Transaction) -> dict[str, EntitlementAccount]:
@@ -23,8 +24,7 @@ def placed_jobs(tx: Transaction, accounts: dict[str, EntitlementAccount]) -> dic
         name: PlacedJob(JobSpec.model_validate(spec), count, accounts[accounts[team].pool])
         for each in tx.each_store()
         for name, spec, count, team in each.tuples(
-            "SELECT j.name, r.spec, j.count, j.entitlement FROM jobs j "
-            "JOIN revisions r ON (r.job, r.number) = (j.name, j.revision) "
+            f"SELECT j.name, r.spec, j.count, j.entitlement FROM {JOBS_AND_REVISIONS} "
             "WHERE EXISTS (SELECT FROM placements WHERE job = j.name) ORDER BY j.name"
         )
     }

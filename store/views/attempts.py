@@ -9,8 +9,8 @@ from ...schemas.tables.jobs import Job
 from ..db import Transaction
 from ..db.paging import Where
 from ..directory import homes
-from ..shard.job_state import read_revisions
 from ..shard.jobs import require_job
+from ..shard.revisions import read_revisions
 
 
 class Target(NamedTuple):

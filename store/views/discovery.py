@@ -9,6 +9,7 @@ from ..db import Transaction
 from ..db.paging import Where
 from ..directory import homes
 from ..shard.discovery import endpoints_of
+from ..shard.revisions import JOBS_AND_REVISIONS
 
 
 class Service(NamedTuple):
@@ -33,8 +34,7 @@ def list_services(
     stores = [home for home, _ in homes.of_jobs(tx, jobs)] or list(homes.of_team(tx, team))
     homes.require_all(tx)
     query = (
-        "SELECT j.name, j.entitlement, r.spec -> 'ports' FROM jobs j JOIN revisions r "
-        f"ON (r.job, r.number) = (j.name, j.revision) WHERE {where}"
+        f"SELECT j.name, j.entitlement, r.spec -> 'ports' FROM {JOBS_AND_REVISIONS} WHERE {where}"
     )
     found = {row[0]: row for each in stores for row in each.tuples(query, **where.parameters)}
     rows = [found[job] for job in sorted(found)]

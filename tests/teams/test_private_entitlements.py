@@ -103,7 +103,7 @@ def test_running_clients_lose_the_addresses_and_are_not_restarted(region):
 
     def seen_on_host_of(job):
         (host,) = region.places(job)
-        askers = region.run(launches.discoverable, [host])[host]
+        askers = region.run(discovery.discoverable, [host])[host]
         return region.run(discovery.endpoints_of, ["redis"])[0].seen_by(askers["redis"]).endpoints
 
     def outdated_clients():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ...schemas.messages.agent_api import Endpoints
 from ...schemas.messages.agent_socket import FromBroker
 from ...schemas.names import ENDPOINTS_CHANNEL
-from ...store.shard import discovery, launches
+from ...store.shard import discovery
 from .broker import Broker
 
 
@@ -18,7 +18,7 @@ class Watcher:
     # The version of each wanted job that the agent has.
     versions: dict[str, str] = field(default_factory=dict)
     # Those of them that the host's tasks may discover.
-    allowed: launches.Askers = field(default_factory=dict)
+    allowed: discovery.Askers = field(default_factory=dict)
 
 
 class EndpointFeed:
@@ -53,7 +53,7 @@ class EndpointFeed:
             self._unchecked.add(watcher)
             self._has_work.set()
 
-    def _allow(self, watcher: Watcher, askers: launches.Askers) -> None:
+    def _allow(self, watcher: Watcher, askers: discovery.Askers) -> None:
         jobs = {job: askers[job] for job in askers.keys() & watcher.versions.keys()}
         for job in watcher.allowed.keys() - jobs.keys():
             self._watchers[job].discard(watcher)
@@ -83,7 +83,7 @@ class EndpointFeed:
         jobs: set[str] = set()
         try:
             if watchers:
-                allowed = await self._run(launches.discoverable, {each.host for each in watchers})
+                allowed = await self._run(discovery.discoverable, {each.host for each in watchers})
                 for watcher in watchers:
                     self._allow(watcher, allowed[watcher.host])
             jobs, self._changed = self._changed, set()
