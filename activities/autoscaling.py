@@ -16,7 +16,7 @@ from ..schemas.settings import Settings
 from ..schemas.tables.elastic import Autoscaler, ScalingPoint
 from ..schemas.tables.jobs import Job, Rollout
 from ..store.broker import loans
-from ..store.broker.fleet_cache import read_hosts
+from ..store.broker.fleet_cache import owned_by
 from ..store.db import Transaction
 from ..store.directory import homes
 from ..store.shard import autoscaling, jobs, metrics, secrets, workload
@@ -91,7 +91,7 @@ def scale(
         forecast=decision.forecast.upper if decision.forecast else None,
         lasting=changed or last.decided_at // FINEST_STEP != tx.now // FINEST_STEP,
     )
-    tx.insert(ScalingPoint, [point], "ON CONFLICT DO NOTHING")
+    tx.upsert(ScalingPoint, [point])
     last.count, last.reason, last.state = decision.count, decision.reason, asdict(decision.state)
     last.demand, last.decided_at = demand, tx.now
     notice = recall_notice(workload.pool_of(tx, job.entitlement).lend, settings.autoscale_interval)
@@ -109,7 +109,7 @@ def recall_for_peak(tx: Transaction, pool: str) -> list[str]:
     for spec, peak, hosts in autoscaling.expected_peaks(tx, pool):
         demand = PlacedJob(spec, peak, account).demand(Counter(hosts))
         growth[spec.name] = replace(demand, count=max(0, peak - len(hosts)))
-    owned = read_hosts(tx, "h.owner = %(pool)s", pool=pool)
+    owned = owned_by(tx, pool)
     needed = empty_hosts_needed(owned, set(loans.usable_unused_hosts(tx, pool)), growth)
     reason = f"a peak is forecast for {', '.join(list(growth)[:5])}"
     return lending.recall_for(tx, pool, needed, reason, AUTOSCALER.name) if needed else []

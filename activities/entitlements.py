@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from ..planning.accounts import EntitlementAccount
 from ..planning.diff import changed_fields, name_some
 from ..planning.profiles import batch_size
 from ..schemas import names
@@ -10,7 +11,6 @@ from ..schemas.errors import BadInput, Conflict, NotFound
 from ..schemas.plan import DocumentWarning, Plan
 from ..schemas.pool import EntitlementSpec, ProfileSpec
 from ..schemas.tables.fleet import Entitlement, Profile
-from ..schemas.units import format_bytes
 from ..store.broker import loans, profiles
 from ..store.broker.reservations import StoredReservations
 from ..store.db import Transaction
@@ -47,7 +47,7 @@ def plan_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) -> 
             )
     if present:
         _check_change(tx, present, spec)
-        plan.notes += _consequences(tx, EntitlementSpec.model_validate(present.spec), spec)
+        plan.notes += _consequences(tx, present, spec)
         becomes_private = spec.private and not present.spec.get("private")
         if becomes_private and (users := owners.outside_users(tx, spec.name)):
             message = (
@@ -57,14 +57,15 @@ def plan_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) -> 
     return plan
 
 
-def _consequences(tx: Transaction, before: EntitlementSpec, spec: EntitlementSpec) -> list[str]:
+def _consequences(tx: Transaction, present: Entitlement, spec: EntitlementSpec) -> list[str]:
+    before = EntitlementSpec.model_validate(present.spec)
     notes = _switch_notes(tx, spec.name) if before.profile != spec.profile else []
     if before.require != spec.require:
         notes.append("`require` applies to tasks that are placed from now on; none is moved")
     unused = loans.unused_hosts(tx, spec.name)
     if before.lend and not spec.lend and unused:
         notes.append(f"its idle and lent hosts go back to the free pool: {_listed(unused)}")
-    elif given_up := unused[: _beyond_quota(tx, spec)]:
+    elif given_up := unused[: _account(present, spec).hosts_beyond_quota]:
         notes.append(f"hosts beyond its quota go back to the free pool: {_listed(given_up)}")
     return notes
 
@@ -91,23 +92,15 @@ def _check_change(tx: Transaction, present: Entitlement, spec: EntitlementSpec) 
             f"entitlement {spec.name} cannot change `share` or `opportunistic` while {user}. "
             "Make a new entitlement and move the jobs to it"
         )
-    quota = spec.quota
-    for limit, used, amount in (
-        (quota.hosts, present.hosts_used - len(loans.unused_hosts(tx, spec.name)), "{} hosts"),
-        (quota.cpu, present.cpu_used / 1000, "{:g} cores"),
-        (quota.memory, present.memory_used, format_bytes(present.memory_used) + " of memory"),
-    ):
-        if limit is not None and used > limit:
-            raise Conflict(
-                f"entitlement {spec.name} uses {amount.format(used)}, more than its new quota. "
-                "Shrink its jobs first"
-            )
+    if used := _account(present, spec).use_beyond_quota(len(loans.unused_hosts(tx, spec.name))):
+        raise Conflict(
+            f"entitlement {spec.name} uses {used}, more than its new quota. Shrink its jobs first"
+        )
 
 
-def _beyond_quota(tx: Transaction, spec: EntitlementSpec) -> int:
-    used = present.hosts_used if (present := tx.get(Entitlement, spec.name)) else 0
-    allowed = 0 if spec.share or spec.opportunistic else spec.quota.hosts
-    return 0 if allowed is None else max(0, used - allowed)
+def _account(row: Entitlement, spec: EntitlementSpec) -> EntitlementAccount:
+    """Its present use, under the new spec."""
+    return EntitlementAccount(spec, row.pool, row.hosts_used, row.cpu_used, row.memory_used)
 
 
 def _release_unused_hosts(tx: Transaction, name: str, most: int | None = None) -> None:
@@ -134,7 +127,8 @@ def apply_entitlement(tx: Transaction, caller: Caller, spec: EntitlementSpec) ->
     tx.upsert(Entitlement, [entitlement])
     shards.begin_store_moves(tx)
     _record(tx, caller, plan, entitlement=spec.name)
-    _release_unused_hosts(tx, spec.name, _beyond_quota(tx, spec))
+    if present:
+        _release_unused_hosts(tx, spec.name, _account(present, spec).hosts_beyond_quota)
     if before.profile != spec.profile:
         tx.signal(names.PROFILE_ROLLOUT, spec.name)
         _reset_if_unused(tx, before.profile)

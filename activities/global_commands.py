@@ -83,10 +83,8 @@ def start(tx: Transaction, caller: Caller, local: str, spec: JobSpec) -> GlobalS
         journey=planning.new_progress(spec, proven=_is_proven(last, spec)).model_dump(),
         started_at=tx.now,
     )
-    row.id = tx.insert(GlobalRollout, [row], "RETURNING id")[0].id
     order = ", ".join(each.name for each in spec.regions)
-    global_rollouts.record(tx, row, "started", f"began a rollout through {order}", caller.name)
-    tx.signal(names.GLOBAL_ROLLOUT, spec.name)
+    global_rollouts.add(tx, row, f"began a rollout through {order}")
     return global_rollouts.status_of(row)
 
 

@@ -48,15 +48,15 @@ class StoredPlacer(ClaimingReservations, Placer):
         region = self.tx.region
         noticed = drain_requests.with_notice(region, _MOST_AVOIDED)
         # While a profile is being rolled out, the hosts that lack it will be drained too.
-        switching = self.profile_of(pool).profile and profiles.in_switch(region, pool=pool)
-        next_up = profiles.behind(region, pool, "ready", _MOST_AVOIDED) if switching else []
+        has_profile = self.profile_of(pool).profile
+        next_up = profiles.next_to_switch(region, pool, _MOST_AVOIDED) if has_profile else []
         return {*jobs.failing_hosts(self.tx, self._job), *noticed, *next_up}
 
     def failures_of(self, profile: str) -> Failures:
         return profiles.failures_of(self.tx.region, profile)
 
     def not_set_up(self, pool: str) -> Collection[str]:
-        return profiles.behind(self.tx.region, pool, "(tenants = 0 OR NOT ready)", _MOST_AVOIDED)
+        return profiles.not_set_up(self.tx.region, pool, _MOST_AVOIDED)
 
     def lent_hosts(self, demand: Demand) -> list[LentHost]:
         return loans.lent_hosts(self.tx.region, demand)

@@ -80,6 +80,25 @@ class EntitlementAccount:
             wanted = min(wanted, (quota.memory - self.memory_used) // memory)
         return max(0, wanted)
 
+    @property
+    def hosts_beyond_quota(self) -> int:
+        """An entitlement that shares or borrows its hosts may own none."""
+        spec = self.spec
+        allowed = 0 if spec.share or spec.opportunistic else spec.quota.hosts
+        return 0 if allowed is None else max(0, self.hosts_used - allowed)
+
+    def use_beyond_quota(self, unused_hosts: int) -> str:
+        """What it uses of the first resource whose quota that exceeds. Empty if there is none."""
+        quota = self.spec.quota
+        for limit, used, amount in (
+            (quota.hosts, self.hosts_used - unused_hosts, "{} hosts"),
+            (quota.cpu, self.cpu_used / 1000, "{:g} cores"),
+            (quota.memory, self.memory_used, format_bytes(self.memory_used) + " of memory"),
+        ):
+            if limit is not None and used > limit:
+                return amount.format(used)
+        return ""
+
     def shortfall(self, cpu: int, memory: int) -> str:
         """Says by how much this extra use would exceed the quota. Empty if it would not."""
         quota, short = self.spec.quota, []

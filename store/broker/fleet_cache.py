@@ -177,6 +177,10 @@ def read_hosts(tx: Transaction, condition: str, **parameters: Any) -> list[Host]
     return [_host(row) for row in rows]
 
 
+def owned_by(tx: Transaction, pool: str) -> list[Host]:
+    return read_hosts(tx, "h.owner = %(pool)s", pool=pool)
+
+
 def _host(row: tuple[Any, ...]) -> Host:
     *plain, kind, features, _, _ = row[9:]
     labels = host_state.matchable_labels(row[7], row[8])

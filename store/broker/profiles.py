@@ -75,6 +75,15 @@ def behind(
     )
 
 
+def next_to_switch(tx: Transaction, pool: str, most: int) -> list[str]:
+    """While the pool's profile is being rolled out: the hosts that are ready, and lack it."""
+    return behind(tx, pool, "ready", most) if in_switch(tx, pool=pool) else []
+
+
+def not_set_up(tx: Transaction, pool: str, most: int) -> list[str]:
+    return behind(tx, pool, "(tenants = 0 OR NOT ready)", most)
+
+
 def to_choose_from(tx: Transaction, pool: str, most: int) -> list[str]:
     """The hosts outside any switch that lack the pool's profile or have its drain request."""
     free = "NOT EXISTS (SELECT FROM profile_switches WHERE host = {})"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ...planning import regions as planning
+from ...schemas import names
 from ...schemas.access import Caller
 from ...schemas.errors import NotFound
 from ...schemas.job import JobSpec
@@ -93,6 +94,12 @@ def under_way_in(tx: Transaction, entitlement: str) -> str | None:
     query = "SELECT job FROM global_rollouts WHERE entitlement = %(name)s AND ended_at IS NULL"
     job: str | None = tx.value(query, name=entitlement)
     return job
+
+
+def add(tx: Transaction, row: GlobalRollout, message: str) -> None:
+    row.id = tx.insert(GlobalRollout, [row], "RETURNING id")[0].id
+    record(tx, row, "started", message, row.author)
+    tx.signal(names.GLOBAL_ROLLOUT, row.job)
 
 
 def save(
