@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..planning import drains
 from ..planning import profiles as rules
+from ..planning.ownership import PoolProfile
 from ..planning.profiles import Candidate, Setup
 from ..schemas import names
 from ..schemas.messages.host_steps import ApplyProfile, ProfileOutcome
@@ -183,7 +184,7 @@ def mark_ready(
             spec = profiles.spec_of(tx, setup.profile)
             kernel_args = bool(spec and spec.kernel_args)
             tx.upsert(pools.HostSetup, [rules.setup_after_success(each, kernel_args=kernel_args)])
-        what = f"profile {setup.profile}" if setup.profile else "its own settings"
+        what = PoolProfile(setup.profile).title
         where = ", on a private copy of /proc/sys and /sys" if setup.private else ""
         cleared = ", and cleared away what its last user left" if setup.clear else ""
         tx.record(

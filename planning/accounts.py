@@ -10,11 +10,11 @@ from random import Random
 
 from ..schemas.pool import EntitlementSpec
 from ..schemas.units import format_bytes
+from .allocator.tables import WHOLE_GPU
 from .records import Placement, Revision
 
 # Below Linux's ephemeral range, which starts at 32768.
 AUTO_PORTS = range(20_000, 30_000)
-WHOLE_GPU = 1000
 
 
 class DoesNotFit(Exception):

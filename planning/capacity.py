@@ -14,8 +14,7 @@ import numpy as np
 
 from ..schemas.errors import BadInput
 from .allocator import Demand, Fleet, Host, Shape, allocate
-
-_WHOLE_GPU = 1000
+from .allocator.tables import WHOLE_GPU
 
 
 @dataclass(frozen=True)
@@ -307,13 +306,13 @@ def _copies(empty: Host, shape: Shape) -> int:
 def _gpu_slots(host: Host, shape: Shape) -> int:
     if shape.gpu_models and host.gpu_model not in shape.gpu_models:
         return 0
-    share = min(shape.gpu, _WHOLE_GPU)
-    slots = sum((_WHOLE_GPU - used) // share for used in host.gpus_used)
-    return slots // math.ceil(shape.gpu / _WHOLE_GPU)
+    share = min(shape.gpu, WHOLE_GPU)
+    slots = sum((WHOLE_GPU - used) // share for used in host.gpus_used)
+    return slots // math.ceil(shape.gpu / WHOLE_GPU)
 
 
 def _size(host: Host) -> tuple[int, ...]:
-    return host.cpu, host.memory, host.disk, _WHOLE_GPU * len(host.gpus_used)
+    return host.cpu, host.memory, host.disk, WHOLE_GPU * len(host.gpus_used)
 
 
 def _reserved(host: Host) -> tuple[int, ...]:

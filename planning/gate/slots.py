@@ -95,7 +95,7 @@ def _in_removal_order(state: JobState, tasks: list[Task]) -> list[Task]:
     ):
         # These jobs know their tasks by index, so they must be left with the lowest.
         return sorted(tasks, key=lambda task: (task.host is not None, -task.index))
-    if not state.spec.autoscale:
+    if not spec.autoscale:
         return sorted(tasks, key=lambda t: (t.host is not None, state.is_healthy(t), -t.index))
     # Remove tasks from the emptiest hosts first, so that whole hosts are freed.
     sharing = Counter(task.host for task in tasks)

@@ -10,13 +10,11 @@ from ..db import Transaction
 from ..directory import tokens
 from . import hosts
 
-_IS_LIVE = "revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %(now)s)"
-
 
 def an_admin(tx: Transaction) -> str | None:
     """The name of an admin token that is valid, if there is one."""
     name: str | None = tx.value(
-        f"SELECT name FROM tokens WHERE role = 'admin' AND {_IS_LIVE}", now=tx.now
+        f"SELECT name FROM tokens WHERE role = 'admin' AND {tokens.IS_LIVE}", now=tx.now
     )
     return name
 
@@ -66,7 +64,7 @@ def _require_free(tx: Transaction, name: str) -> None:
         host and (host.agent_id or host.kind != "real") and not hosts.may_change_agent(tx, host)
     )
     has_token = tx.value(
-        f"SELECT true FROM tokens WHERE host = %(name)s AND {_IS_LIVE}", name=name, now=tx.now
+        f"SELECT true FROM tokens WHERE host = %(name)s AND {tokens.IS_LIVE}", name=name, now=tx.now
     )
     if in_use or has_token:
         raise Conflict(

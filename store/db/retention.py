@@ -4,7 +4,6 @@ from ...schemas.settings import Settings
 from .transaction import Transaction
 
 BATCH = 5000
-_LOCK = 7_700_006
 _DAY = 86_400.0
 
 # Which rows `r` to delete from each table.
@@ -30,7 +29,7 @@ _EXPIRED = {
 
 def prune(tx: Transaction, settings: Settings) -> bool:
     """Returns True if more may be left. Does nothing while another server is pruning."""
-    if not tx.value("SELECT pg_try_advisory_xact_lock(%(lock)s)", lock=_LOCK):
+    if not tx.try_lock("retention"):
         return False
     tx.skip_flush_to_disk()
     deleted = [

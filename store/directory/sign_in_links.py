@@ -1,7 +1,6 @@
 """Links that sign one browser in, once, with the rights of the token that asked for them."""
 
 import secrets
-from hashlib import sha256
 
 from ...schemas.access import Caller
 from ...schemas.errors import Unauthenticated
@@ -13,16 +12,15 @@ from . import tokens
 LIFETIME = 600.0
 
 
-def _hash(code: str) -> str:
-    return sha256(code.encode(errors="replace")).hexdigest()
-
-
 def make(tx: Transaction, caller: Caller, page: str) -> SignInLink:
     caller.require_reader()
     tx.execute("DELETE FROM sign_in_links WHERE expires_at < %(now)s", now=tx.now)
     code, expires_at = secrets.token_hex(16), tx.now + LIFETIME
     link = UnusedLink(
-        code_hash=_hash(code), token_id=caller.token_id, page=page, expires_at=expires_at
+        code_hash=tokens.hash_secret(code),
+        token_id=caller.token_id,
+        page=page,
+        expires_at=expires_at,
     )
     tx.insert(UnusedLink, [link])
     tx.record(
@@ -36,7 +34,7 @@ def redeem(tx: Transaction, code: str) -> tuple[Caller, str]:
     link = tx.row(
         "DELETE FROM sign_in_links WHERE code_hash = %(hash)s AND expires_at > %(now)s "
         "AND token_id != '' RETURNING token_id, page",
-        hash=_hash(code),
+        hash=tokens.hash_secret(code),
         now=tx.now,
     )
     if link is None:

@@ -15,11 +15,12 @@ from ..db import Transaction
 REVOKED_CHANNEL = "opentwine_revoked"
 _JOIN_LIFETIME, _LONGEST_JOIN = 3600.0, 86_400.0
 FORM = re.compile(r"twt_([0-9a-f]{12})_([0-9a-f]{48})")
+IS_LIVE = "revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %(now)s)"
 
 
 def hash_secret(secret: str) -> str:
-    # The secret is 192 random bits, so a slow hash would add nothing.
-    return hashlib.sha256(secret.encode()).hexdigest()
+    # A secret has at least 128 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def create_token(

@@ -51,11 +51,7 @@ def signal_if_changed(tx: Transaction, job: str, clients: Collection[str]) -> No
         "UPDATE jobs SET endpoints_told = %(version)s "
         "WHERE name = %(job)s AND endpoints_told != %(version)s",
         job=job,
-        version=_version(tx, job),
+        version=endpoints_version(endpoints_here(tx, [job])[0].endpoints),
     ):
         audiences.signal(tx, audiences.REFERRERS, [job])
         tx.signal(names.JOB, {job}.intersection(clients))
-
-
-def _version(tx: Transaction, job: str) -> str:
-    return endpoints_version(endpoints_here(tx, [job])[0].endpoints)

@@ -52,7 +52,7 @@ def spec_of(tx: Transaction, job: Job) -> JobSpec:
 def spec_of_task(tx: Transaction, job: str, index: int) -> JobSpec | None:
     tx = homes.of_job(tx, job)
     query = "SELECT job, revision FROM tasks WHERE job = %(job)s AND index = %(index)s"
-    found = read_revisions(tx, [(job, n) for job, n in tx.tuples(query, job=job, index=index)])
+    found = read_revisions(tx, tx.tuples(query, job=job, index=index))
     return found[0][1].spec if found else None
 
 

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from ...planning import restores
+from ...planning.diff import name_some
 from ...planning.gate.state import name_tasks
 from ...schemas.access import SYSTEM, Caller
 from ...schemas.errors import Conflict
 from ...schemas.messages.agent_api import Heartbeat
+from ...schemas.names import JOB
 from ...schemas.tables.fleet import Beat
 from ...schemas.units import format_duration
 from ...schemas.views.recovery import RecoveryStatus
@@ -124,7 +126,7 @@ def finish(tx: Transaction, caller: Caller) -> None:
 def _end(tx: Transaction, author: str, why: str) -> bool:
     if not tx.execute("UPDATE recoveries SET open = false WHERE open"):
         return False
-    tx.signal("job", tx.values("SELECT name FROM jobs WHERE waiting_since IS NOT NULL"))
+    tx.signal(JOB, tx.values("SELECT name FROM jobs WHERE waiting_since IS NOT NULL"))
     tx.record("recovery.ended", f"the region is no longer paused: {why}", author=author)
     return True
 
@@ -174,8 +176,7 @@ def _absent_hosts(tx: Transaction) -> list[str]:
         "AND h.state != 'retired' AND NOT h.fenced ORDER BY host",
         mark=recovery.UNCONFIRMED,
     )
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return [f"not heard from yet: {', '.join(names[:_MOST_NAMED])}{more}"] if names else []
+    return [f"not heard from yet: {name_some(names, _MOST_NAMED)}"] if names else []
 
 
 def _missing_tasks(tx: Transaction) -> list[str]:

@@ -1,6 +1,7 @@
 """How far a profile switch has come, in a sentence."""
 
 from ...planning.drains import why_strays_block
+from ...planning.ownership import PoolProfile
 from ...planning.profiles import QUARANTINE
 from ..broker import host_state, profiles
 from ..db import Transaction
@@ -28,7 +29,7 @@ def of_pool(tx: Transaction, pool: str) -> str:
 def of_host(tx: Transaction, name: str) -> str:
     """Empty if no switch is under way there, and none has failed."""
     setup = tx.row("SELECT * FROM host_setups WHERE host = %(name)s", name=name)
-    what = f"profile {setup.profile}" if setup and setup.profile else "its own settings"
+    what = PoolProfile(setup and setup.profile).title
     if setup and setup.state == "asked":
         return f"being given {what}" + (f": {setup.detail}" if setup.detail else "")
     request = tx.row(

@@ -6,6 +6,7 @@ from ...schemas.views.common import DEFAULT_PAGE
 from ...schemas.views.tokens import TokenView
 from ..db import Transaction
 from ..db.paging import Page, Where, select_page
+from ..directory.tokens import IS_LIVE
 
 _TOKENS = f"SELECT {', '.join(TokenView.model_fields)} FROM tokens"
 
@@ -21,9 +22,8 @@ def list_tokens(
 ) -> Page[TokenView]:
     """By id. `ended` adds those that were revoked or have expired."""
     caller.require_admin("list tokens")
-    where = Where().given("role = {}", role).given("id > {}", after)
-    if not ended:
-        where.given("revoked_at IS NULL AND (expires_at IS NULL OR expires_at > {})", tx.now)
+    where = Where(now=tx.now).given("role = {}", role).given("id > {}", after)
+    where.when(not ended, IS_LIVE)
     return select_page(tx, TokenView, _TOKENS, where, "id", limit, lambda token: token.id)
 
 
