@@ -64,15 +64,15 @@ def take_reports(
     accounts = host_shares.lock_accounts(region, reports)
     epochs, before = host_shares.epochs(region, store, reports), host_shares.stored(region, reports)
     current = {host: each for host, each in reports.items() if each.epoch == epochs.get(host)}
-    news = {
+    changed = {
         host: each.share
         for host, each in current.items()
         if each.stamp is not None or each.share != before[host][store]
     }
-    if news:
-        host_shares.put(region, store, news)
+    if changed:
+        host_shares.put(region, store, changed)
         host_shares.recount(accounts)
-        if host_state.signal_drain_owners(region, news):
+        if host_state.signal_drain_owners(region, changed):
             host_state.signal_system_jobs(region)
     return host_shares.read_copies(region, store, current)
 

@@ -106,7 +106,7 @@ def _time_to_send(state: JobState, task: Task, inputs: Inputs, *, resend: bool) 
 
 def _recall_deadline(state: JobState, host: str) -> float | None:
     drains = state.hosts[host].drains
-    return min((h.deadline for h in drains if h.cause == "recall" and h.deadline), default=None)
+    return min((d.deadline for d in drains if d.cause == "recall" and d.deadline), default=None)
 
 
 def _is_due(state: JobState, host: str, wait: float) -> bool:

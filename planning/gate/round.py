@@ -177,8 +177,8 @@ def _report_cleared_drains(state: JobState) -> None:
         in_the_way = state.drains_of(host) if state.is_live(task) else []
         if op is not None and op.state == "left":
             # It may keep running for one drain request only. Any other needs its own approval.
-            in_the_way = [h for h in in_the_way if h.id != op.drain and h.impact != "network"]
-        placement.cleared_for = [h.id for h in host.drains if h.is_active and h not in in_the_way]
+            in_the_way = [d for d in in_the_way if d.id != op.drain and d.impact != "network"]
+        placement.cleared_for = [d.id for d in host.drains if d.is_active and d not in in_the_way]
         # A task that was stopped by a deadline gives up its place if it cannot return there.
         evicted = drain is not None and drain.evicts
         idle = task.role == "regular" and not state.is_live(task) and not task.home

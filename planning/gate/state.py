@@ -169,7 +169,7 @@ class JobState:
         # System tasks leave only for a maintenance, not for a profile switch or a recall.
         is_system = self.spec.type == "system"
         return [
-            h for h in host.drains if h.is_active and (h.cause == "maintenance" or not is_system)
+            d for d in host.drains if d.is_active and (d.cause == "maintenance" or not is_system)
         ]
 
     def placement_of(self, task: Task) -> Placement | None:

@@ -206,8 +206,7 @@ class FleetModel:
 
     def move(self, task: int, to: int, cause: Cause, reason: str) -> None:
         source, pool = int(self.at[task]), self.pool_of[self.job[task]]
-        claims = bool(self.owner[to] == FREE)
-        if claims:
+        if self.owner[to] == FREE:
             self.owner[to] = pool
             self.claimable[pool] -= 1
         for host, sign in ((source, -1), (to, 1)):
@@ -222,7 +221,7 @@ class FleetModel:
         self.budget -= 1
         moved = self.tasks[task]
         self.moves.append(
-            Move(moved.job, moved.index, moved.host, self.hosts[to].name, cause, reason, claims)
+            Move(moved.job, moved.index, moved.host, self.hosts[to].name, cause, reason)
         )
 
     def trial(self) -> "FleetModel":

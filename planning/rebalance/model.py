@@ -96,8 +96,6 @@ class Move:
     destination: str
     cause: Cause
     reason: str
-    # The destination is free, and joins the job's pool with this move.
-    claims_host: bool = False
 
 
 @dataclass(frozen=True)

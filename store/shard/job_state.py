@@ -53,28 +53,20 @@ def load_locked(
     return state
 
 
-def read(
-    tx: Transaction, jobs: Collection[str], silent_after: float = float("inf")
-) -> list[JobState]:
+def read(tx: Transaction, jobs: Collection[str]) -> list[JobState]:
     """Like the other functions that only read, this one finds each job's store itself."""
     found = homes.of_jobs(tx, jobs)
-    return [state for home, its in found for state in _read(home, its, silent_after, None)]
+    return [state for home, its in found for state in _read(home, its, None)]
 
 
-def read_slots(
-    tx: Transaction, slots: Collection[Slot], silent_after: float = float("inf")
-) -> list[JobState]:
+def read_slots(tx: Transaction, slots: Collection[Slot]) -> list[JobState]:
     """The jobs of these slots, each with no other slot."""
     found = homes.of_jobs(tx, {job for job, _ in slots})
-    return [state for home, its in found for state in _read(home, its, silent_after, slots)]
+    return [state for home, its in found for state in _read(home, its, slots)]
 
 
 def read_on(
-    tx: Transaction,
-    hosts: Collection[str],
-    silent_after: float = float("inf"),
-    *,
-    volumes_only: bool = False,
+    tx: Transaction, hosts: Collection[str], *, volumes_only: bool = False
 ) -> list[JobState]:
     """The jobs that have anything on these hosts, each with only the slots that do."""
     query = "SELECT job, index FROM {} WHERE host = ANY(%(hosts)s)"
@@ -84,7 +76,7 @@ def read_on(
         for each in homes.on_hosts(tx, hosts)
         for job, index in each.tuples(query.format("placements") + rest, hosts=list(hosts))
     }
-    return read_slots(tx, slots, silent_after)
+    return read_slots(tx, slots)
 
 
 def advice_on(tx: Transaction, hosts: Collection[str]) -> dict[str, list[Advice]]:
@@ -108,13 +100,11 @@ def read_volumes(tx: Transaction, name: str) -> list[JobState]:
     """The job, if there is one, with just enough slots to show whether it has volumes."""
     tx = homes.of_job(tx, name)
     query = "SELECT index FROM placements WHERE job = %(job)s AND volume_id != 0 LIMIT 1"
-    return _read(tx, [name], float("inf"), [(name, index) for index in tx.values(query, job=name)])
+    return _read(tx, [name], [(name, index) for index in tx.values(query, job=name)])
 
 
-def _read(
-    tx: Transaction, jobs: Collection[str], silent_after: float, slots: Collection[Slot] | None
-) -> list[JobState]:
-    return _states(tx, _job_rows(tx, jobs), silent_after, slots, (), whole=slots is None)
+def _read(tx: Transaction, jobs: Collection[str], slots: Collection[Slot] | None) -> list[JobState]:
+    return _states(tx, _job_rows(tx, jobs), float("inf"), slots, (), whole=slots is None)
 
 
 def _states(

@@ -68,7 +68,7 @@ def notice_newer_commands(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
         own = set(jobs)
         claims += _unknown(home, [each for each in commands if each["job"] in own])
     if claims:
-        _weigh(tx.region, sorted(claims))
+        _pause_if_believed(tx.region, sorted(claims))
 
 
 def _unknown(tx: Transaction, commands: list[dict[str, Any]]) -> list[tuple[str, str, int]]:
@@ -84,8 +84,7 @@ def _unknown(tx: Transaction, commands: list[dict[str, Any]]) -> list[tuple[str,
     )
 
 
-def _weigh(tx: Transaction, unknown: list[tuple[str, str, int]]) -> None:
-    """Pauses the region if `planning/restores.py` believes one of the hosts."""
+def _pause_if_believed(tx: Transaction, unknown: list[tuple[str, str, int]]) -> None:
     hosts = host_state.lock(tx, [host for host, _, _ in unknown])
     query = "SELECT host, seen_at FROM beats WHERE host = ANY(%(hosts)s)"
     seen_at = dict(tx.tuples(query, hosts=hosts))

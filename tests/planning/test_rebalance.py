@@ -105,9 +105,7 @@ def test_free_hosts_are_claimed_only_within_quota(claimable, moves):
     hosts = [host("a"), host("b"), host("x", None), host("y", None), host("z", None, lender="db")]
     tasks = tasks_on("a", 500, 500) + tasks_on("b", 500, 500)
     plan = plan_for(hosts, tasks, claimable=claimable)
-    assert [(m.destination, m.claims_host) for m in plan.moves] == [("x", True), ("y", True)][
-        :moves
-    ]
+    assert [m.destination for m in plan.moves] == ["x", "y"][:moves]
 
 
 def test_an_unmeasured_task_counts_at_its_request_and_stays():
