@@ -197,7 +197,6 @@ async def test_a_rollout_resumes_after_its_workflows_are_terminated_by_hand(regi
     region.remove(outcome)
 
 
-@pytest.mark.slow
 def test_a_backup_that_still_fits_the_fleet_needs_no_operator(region):
     region.deploy("steady", 1, count=2)
     running = region.running("steady")
@@ -277,7 +276,6 @@ def test_an_old_backup_restarts_nothing_and_its_strays_are_adopted_or_stopped(re
     region.remove("web", "db", "halfway", "newer")
 
 
-@pytest.mark.slow
 def test_hosts_show_up_a_database_whose_files_were_put_back(region):
     region.deploy("copied", 1, count=2)
     with region.down("server", "scheduler"):
@@ -297,7 +295,6 @@ def test_hosts_show_up_a_database_whose_files_were_put_back(region):
     assert len(region.starts("copied")) == 4
 
 
-@pytest.mark.slow
 def test_an_empty_database_takes_over_a_live_fleet_without_a_restart(region):
     stack = region.stack
     region.deploy("copied", 2, count=2)

@@ -9,7 +9,6 @@ import pytest
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.slow
 def test_etcd_keeps_every_write_through_a_rollout_a_maintenance_and_a_lost_host():
     command = [sys.executable, "-m", "benchmarks.leader_changes", "--json"]
     command += ["--service=etcd", "--members=3", "--rollouts=1", "--index-order=0"]
