@@ -23,6 +23,8 @@ _RUNS_PER_WORKFLOW = 4
 # Nothing that replay reads, and all of it particular to one machine.
 _BLANKED = {"identity", "workerIdentity", "stackTrace"}
 _WITHOUT_ROWS = ("tokens", "secrets", "relay_*")
+# These tell of processes that are gone, or are only caches.
+_LEFT_OUT = ("logs/", "attempts/", "action-runs/", "profile/root/", "restic-cache/")
 _SESSION_LINES = re.compile(r"^(\\|--|SET |SELECT pg_catalog.set_config).*\n|^\n", re.MULTILINE)
 
 
@@ -40,6 +42,7 @@ def play(scenes):
     for name in ("web", "everywhere"):
         scenes.remove(name)
     scenes.lend_and_recall()
+    scenes.copy_a_volume()
     scenes.run_schedules()
     keep = 'echo started >> "${volumes.data}/starts"; exec sleep 3600'
     store = {"entitlement": "shop", "volumes": {"data": {"path": "/data"}}}
@@ -104,7 +107,7 @@ def _agent_files(folder):
         for path in sorted(folder.rglob("*"))
         if path.is_file()
         and path.name not in ("lock", "boot_id")
-        and not str(path.relative_to(folder)).startswith(("logs/", "attempts/", "profile/root/"))
+        and not str(path.relative_to(folder)).startswith(_LEFT_OUT)
     }
 
 
@@ -122,7 +125,8 @@ def _require_anonymous(name, text, stack):
 def main():
     folder = Path(tempfile.mkdtemp(prefix="release-"))
     print(f"if this fails, the logs are in {folder}", flush=True)
-    stack = Stack(folder, hosts=3, shards=2, env=QUIET | {"TW_HISTORY_LIMIT": "60"})
+    env = QUIET | {"TW_HISTORY_LIMIT": "60", "TW_KEEP_OLD_VOLUMES_FOR": "1s"}
+    stack = Stack(folder, hosts=3, shards=2, env=env)
     try:
         scenes = Scenes(stack.up())
         host = play(scenes)
@@ -134,7 +138,9 @@ def main():
         recorded = {f"{name}.json": runs for name, runs in histories.items()}
         recorded["agent.json"] = _agent_files(folder / "hosts" / host)
         texts = {name: json.dumps(value) for name, value in recorded.items()}
-        texts["database.sql"] = _dump(stack.env["TW_DATABASE_URL"])
+        texts["database.sql"] = _dump(stack.env["TW_DATABASE_URL"]).replace(
+            str(folder / "backups"), "/backups"
+        )
     finally:
         stack.down()
     for name, text in texts.items():

@@ -111,6 +111,22 @@ class Scenes:
         wait_until(lambda: all(loan.ended_at for loan in api.entitlements.loans("shop")))
         self.remove("fit")
 
+    def copy_a_volume(self):
+        """A backup, a move and a restore. The job stays, with its schedule of backups."""
+        volumes = self.api.volumes
+        data = {"path": "/data", "copy_on_move": True, "backup": {"schedule": "0 3 1 1 *"}}
+        self.deploy(job("ledger", entitlement="shop", volumes={"data": data}))
+        source = self.api.jobs.status("ledger").tasks[0].host
+        target = next(host.name for host in self.api.hosts.list() if host.name != source)
+
+        def finish(work):
+            wait_until(lambda: volumes.work("ledger", work.id), holds=lambda w: w.phase == "done")
+
+        finish(*volumes.back_up("ledger"))
+        finish(volumes.move("ledger", 0, target))
+        finish(volumes.restore("ledger", 0))
+        self.settle("ledger")
+
     def run_schedules(self):
         self.deploy(job("nightly", entitlement="shop", type="batch", schedule="0 3 1 1 *"))
         autoscale = {"min": 1, "max": 2, "target": "50%"}
