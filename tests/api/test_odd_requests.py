@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from opentwine.schemas.errors import BadInput, NotFound, Unauthenticated, Unavailable
@@ -130,11 +131,14 @@ def test_generated_requests_get_no_5xx_and_replies_fit_the_description(region, t
     spared = "revoke_token|job_endpoints"
     # The region would call whatever addresses it made up.
     spared += "|add_region|set_destination|add_metric_source"
+    description = f"{region.env['TW_URL']}/openapi.json"
+    # The first request builds it, which on a busy machine takes longer than schemathesis waits.
+    httpx.get(description, timeout=120, trust_env=False).raise_for_status()
     done = subprocess.run(
         [
             Path(sys.executable).with_name("schemathesis"),
             "run",
-            f"{region.env['TW_URL']}/openapi.json",
+            description,
             f"--header=Authorization: Bearer {token}",
             "--checks=not_a_server_error,response_schema_conformance,status_code_conformance",
             "--phases=examples,fuzzing",
