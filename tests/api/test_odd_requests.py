@@ -128,7 +128,7 @@ def test_generated_requests_get_no_5xx_and_replies_fit_the_description(region, t
     examples = os.environ.get("OPENTWINE_FUZZ_EXAMPLES")
     token = region.client.tokens.create("admin").token
     # It would revoke its own token, and wait as long as it asks to.
-    spared = "revoke_token|job_endpoints"
+    spared = "revoke_token|job_endpoints|read_logs"
     # The region would call whatever addresses it made up.
     spared += "|add_region|set_destination|add_metric_source"
     description = f"{region.env['TW_URL']}/openapi.json"
@@ -145,7 +145,7 @@ def test_generated_requests_get_no_5xx_and_replies_fit_the_description(region, t
             f"--max-examples={examples or 4}",
             *(["--continue-on-failure"] if examples else ["--seed=7"]),
             "--suppress-health-check=all",
-            "--exclude-path-regex=^/api/v1/agent/|/logs$",
+            # One pattern only: given two, it spares just the operations that match both.
             f"--exclude-operation-id-regex={spared}",
         ],
         cwd=tmp_path,
