@@ -72,6 +72,11 @@ class BrokerLink(Socket):
         if self.failure:
             raise self.failure
 
+    @property
+    def has_calls(self) -> bool:
+        """Whether any call still waits for its reply."""
+        return bool(self._calls)
+
     def on_ws_connected(self, transport: picows.WSTransport) -> None:
         super().on_ws_connected(transport)
         if self.failure:

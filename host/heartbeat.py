@@ -139,10 +139,12 @@ class Session:
             return None
         if broker.silent_intervals * self.interval >= self._directions.timeout:
             return broker.fail(Unavailable(f"{broker.url} does not answer"))
-        broker.silent_intervals += 1
         # This heartbeat would say that nothing has changed, so it must not overtake a report.
         if self._reporting or not self.connected:
+            # If the report's reply has just come, no further one would end the silence.
+            broker.silent_intervals += broker.has_calls
             return None
+        broker.silent_intervals += 1
         if self._move_at and self._move_at < time.monotonic():
             return broker.fail(_Moving())
         if self.profile_fault != self._reported_fault:
@@ -159,8 +161,10 @@ class Session:
         if message.send_full and not self._reporting:
             self._ask_for_full()
         if message.directions:
-            self._directions, best = message.directions, self._preferred
-            self._rank()
+            known, best = self._directions.brokers, self._preferred
+            self._directions = message.directions
+            if self._directions.brokers != known:
+                self._rank()
             if self._preferred != best:
                 self._plan_move()
         for listener in self.listeners:
