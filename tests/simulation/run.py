@@ -77,7 +77,13 @@ class Simulation:
         """Once the faults stop, only no room, a sick task or a drain may keep a job waiting."""
         for part in (self.users, self.health, self.switches, self.maintenances):
             part.heal()
-        any(self.step() for _ in range(150))
+        steps = 0
+        # Each stop may wait half a minute for clients that cannot reload, which is not counted.
+        for _ in range(1000):
+            tasks = [task for job in self.region.jobs.values() for task in job.state.tasks.values()]
+            steps += all(task.unlisted_at is None for task in tasks)
+            if self.step() or steps == 150:
+                break
         for name, job in self.region.jobs.items():
             state = job.state
             specs = [state.spec_of(task) for task in state.regular()]

@@ -46,6 +46,11 @@ def test_seeds_in_which_a_reload_follows_one_that_failed(seed):
     assert run_seed(seed).seen["reload for rollout"]
 
 
+def test_a_seed_in_which_every_stop_waits_in_vain_for_its_clients():
+    events = run_seed(700680).jobs["web"].events
+    assert sum(event.kind == "task.clients_late" for event in events) >= 5
+
+
 def test_a_stop_that_does_not_wait_for_clients_is_caught(monkeypatch):
     monkeypatch.setattr(approval, "wait_for_clients", lambda *_: None)
     with pytest.raises(AssertionError, match="still lists"):
@@ -102,6 +107,7 @@ def at_least_one(state, share=JobState.max_unavailable.fget):
 def test_a_planner_that_is_broken_on_purpose_is_caught(monkeypatch, module, name, broken, finding):
     monkeypatch.setattr(module, name, broken)
     with pytest.raises(AssertionError, match=finding) as caught:
-        for seed in range(100):
+        # Few seeds leave a host too small for its tasks until the end. This is one of them.
+        for seed in (89, *range(100)):
             run_seed(seed)
     assert f"scripts/simulate {seed}" in caught.value.__notes__[0]
