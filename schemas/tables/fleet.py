@@ -124,6 +124,8 @@ class Broker(SQLModel, table=True):
     renewed_at: float = c.real()
     # It has heard every one of its hosts since then.
     heard_since: float = c.real()
+    # Once it has stopped renewing: when one of its hosts last checked in elsewhere.
+    last_left_at: float = c.real()
 
 
 class Listening(SQLModel, table=True):

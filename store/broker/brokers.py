@@ -17,6 +17,8 @@ from ..db import Transaction
 
 # The payload is a route, then hosts.
 WAKE_CHANNEL = "opentwine_wake"
+# A broker renews its row every second, so one that is this late is dead or stalled.
+_STALLED_SECONDS = 3.0
 
 # SQL for when the host of the row `b` of `beats` is last known to have been heard.
 SEEN_AT = "greatest(b.seen_at, (SELECT heard_since FROM brokers WHERE id = b.broker))"
@@ -71,14 +73,28 @@ def detach(tx: Transaction, broker: str, last_heard: Mapping[str, float]) -> lis
     )
 
 
+def note_departures(tx: Transaction, left: Collection[str]) -> None:
+    """Hosts of these brokers have checked in elsewhere. A live broker's row is never locked."""
+    if left:
+        tx.execute(
+            "UPDATE brokers SET last_left_at = %(now)s WHERE id IN (SELECT id FROM brokers "
+            "WHERE id = ANY(%(ids)s) AND renewed_at < %(late)s FOR NO KEY UPDATE SKIP LOCKED)",
+            now=tx.now,
+            ids=list(left),
+            late=tx.now - _STALLED_SECONDS,
+        )
+
+
 def expire(tx: Transaction, before: float, lease: float) -> None:
     """Detaches the hosts of brokers whose leases ended before then, and forgets those brokers.
 
     A host's silence counts from the end of its broker's lease, since nobody was listening to it.
+    While others of that broker still arrive elsewhere it does not count, since it may be queueing.
     """
     for dead in tx.rows(
         "DELETE FROM brokers WHERE id IN (SELECT id FROM brokers "
-        "WHERE renewed_at + %(lease)s < %(before)s FOR UPDATE SKIP LOCKED) RETURNING *",
+        "WHERE greatest(renewed_at + %(lease)s, last_left_at) < %(before)s "
+        "FOR UPDATE SKIP LOCKED) RETURNING *",
         lease=lease,
         before=before,
     ):
@@ -86,7 +102,7 @@ def expire(tx: Transaction, before: float, lease: float) -> None:
             "UPDATE beats SET broker = NULL, seen_at = greatest(seen_at, %(heard)s), "
             "excused_until = %(end)s WHERE broker = %(id)s",
             heard=dead.heard_since,
-            end=dead.renewed_at + lease,
+            end=max(dead.renewed_at + lease, dead.last_left_at),
             id=dead.id,
         )
 

@@ -43,6 +43,7 @@ def check_in(
         # The previous broker must not go on as if it had the host, in case the agent returns to it.
         moved = [b.host for b in beats if known[b.host].broker not in (None, broker)]
         recovery.tell_brokers(tx, moved, but=broker)
+        brokers.note_departures(tx, {known[host].broker for host in moved})
     rows = [
         {"host": beat.host, "broker": broker, "seen_at": tx.now}
         | {"boot_id": beat.boot_id, "profile_fault": beat.profile_fault or ""}

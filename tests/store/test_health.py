@@ -1,8 +1,10 @@
 """Judging hosts by their heartbeats, on a clock that the test moves."""
 
+from opentwine.activities import heartbeats
 from opentwine.schemas.inventory import HostFacts
+from opentwine.schemas.messages.agent_api import BrokerAddress, Heartbeat
 from opentwine.schemas.settings import Settings
-from opentwine.store.broker import health, hosts
+from opentwine.store.broker import brokers, health, hosts
 from support.bare_region import BareRegion
 
 SETTINGS = Settings(database_url="", suspect_after="10s", lost_after="20s")
@@ -40,6 +42,28 @@ def test_hosts_that_were_lost_long_ago_do_not_dilute_the_brake(database, monkeyp
     assert sorted(lost_after(region, 30)) == list("ghij")
     [why] = region.events("brake.on")
     assert why.startswith("3 of 6 hosts fell silent")
+
+
+def test_no_host_of_a_dead_broker_is_lost_while_others_still_arrive(database, monkeypatch):
+    region = BareRegion(database, monkeypatch)
+    for name in "abcdefghij":
+        region.add_host(name)
+
+    def check_in(name, broker):
+        beat = Heartbeat(host=name, agent_id=name, boot_id="1", full=True)
+        region.run(heartbeats.record_reports, [beat], broker)
+
+    region.hosts = list("efghij")
+    region.run(brokers.register, BrokerAddress(id="dead", url="", datacenter=""))
+    for name in "abcd":
+        check_in(name, "dead")
+    for name in "abc":
+        assert lost_after(region, 8) == []
+        region.run(brokers.register, BrokerAddress(id=name, url="", datacenter=""))
+        check_in(name, name)
+        region.hosts.append(name)
+    assert lost_after(region, 16) == []
+    assert lost_after(region, 8) == ["d"]
 
 
 def test_a_large_fleet_loses_a_twentieth_of_its_hosts_in_a_minute(database, monkeypatch):
