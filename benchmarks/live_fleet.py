@@ -13,6 +13,7 @@ from pathlib import Path
 import uvloop
 from pydantic import TypeAdapter
 
+from opentwine.host.broker_link import rank_brokers
 from opentwine.host.heartbeat import Session
 from opentwine.host.settings import AgentSettings
 from opentwine.workers.agent import run_until_signalled
@@ -26,8 +27,14 @@ async def _serve(listing: Path) -> None:
     entries = TypeAdapter(list[FleetEntry]).validate_json(listing.read_bytes())
     fleet = SimulatedFleet(entries, settings.urls, settings.gateways, settings.ca_file)
     enrolled = await fleet.hosts[entries[0].facts.name].session.enrol()
+
+    def first_choice(name: str) -> str:
+        return rank_brokers(enrolled.brokers or [], name, enrolled.datacenter)[0].url
+
     arriving: list[Session] = []
-    for name, host in fleet.hosts.items():
+    # One broker is filled after another, so that it writes its check-ins in large batches.
+    for name in sorted(fleet.hosts, key=first_choice):
+        host = fleet.hosts[name]
         # A host that has to connect again must not queue behind thousands of new ones.
         while len(arriving) >= _ARRIVING_AT_ONCE:
             await asyncio.sleep(0.1)

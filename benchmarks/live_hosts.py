@@ -41,7 +41,7 @@ DEFAULTS = {
 }
 INTERVAL = Settings.model_fields["heartbeat_interval"].default
 # A run that takes longer ends with the figures that it has so far.
-LONGEST_SECONDS = 860
+LONGEST_SECONDS = 1500
 # A process may be limited to 20,000 open files, and a broker needs room for a dead one's hosts.
 HOSTS_PER_BROKER, HOSTS_PER_SIMULATOR = 10_000, 17_000
 TASKS_PER_HOST, SPARE_HOSTS = 15, 100
@@ -296,7 +296,7 @@ def measure(count: int, interval: float, found: dict[str, Any]) -> None:
         found["rollout"] = {"tasks": tasks, "hosts": used, "seconds": seconds}
         note("silencing a rack, and killing a broker")
         found |= faults(live, hosts, tasks)
-    note("done")
+    found["seconds"] = round(time.monotonic() - began)
 
 
 def kernel_memory() -> int:
