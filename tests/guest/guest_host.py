@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import stat
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 from opentwine.host.containers import cgroups
 from opentwine.host.containers.check import missing_for_containers
+from opentwine.host.containers.gpus import gpu_access
 from opentwine.host.driver import Exit, VolumeMount
 from opentwine.host.profiles.data_disk import Device
 from opentwine.host.profiles.kernel import Kernel
@@ -95,6 +97,23 @@ async def test_a_command_has_the_tasks_limits_and_leaves_no_process(host):
     scope = Path(handle["cpu"])
     assert not list(scope.glob("exec-*"))
     assert len((scope / "cgroup.procs").read_text().split()) == 2
+
+
+async def test_a_gpu_survives_a_reload_of_systemd(host, tmp_path, monkeypatch):
+    # No driver has this number, so opening the node gives ENXIO if it is allowed, and else EPERM.
+    machine = tmp_path / "machine"
+    (card := machine / "proc/driver/nvidia/gpus/0000:3b:00.0").mkdir(parents=True)
+    (card / "information").write_text("Device Minor: 0\n")
+    (machine / "dev").symlink_to("/dev")
+    os.mknod("/dev/nvidia0", stat.S_IFCHR | 0o666, os.makedev(195, 0))
+    monkeypatch.setitem(gpu_access.__kwdefaults__, "root", machine)
+    plan = host.plan(SERVICE, gpus=[0])
+    handle = await host.start(plan)
+    await host.until_logged(plan, "up")
+    for _ in range(2):
+        opened = await host.execute(plan, handle, "cat", "/dev/nvidia0")
+        assert b"No such device or address" in opened.stderr
+        run("systemctl", "daemon-reload")
 
 
 async def test_the_limits_hold(host):
