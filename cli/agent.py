@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..schemas.errors import BadInput
-from .common import assignments
+from . import host_options
 
 if TYPE_CHECKING:
     from ..host.readiness import Readiness
@@ -16,10 +15,6 @@ if TYPE_CHECKING:
 
 def _setting(variable: str, text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, envvar=variable, show_default=False)
-
-
-def fact_option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="About the host", show_default=False)
 
 
 def agent(
@@ -53,17 +48,15 @@ def agent(
     actions: Annotated[
         Path | None, _setting("TW_AGENT_ACTIONS", "A folder of executables for maintenances.")
     ] = None,
-    region: Annotated[str | None, fact_option("Its region.")] = None,
-    datacenter: Annotated[str | None, fact_option("Its data center.")] = None,
-    power_domain: Annotated[str | None, fact_option("Its power domain.")] = None,
-    rack: Annotated[str | None, fact_option("Its rack.")] = None,
-    hardware: Annotated[str | None, fact_option("Its type of hardware.", "--type")] = None,
-    cpu: Annotated[str | None, fact_option("Cores to offer. Default: all.")] = None,
-    memory: Annotated[
-        str | None, fact_option("Memory to offer, such as 60Gi. Default: all.")
-    ] = None,
-    disk: Annotated[str | None, fact_option("Disk to offer. Default: all under --dir.")] = None,
-    label: Annotated[list[str] | None, fact_option("KEY=VALUE. Repeat it for more.")] = None,
+    region: host_options.Region = None,
+    datacenter: host_options.Datacenter = None,
+    power_domain: host_options.PowerDomain = None,
+    rack: host_options.Rack = None,
+    hardware: host_options.Hardware = None,
+    cpu: host_options.Cpu = None,
+    memory: host_options.Memory = None,
+    disk: host_options.Disk = None,
+    label: host_options.Labels = None,
     check: Annotated[bool, typer.Option("--check", help="Only check the host is ready.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --check: print JSON.")] = False,
 ) -> None:
@@ -86,11 +79,11 @@ def agent(
         "TW_AGENT_PROCESS_USER": process_user,
         "TW_AGENT_ACTIONS": actions,
     }
-    place = {"region": region, "datacenter": datacenter, "power_domain": power_domain, "rack": rack}
-    settings = AgentSettings.read(
-        {**os.environ, **{key: str(value) for key, value in flags.items() if value}},
-        given_facts({**place, "type": hardware}, label, cpu, memory, disk),
+    facts = host_options.given_facts(
+        region, datacenter, power_domain, rack, hardware, cpu, memory, disk, label
     )
+    given = {key: str(value) for key, value in flags.items() if value}
+    settings = AgentSettings.read({**os.environ, **given}, facts)
     if check:
         from ..host.readiness import check_host
 
@@ -101,34 +94,6 @@ def agent(
     from ..workers.agent import run_until_signalled, serve
 
     run_until_signalled(serve(settings))
-
-
-def given_facts(
-    texts: dict[str, str | None],
-    labels: list[str] | None,
-    cpu: str | None,
-    memory: str | None,
-    disk: str | None,
-) -> dict[str, Any]:
-    facts = {
-        **texts,
-        "labels": assignments("--label", labels or []) or None,
-        **_sizes(cpu, memory, disk),
-    }
-    return {key: value for key, value in facts.items() if value is not None}
-
-
-def _sizes(cpu: str | None, memory: str | None, disk: str | None) -> dict[str, int | None]:
-    from ..schemas.units import parse_bytes, parse_cores
-
-    try:
-        return {
-            "cpu_milli": None if cpu is None else round(parse_cores(cpu) * 1000),
-            "memory": None if memory is None else parse_bytes(memory),
-            "disk": None if disk is None else parse_bytes(disk),
-        }
-    except ValueError as error:
-        raise BadInput(str(error)) from None
 
 
 def _show(readiness: "Readiness", as_json: bool) -> None:

@@ -11,8 +11,7 @@ import typer
 
 from ..formats.inputs import read_input
 from ..schemas.errors import BadInput, Conflict, Refusal
-from . import output
-from .agent import fact_option, given_facts
+from . import host_options, output
 from .common import Json, assignments, group, seconds
 
 if TYPE_CHECKING:
@@ -111,15 +110,15 @@ def agent(
     process_driver: Annotated[
         bool | None, typer.Option(help="Also run jobs that have no image.", show_default="off")
     ] = None,
-    region: Annotated[str | None, fact_option("Its region.")] = None,
-    datacenter: Annotated[str | None, fact_option("Its data center.")] = None,
-    power_domain: Annotated[str | None, fact_option("Its power domain.")] = None,
-    rack: Annotated[str | None, fact_option("Its rack.")] = None,
-    hardware: Annotated[str | None, fact_option("Its type of hardware.", "--type")] = None,
-    cpu: Annotated[str | None, fact_option("Cores to offer. Default: all.")] = None,
-    memory: Annotated[str | None, fact_option("Memory to offer. Default: all.")] = None,
-    disk: Annotated[str | None, fact_option("Disk to offer. Default: all.")] = None,
-    label: Annotated[list[str] | None, fact_option("KEY=VALUE. Repeat it for more.")] = None,
+    region: host_options.Region = None,
+    datacenter: host_options.Datacenter = None,
+    power_domain: host_options.PowerDomain = None,
+    rack: host_options.Rack = None,
+    hardware: host_options.Hardware = None,
+    cpu: host_options.Cpu = None,
+    memory: host_options.Memory = None,
+    disk: host_options.Disk = None,
+    label: host_options.Labels = None,
     settings: Set = None,
     packages: Annotated[bool, typer.Option(help="Install missing programs with apt.")] = True,
     uninstall: Uninstall = False,
@@ -138,8 +137,9 @@ def agent(
     driver = None if process_driver is None else str(int(process_driver))
     flags = {"TW_URL": url, "TW_AGENT_NAME": name, "TW_AGENT_ADDRESS": address}
     changes, layout = _changes(flags | {"TW_AGENT_PROCESS_DRIVER": driver}, settings), Layout()
-    place = {"region": region, "datacenter": datacenter, "power_domain": power_domain, "rack": rack}
-    facts = given_facts({**place, "type": hardware}, label, cpu, memory, disk)
+    facts = host_options.given_facts(
+        region, datacenter, power_domain, rack, hardware, cpu, memory, disk, label
+    )
     if uninstall:
         _refuse_with_uninstall(changes or facts or ca or ca_file)
         if _carry_out(installer.plan_removal(layout), {}, dry_run, as_json):
