@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -61,6 +62,10 @@ async def test_the_embedded_temporal_serves_from_a_network_of_its_own(tmp_path):
         folder.mkdir(parents=True)
     (layout.tools / "bin/temporal").symlink_to(find_tool(TEMPORAL))
     (layout.temporal / "temporal-0.1.db").write_text("of another version")
+    # As a first start leaves it, if that is interrupted.
+    file = embedded.prepare_file(tmp_path).name
+    with contextlib.closing(sqlite3.connect(layout.temporal / file)) as unfinished:
+        unfinished.execute("CREATE TABLE namespaces (name)")
     embedded.make_certificates(layout.temporal_tls, group=None)
     serve = (
         "import pathlib, sys; from opentwine.workers.install.temporal import Layout, serve, uvloop;"
@@ -86,6 +91,15 @@ async def test_the_embedded_temporal_serves_from_a_network_of_its_own(tmp_path):
     finally:
         os.killpg(service.pid, signal.SIGKILL)
         service.wait()
+    assert embedded.prepare_file(layout.temporal).exists()
+
+
+@pytest.mark.parametrize("content", [b"", b"not a database" * 100])
+def test_a_damaged_file_does_not_keep_temporal_from_starting(tmp_path, content):
+    file = embedded.prepare_file(tmp_path)
+    file.write_bytes(content)
+    assert embedded.prepare_file(tmp_path) == file
+    assert list(tmp_path.iterdir()) == []
 
 
 async def test_only_the_control_planes_certificate_opens_temporal(temporal, tmp_path):

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import sqlite3
 import ssl
 import sys
 from pathlib import Path
@@ -66,13 +67,36 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
             await writer.drain()
 
 
-async def serve(layout: Layout) -> int:
-    # The program does not migrate its file, so a new version starts with an empty one. Work under
-    # way then resumes from PostgreSQL.
-    file = layout.temporal / f"temporal-{TEMPORAL.version}.db"
-    for other in layout.temporal.glob("temporal-*.db*"):
-        if not other.name.startswith(file.name):
+def prepare_file(folder: Path) -> Path:
+    """Deletes what Temporal could not start from. Work under way then resumes from PostgreSQL.
+
+    The program does not migrate an older version's file, and creates its tables only if there is
+    no file. So it would never recover from a first start that was interrupted.
+    """
+    file = folder / f"temporal-{TEMPORAL.version}.db"
+    usable = file.exists() and _has_namespace(file)
+    for other in folder.glob("temporal-*.db*"):
+        if not (usable and other.name.startswith(file.name)):
+            print(f"deleting {other}, which Temporal cannot use", flush=True)
             other.unlink()
+    return file
+
+
+def _has_namespace(file: Path) -> bool:
+    """Temporal adds it after the last table."""
+    try:
+        with contextlib.closing(sqlite3.connect(file)) as database:
+            found = database.execute("SELECT 1 FROM namespaces WHERE name = ?", [NAMESPACE])
+            return found.fetchone() is not None
+    except sqlite3.Error as error:
+        # Any other error, such as a full disk, says nothing about the file.
+        if error.sqlite_errorname not in ("SQLITE_ERROR", "SQLITE_CORRUPT", "SQLITE_NOTADB"):
+            raise
+        return False
+
+
+async def serve(layout: Layout) -> int:
+    file = prepare_file(layout.temporal)
     temporal = await asyncio.create_subprocess_exec(
         layout.tools / "bin/temporal",
         *("server", "start-dev", "--headless", "--log-level=warn", *TUNING),
