@@ -238,8 +238,7 @@ class Installation:
         layout, plan = self.layout, self.plan
         if self.embeds_temporal:
             plan.folder(layout.temporal, 0o700, USER)
-            both = [units.TEMPORAL_SOCKET, units.TEMPORAL]
-            plan.add("start the embedded Temporal", partial(units.start, layout, both))
+            plan.add("start the embedded Temporal", self._start_temporal)
         if self.embeds_postgres:
             plan.folder(layout.postgres, 0o700, USER)
             if not postgres.exists(layout):
@@ -250,6 +249,16 @@ class Installation:
             load = partial(postgres.load_backup, layout, dump.absolute())
             plan.add(f"load {dump} into a new database", load)
             plan.add("stop the control plane, and switch to that database", self._switch_database)
+
+    def _start_temporal(self) -> str:
+        """Temporal exits if its start takes a minute, so nothing else is started beside it."""
+
+        async def check() -> None:
+            await temporals.check_namespace(await temporals.connect(self.settings))
+
+        said = units.start(self.layout, [units.TEMPORAL_SOCKET, units.TEMPORAL])
+        units.wait_until(lambda: asyncio.run(check()), [units.TEMPORAL], self.request.timeout)
+        return said
 
     def _start_postgres(self) -> str:
         said = units.start(self.layout, [units.POSTGRES])

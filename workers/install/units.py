@@ -29,6 +29,8 @@ OF_SERVER = (BACKUP_TIMER, BACKUP, SCHEDULER, BROKER, SERVER, TEMPORAL_SOCKET, T
 _PACKAGE = Path(__file__).parents[2]
 # The units' ProtectHome and PrivateTmp hide these from the control plane.
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+# On a busy machine a service may miss a deadline of its own, and then start at the next try.
+_MOST_RESTARTS = 2
 REINSTALL = (
     "in a clone, run `/usr/bin/python3 -m venv /opt/opentwine` and "
     "`/opt/opentwine/bin/pip install -c requirements.txt .`, and use /opt/opentwine/bin/tw"
@@ -144,10 +146,11 @@ def last_lines(unit: str) -> str:
 
 
 def wait_until(check: Callable[[], object], units: Sequence[str], timeout: float) -> None:
-    """Repeats `check` while it raises `Unavailable`. Gives up early if one of the units exits."""
+    """Repeats `check` while it raises `Unavailable`. Gives up early if a unit keeps exiting."""
     deadline = time.monotonic() + timeout
-    restarts = {unit: state_of(unit).get("NRestarts") for unit in units}
+    before = {unit: int(state_of(unit)["NRestarts"]) for unit in units}
     while True:
+        began = time.monotonic()
         try:
             check()
             complaint = ""
@@ -155,11 +158,15 @@ def wait_until(check: Callable[[], object], units: Sequence[str], timeout: float
             complaint = str(error)
         for unit in units:
             state = state_of(unit)
-            if state["ActiveState"] == "failed" or state.get("NRestarts") != restarts[unit]:
+            restarts = int(state["NRestarts"]) - before[unit]
+            if state["ActiveState"] == "failed" or restarts > _MOST_RESTARTS:
                 raise Refusal(f"{unit} does not stay up. Its log ends with:\n{last_lines(unit)}")
+            if state["ActiveState"] != "active":
+                complaint = complaint or f"{unit} is {state['ActiveState']}"
         if not complaint:
             return
         if time.monotonic() > deadline:
             logs = "".join(f"\nThe log of {unit} ends with:\n{last_lines(unit)}" for unit in units)
             raise Unavailable(f"gave up after {timeout:g} s: {complaint}{logs}")
-        time.sleep(1 + timeout / 300)
+        # On a slow machine, most of the processor must be left to the services that are starting.
+        time.sleep(min(1 + 3 * (time.monotonic() - began), 15))
