@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ...host.containers.mounts import on_btrfs
+from ...host.containers.mounts import on_btrfs, on_xfs
 from ...host.folder import AgentFolder
 from ...host.joining import with_token
 from ...host.link import HttpClient
@@ -32,6 +32,8 @@ _PACKAGES = {
     "nft": "nftables",
     "ip": "iproute2",
     "conntrack": "conntrack",
+    "rsync": "rsync",
+    "restic": "restic",
 }
 
 
@@ -56,6 +58,7 @@ def plan_removal(layout: Layout) -> Plan:
 def missing_packages(settings: AgentSettings) -> list[str]:
     folder = next(path for path in (settings.folder, *settings.folder.parents) if path.exists())
     wanted = _PACKAGES | ({"btrfs": "btrfs-progs"} if on_btrfs(folder) else {})
+    wanted |= {"xfs_quota": "xfsprogs"} if on_xfs(folder) else {}
     missing = [name for tool, name in wanted.items() if not shutil.which(tool, path=SERVICE_PATH)]
     has_plugins = all(shutil.which(plugin, path=plugin_path()) for plugin in PLUGINS)
     return missing + ["containernetworking-plugins"] * (not has_plugins)
@@ -103,8 +106,9 @@ class Installation:
         units.check_program(plan, sandboxed=False)
         # This comes before any change, so that a mistake leaves a working host as it is.
         plan.add(f"check that {', '.join(settings.urls)} answers", self._check_server)
-        packages = missing_packages(settings) if self.request.install_packages else []
-        if packages and shutil.which("apt-get"):
+        uses_apt = self.request.install_packages and shutil.which("apt-get")
+        packages = missing_packages(settings) if uses_apt else []
+        if packages:
             plan.add(f"install the packages {', '.join(packages)}", partial(_install, packages))
         plan.add("check that this host can run tasks", self._check_host)
         plan.folder(layout.config, 0o755)
@@ -117,7 +121,8 @@ class Installation:
             layout.agent_env, text, 0o600, env_files.changed_names(layout.agent_env, self.values)
         )
         units.write(plan, layout, [units.AGENT])
-        plan.add(f"start {units.AGENT}, and wait until it has enrolled", self._start)
+        start = partial(self._start, anew=bool(packages))
+        plan.add(f"start {units.AGENT}, and wait until it has enrolled", start)
         plan.results["name"] = settings.facts.name
         return plan
 
@@ -156,7 +161,10 @@ class Installation:
                 except TimeoutError:
                     raise Unavailable("no server answered the request to join") from None
 
-    def _start(self) -> str:
+    def _start(self, *, anew: bool) -> str:
+        # An agent looks for its programs only when it starts.
+        if anew:
+            units.systemctl("stop", units.AGENT)
         said = units.start(self.layout, [units.AGENT])
         units.wait_until(require_enrolled, [units.AGENT], self.request.timeout)
         return said

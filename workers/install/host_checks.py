@@ -54,7 +54,8 @@ def check_agent(layout: Layout, values: Mapping[str, str]) -> Iterator[Finding]:
 def _check_readiness(settings: AgentSettings) -> Iterator[Finding]:
     readiness = check_host(settings)
     packages = " ".join(agent.missing_packages(settings))
-    install = f"Run `apt-get install {packages}`, or the like." if packages else "Install it."
+    install = f"Run `apt-get install {packages}`, or the like" if packages else "Install it"
+    install += ", and restart the agent."
 
     def remedy(message: str) -> str:
         return next((text for words, text in _REMEDIES.items() if words in message), install)
