@@ -69,7 +69,7 @@ def build_bundle(
         "ociVersion": "1.0.2",
         "root": {"path": str(rootfs), "readonly": plan.spec.read_only},
         "hostname": hostname_of(plan),
-        "annotations": cgroups.scope_properties(),
+        "annotations": cgroups.scope_properties(plan.spec.stop.timeout),
         "process": {
             "args": command_line(plan.command, plan.args, image),
             "env": [f"{name}={value}" for name, value in env.items()],

@@ -57,9 +57,14 @@ def limits(resources: Resources) -> dict[str, Any]:
     return settings
 
 
-def scope_properties() -> dict[str, str]:
-    """Tells systemd the swap limit. runc does not, so a systemd reload would reset it."""
-    return {"org.systemd.property.MemorySwapMax": "uint64 0"} if is_unified() else {}
+def scope_properties(stop_timeout: float) -> dict[str, str]:
+    """What runc does not tell systemd by itself."""
+    # When the host shuts down, systemd stops the task, and by default kills it after 90 s.
+    properties = {"TimeoutStopUSec": round(max(stop_timeout, 1) * 1e6)}
+    if is_unified():
+        # A reload of systemd would otherwise reset the swap limit.
+        properties["MemorySwapMax"] = 0
+    return {f"org.systemd.property.{name}": f"uint64 {value}" for name, value in properties.items()}
 
 
 def cgroup_of(pid: int, controller: str) -> Path:

@@ -62,7 +62,8 @@ class ContainerDriver:
         log_parts.begin_run(plan.folders.log_file, plan.spec.logs)
         self._watch_log(plan)
         try:
-            pid = await container.create(max(plan.spec.logs.max_size, _SMALLEST_LOG))
+            log_limit = max(plan.spec.logs.max_size, _SMALLEST_LOG)
+            pid = await container.create(log_limit, plan.spec.stop.timeout)
             handle: Handle = {
                 "pid": pid,
                 "started": _start_time(pid),

@@ -72,7 +72,7 @@ class Container:
             with_console=functools.partial(console.for_run, self.tmpfs, argv),
         )
 
-    async def create(self, log_limit: int) -> int:
+    async def create(self, log_limit: int, stop_timeout: float) -> int:
         """Creates the container without running its command. Returns the pid of its process 1."""
         self._exits.mkdir(exist_ok=True)
         (self._exits / self.id).unlink(missing_ok=True)
@@ -80,7 +80,7 @@ class Container:
         with ours:
             with theirs:
                 process = await asyncio.create_subprocess_exec(
-                    *self._monitor_command(log_limit),
+                    *self._monitor_command(log_limit, stop_timeout),
                     cwd=self.tmpfs,
                     umask=0o022,  # Applies to the parent folders that runc creates for mounts.
                     env=tool_environment() | {"_OCI_SYNCPIPE": str(theirs.fileno())},
@@ -158,7 +158,7 @@ class Container:
         if (own_slice := cgroups.own_slice(self.id)).exists():
             await run_tool("systemctl", "stop", own_slice.name)
 
-    def _monitor_command(self, log_limit: int) -> list[str]:
+    def _monitor_command(self, log_limit: int, stop_timeout: float) -> list[str]:
         runc, *options = self.runc()
         command = [
             "conmon",
@@ -182,4 +182,6 @@ class Container:
         # Run conmon in its own scope, or systemd would kill it when the agent's unit restarts.
         unit = f"--unit=opentwine-monitor-{self.id}-{secrets.token_hex(3)}"
         scope = ["--scope", "--quiet", "--collect", f"--slice={cgroups.SLICE}", unit]
-        return ["systemd-run", *scope, *command]
+        # At a shutdown, conmon must read the task's output for as long as the task may run.
+        timeout = f"--property=TimeoutStopSec={stop_timeout + _MONITOR_SECONDS:.0f}"
+        return ["systemd-run", *scope, timeout, *command]
