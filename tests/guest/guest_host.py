@@ -99,6 +99,14 @@ async def test_a_command_has_the_tasks_limits_and_leaves_no_process(host):
     assert len((scope / "cgroup.procs").read_text().split()) == 2
 
 
+async def test_a_shutdown_waits_for_a_task_as_long_as_its_job_says(host):
+    plan = host.plan(SERVICE, stop={"timeout": "10m"})
+    await host.start(plan)
+    show = ["systemctl", "show", "--value", "--property=TimeoutStopUSec"]
+    assert run(*show, f"opentwine-{plan.folders.id}.scope") == "10min\n"
+    assert run(*show, f"opentwine-monitor-{plan.folders.id}-*").startswith("10min ")
+
+
 async def test_a_gpu_survives_a_reload_of_systemd(host, tmp_path, monkeypatch):
     # No driver has this number, so opening the node gives ENXIO if it is allowed, and else EPERM.
     machine = tmp_path / "machine"
