@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from opentwine.workers.dev.temporal import TUNING
 from support.guest import ROOT, Guest
 from support.images import busybox_image
 
@@ -24,6 +25,7 @@ INSTALL_PROGRAM = re.search(r"```sh\n(.*?)```", (ROOT / "docs/install.md").read_
 SLOW = {"TW_SUSPECT_AFTER": "5m", "TW_LOST_AFTER": "20m"}
 SLOWLY = "--timeout 20m " + " ".join(f"--set {name}={value}" for name, value in SLOW.items())
 ADMIN = ". /etc/opentwine/admin.env\n"
+WORD = "hello-from-a-secret"
 # Each start adds the secret to a page, which is on a volume.
 JOB = b"""
 kind: job
@@ -47,6 +49,8 @@ SERVICES = "systemctl show --value -p MainPID " + " ".join(
 def guest(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guest")
     with Guest(BUILT, folder) as booted:
+        # Under emulation an idle region takes half of the processor, which commands need more.
+        booted.run("systemctl set-property ssh CPUWeight=300")
         booted.put_folder(Path(BUILT, "wheels"), "/srv/wheels")
         booted.put_folder(busybox_image(folder / "busybox").layout, "/srv/images/busybox")
         booted.put_checkout("/root/opentwine")
@@ -55,9 +59,9 @@ def guest(tmp_path_factory):
 
 
 def run_a_container(guest):
-    guest.run(f"{ADMIN}echo hello | tw secret set word")
+    guest.run(f"{ADMIN}echo {WORD} | tw secret set word")
     guest.run(f"{ADMIN}tw apply -", JOB)
-    assert guest.run(PAGE) == "hello\n"
+    assert guest.run(PAGE) == f"{WORD}\n"
 
 
 def findings(guest, exits=0):
@@ -72,6 +76,18 @@ def until_well(guest):
     )
 
 
+def check_that_secrets_are_encrypted(guest):
+    """Only the page that the task wrote has its secret, and the host's token is in no file."""
+    files = "find /var/lib/opentwine-agent -xdev -type f"
+    found = guest.run(f"{files} -exec grep -l -e {WORD} -e twt_ {{}} +")
+    assert [Path(line).name for line in found.splitlines()] == ["index.html"]
+    guest.run("""
+        cd /var/lib/opentwine-agent
+        for file in token slots/*; do head -1 $file | grep -x 'opentwine encrypted'; done
+        tail -n +2 disk-key | systemd-creds --name=opentwine-agent decrypt - /dev/null
+    """)
+
+
 class TestANewRegion:
     def test_a_dry_run_changes_nothing(self, guest):
         guest.run(f"cd opentwine\n{INSTALL_PROGRAM}")
@@ -83,9 +99,12 @@ class TestANewRegion:
         said = guest.run(f"tw install server --address tw.example.com {SLOWLY}")
         line = said.splitlines()[-1]
         said = guest.run(f"{line} --rack r1 --set TW_AGENT_IMAGE_FOLDERS=/srv/images")
-        assert "install the packages umoci, conntrack" in said
+        assert "install the packages umoci, conntrack, rsync, restic" in said
         run_a_container(guest)
         until_well(guest)
+
+    def test_the_agent_keeps_its_secrets_under_a_systemd_credential(self, guest):
+        check_that_secrets_are_encrypted(guest)
 
     def test_other_users_reach_neither_store(self, guest):
         listening = re.findall(r":(\d+) ", guest.run("ss -Hltn"))
@@ -133,7 +152,7 @@ class TestANewRegion:
         guest.until(f"{ADMIN}tw recovery status | grep 'not paused'")
         assert guest.run(TASK) == task
         guest.run(f"{ADMIN}tw job restart web")
-        assert guest.run(PAGE) == "hello\n" * 3
+        assert guest.run(PAGE) == f"{WORD}\n" * 3
 
     def test_the_doctors_remedies_work(self, guest):
         guest.run(
@@ -158,12 +177,13 @@ class TestANewRegion:
 
 
 # As the manual of 0.1.0 has it, with Debian's PostgreSQL and a Temporal of one's own.
-STORES = """
+STORES = f"""
 systemctl enable --now postgresql
 runuser -u postgres -- psql -c "CREATE ROLE opentwine LOGIN PASSWORD 'pw'" \
     -c "CREATE DATABASE opentwine OWNER opentwine"
 ln -s /opt/opentwine-tools/bin/temporal /usr/local/bin/
-systemd-run --unit temporal temporal server start-dev --headless --log-level=warn --ip 127.0.0.1
+systemd-run --unit temporal --uid root -p Restart=always temporal server start-dev --headless \
+    --log-level=warn --ip 127.0.0.1 --db-filename /root/temporal.db {" ".join(TUNING)}
 """
 URL = "postgresql://opentwine:pw@127.0.0.1/opentwine?sslmode=require"
 INSTALL_010 = f"""
@@ -209,7 +229,7 @@ class TestAnUpgradeFrom010:
     def test_the_old_units_keep_libpq_from_using_tls(self, guest):
         guest.put_checkout("/root/release-0.1.0", RELEASE_010)
         guest.run(STORES)
-        guest.until("temporal operator cluster health")
+        guest.until("journalctl -u temporal | grep 'Temporal Server:'")
         guest.run(INSTALL_010)
         guest.until("journalctl -u opentwine-server | grep 'postgresql.crt.*Permission denied'")
 
@@ -218,20 +238,25 @@ class TestAnUpgradeFrom010:
             "sed -i /ProtectHome/d /etc/systemd/system/opentwine-*; systemctl daemon-reload\n"
             "systemctl restart opentwine-server; systemctl enable --now opentwine-scheduler@shard-1"
         )
-        guest.until(f"{ADMIN}tw shard list")
+        guest.until(f"ss -Hltn | grep :7700; {ADMIN}tw shard list")
         guest.run(JOIN_010)
         guest.until(f"{ADMIN}tw host list | grep healthy")
         run_a_container(guest)
 
     def test_the_installers_upgrade_it_and_no_task_stops(self, guest):
         task = guest.run(TASK)
+        # A clone that is updated keeps what pip has built in it.
+        guest.run("mv release-0.1.0/build opentwine/")
         guest.run(f"cd opentwine\n{INSTALL_PROGRAM}")
-        assert "a backup of the old schema" in guest.run("tw install server")
+        assert "a backup of the old schema" in guest.run("tw install server --timeout 20m")
         guest.run("tw install agent")
         until_well(guest)
         assert guest.run(TASK) == task
         guest.run(f"{ADMIN}tw job restart web")
-        assert guest.run(PAGE) == "hello\n" * 2
+        assert guest.run(PAGE) == f"{WORD}\n" * 2
+
+    def test_the_old_agents_folder_is_now_encrypted(self, guest):
+        check_that_secrets_are_encrypted(guest)
 
     def test_the_new_units_let_libpq_use_tls(self, guest):
         assert ":/home/opentwine:" in guest.run("getent passwd opentwine")
@@ -248,7 +273,7 @@ class TestAnUpgradeFrom010:
                 -c "CREATE DATABASE opentwine OWNER opentwine"
             pg_restore --single-transaction --no-owner --dbname={URL} \
                 $(ls /var/lib/opentwine/backups/region/*.dump | tail -1)
-            tw install server
+            tw install server --timeout 20m
         """)
         guest.until(f"{ADMIN}tw recovery status | grep 'not paused'")
         assert "later" not in guest.run(f"{ADMIN}tw secret list")

@@ -7,6 +7,7 @@ with Guest(built, folder) as guest:
 import os
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 from support.waiting import wait_until
@@ -66,14 +67,15 @@ class Guest:
         return done.returncode, (done.stdout + done.stderr).decode(errors="replace")
 
     def run(self, script, stdin=b"", exits=0):
+        began = time.monotonic()
         code, said = self.attempt(script, stdin)
-        print(f"# {script.strip()}\n{said}", flush=True)
+        print(f"# {script.strip()}  # {time.monotonic() - began:.0f} s\n{said}", flush=True)
         assert code == exits, said
         return said
 
     def until(self, script):
         return wait_until(
-            lambda: self.run(script) or True, PATIENCE, ignoring=AssertionError, interval=5
+            lambda: self.run(script) or True, PATIENCE, ignoring=AssertionError, interval=10
         )
 
     def put(self, archive, folder):
