@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 class Entry(NamedTuple):
     at: float
-    # From the task: start, loaded, duplicate, lost, ready, term, done, exit.
+    # From the task: start, loaded, duplicate, shared, lost, ready, term, done, exit.
     # From outside: sick, dead.
     what: str
     pid: int
     job: str
     index: int
     host: str
+    # With `loaded` it is the file's text, and with `lost` the time of the first missing write.
     release: str
+    # HOST:PORT, with :PORT again for PostgreSQL beside Patroni's API.
     address: str
 
 

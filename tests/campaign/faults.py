@@ -4,7 +4,8 @@ import os
 import signal
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -21,18 +22,22 @@ SHARDS = ("shard-1", "shard-2", "shard-3")
 _DATABASES = ("postgres", *(f"postgres-{shard}" for shard in SHARDS[1:]))
 _TEMPORALS = ("temporal", *(f"temporal-{shard}" for shard in SHARDS[1:]))
 _LISTENERS = ("server", "server-2", "broker-1", "broker-2")
-CONTROL_PLANE = (*_DATABASES, *_TEMPORALS, *_LISTENERS, "scheduler", "scheduler-2", "scheduler-3")
+STORES = (*_DATABASES, *_TEMPORALS)
+CONTROL_PLANE = (*STORES, *_LISTENERS, "scheduler", "scheduler-2", "scheduler-3")
 SUSPECT_AFTER, LOST_AFTER = 4, 8
-# Faults come in waves. Those of one wave overlap, and between waves the work moves on.
-WAVE = 5
+# A wave does not wait for the faults of the one before. At most AT_ONCE are under way together.
+WAVE, AT_ONCE = 25, 6
 
-# One deck. It is shuffled and dealt to its end, so that every 50 faults hold every kind.
+# One deck of 100, which is shuffled and dealt to its end. Starting a process takes far more CPU
+# than freezing one, so there are fewer kills.
+_ON_HOSTS = {"freeze": 12, "partition": 14, "kill": 3, "fill_disk": 3, "power_off": 2}
+_ON_HOSTS |= {"cut_from_control": 1, "lose": 1, "fence": 1}
+_ON_TASKS = {"kill_task": 3, "freeze_task": 4, "kill_monitor": 1}
 _DECK = [
-    *((kind, part) for kind in ("kill", "freeze") for part in CONTROL_PLANE),
+    *((kind, part) for kind in ("kill", "freeze", "freeze", "freeze") for part in CONTROL_PLANE),
     *(("restart", part) for part in _DATABASES),
-    *((kind, "host") for kind in ("kill", "freeze", "partition", "fill_disk", "power_off") * 3),
-    *((kind, "host") for kind in ("cut_from_control", "lose", "fence")),
-    *((kind, "task") for kind in ("kill_task", "freeze_task", "kill_monitor")),
+    *((kind, "host") for kind in Counter(_ON_HOSTS).elements()),
+    *((kind, "task") for kind in Counter(_ON_TASKS).elements()),
 ]
 
 
@@ -40,16 +45,21 @@ class Fault(NamedTuple):
     kind: str
     # A part of the control plane, a host, or `task`.
     target: str
-    # After its wave began.
+    # After the fault before it began, in units of the pace.
     delay: float
     seconds: float
     # Picks a task.
     luck: float
 
 
+class _Missed(Exception):
+    """The fault's target was gone already."""
+
+
 class _Span(NamedTuple):
     """Inflicting a fault takes time, and so does undoing it."""
 
+    kind: str
     target: str
     began: float
     in_force: float
@@ -57,51 +67,79 @@ class _Span(NamedTuple):
     undone: float
 
 
-def deal(random, count, hosts):
-    """Waves of faults. The same seed gives the same ones."""
-    faults = []
-    while len(faults) < count:
+def deal(random, hosts):
+    """Faults without end. The same seed gives the same ones."""
+    while True:
         for kind, target in random.sample(_DECK, len(_DECK)):
             outlasts = kind in ("lose", "cut_from_control")
-            faults.append(
-                Fault(
-                    kind,
-                    random.choice(hosts) if target == "host" else target,
-                    random.uniform(0, 3),
-                    LOST_AFTER + 2 if outlasts else random.uniform(0.5, 4),
-                    random.random(),
-                )
+            yield Fault(
+                kind,
+                random.choice(hosts) if target == "host" else target,
+                random.uniform(0, 2),
+                LOST_AFTER + 2 if outlasts else random.uniform(0.5, SUSPECT_AFTER + 1),
+                random.random(),
             )
-    return [faults[start : min(start + WAVE, count)] for start in range(0, count, WAVE)]
 
 
 class Saboteur:
     """Touches only the stack's own processes, namespaces and mounts."""
 
-    def __init__(self, stack, api, diary):
-        self._stack, self._api, self._diary = stack, api, diary
+    def __init__(self, stack, api, diary, say):
+        self._stack, self._api, self._diary, self._say = stack, api, diary, say
         self._turns = defaultdict(threading.Lock)
-        self._spans = []
+        # The faults that hit something.
+        self.spans = []
         self.fences = 0
+        self.died_unprovoked = []
 
-    def inflict(self, fault):
-        """Returns once it is undone. Faults of one target take turns."""
-        time.sleep(fault.delay)
+    def inflict(self, faults, count, pace, lull):
+        """Returns once `count` faults have hit something, and all are undone."""
+        room, begun = threading.Semaphore(AT_ONCE), []
+        with ThreadPoolExecutor(AT_ONCE) as threads:
+            while len(self.spans) < count:
+                missed = sum(each.done() and not each.result() for each in begun)
+                if len(begun) - missed == count:
+                    time.sleep(0.1)
+                    continue
+                fault = next(faults)
+                time.sleep(fault.delay * pace + (lull if begun and len(begun) % WAVE == 0 else 0))
+                room.acquire()
+                begun.append(threads.submit(self._inflict, fault, len(begun) + 1))
+                begun[-1].add_done_callback(lambda _: room.release())
+        for name in self._stack.pids():
+            self._revive(name)
+
+    def _inflict(self, fault, number):
+        """Returns whether it hit something. Faults of one target take turns."""
         with self._turns[fault.target]:
+            self._revive(fault.target)
             began = time.time()
-            with getattr(self, fault.kind)(fault):
-                in_force = time.time()
-                time.sleep(fault.seconds)
-                until = time.time()
-            if fault.kind != "fill_disk":
-                self._spans.append(_Span(fault.target, began, in_force, until, time.time()))
+            try:
+                with getattr(self, fault.kind)(fault):
+                    in_force = time.time()
+                    time.sleep(fault.seconds)
+                    until = time.time()
+            except (_Missed, psutil.NoSuchProcess):
+                return False
+            span = _Span(fault.kind, fault.target, began, in_force, until, time.time())
+            self.spans.append(span)
+        self._say(
+            f"{in_force:.2f} [{number}] {fault.kind} {fault.target} for {until - in_force:.1f}s, "
+            f"undone in {span.undone - until:.1f}s"
+        )
+        return True
+
+    def _revive(self, name):
+        if name != "task" and self._stack.pids()[name] is None:
+            self.died_unprovoked.append(f"{name}, before {time.time():.2f}")
+            self._stack.start(name)
 
     def silences(self):
         """An agent cannot end its silence while another fault is in its way."""
-        found = []
-        for span in (each for each in self._spans if each.target in self._stack.network.hosts):
+        found, spans = [], [each for each in self.spans if each.kind != "fill_disk"]
+        for span in (each for each in spans if each.target in self._stack.network.hosts):
             reachable = span.undone
-            for other in sorted(self._spans, key=lambda each: each.began):
+            for other in sorted(spans, key=lambda each: each.began):
                 in_the_way = other.target in (span.target, "postgres", *_LISTENERS)
                 if in_the_way and other.began < reachable + SUSPECT_AFTER:
                     reachable = max(reachable, other.undone)
@@ -185,8 +223,7 @@ class Saboteur:
 
     @contextmanager
     def kill_task(self, fault):
-        with suppress(psutil.NoSuchProcess):
-            self._task(fault).kill()
+        self._task(fault).kill()
         yield
 
     def freeze_task(self, fault):
@@ -194,11 +231,11 @@ class Saboteur:
 
     @contextmanager
     def kill_monitor(self, fault):
-        with suppress(psutil.NoSuchProcess):
-            monitor = self._task(fault).parent()
-            # An orphan's parent is `tw dev` itself.
-            if monitor and any("/hosts/" in word for word in monitor.cmdline()):
-                monitor.kill()
+        monitor = self._task(fault).parent()
+        # An orphan's parent is `tw dev` itself.
+        if not monitor or not any("/hosts/" in word for word in monitor.cmdline()):
+            raise _Missed
+        monitor.kill()
         yield
 
 
@@ -206,9 +243,8 @@ class Saboteur:
 def _frozen(process, *, with_children):
     family = [process]
     try:
-        with suppress(psutil.NoSuchProcess):
-            process.suspend()
-            family += process.children(recursive=True) if with_children else []
+        process.suspend()
+        family += process.children(recursive=True) if with_children else []
         for member in family[1:]:
             with suppress(psutil.NoSuchProcess):
                 member.suspend()

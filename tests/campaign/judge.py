@@ -34,6 +34,13 @@ class Silence(NamedTuple):
     at_most_until: float
 
 
+class Restore(NamedTuple):
+    asked_at: float
+    index: int
+    # When its backup was asked for.
+    backup_at: float
+
+
 @dataclass
 class Verdict:
     # Stops that left no more tasks down than the budget allows.
@@ -162,6 +169,18 @@ def told(entries, what, meaning):
         for entry in entries
         if entry.what == what
     ]
+
+
+def lost_volumes(entries, restores):
+    """A restore explains one loss, and only that of the writes since its backup."""
+    unused, findings = sorted(restores), []
+    for entry in (each for each in entries if each.what == "lost"):
+        since = float(entry.release)
+        causes = [each for each in unused if each.index == entry.index and each.asked_at < entry.at]
+        unused = [each for each in unused if each not in causes]
+        if not causes or causes[-1].backup_at > since:
+            findings += told([entry], "lost", f"without what it had written at {since:.2f}")
+    return findings
 
 
 def hosts_with_two_owners(entries, pool_of):

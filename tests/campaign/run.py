@@ -1,4 +1,4 @@
-"""One campaign: set the region up, break it wave by wave, let it recover, and judge."""
+"""One campaign: set the region up, break it, let it recover, and judge."""
 
 import asyncio
 import json
@@ -8,17 +8,22 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from random import Random
 
 import httpx
+import psycopg
 from temporalio.client import Client as Temporal
 
-from campaign import faults, judge, watchers
+from campaign import faults, judge, watchers, writers
 from campaign.diary import Diary
 from campaign.workload import MESH, MESH_COUNT, Workload, pool_of
 from opentwine.schemas.errors import Refusal
 from opentwine.sdk import Client
+from opentwine.workers.dev.state import State
 from opentwine.workers.dev.tools import ETCD, find_tool
 from support.network import HostNetwork
 from support.stack import Stack
@@ -31,8 +36,10 @@ KINDS = (
     "hosts with two owners",
     "lost writes",
     "lost volumes",
+    "volumes in use twice",
     "broken private networks",
     "leaked processes",
+    "leaked volumes",
     "stuck workflows",
     "parts that died unprovoked",
     "harm from the outage",
@@ -40,6 +47,7 @@ KINDS = (
 _SETTINGS = {
     "TW_SUSPECT_AFTER": f"{faults.SUSPECT_AFTER}s",
     "TW_LOST_AFTER": f"{faults.LOST_AFTER}s",
+    "TW_KEEP_OLD_VOLUMES_FOR": "5s",
     "TW_AUTOSCALE_INTERVAL": "1h",
 }
 _SHAPE = {
@@ -50,17 +58,27 @@ _SHAPE = {
     "separate_stores": True,
 }
 _PATIENCE = 180
+# These show that there was work to disturb. They judge nothing.
+_COUNTED_EVENTS = (
+    *("rollout.succeeded", "host.lost", "loan.began", "loan.ended"),
+    *("volume.moved", "volume.move_failed", "volume.restored", "volume.restore_failed"),
+    *("backup.succeeded", "backup.failed"),
+)
 
 
-def run_campaign(folder, *, count, seed, lull=5.0, outage=0.0, overspend=False, say=print):
-    """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}."""
+def run_campaign(folder, *, count, seed, pace=1.0, lull=5.0, outage=0.0, say=print, **jobs):
+    """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}.
+
+    `jobs` are options of the `Workload`.
+    """
     with ExitStack() as cleanup:
         stack = cleanup.enter_context(_region(folder))
-        campaign = Campaign(stack, cleanup, seed, overspend, say)
+        campaign = Campaign(stack, cleanup, seed, say, jobs)
         campaign.deploy()
-        campaign.break_things(faults.deal(Random(seed), count, HOSTS), lull)
-        if campaign.recover():
-            campaign.judge_writes()
+        campaign.break_things(faults.deal(Random(seed), HOSTS), count, pace, lull)
+        recovered = campaign.recover()
+        campaign.judge_writes()
+        if recovered:
             campaign.judge_network()
             if outage:
                 campaign.sit_out(outage)
@@ -74,17 +92,38 @@ def _region(folder):
     find_tool(ETCD)
     with ExitStack() as cleanup:
         network = cleanup.enter_context(closing(HostNetwork(HOSTS)))
+        # The stores are in memory too, which lets them recover sooner.
+        for store in faults.STORES:
+            cleanup.enter_context(_in_memory(folder / store, "2g"))
         for host in HOSTS:
-            disk = folder / "hosts" / host
-            disk.mkdir(parents=True)
-            options = "size=512m,mode=711"
-            subprocess.run(["mount", "-t", "tmpfs", "-o", options, "campaign", disk], check=True)
-            cleanup.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
+            disk = cleanup.enter_context(_in_memory(folder / "hosts" / host, "512m"))
+            cleanup.callback(_copy_task_logs, disk, folder / "task-logs" / host)
+            cleanup.callback(_remove_sockets, network.address_of(host))
         stack = Stack(folder, network=network, env=_SETTINGS, **_SHAPE)
-        for part in faults.CONTROL_PLANE:
-            cleanup.callback(shutil.rmtree, folder / part, ignore_errors=True)
         cleanup.callback(stack.down)
         yield stack.up()
+
+
+@contextmanager
+def _in_memory(folder, size):
+    folder.mkdir(parents=True)
+    options = f"size={size},mode=711"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "campaign", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def _copy_task_logs(disk, target):
+    with suppress(OSError):
+        shutil.copytree(disk / "logs", target)
+
+
+def _remove_sockets(address):
+    """examples/postgres.yaml keeps them outside the host's folder."""
+    for folder in Path("/tmp").glob(f"postgres-{address}-*"):
+        shutil.rmtree(folder)
 
 
 @contextmanager
@@ -107,66 +146,65 @@ def _repeating(*chores):
 
 
 class Campaign:
-    def __init__(self, stack, cleanup, seed, overspend, say):
+    def __init__(self, stack, cleanup, seed, say, jobs):
         self.stack, self.say = stack, say
+        second = f"http://{stack.network.address}:{State.load(stack.folder).ports['server-2']}"
         self.api = cleanup.enter_context(
-            Client(stack.env["TW_URL"], stack.env["TW_TOKEN"], timeout=10)
+            Client(f"{stack.env['TW_URL']},{second}", stack.env["TW_TOKEN"], timeout=10)
         )
         self.diary = Diary(stack.folder / "diary")
-        self.workload = Workload(self.api, self.diary, HOSTS, Random(seed), overspend=overspend)
-        self.saboteur = faults.Saboteur(stack, self.api, self.diary)
+        self.workload = Workload(self.api, self.diary, HOSTS, Random(seed), **jobs)
+        self.saboteur = faults.Saboteur(stack, self.api, self.diary, say)
         self.web = watchers.WebLoad(stack, "web")
-        self.etcd = watchers.EtcdClient(self.diary, "etcd")
         cleanup.callback(self.web.http.close)
-        cleanup.callback(self.etcd.http.close)
+        self.writers = [
+            cleanup.enter_context(closing(kind(self.diary, job)))
+            for job, kind in (("etcd", writers.EtcdWriter), ("postgres", writers.PostgresWriter))
+            if job in self.workload.promises
+        ]
+        probe = partial(watchers.note_sickness, self.diary, self.web.http)
         cleanup.enter_context(
-            _repeating((lambda: watchers.note_deaths(self.diary), 0.1), (self.etcd.probe, 0.5))
+            _repeating(
+                (partial(watchers.note_deaths, self.diary), 0.1),
+                (partial(probe, "etcd", "/health"), 0.5),
+                (partial(probe, "postgres", "/readiness"), 1),
+            )
         )
         self.figures = {}
         self.findings = {kind: [] for kind in KINDS}
         self.doubtful = []
 
     def deploy(self):
+        self.say(f"{time.time():.0f} the region is up")
         self.workload.deploy()
         wait_until(self._unsettled, _PATIENCE, holds=lambda found: not found, ignoring=Refusal)
         self.web.discover()
-        # One stop of each job comes before any fault, and when its start is beyond doubt.
+        # These stops come before any fault, and when the tasks' starts are beyond doubt.
         time.sleep(faults.SUSPECT_AFTER)
-        for name in self.workload.promises:
+        first = self.workload.promises.keys() & {"web", "spendthrift"}
+        for name in first:
             self.workload.roll_out(name)
         wait_until(
             lambda: {entry.job for entry in self.diary.entries() if entry.what == "term"},
             _PATIENCE,
-            holds=lambda stopped: stopped >= self.workload.promises.keys(),
+            holds=first.issubset,
         )
 
-    def break_things(self, waves, lull):
-        began, inflicted = time.monotonic(), Counter()
-        clients = [(self.web.discover, 0.5), (self.web.request, 0.05), (self.etcd.write, 0.05)]
-        with (
-            _repeating(*clients, (self.workload.keep_changing, 1.5)),
-            ThreadPoolExecutor(faults.WAVE) as threads,
-        ):
-            for wave in waves:
-                inflicted.update(fault.kind for fault in wave)
-                named = ", ".join(f"{fault.kind} {fault.target}" for fault in wave)
-                self.say(f"{time.time():.0f} [{inflicted.total()}] {named}")
-                list(threads.map(self.saboteur.inflict, wave))
-                time.sleep(lull)
-                self._revive()
+    def break_things(self, dealt, count, pace, lull):
+        began = time.time()
+        clients = [(self.web.discover, 1), (self.web.request, 0.1)]
+        clients += [(writer.write, 0.1) for writer in self.writers]
+        with _repeating(*clients, (self.workload.keep_changing, 1.5)):
+            self.saboteur.inflict(dealt, count, pace, lull)
+        inflicted = Counter(span.kind for span in self.saboteur.spans)
+        self.findings["parts that died unprovoked"] += self.saboteur.died_unprovoked
         self.figures |= {
             "faults": inflicted.total(),
             "faults by kind": dict(sorted(inflicted.items())),
-            "seconds of faults": round(time.monotonic() - began),
+            "seconds of faults": round(time.time() - began),
             "fences": self.saboteur.fences,
             "web requests": dict(self.web.outcomes),
         }
-
-    def _revive(self):
-        for name, pid in self.stack.pids().items():
-            if pid is None:
-                self.findings["parts that died unprovoked"].append(name)
-                self.stack.start(name)
 
     def _unsettled(self):
         waiting = [
@@ -176,41 +214,50 @@ class Campaign:
         ]
         if not self.workload.follow_maintenance():
             waiting += [f"{m.name}: {m.reason}" for m in self.api.maintenances.list(open_only=True)]
+        waiting += self.workload.volumes.unfinished()
         return waiting + self.workload.moving() + self.workload.unfinished()
 
     def _await_none(self, kind, look):
         """Whatever is still there when patience ends is a finding."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + (_PATIENCE / 6 if self._is_stuck() else _PATIENCE)
         while True:
             try:
                 found = look()
-            except (Refusal, httpx.HTTPError, AssertionError) as error:
+            except (Refusal, httpx.HTTPError, psycopg.Error, AssertionError) as error:
                 found = [f"cannot tell: {error}"]
             if not found or time.monotonic() > deadline:
                 self.findings[kind] += found
                 return not found
             time.sleep(0.5)
 
+    def _is_stuck(self):
+        return bool(self.findings["stuck workflows"])
+
     def recover(self):
+        self.say(f"{time.time():.0f} the faults are over")
         began = time.monotonic()
         wait_until(lambda: self.workload.wind_down() or True, ignoring=Refusal)
         recovered = self._await_none("stuck workflows", self._unsettled)
-        kinds = Counter(event.kind for event in self.api.events.list())
-        counted = ("rollout.succeeded", "host.lost", "loan.began", "loan.ended")
+        events = list(self.api.events.list())
+        lines = [
+            f"{each.at.timestamp():.2f} {each.kind} {each.job} {each.message}" for each in events
+        ]
+        (self.stack.folder / "events").write_text("\n".join(sorted(lines)) + "\n")
+        kinds = Counter(event.kind for event in events)
         self.figures |= {
             "seconds to settle": round(time.monotonic() - began),
             **self.workload.done,
-            # These show that there was work to disturb. They judge nothing.
-            "events": {kind: kinds[kind] for kind in counted},
+            "events": {kind: kinds[kind] for kind in _COUNTED_EVENTS},
         }
         return recovered
 
     def judge_writes(self):
-        self._await_none("lost writes", self.etcd.lost_writes)
-        self.figures["etcd writes"] = {
-            "acknowledged": len(self.etcd.acknowledged),
-            "refused": self.etcd.refused,
-        }
+        for writer in self.writers:
+            self._await_none("lost writes", writer.lost_writes)
+            self.figures[f"{writer.job} writes"] = {
+                "acknowledged": len(writer.acknowledged),
+                "refused": writer.refused,
+            }
 
     def judge_network(self):
         self._await_none(
@@ -266,15 +313,36 @@ class Campaign:
             }
         self.findings |= {
             "duplicate slots": judge.told(entries, "duplicate", "while its slot was held"),
-            "lost volumes": judge.told(entries, "lost", "without all that it had written"),
+            "lost volumes": judge.lost_volumes(entries, self.workload.volumes.restores),
+            "volumes in use twice": judge.told(entries, "shared", "while its volume was in use"),
             "hosts with two owners": judge.hosts_with_two_owners(entries, pool_of),
         }
         self.figures |= {
             "planned stops": stops,
+            **self._progress(approvals),
+            "restores that tasks saw": sum(entry.what == "lost" for entry in entries)
+            - len(self.findings["lost volumes"]),
             "task starts": sum(entry.what == "start" for entry in entries),
             "reloads": sum(entry.what == "loaded" for entry in entries)
             - sum((entry.what, entry.job) == ("start", "web") for entry in entries),
             "batch tasks finished": sum(entry.what == "done" for entry in entries),
+        }
+
+    def _progress(self, approvals):
+        """Shows whether the work went on among the faults."""
+        spans = self.saboteur.spans
+        first, last = min(span.began for span in spans), max(span.undone for span in spans)
+        times = sorted(
+            each.at
+            for each in approvals
+            if each.job in self.workload.promises and first < each.at < last
+        )
+        amid = sum(any(span.in_force < at < span.until for span in spans) for at in times)
+        return {
+            "stops approved": {"with a fault in force": amid, "between faults": len(times) - amid},
+            "most seconds without an approval": round(
+                max(later - earlier for earlier, later in pairwise([first, *times, last]))
+            ),
         }
 
     def _approvals(self):
@@ -287,11 +355,13 @@ class Campaign:
         ]
 
     def clear_away(self):
-        """With every job deleted, nothing may run: no process on a host, and no workflow."""
+        """With every job deleted, nothing may be left: no process, no volume and no workflow."""
+        self.say(f"{time.time():.0f} deleting every job")
         for job in self.api.jobs.list():
             self.api.jobs.delete(job.name, volumes=True)
         hosts = self.stack.folder / "hosts"
         self._await_none("leaked processes", lambda: watchers.task_processes(hosts))
+        self._await_none("leaked volumes", lambda: list(map(str, hosts.glob("*/volumes/*"))))
         self.api.entitlements.apply({"name": "shop"})
         self._await_none("stuck workflows", lambda: asyncio.run(self._open_workflows()))
 

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 
 env = os.environ
 diary = os.open(env["DIARY"], os.O_WRONLY | os.O_APPEND)
@@ -28,23 +29,47 @@ def load(*_):
             tell("loaded", RELEASE=settings.read())
 
 
-def use_volume():
-    """Checks that the volume has every file that this slot ever wrote, and writes one more."""
-    if "VOLUME" not in env:
-        return
-    with open(f"{slot_name}.written", "a+") as written:
+def hold(path, complaint):
+    """The kernel frees this lock when its holder dies, however it dies."""
+    try:
+        fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        tell(complaint)
+
+
+def open_volume():
+    """Checks that no other task uses a copy of it, and that it has all that this slot wrote."""
+    volume = env["VOLUME"]
+    # A mark goes with every copy. It is an empty file, since a full disk still takes that.
+    marks = [name for name in os.listdir(volume) if name.startswith("mark-")]
+    mark = marks[0] if marks else f"mark-{time.time_ns()}"
+    os.close(os.open(f"{volume}/{mark}", os.O_CREAT))
+    hold(f"{env['DIARY']}.{mark}", "shared")
+    with open(f"{volume}/journal", "a+") as journal, open(f"{slot_name}.written", "a+") as written:
+        journal.seek(0)
         written.seek(0)
-        if set(written.read().split()) - set(os.listdir(env["VOLUME"])):
-            tell("lost")
-        # An empty file, since a full disk still takes that.
-        name = str(time.time_ns())
-        os.close(os.open(f"{env['VOLUME']}/{name}", os.O_CREAT))
-        print(name, file=written)
+        present, expected = set(journal.read().split()), set(written.read().split())
+    if missing := expected - present:
+        tell("lost", RELEASE=min(missing))
+        # Each loss is told once.
+        with open(f"{slot_name}.kept", "w") as kept:
+            print(*expected - missing, file=kept)
+        os.replace(kept.name, written.name)
+
+
+def write():
+    """Appends the time to the volume, and then notes that outside. A full disk may refuse it."""
+    if "VOLUME" in env:
+        line = f"\n{time.time():.6f}\n"
+        with suppress(OSError):
+            for path in (f"{env['VOLUME']}/journal", f"{slot_name}.written"):
+                with open(path, "a") as file:
+                    file.write(line)
 
 
 def on_term(*_):
     tell("term")
-    use_volume()
+    write()
     if child:
         os.kill(child, signal.SIGTERM)
     else:
@@ -68,6 +93,7 @@ def serve():
                     connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 2\r\n\r\nok")
                 except OSError:
                     pass
+            write()
 
 
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -76,13 +102,10 @@ signal.signal(signal.SIGHUP, load)
 tell("start")
 load()
 if env.get("EXCLUSIVE"):
-    # The kernel frees this lock when its holder dies, however it dies.
-    slot = os.open(slot_name, os.O_CREAT | os.O_RDWR)
-    try:
-        fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        tell("duplicate")
-use_volume()
+    hold(slot_name, "duplicate")
+if "VOLUME" in env:
+    open_volume()
+    write()
 if sys.argv[1:]:
     child = os.posix_spawnp(sys.argv[1], sys.argv[1:], env, setsigmask=[])
     tell("ready")

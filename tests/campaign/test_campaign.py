@@ -1,15 +1,26 @@
 """A short campaign on the real stack, and the checker on diaries that are made up."""
 
 import fcntl
+import shutil
 import subprocess
 from collections import Counter
+from itertools import islice
 from random import Random
 
 import pytest
 
 from campaign import faults
 from campaign.diary import Diary, Entry
-from campaign.judge import Approval, Promise, Silence, hosts_with_two_owners, judge_budget, told
+from campaign.judge import (
+    Approval,
+    Promise,
+    Restore,
+    Silence,
+    hosts_with_two_owners,
+    judge_budget,
+    lost_volumes,
+    told,
+)
 from campaign.run import HOSTS, run_campaign
 from campaign.workload import TASK, pool_of
 from support.network import why_no_namespaces
@@ -31,10 +42,9 @@ def test_a_short_campaign_finds_the_job_that_overspends_and_nothing_else(tmp_pat
 
 
 def test_a_seed_gives_the_same_faults_and_each_deck_has_every_kind():
-    waves = faults.deal(Random(7), 50, HOSTS)
-    assert waves == faults.deal(Random(7), 50, HOSTS) != faults.deal(Random(8), 50, HOSTS)
-    dealt = Counter((fault.kind, fault.target) for wave in waves for fault in wave)
-    assert dealt.total() == 50
+    first, again, other = (list(islice(faults.deal(Random(n), HOSTS), 100)) for n in (7, 7, 8))
+    assert first == again != other
+    dealt = Counter((fault.kind, fault.target) for fault in first)
     assert all(dealt[kind, part] for kind in ("kill", "freeze") for part in faults.CONTROL_PLANE)
     assert {"partition", "fill_disk", "power_off", "fence"} <= {kind for kind, _ in dealt}
 
@@ -132,17 +142,40 @@ def test_lines_of_one_instant_keep_their_order(tmp_path):
     assert [entry.what for entry in kept.entries()] == ["term", "exit"]
 
 
-def test_a_task_tells_of_a_slot_that_is_held_and_of_a_volume_that_lacks_a_file(tmp_path):
+@pytest.mark.parametrize(
+    ("losses", "restores", "findings"),
+    [
+        pytest.param([(30, 15)], [], 1, id="no restore was asked for"),
+        pytest.param([(30, 15)], [(20, 0, 10)], 0, id="the writes since the backup"),
+        pytest.param([(30, 5)], [(20, 0, 10)], 1, id="a write from before the backup"),
+        pytest.param([(30, 15)], [(20, 1, 10)], 1, id="another task was restored"),
+        pytest.param([(30, 15)], [(40, 0, 10)], 1, id="the restore came later"),
+        pytest.param([(30, 15), (50, 45)], [(20, 0, 10)], 1, id="a restore explains one loss"),
+        pytest.param([(30, 7)], [(9, 0, 5), (20, 0, 10)], 1, id="only the last restore counts"),
+    ],
+)
+def test_only_a_restore_may_lose_writes_to_a_volume(losses, restores, findings):
+    entries = [Entry(at, "lost", 1, "vault", 0, "h", str(since), "") for at, since in losses]
+    assert len(lost_volumes(entries, [Restore(*each) for each in restores])) == findings
+
+
+def test_a_task_tells_of_a_held_slot_and_of_a_copy_that_is_stale_or_in_use(tmp_path):
     diary, volume = Diary(tmp_path / "diary"), tmp_path / "volume"
     volume.mkdir()
     env = dict.fromkeys(("JOB", "INDEX", "HOST", "RELEASE", "ADDRESS", "SECONDS", "EXCLUSIVE"), "0")
 
-    def run_task():
-        subprocess.run(TASK, env=env | {"DIARY": diary.path, "VOLUME": volume}, check=True)
-        return [len(told(diary.entries(), what, "")) for what in ("duplicate", "lost")]
+    def run_task(on):
+        before = len(diary.entries())
+        subprocess.run(TASK, env=env | {"DIARY": diary.path, "VOLUME": on}, check=True)
+        new = diary.entries()[before:]
+        return [what for what in ("duplicate", "shared", "lost") if told(new, what, "")]
 
-    assert run_task() == run_task() == [0, 0]
-    min(volume.iterdir()).unlink()
-    with (tmp_path / "diary.0.0").open() as slot:
-        fcntl.flock(slot, fcntl.LOCK_EX)
-        assert run_task() == [1, 1]
+    assert run_task(volume) == []
+    moved = shutil.copytree(volume, tmp_path / "moved")
+    assert run_task(moved) == []
+    assert run_task(volume) == ["lost"]
+    for held, complaint in (("diary.0.0", "duplicate"), ("diary.mark-*", "shared")):
+        with next(tmp_path.glob(held)).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            assert run_task(shutil.copytree(volume, tmp_path / complaint)) == [complaint]
+        volume = tmp_path / complaint

@@ -1,8 +1,6 @@
 """Clients and probes that look at the tasks from outside."""
 
 import itertools
-import secrets
-from base64 import b64decode, b64encode
 from collections import Counter
 from contextlib import suppress
 
@@ -25,6 +23,17 @@ def note_deaths(diary):
     for task in diary.living():
         if process_of(task) is None and task in diary.living():
             diary.note("dead", task)
+
+
+def note_sickness(diary, http, job, path):
+    """For tasks that run another program, whose health they cannot tell themselves."""
+    for task in diary.living(job):
+        host, port, *_ = task.address.split(":")
+        try:
+            http.get(f"http://{host}:{port}{path}", timeout=2).raise_for_status()
+        except httpx.HTTPError:
+            if task in diary.living():
+                diary.note("sick", task)
 
 
 def task_processes(hosts_folder):
@@ -74,58 +83,3 @@ def unreachable_peers(stack, job, count):
         if reached != expected:
             findings.append(f"the task of {job} at {each['address']} reaches only {reached}")
     return findings
-
-
-class EtcdClient:
-    """Finds the members in the diary, and remembers each write that one acknowledged."""
-
-    def __init__(self, diary, job):
-        self.acknowledged = {}
-        self.refused = 0
-        self.http = httpx.Client(trust_env=False, timeout=1)
-        self._diary, self._job, self._numbers = diary, job, itertools.count()
-
-    def write(self):
-        number, members = next(self._numbers), self._diary.living(self._job)
-        key, value = f"k{number:08}", secrets.token_hex(8)
-        with suppress(httpx.HTTPError):
-            if members:
-                body = {"key": _encode(key), "value": _encode(value)}
-                self._call(members[number % len(members)], "kv/put", body, timeout=1)
-                self.acknowledged[key] = value
-                return
-        self.refused += 1
-
-    def probe(self):
-        for member in self._diary.living(self._job):
-            try:
-                self.http.get(f"http://{member.address}/health", timeout=2).raise_for_status()
-            except httpx.HTTPError:
-                if member in self._diary.living():
-                    self._diary.note("sick", member)
-
-    def lost_writes(self):
-        """Asks every member, each of which answers from its own copy."""
-        members, findings = self._diary.living(self._job), []
-        assert members, "no member of etcd runs"
-        for member in members:
-            everything = {"key": _encode("k"), "range_end": _encode("l")}
-            pairs = self._call(member, "kv/range", everything, timeout=30).get("kvs", [])
-            stored = {_decode(pair["key"]): _decode(pair["value"]) for pair in pairs}
-            if lost := [
-                key for key, value in self.acknowledged.items() if stored.get(key) != value
-            ]:
-                findings.append(f"member {member.index} lacks {len(lost)}, first {lost[0]}")
-        return findings
-
-    def _call(self, member, path, body, timeout):
-        answer = self.http.post(f"http://{member.address}/v3/{path}", json=body, timeout=timeout)
-        return answer.raise_for_status().json()
-
-
-def _encode(text):
-    return b64encode(text.encode()).decode()
-
-
-def _decode(text):
-    return b64decode(text).decode()

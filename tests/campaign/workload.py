@@ -3,20 +3,35 @@
 import sys
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from campaign.faults import SHARDS
 from campaign.judge import Promise
+from campaign.volumes import VolumeWork
+from campaign.writers import PASSWORD
 from opentwine.formats.documents import read_documents
 from opentwine.schemas.errors import NotFound, Refusal
 from support.images import busybox_image, entry, folder
 from support.waiting import wait_until
 
 TASK = [sys.executable, "-I", "-S", str(Path(__file__).with_name("task.py"))]
-_ETCD = Path(__file__).parents[2] / "examples/etcd.yaml"
+_EXAMPLES = Path(__file__).parents[2] / "examples"
+# Changes to the example. Without strict mode, Patroni does not promise to keep every commit. The
+# others make it fail over sooner and fit a small disk.
+_PATRONI = {
+    "synchronous_mode: true": "synchronous_mode: true\n          synchronous_mode_strict: true",
+    "ttl: 30": "ttl: 12",
+    "retry_timeout: 10": "retry_timeout: 5",
+    "initdb: [": 'initdb: [wal-segsize: "1", ',
+    "{use_pg_rewind: true}": "{use_pg_rewind: true, parameters: {max_wal_size: 32MB, "
+    "min_wal_size: 4MB, shared_buffers: 16MB, dynamic_shared_memory_type: mmap}}",
+}
 # Patient, so that a busy machine makes no task unhealthy.
 _HEALTH = {"http": "/health", "interval": "1s", "timeout": "15s", "failures": 5}
 _SERVER = {"ports": {"http": "auto"}, "health": _HEALTH}
+# In each turn. Patroni takes much CPU to start, and `vault` has its volumes moved as well.
+_ROLLOUT_CHANCES = {"postgres": 0.05, "vault": 0.05}
 _WHOLE_HOST = {"cpu": 17}
 # Containers on a private network. They cannot reach the diary, so their stops are not judged.
 MESH, MESH_COUNT = "mesh", 2
@@ -30,6 +45,17 @@ def pool_of(job):
     return "research" if job == "batch" else "shop"
 
 
+@cache
+def _example(name):
+    text = (_EXAMPLES / f"{name}.yaml").read_text()
+    for old, new in _PATRONI.items() if name == "postgres" else ():
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    example = read_documents(text.encode(), f"{name}.yaml")[0].document()
+    del example["name"]
+    return example | {"entitlement": "shop", "command": TASK + example["command"]}
+
+
 def _mesh_image(layout):
     scripts = [
         entry(f"www/cgi-bin/{name}", f"#!/bin/sh\necho\n{line}\n", mode=0o755)
@@ -41,10 +67,12 @@ def _mesh_image(layout):
 class Workload:
     """With `overspend` there is one more job, whose real budget is larger than the promised one."""
 
-    def __init__(self, api, diary, hosts, random, *, overspend=False):
+    def __init__(self, api, diary, hosts, random, *, overspend=False, patroni=True):
         self._api, self._diary, self._hosts, self._random = api, diary, hosts, random
         self.promises = {"web": Promise(4, 1), "ledger": Promise(3, 1), "etcd": Promise(3, 1)}
         self.promises["vault"] = Promise(2, 1)
+        if patroni:
+            self.promises["postgres"] = Promise(3, 1)
         if overspend:
             self.promises["spendthrift"] = Promise(3, 1)
         self.releases = dict.fromkeys([*self.promises, MESH], 1)
@@ -52,17 +80,18 @@ class Workload:
         self._settings = 1
         self._image = _mesh_image(diary.path.with_name("image"))
         self.done = Counter()
+        self.volumes = VolumeWork(api, "vault", self.promises["vault"].count, hosts, random)
         self._maintenances = 0
         self._maintenance = None
 
-    def _job(self, name, port, **fields):
+    def _job(self, name, *ports, **fields):
         env = {
             "DIARY": str(self._diary.path),
             "JOB": name,
             "INDEX": "${task.index}",
             "HOST": "${host.name}",
             "RELEASE": str(self.releases.get(name, 1)),
-            "ADDRESS": f"${{host.address}}:${{ports.{port}}}" if port else "none",
+            "ADDRESS": ":".join(["${host.address}", *(f"${{ports.{each}}}" for each in ports)]),
         }
         job = {"entitlement": "shop", "command": TASK} | fields
         return job | {"name": name, "env": fields.get("env", {}) | env}
@@ -92,17 +121,16 @@ class Workload:
             "update": {"max_unavailable": budget, "min_healthy": "0.5s"},
         }
         if name == "etcd":
-            example = read_documents(_ETCD.read_bytes(), _ETCD.name)[0].document()
-            own = {"entitlement": "shop", "command": TASK + example["command"]}
-            del example["name"]
-            return self._job(name, "client", **example | common | own)
+            return self._job(name, "client", **_example(name) | common)
+        if name == "postgres":
+            return self._job(name, "api", "postgres", **_example(name) | common)
         if name == "ledger":
             # Movable, so that a fence really hands the slot to another host.
             volumes = {"data": {"path": "/data", "movable": True}}
             common |= {"volumes": volumes, "on_host_lost": "wait", "env": {"EXCLUSIVE": "1"}}
         if name == "vault":
             common |= {
-                "volumes": {"data": {"path": "/data"}},
+                "volumes": {"data": {"path": "/data", "copy_on_move": True, "backup": {"keep": 2}}},
                 "env": {"EXCLUSIVE": "1", "VOLUME": "${volumes.data}"},
                 "placement": {"max_per_host": 1},
                 "on_host_lost": "wait",
@@ -123,24 +151,26 @@ class Workload:
             if api.entitlements.status(entitlement).shard != shard:
                 api.shards.move(entitlement, shard)
         wait_until(lambda: not self.moving(), 120)
+        api.secrets.set("postgres-password", PASSWORD, entitlement="shop")
         for name in self.releases:
             api.jobs.apply(self.service(name))
         # Takes idle hosts for the shop and frees them again, which the shop then lends.
         peak = {"env": {"SECONDS": "86400"}, "resources": _WHOLE_HOST, "count": 0}
-        api.jobs.apply(self._job("peak", None, **peak))
+        api.jobs.apply(self._job("peak", **peak))
         batch = {"type": "batch", "count": 2, "retries": 1000, "entitlement": "research"}
         batch |= {"resources": _WHOLE_HOST, "env": {"SECONDS": "6"}, "stop": {"timeout": "2s"}}
-        api.jobs.apply(self._job("batch", None, **batch))
+        api.jobs.apply(self._job("batch", **batch))
 
     def keep_changing(self):
         """One turn. A request that fails is simply made again in a later one."""
-        for step in (self._roll_out, self._reload, self._maintain, self._lend, self._move):
+        steps = (self._roll_out, self._reload, self._maintain, self._lend, self._move)
+        for step in (*steps, self.volumes.begin_next):
             with suppress(Refusal):
                 step()
 
     def _roll_out(self):
         for job in self._api.jobs.list():
-            chance = 0.03 if job.state == "deploying" else 0.5
+            chance = 0.02 if job.state == "deploying" else _ROLLOUT_CHANCES.get(job.name, 0.15)
             if job.name in self.releases and self._random.random() < chance:
                 self.roll_out(job.name)
             elif job.name == "batch" and job.state in ("succeeded", "failed"):
@@ -156,7 +186,7 @@ class Workload:
             self._api.jobs.apply(self.service("web"))
 
     def _move(self):
-        if self._random.random() < 0.06:
+        if self._random.random() < 0.03:
             entitlement = self._random.choice(["shop", "research"])
             present = self._api.entitlements.status(entitlement).shard
             self._api.shards.move(entitlement, self._random.choice(sorted({*SHARDS} - {present})))
