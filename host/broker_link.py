@@ -69,6 +69,9 @@ class BrokerLink(Socket):
             said = (getattr(error, "raw_body", None) or b"").decode(errors="replace")[:200]
             why = said or str(error) or type(error).__name__
             self.fail(Unavailable(f"{self.url}: {why}"))
+        # The library raises nothing if the connection ends during the handshake.
+        if not hasattr(self, "transport"):
+            self.fail(Unavailable(f"{self.url} closed the connection"))
         if self.failure:
             raise self.failure
 
