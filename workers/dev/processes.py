@@ -88,15 +88,16 @@ class Processes:
 
     def wait_until(self, what: str, ready: Callable[[], bool], needs: Sequence[str] = ()) -> None:
         """Fails as soon as one of the processes that it `needs` is gone."""
-        deadline = time.monotonic() + START_TIMEOUT
+        began = time.monotonic()
         while not ready():
-            time.sleep(0.2)
+            # A slow start means a busy machine, and each check takes CPU from it.
+            time.sleep(min(max(0.2, (time.monotonic() - began) / 20), 2))
             if self.stopping:
                 raise Stopping
             for name in needs:
                 if self.pid(name) is None:
                     raise self._failure(name)
-            if time.monotonic() > deadline:
+            if time.monotonic() > began + START_TIMEOUT:
                 ends = "".join(f"\n{name} ends:\n{tail(self.log(name), 5)}" for name in needs)
                 raise Unavailable(
                     f"waited {START_TIMEOUT:.0f}s for {what}; the logs are in {self._logs}{ends}"
