@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 from functools import partial
+from math import inf
 from pathlib import Path
 
 from campaign.run import run_campaign
@@ -17,10 +18,9 @@ def main():
     parser = argparse.ArgumentParser("scripts/campaign", description=__doc__)
     option = parser.add_argument
     option("--faults", type=int, default=200, metavar="N", help="default: 200")
+    option("--minutes", type=float, default=inf, metavar="N", help="begin no fault after this long")
     option("--seed", type=int, default=1, metavar="N", help="chooses the faults; default: 1")
-    option(
-        "--pace", type=float, default=1, metavar="SECONDS", help="between faults; default: 1"
-    )
+    option("--pace", type=float, default=1, metavar="SECONDS", help="between faults; default: 1")
     option("--lull", type=float, default=5, metavar="SECONDS", help="between waves; default: 5")
     option(
         "--outage",
@@ -33,8 +33,8 @@ def main():
     option("--keep", action="store_true", help="keep the logs even if nothing is found")
     option("--json", action="store_true")
     given = parser.parse_args()
-    if given.faults < 1 or min(given.pace, given.lull, given.outage) < 0:
-        parser.error("--faults must be at least 1, and no time may be negative")
+    if min(given.faults, given.minutes) <= 0 or min(given.pace, given.lull, given.outage) < 0:
+        parser.error("--faults and --minutes must be above 0, and no time may be negative")
     if reason := why_no_namespaces():
         parser.error(reason)
 
@@ -46,6 +46,7 @@ def main():
         folder,
         count=given.faults,
         seed=given.seed,
+        minutes=given.minutes,
         pace=given.pace,
         lull=given.lull,
         outage=given.outage,

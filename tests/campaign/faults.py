@@ -28,13 +28,13 @@ SUSPECT_AFTER, LOST_AFTER = 4, 8
 # A wave does not wait for the faults of the one before. At most AT_ONCE are under way together.
 WAVE, AT_ONCE = 25, 6
 
-# One deck of 100, which is shuffled and dealt to its end. Starting a process takes far more CPU
+# One deck of 200, which is shuffled and dealt to its end. Starting a process takes far more CPU
 # than freezing one, so there are fewer kills.
-_ON_HOSTS = {"freeze": 12, "partition": 14, "kill": 3, "fill_disk": 3, "power_off": 2}
-_ON_HOSTS |= {"cut_from_control": 1, "lose": 1, "fence": 1}
-_ON_TASKS = {"kill_task": 3, "freeze_task": 4, "kill_monitor": 1}
+_ON_HOSTS = {"freeze": 32, "partition": 44, "kill": 2, "fill_disk": 4, "power_off": 2}
+_ON_HOSTS |= {"cut_from_control": 2, "lose": 2, "fence": 1}
+_ON_TASKS = {"kill_task": 12, "freeze_task": 14, "kill_monitor": 4}
 _DECK = [
-    *((kind, part) for kind in ("kill", "freeze", "freeze", "freeze") for part in CONTROL_PLANE),
+    *((kind, part) for kind in ("kill", *["freeze"] * 5) for part in CONTROL_PLANE),
     *(("restart", part) for part in _DATABASES),
     *((kind, "host") for kind in Counter(_ON_HOSTS).elements()),
     *((kind, "task") for kind in Counter(_ON_TASKS).elements()),
@@ -76,7 +76,7 @@ def deal(random, hosts):
                 kind,
                 random.choice(hosts) if target == "host" else target,
                 random.uniform(0, 2),
-                LOST_AFTER + 2 if outlasts else random.uniform(0.5, SUSPECT_AFTER + 1),
+                LOST_AFTER + 2 if outlasts else random.triangular(0.5, SUSPECT_AFTER + 2, 0.5),
                 random.random(),
             )
 
@@ -93,7 +93,7 @@ class Saboteur:
         self.died_unprovoked = []
 
     def inflict(self, faults, count, pace, lull):
-        """Returns once `count` faults have hit something, and all are undone."""
+        """Returns once `count` faults have hit something, or there are no more. All are undone."""
         room, begun = threading.Semaphore(AT_ONCE), []
         with ThreadPoolExecutor(AT_ONCE) as threads:
             while len(self.spans) < count:
@@ -101,11 +101,14 @@ class Saboteur:
                 if len(begun) - missed == count:
                     time.sleep(0.1)
                     continue
-                fault = next(faults)
+                if (fault := next(faults, None)) is None:
+                    break
                 time.sleep(fault.delay * pace + (lull if begun and len(begun) % WAVE == 0 else 0))
                 room.acquire()
                 begun.append(threads.submit(self._inflict, fault, len(begun) + 1))
                 begun[-1].add_done_callback(lambda _: room.release())
+        for each in begun:
+            each.result()
         for name in self._stack.pids():
             self._revive(name)
 

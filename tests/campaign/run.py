@@ -10,7 +10,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from math import inf
 from pathlib import Path
 from random import Random
 
@@ -47,6 +48,8 @@ KINDS = (
 _SETTINGS = {
     "TW_SUSPECT_AFTER": f"{faults.SUSPECT_AFTER}s",
     "TW_LOST_AFTER": f"{faults.LOST_AFTER}s",
+    # Otherwise each restart may compile the source again.
+    "PYTHONDONTWRITEBYTECODE": "",
     "TW_KEEP_OLD_VOLUMES_FOR": "5s",
     "TW_AUTOSCALE_INTERVAL": "1h",
 }
@@ -66,7 +69,9 @@ _COUNTED_EVENTS = (
 )
 
 
-def run_campaign(folder, *, count, seed, pace=1.0, lull=5.0, outage=0.0, say=print, **jobs):
+def run_campaign(
+    folder, *, count, seed, pace=1.0, lull=5.0, minutes=inf, outage=0.0, say=print, **jobs
+):
     """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}.
 
     `jobs` are options of the `Workload`.
@@ -75,7 +80,9 @@ def run_campaign(folder, *, count, seed, pace=1.0, lull=5.0, outage=0.0, say=pri
         stack = cleanup.enter_context(_region(folder))
         campaign = Campaign(stack, cleanup, seed, say, jobs)
         campaign.deploy()
-        campaign.break_things(faults.deal(Random(seed), HOSTS), count, pace, lull)
+        end = time.monotonic() + 60 * minutes
+        dealt = takewhile(lambda _: time.monotonic() < end, faults.deal(Random(seed), HOSTS))
+        campaign.break_things(dealt, count, pace, lull)
         recovered = campaign.recover()
         campaign.judge_writes()
         if recovered:
@@ -177,7 +184,9 @@ class Campaign:
     def deploy(self):
         self.say(f"{time.time():.0f} the region is up")
         self.workload.deploy()
-        wait_until(self._unsettled, _PATIENCE, holds=lambda found: not found, ignoring=Refusal)
+        wait_until(
+            self._unsettled, _PATIENCE, holds=lambda found: not found, ignoring=Refusal, interval=1
+        )
         self.web.discover()
         # These stops come before any fault, and when the tasks' starts are beyond doubt.
         time.sleep(faults.SUSPECT_AFTER)
@@ -192,9 +201,9 @@ class Campaign:
 
     def break_things(self, dealt, count, pace, lull):
         began = time.time()
-        clients = [(self.web.discover, 1), (self.web.request, 0.1)]
-        clients += [(writer.write, 0.1) for writer in self.writers]
-        with _repeating(*clients, (self.workload.keep_changing, 1.5)):
+        clients = [(self.web.discover, 2), (self.web.request, 0.2)]
+        clients += [(writer.write, 0.2) for writer in self.writers]
+        with _repeating(*clients, (self.workload.keep_changing, 2)):
             self.saboteur.inflict(dealt, count, pace, lull)
         inflicted = Counter(span.kind for span in self.saboteur.spans)
         self.findings["parts that died unprovoked"] += self.saboteur.died_unprovoked
@@ -228,7 +237,7 @@ class Campaign:
             if not found or time.monotonic() > deadline:
                 self.findings[kind] += found
                 return not found
-            time.sleep(0.5)
+            time.sleep(2)
 
     def _is_stuck(self):
         return bool(self.findings["stuck workflows"])

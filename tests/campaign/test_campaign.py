@@ -42,7 +42,7 @@ def test_a_short_campaign_finds_the_job_that_overspends_and_nothing_else(tmp_pat
 
 
 def test_a_seed_gives_the_same_faults_and_each_deck_has_every_kind():
-    first, again, other = (list(islice(faults.deal(Random(n), HOSTS), 100)) for n in (7, 7, 8))
+    first, again, other = (list(islice(faults.deal(Random(n), HOSTS), 200)) for n in (7, 7, 8))
     assert first == again != other
     dealt = Counter((fault.kind, fault.target) for fault in first)
     assert all(dealt[kind, part] for kind in ("kill", "freeze") for part in faults.CONTROL_PLANE)
