@@ -21,7 +21,6 @@ def main():
     option("--minutes", type=float, default=inf, metavar="N", help="begin no fault after this long")
     option("--seed", type=int, default=1, metavar="N", help="chooses the faults; default: 1")
     option("--pace", type=float, default=1, metavar="SECONDS", help="between faults; default: 1")
-    option("--lull", type=float, default=5, metavar="SECONDS", help="between waves; default: 5")
     option(
         "--outage",
         type=float,
@@ -33,7 +32,7 @@ def main():
     option("--keep", action="store_true", help="keep the logs even if nothing is found")
     option("--json", action="store_true")
     given = parser.parse_args()
-    if min(given.faults, given.minutes) <= 0 or min(given.pace, given.lull, given.outage) < 0:
+    if min(given.faults, given.minutes) <= 0 or min(given.pace, given.outage) < 0:
         parser.error("--faults and --minutes must be above 0, and no time may be negative")
     if reason := why_no_namespaces():
         parser.error(reason)
@@ -48,7 +47,6 @@ def main():
         seed=given.seed,
         minutes=given.minutes,
         pace=given.pace,
-        lull=given.lull,
         outage=given.outage,
         overspend=given.overspend,
         say=say,

@@ -27,6 +27,9 @@ CONTROL_PLANE = (*STORES, *_LISTENERS, "scheduler", "scheduler-2", "scheduler-3"
 SUSPECT_AFTER, LOST_AFTER = 4, 8
 # A wave does not wait for the faults of the one before. At most AT_ONCE are under way together.
 WAVE, AT_ONCE = 25, 6
+# But it does wait, for a while, until so many tasks have been stopped since the one before began.
+# Otherwise faults on a busy machine would find no work under way.
+_STOPS_PER_WAVE, _LONGEST_LULL = 4, 30
 
 # One deck of 200, which is shuffled and dealt to its end. Starting a process takes far more CPU
 # than freezing one, so there are fewer kills.
@@ -92,9 +95,9 @@ class Saboteur:
         self.fences = 0
         self.died_unprovoked = []
 
-    def inflict(self, faults, count, pace, lull):
+    def inflict(self, faults, count, pace):
         """Returns once `count` faults have hit something, or there are no more. All are undone."""
-        room, begun = threading.Semaphore(AT_ONCE), []
+        room, begun, stops = threading.Semaphore(AT_ONCE), [], self._stops()
         with ThreadPoolExecutor(AT_ONCE) as threads:
             while len(self.spans) < count:
                 missed = sum(each.done() and not each.result() for each in begun)
@@ -103,7 +106,9 @@ class Saboteur:
                     continue
                 if (fault := next(faults, None)) is None:
                     break
-                time.sleep(fault.delay * pace + (lull if begun and len(begun) % WAVE == 0 else 0))
+                if begun and len(begun) % WAVE == 0:
+                    stops = self._await_stops(stops + _STOPS_PER_WAVE)
+                time.sleep(fault.delay * pace)
                 room.acquire()
                 begun.append(threads.submit(self._inflict, fault, len(begun) + 1))
                 begun[-1].add_done_callback(lambda _: room.release())
@@ -111,6 +116,15 @@ class Saboteur:
             each.result()
         for name in self._stack.pids():
             self._revive(name)
+
+    def _stops(self):
+        return sum(each.what == "term" and each.job != "batch" for each in self._diary.entries())
+
+    def _await_stops(self, wanted):
+        deadline = time.monotonic() + _LONGEST_LULL
+        while (stops := self._stops()) < wanted and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return stops
 
     def _inflict(self, fault, number):
         """Returns whether it hit something. Faults of one target take turns."""

@@ -69,9 +69,7 @@ _COUNTED_EVENTS = (
 )
 
 
-def run_campaign(
-    folder, *, count, seed, pace=1.0, lull=5.0, minutes=inf, outage=0.0, say=print, **jobs
-):
+def run_campaign(folder, *, count, seed, pace=1.0, minutes=inf, outage=0.0, say=print, **jobs):
     """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}.
 
     `jobs` are options of the `Workload`.
@@ -82,7 +80,7 @@ def run_campaign(
         campaign.deploy()
         end = time.monotonic() + 60 * minutes
         dealt = takewhile(lambda _: time.monotonic() < end, faults.deal(Random(seed), HOSTS))
-        campaign.break_things(dealt, count, pace, lull)
+        campaign.break_things(dealt, count, pace)
         recovered = campaign.recover()
         campaign.judge_writes()
         if recovered:
@@ -199,12 +197,12 @@ class Campaign:
             holds=first.issubset,
         )
 
-    def break_things(self, dealt, count, pace, lull):
+    def break_things(self, dealt, count, pace):
         began = time.time()
         clients = [(self.web.discover, 2), (self.web.request, 0.2)]
         clients += [(writer.write, 0.2) for writer in self.writers]
         with _repeating(*clients, (self.workload.keep_changing, 2)):
-            self.saboteur.inflict(dealt, count, pace, lull)
+            self.saboteur.inflict(dealt, count, pace)
         inflicted = Counter(span.kind for span in self.saboteur.spans)
         self.findings["parts that died unprovoked"] += self.saboteur.died_unprovoked
         self.figures |= {

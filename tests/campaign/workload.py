@@ -30,11 +30,11 @@ _PATRONI = {
 # Patient, so that a busy machine makes no task unhealthy.
 _HEALTH = {"http": "/health", "interval": "1s", "timeout": "15s", "failures": 5}
 _SERVER = {"ports": {"http": "auto"}, "health": _HEALTH}
-# In each turn. Patroni takes much CPU to start, and `vault` has its volumes moved as well.
-_ROLLOUT_CHANCES = {"postgres": 0.05, "vault": 0.05}
 _WHOLE_HOST = {"cpu": 17}
 # Containers on a private network. They cannot reach the diary, so their stops are not judged.
 MESH, MESH_COUNT = "mesh", 2
+# In each turn. These jobs take much CPU to restart, or have other work done to them.
+_ROLLOUT_CHANCES = {"postgres": 0.05, "vault": 0.05, "etcd": 0.1, MESH: 0.05}
 _CGI = {
     "name": "hostname",
     "peers": f"for i in $(seq 0 {MESH_COUNT - 1}); do wget -qO- {MESH}-$i/cgi-bin/name; done",
@@ -170,7 +170,7 @@ class Workload:
 
     def _roll_out(self):
         for job in self._api.jobs.list():
-            chance = 0.02 if job.state == "deploying" else _ROLLOUT_CHANCES.get(job.name, 0.15)
+            chance = 0.02 if job.state == "deploying" else _ROLLOUT_CHANCES.get(job.name, 0.8)
             if job.name in self.releases and self._random.random() < chance:
                 self.roll_out(job.name)
             elif job.name == "batch" and job.state in ("succeeded", "failed"):
