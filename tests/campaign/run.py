@@ -51,6 +51,8 @@ _SETTINGS = {
     # Otherwise each restart may compile the source again.
     "PYTHONDONTWRITEBYTECODE": "",
     "TW_KEEP_OLD_VOLUMES_FOR": "5s",
+    # On a busy machine, replaying a longer history takes more than a workflow task may.
+    "TW_HISTORY_LIMIT": "60",
     "TW_AUTOSCALE_INTERVAL": "1h",
 }
 _SHAPE = {
