@@ -33,6 +33,9 @@ def exchange_hosts(database: Database) -> bool:
     copies = region.run(take_reports, store, reports)
     database.run(keep_copies, reports, copies)
     region.run(host_shares.acknowledge, store, copies)
+    # A host that changes all the time overtakes every report. Its copy must not wait for one.
+    if overtaken := reports.keys() - copies.keys():
+        database.run(host_shares.save_copies, region.run(_read_copies, store, overtaken))
     return True
 
 
@@ -75,6 +78,10 @@ def take_reports(
         if host_state.signal_drain_owners(region, changed):
             host_state.signal_system_jobs(region)
     return host_shares.read_copies(region, store, current)
+
+
+def _read_copies(region: Transaction, store: str, hosts: Collection[str]) -> dict[str, HostCopy]:
+    return host_shares.read_copies(region, store, host_state.lock(region, hosts))
 
 
 def keep_copies(

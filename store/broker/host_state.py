@@ -1,6 +1,7 @@
 """Loads hosts for the planners, and signals the workflows that a host's change concerns."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from ...planning import hosts as rules
 from ...planning.records import DrainRequest, Host
@@ -96,6 +97,17 @@ def load(
         # A shard's own database has copies only of the hosts that it has used.
         found |= load(tx.region, set(names) - found.keys(), silent_after)
     return found
+
+
+def confirm_silence(tx: Transaction, hosts: dict[str, Host], silent_after: float) -> None:
+    """Asks the region about each host that a shard's own database has as silent.
+
+    The tasks of a silent host are stopped without regard to the budget, and the copy may be old.
+    """
+    silent = [name for name, host in hosts.items() if host.silent and tx.store != REGION]
+    for name, true in load(tx.region, silent, silent_after).items():
+        health = ("lost", "fenced", "silent", "seen_at", "state", "state_since")
+        hosts[name] = replace(hosts[name], **{field: getattr(true, field) for field in health})
 
 
 def open_requests(tx: Transaction, names: Collection[str]) -> list[tuple[str, DrainRequest]]:

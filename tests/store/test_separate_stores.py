@@ -30,7 +30,7 @@ from opentwine.schemas.messages.steps import StepCall
 from opentwine.schemas.views.maintenance import DrainHosts
 from opentwine.schemas.views.metrics import Push
 from opentwine.schemas.views.recovery import StrayChoice
-from opentwine.store.broker import health
+from opentwine.store.broker import health, host_state
 from opentwine.store.directory import recovery
 from opentwine.store.shard import (
     discovery,
@@ -204,6 +204,37 @@ def test_reports_that_a_database_missed_are_asked_for_again(region):
     region.skip(2)
     region.exchange()
     assert region.sql(asked) == [(task.host,)]
+
+
+def state_in_shard_2(region, host):
+    query = "SELECT state FROM hosts WHERE name = %(host)s"
+    return region.database.stores["shard-2"].run(lambda tx: tx.value(query, host=host))
+
+
+def test_no_task_fails_over_from_a_host_that_is_lost_only_in_the_shards_copy(region):
+    region.apply("web", entitlement="shop", count=2, placement={"max_per_host": 1})
+    host = region.places("web")[0]
+    region.run(health.set_state, [host], "lost", "it was silent")
+    region.exchange()
+    region.run(health.set_state, [host], "healthy", "it is back")
+    assert state_in_shard_2(region, host) == "lost"
+    region.run_job("web")
+    assert region.sql("SELECT kind FROM operations WHERE cause = 'failure'") == []
+
+
+def test_a_host_that_overtakes_every_report_is_still_copied(region, monkeypatch):
+    region.apply("web", entitlement="shop")
+    (host,), prepare = region.places("web"), exchange.prepare_reports
+
+    def overtaken(database):
+        reports = prepare(database)
+        region.run(host_state.raise_epochs, [host])
+        return reports
+
+    monkeypatch.setattr(exchange, "prepare_reports", overtaken)
+    region.run(health.set_state, [host], "suspect", "it is silent")
+    exchange.exchange_hosts(region.database.stores["shard-2"])
+    assert state_in_shard_2(region, host) == "suspect"
 
 
 def test_an_event_is_forwarded_once_though_the_shards_commit_is_lost(region):
