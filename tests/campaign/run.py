@@ -228,7 +228,7 @@ class Campaign:
 
     def _await_none(self, kind, look):
         """Whatever is still there when patience ends is a finding."""
-        deadline = time.monotonic() + (_PATIENCE / 6 if self._is_stuck() else _PATIENCE)
+        deadline = time.monotonic() + _PATIENCE
         while True:
             try:
                 found = look()
@@ -238,9 +238,6 @@ class Campaign:
                 self.findings[kind] += found
                 return not found
             time.sleep(2)
-
-    def _is_stuck(self):
-        return bool(self.findings["stuck workflows"])
 
     def recover(self):
         self.say(f"{time.time():.0f} the faults are over")

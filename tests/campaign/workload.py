@@ -18,9 +18,10 @@ from support.waiting import wait_until
 TASK = [sys.executable, "-I", "-S", str(Path(__file__).with_name("task.py"))]
 _EXAMPLES = Path(__file__).parents[2] / "examples"
 # Changes to the example. Without strict mode, Patroni does not promise to keep every commit. The
-# others make it fail over sooner and fit a small disk.
+# others make it stop and fail over sooner, and fit a small disk.
 _PATRONI = {
     "synchronous_mode: true": "synchronous_mode: true\n          synchronous_mode_strict: true",
+    "timeout: 2m": "timeout: 15s",
     "ttl: 30": "ttl: 12",
     "retry_timeout: 10": "retry_timeout: 5",
     "initdb: [": 'initdb: [wal-segsize: "1", ',
