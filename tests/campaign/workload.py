@@ -81,7 +81,7 @@ class Workload:
         self._settings = 1
         self._image = _mesh_image(diary.path.with_name("image"))
         self.done = Counter()
-        self.volumes = VolumeWork(api, "vault", self.promises["vault"].count, hosts, random)
+        self.volumes = VolumeWork(api, diary, "vault", self.promises["vault"].count, hosts, random)
         self._maintenances = 0
         self._maintenance = None
 
