@@ -99,13 +99,12 @@ def load(
     return found
 
 
-def confirm_silence(tx: Transaction, hosts: dict[str, Host], silent_after: float) -> None:
-    """Asks the region about each host that a shard's own database has as silent.
+def refresh_health(tx: Transaction, hosts: dict[str, Host], silent_after: float) -> None:
+    """Takes the hosts' health from the region, since a shard's own copy may be old.
 
-    The tasks of a silent host are stopped without regard to the budget, and the copy may be old.
+    It decides which tasks count as down, and so which may be stopped.
     """
-    silent = [name for name, host in hosts.items() if host.silent and tx.store != REGION]
-    for name, true in load(tx.region, silent, silent_after).items():
+    for name, true in load(tx.region, hosts if tx.store != REGION else (), silent_after).items():
         health = ("lost", "fenced", "silent", "seen_at", "state", "state_since")
         hosts[name] = replace(hosts[name], **{field: getattr(true, field) for field in health})
 

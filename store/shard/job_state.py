@@ -206,7 +206,7 @@ def load_surroundings(
     required = {each.name: each.required for each in entitlements}
     wanted = [_hosts_of(tx, state, pools, whole=whole) for state in states]
     hosts = host_state.load(tx, set[str]().union(*wanted), silent_after)
-    host_state.confirm_silence(tx, hosts, silent_after)
+    host_state.refresh_health(tx, hosts, silent_after)
     for name, placed in _placed_on(tx, [h for h in hosts.values() if h.over_committed]).items():
         hosts[name].excess = host_rules.excess(hosts[name], placed)
     others = discovery.other_jobs(tx, [each.references for each in revisions if whole])
