@@ -34,6 +34,7 @@ from opentwine.store.broker import health, host_state
 from opentwine.store.directory import recovery
 from opentwine.store.shard import (
     discovery,
+    job_state,
     launches,
     metrics,
     region_copies,
@@ -220,6 +221,15 @@ def test_no_task_fails_over_from_a_host_that_is_lost_only_in_the_shards_copy(reg
     assert state_in_shard_2(region, host) == "lost"
     region.run_job("web")
     assert region.sql("SELECT kind FROM operations WHERE cause = 'failure'") == []
+
+
+def test_a_task_counts_as_down_before_the_shard_has_copied_its_hosts_silence(region):
+    region.apply("web", entitlement="shop", count=2, placement={"max_per_host": 1})
+    host = region.places("web")[0]
+    region.run(health.set_state, [host], "suspect", "it is silent")
+    assert state_in_shard_2(region, host) == "healthy"
+    state = region.database.stores["shard-2"].run(job_state.load, "web")
+    assert [state.tasks[index].host for index in state.down()] == [host]
 
 
 def test_a_host_that_overtakes_every_report_is_still_copied(region, monkeypatch):
