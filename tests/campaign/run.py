@@ -71,14 +71,13 @@ _COUNTED_EVENTS = (
 )
 
 
-def run_campaign(folder, *, count, seed, pace=1.0, minutes=inf, outage=0.0, say=print, **jobs):
-    """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}.
-
-    `jobs` are options of the `Workload`.
-    """
+def run_campaign(
+    folder, *, count, seed, pace=1.0, minutes=inf, outage=0.0, overspend=False, say=print
+):
+    """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}."""
     with ExitStack() as cleanup:
         stack = cleanup.enter_context(_region(folder))
-        campaign = Campaign(stack, cleanup, seed, say, jobs)
+        campaign = Campaign(stack, cleanup, seed, overspend, say)
         campaign.deploy()
         end = time.monotonic() + 60 * minutes
         dealt = takewhile(lambda _: time.monotonic() < end, faults.deal(Random(seed), HOSTS))
@@ -153,21 +152,20 @@ def _repeating(*chores):
 
 
 class Campaign:
-    def __init__(self, stack, cleanup, seed, say, jobs):
+    def __init__(self, stack, cleanup, seed, overspend, say):
         self.stack, self.say = stack, say
         second = f"http://{stack.network.address}:{State.load(stack.folder).ports['server-2']}"
         self.api = cleanup.enter_context(
             Client(f"{stack.env['TW_URL']},{second}", stack.env["TW_TOKEN"], timeout=10)
         )
         self.diary = Diary(stack.folder / "diary")
-        self.workload = Workload(self.api, self.diary, HOSTS, Random(seed), **jobs)
+        self.workload = Workload(self.api, self.diary, HOSTS, Random(seed), overspend=overspend)
         self.saboteur = faults.Saboteur(stack, self.api, self.diary, say)
         self.web = watchers.WebLoad(stack, "web")
         cleanup.callback(self.web.http.close)
         self.writers = [
             cleanup.enter_context(closing(kind(self.diary, job)))
             for job, kind in (("etcd", writers.EtcdWriter), ("postgres", writers.PostgresWriter))
-            if job in self.workload.promises
         ]
         probe = partial(watchers.note_sickness, self.diary, self.web.http)
         cleanup.enter_context(

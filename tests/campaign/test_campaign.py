@@ -33,7 +33,7 @@ DOUBT = faults.SUSPECT_AFTER
 def test_a_short_campaign_finds_the_job_that_overspends_and_nothing_else(tmp_path):
     if reason := why_no_namespaces():
         pytest.skip(reason)
-    report = run_campaign(tmp_path, count=10, seed=1179, overspend=True, patroni=False)
+    report = run_campaign(tmp_path, count=10, seed=1179, overspend=True)
     overspent = report["findings"].pop("stops beyond the budget")
     assert overspent and all(finding.startswith("spendthrift: ") for finding in overspent)
     assert not any(report["findings"].values()), report["findings"]

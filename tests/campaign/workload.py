@@ -68,12 +68,10 @@ def _mesh_image(layout):
 class Workload:
     """With `overspend` there is one more job, whose real budget is larger than the promised one."""
 
-    def __init__(self, api, diary, hosts, random, *, overspend=False, patroni=True):
+    def __init__(self, api, diary, hosts, random, *, overspend=False):
         self._api, self._diary, self._hosts, self._random = api, diary, hosts, random
         self.promises = {"web": Promise(4, 1), "ledger": Promise(3, 1), "etcd": Promise(3, 1)}
-        self.promises["vault"] = Promise(2, 1)
-        if patroni:
-            self.promises["postgres"] = Promise(3, 1)
+        self.promises |= {"vault": Promise(2, 1), "postgres": Promise(3, 1)}
         if overspend:
             self.promises["spendthrift"] = Promise(3, 1)
         self.releases = dict.fromkeys([*self.promises, MESH], 1)
