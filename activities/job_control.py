@@ -68,17 +68,18 @@ def activities(control: Control) -> list[Callable[..., Any]]:
 def allocate_for(
     database: Database, settings: Settings, cache: FleetCache, given: RoundInput
 ) -> None:
-    def allocate(tx: Transaction) -> None:
-        state = load_job(tx, settings, given)
-        if isinstance(state, JobState):
-            job_changes.save(tx, _place(tx, cache, JobChanges(state, state)))
-
     database = database.of_shard(given.shard)
     with faults.shown(database, names.JOB, given.job):
         for _ in range(_GANG_TRIES):
             with suppress(PartlyPlaced):
-                database.run(allocate)
+                database.run(_allocate, settings, cache, given)
                 return
+
+
+def _allocate(tx: Transaction, settings: Settings, cache: FleetCache, given: RoundInput) -> None:
+    state = load_job(tx, settings, given)
+    if isinstance(state, JobState):
+        job_changes.save(tx, _place(tx, cache, JobChanges(state, state)))
 
 
 def _place(tx: Transaction, cache: FleetCache, unsaved: JobChanges) -> JobChanges:

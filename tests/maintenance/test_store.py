@@ -190,7 +190,8 @@ def test_a_task_that_lands_on_a_host_as_it_is_judged_empty_is_seen(region):
     job_control.round_for(region.database, region.settings, given)
     looking = threading.Thread(target=region.look)
     with region.database.transaction() as tx:
-        assert job_control._allocate(tx, region.settings, region.fleet, given) == 1
+        job_control._allocate(tx, region.settings, region.fleet, given)
+        assert tx.values("SELECT host FROM placements") == ["a1"]
         looking.start()
         wait_until(lambda: region.query("SELECT FROM pg_locks WHERE NOT granted"))
     looking.join()
