@@ -15,6 +15,7 @@ from campaign.judge import Silence
 from campaign.watchers import process_of
 from opentwine.schemas.errors import Refusal
 from opentwine.workers.dev.processes import is_alive
+from support.freezing import frozen
 from support.waiting import wait_until
 
 # The first shard uses the region's stores. The others have their own.
@@ -180,7 +181,7 @@ class Saboteur:
 
     def freeze(self, fault):
         process = psutil.Process(self._stack.pids()[fault.target])
-        return _frozen(process, with_children=fault.target in CONTROL_PLANE)
+        return frozen(process, with_children=fault.target in CONTROL_PLANE)
 
     @contextmanager
     def partition(self, fault, peers=None):
@@ -244,7 +245,7 @@ class Saboteur:
         yield
 
     def freeze_task(self, fault):
-        return _frozen(self._task(fault), with_children=True)
+        return frozen(self._task(fault), with_children=True)
 
     @contextmanager
     def kill_monitor(self, fault):
@@ -254,19 +255,3 @@ class Saboteur:
             raise _Missed
         monitor.kill()
         yield
-
-
-@contextmanager
-def _frozen(process, *, with_children):
-    family = [process]
-    try:
-        process.suspend()
-        family += process.children(recursive=True) if with_children else []
-        for member in family[1:]:
-            with suppress(psutil.NoSuchProcess):
-                member.suspend()
-        yield
-    finally:
-        for member in family:
-            with suppress(psutil.NoSuchProcess):
-                member.resume()

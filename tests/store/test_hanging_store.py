@@ -2,7 +2,7 @@
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from threading import Event
 
 import psutil
@@ -14,6 +14,7 @@ from opentwine.schemas.messages.agent_api import Heartbeat
 from opentwine.store.db import Database, hangs, migrate
 from opentwine.workers.dev.postgres import Postgres
 from opentwine.workers.dev.processes import Processes
+from support import freezing
 from support.split_region import SplitRegion
 from support.waiting import wait_until
 
@@ -39,20 +40,9 @@ def database(server, database_url, monkeypatch):
         yield opened
 
 
-@contextmanager
 def frozen(server):
-    postmaster = psutil.Process(int((server.folder / "data/postmaster.pid").read_text().split()[0]))
-    postmaster.suspend()
-    family = [postmaster, *postmaster.children()]
-    try:
-        for each in family:
-            with suppress(psutil.NoSuchProcess):
-                each.suspend()
-        yield
-    finally:
-        for each in family:
-            with suppress(psutil.NoSuchProcess):
-                each.resume()
+    pid = int((server.folder / "data/postmaster.pid").read_text().split()[0])
+    return freezing.frozen(psutil.Process(pid), with_children=True)
 
 
 def answers(store):
