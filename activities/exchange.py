@@ -33,7 +33,7 @@ def exchange_hosts(database: Database) -> bool:
     copies = region.run(take_reports, store, reports)
     database.run(keep_copies, reports, copies)
     region.run(host_shares.acknowledge, store, copies)
-    # A host that changes all the time overtakes every report. Its copy must not wait for one.
+    # A report is refused if its host has changed meanwhile. That host must still be copied.
     if overtaken := reports.keys() - copies.keys():
         database.run(host_shares.save_copies, region.run(_read_copies, store, overtaken))
     return True

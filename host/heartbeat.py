@@ -141,7 +141,7 @@ class Session:
             return broker.fail(Unavailable(f"{broker.url} does not answer"))
         # This heartbeat would say that nothing has changed, so it must not overtake a report.
         if self._reporting or not self.connected:
-            # If the report's reply has just come, no further one would end the silence.
+            # No heartbeat is sent, so the broker is late only if a call still awaits its reply.
             broker.silent_intervals += broker.has_calls
             return None
         broker.silent_intervals += 1

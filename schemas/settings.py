@@ -197,7 +197,7 @@ class Settings(DatabaseSettings):
 
     @model_validator(mode="after")
     def _allows_a_missed_heartbeat(self) -> Self:
-        """A time that is not set shrinks with the next longer one."""
+        """Shortens the defaults of `suspect_after` and the interval to fit the times given."""
         if "suspect_after" not in self.model_fields_set:
             shorter = max(_LEAST_DEFAULT_SUSPECT_AFTER, self.lost_after * 3 / 4)
             self.suspect_after = min(self.suspect_after, shorter)

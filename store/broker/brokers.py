@@ -74,7 +74,7 @@ def detach(tx: Transaction, broker: str, last_heard: Mapping[str, float]) -> lis
 
 
 def note_departures(tx: Transaction, left: Collection[str]) -> None:
-    """Hosts of these brokers have checked in elsewhere. A live broker's row is never locked."""
+    """Notes that hosts left these brokers. Live ones are skipped, to avoid blocking them."""
     if left:
         tx.execute(
             "UPDATE brokers SET last_left_at = %(now)s WHERE id IN (SELECT id FROM brokers "
@@ -89,7 +89,8 @@ def expire(tx: Transaction, before: float, lease: float) -> None:
     """Detaches the hosts of brokers whose leases ended before then, and forgets those brokers.
 
     A host's silence counts from the end of its broker's lease, since nobody was listening to it.
-    While others of that broker still arrive elsewhere it does not count, since it may be queueing.
+    If another of that broker's hosts has reconnected since, it counts from then: a silent host may
+    only be waiting for its turn.
     """
     for dead in tx.rows(
         "DELETE FROM brokers WHERE id IN (SELECT id FROM brokers "

@@ -104,9 +104,9 @@ def refresh_health(tx: Transaction, hosts: dict[str, Host], silent_after: float)
 
     It decides which tasks count as down, and so which may be stopped.
     """
-    for name, true in load(tx.region, hosts if tx.store != REGION else (), silent_after).items():
+    for name, fresh in load(tx.region, hosts if tx.store != REGION else (), silent_after).items():
         health = ("lost", "fenced", "silent", "seen_at", "state", "state_since")
-        hosts[name] = replace(hosts[name], **{field: getattr(true, field) for field in health})
+        hosts[name] = replace(hosts[name], **{field: getattr(fresh, field) for field in health})
 
 
 def open_requests(tx: Transaction, names: Collection[str]) -> list[tuple[str, DrainRequest]]:
