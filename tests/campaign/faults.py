@@ -251,7 +251,7 @@ class Saboteur:
     def kill_monitor(self, fault):
         monitor = self._task(fault).parent()
         # An orphan's parent is `tw dev` itself.
-        if not monitor or not any("/hosts/" in word for word in monitor.cmdline()):
+        if not monitor or not any("host.monitor" in word for word in monitor.cmdline()):
             raise _Missed
         monitor.kill()
         yield
