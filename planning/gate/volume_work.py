@@ -103,7 +103,9 @@ def _why_pointless(state: JobState, work: VolumeWork) -> str:
         return ""
     if work.to_host and op.to_host not in (None, work.to_host):
         return f"{work.to_host} can no longer take the task"
-    is_refused = op.to_host is None and op.no_room and not (to_host and to_host.silent)
+    # The allocator's answer that the host is suspect may be older than the host's return.
+    is_away = (to_host and to_host.silent) or op.no_room.endswith("is suspect")
+    is_refused = op.to_host is None and op.no_room and not is_away
     return f"the task cannot be placed: {op.no_room}" if is_refused and work.to_host else ""
 
 

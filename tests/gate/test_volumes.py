@@ -165,6 +165,20 @@ def test_a_move_to_a_host_without_room_fails_with_the_reason_and_stops_nothing()
     assert len(world.starts) == 2
 
 
+@pytest.mark.parametrize("silent_from", ["reserving", "copying"])
+def test_a_move_outlasts_a_short_silence_of_its_destination(silent_from):
+    world, job, _ = deploy()
+    to = move(world, job)
+    if silent_from != "reserving":
+        world.run(lambda: phase(job) == silent_from)
+    world.cut_off(to)
+    world.idle_for(5)
+    assert "1 is suspect" in job.state.operations[0].no_room
+    world.reconnect(to)
+    world.run()
+    assert (world.healthy(), world.contents(0)) == ([(0, to)], world.written["job", 0])
+
+
 def test_a_restore_keeps_what_it_replaces_for_as_long_as_the_task_is_unhealthy():
     world, job, host = deploy()
     world.apply(**job.state.spec.document() | {"env": {"ACT": "sick"}})
