@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate
 
 from pydantic import ValidationError
 from temporalio import activity
@@ -20,7 +20,7 @@ from ..store.directory import homes, tokens
 from . import job_commands
 from .context import Control, with_heartbeats
 from .job_commands import Origin
-from .steps import Wait, condition, rollout_step
+from .steps import Arguments, Step, Value, Wait, condition
 
 # Every change signals the workflow, so this only covers a signal that is lost.
 _POLL = 300.0
@@ -67,6 +67,18 @@ def _steer(tx: Transaction, given: r.SteerRollout) -> None:
     elif job.rollout_id not in (rollout.id, rollout.reverted_by) or job.rollout_id is None:
         raise Conflict("this rollout has been superseded")
     job_commands.run(tx, caller, rollout.job, command.get(given.action, commands.abort))
+
+
+def rollout_step(
+    function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
+) -> Step[Arguments, Value]:
+    """A step whose key is a rollout's id. It runs in the store of that rollout's job."""
+    return Step(function, is_last=_has_ended, home=lambda tx, key: homes.of_rollout(tx, int(key)))
+
+
+def _has_ended(value: object) -> bool:
+    """Any step may find that the rollout has ended. Only `begin_revert` returns no `Progress`."""
+    return not isinstance(value, Progress) or value.state in ("succeeded", "failed", "superseded")
 
 
 def _follow(tx: Transaction, key: str, is_done: Callable[[Rollout], bool]) -> Progress | Wait:

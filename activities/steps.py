@@ -16,7 +16,6 @@ from pydantic import TypeAdapter
 from temporalio import activity
 
 from ..schemas import names
-from ..schemas.messages.rollout import Progress
 from ..schemas.messages.steps import StepCall, StepResult
 from ..schemas.settings import Settings
 from ..store.db import Database, Transaction, outbox
@@ -129,18 +128,6 @@ def step(
 ) -> Step[Arguments, Value]:
     """A step that is one transaction. Its third argument is the workflow's key."""
     return Step(function)
-
-
-def rollout_step(
-    function: Callable[Concatenate[Transaction, Settings, str, Arguments], Value | Wait],
-) -> Step[Arguments, Value]:
-    """A step whose key is a rollout's id. It runs in the store of that rollout's job."""
-    return Step(function, is_last=_has_ended, home=lambda tx, key: homes.of_rollout(tx, int(key)))
-
-
-def _has_ended(value: object) -> bool:
-    """Any step may find that the rollout has ended. Only `begin_revert` returns no `Progress`."""
-    return not isinstance(value, Progress) or value.state in ("succeeded", "failed", "superseded")
 
 
 def _home_of_job(tx: Transaction, key: str) -> Transaction:
