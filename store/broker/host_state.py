@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from ...planning import hosts as rules
 from ...planning.records import DrainRequest, Host
@@ -20,6 +21,10 @@ _HAS_STRAYS = """EXISTS (SELECT FROM strays WHERE host = h.name
     UNION ALL SELECT FROM host_shares WHERE host = h.name AND strays)"""
 # SQL for the memory that a host has for tasks.
 USABLE_MEMORY = "greatest(memory - huge_pages, 0)"
+_HEALTH = f"h.kind, h.state, h.state_since, h.fenced, {SEEN_AT} AS seen_at"
+_OF_NAMED_HOSTS = """FROM hosts h
+    LEFT JOIN LATERAL (SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true
+    WHERE h.name = ANY(%(names)s)"""
 
 
 def matchable_labels(labels: dict[str, str], hardware_type: str) -> dict[str, str]:
@@ -48,17 +53,13 @@ def load(
     found = {}
     for row in tx.rows(
         "SELECT h.name, h.address, h.datacenter, h.power_domain, h.rack, h.type, h.labels, "
-        "h.drivers, h.gpu_model, h.kind, h.state, h.state_since, h.fenced, h.ready, h.tenants, "
+        f"h.drivers, h.gpu_model, {_HEALTH}, h.ready, h.tenants, "
         f"h.cpu, {USABLE_MEMORY} AS memory, h.disk, h.gpus, h.lost_labels, "
         "h.cpu_used, h.memory_used, h.disk_used, h.features, "
         f"h.closed != '' AND {_HAS_STRAYS} AS has_strays, "
-        f"h.closed, {POOL} AS pool, {SEEN_AT} AS seen_at, b.profile_fault FROM hosts h "
-        "LEFT JOIN LATERAL (SELECT * FROM beats WHERE host = h.name LIMIT 1) b ON true "
-        "WHERE h.name = ANY(%(names)s)",
+        f"h.closed, {POOL} AS pool, b.profile_fault {_OF_NAMED_HOSTS}",
         names=list(names),
     ):
-        agentless = row.kind == "inventory"
-        overdue = not agentless and tx.now - (row.seen_at or 0) > silent_after
         found[row.name] = Host(
             row.name,
             row.address,
@@ -68,17 +69,12 @@ def load(
             matchable_labels(row.labels, row.type),
             row.drivers,
             row.gpu_model,
-            agentless=agentless,
+            agentless=row.kind == "inventory",
             pool=row.pool,
             ready=row.ready,
             tenants=row.tenants,
             closed=row.closed,
-            lost=row.state in ("lost", "retired"),
-            fenced=row.fenced or row.state == "retired",
-            silent=overdue or row.state != "healthy",
-            seen_at=row.seen_at or 0,
-            state=row.state,
-            state_since=row.state_since,
+            **_health(row, tx.now - silent_after),
             profile_fault=row.profile_fault or "",
             features=usable_features(row.kind, row.features),
             cpu=row.cpu,
@@ -104,9 +100,23 @@ def refresh_health(tx: Transaction, hosts: dict[str, Host], silent_after: float)
 
     It decides which tasks count as down, and so which may be stopped.
     """
-    for name, fresh in load(tx.region, hosts if tx.store != REGION else (), silent_after).items():
-        health = ("lost", "fenced", "silent", "seen_at", "state", "state_since")
-        hosts[name] = replace(hosts[name], **{field: getattr(fresh, field) for field in health})
+    if hosts and tx.store != REGION:
+        region = tx.region
+        for row in region.rows(f"SELECT h.name, {_HEALTH} {_OF_NAMED_HOSTS}", names=list(hosts)):
+            hosts[row.name] = replace(hosts[row.name], **_health(row, region.now - silent_after))
+
+
+def _health(row: Any, overdue_before: float) -> dict[str, Any]:
+    """The fields of `Host` that come from the columns `_HEALTH`."""
+    overdue = row.kind != "inventory" and (row.seen_at or 0) < overdue_before
+    return {
+        "lost": row.state in ("lost", "retired"),
+        "fenced": row.fenced or row.state == "retired",
+        "silent": overdue or row.state != "healthy",
+        "seen_at": row.seen_at or 0,
+        "state": row.state,
+        "state_since": row.state_since,
+    }
 
 
 def open_requests(tx: Transaction, names: Collection[str]) -> list[tuple[str, DrainRequest]]:
