@@ -60,21 +60,32 @@ def claims():
 
 
 @pytest.fixture(scope="session")
-def postgres(tmp_path_factory, claims):
-    """A bare PostgreSQL server. `postgres.url(name)` leads to one of its databases."""
+def new_postgres(tmp_path_factory, claims):
+    """`with new_postgres() as server:` gives a PostgreSQL that no other test uses."""
     from opentwine.workers.dev.postgres import Postgres
     from opentwine.workers.dev.processes import Processes
 
-    folder = tmp_path_factory.mktemp("postgres")
-    server = Postgres(
-        Processes(folder), folder / "postgres", claims.port(), secrets.token_hex(), ("fsync=off",)
-    )
-    try:
-        server.start()
+    @contextlib.contextmanager
+    def new():
+        folder, password = tmp_path_factory.mktemp("postgres"), secrets.token_hex()
+        server = Postgres(
+            Processes(folder), folder / "postgres", claims.port(), password, ("fsync=off",)
+        )
+        try:
+            server.start()
+            yield server
+        finally:
+            server.stop()
+            shutil.rmtree(server.folder, ignore_errors=True)
+
+    return new
+
+
+@pytest.fixture(scope="session")
+def postgres(new_postgres):
+    """A bare PostgreSQL server. `postgres.url(name)` leads to one of its databases."""
+    with new_postgres() as server:
         yield server
-    finally:
-        server.stop()
-        shutil.rmtree(server.folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

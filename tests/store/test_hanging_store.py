@@ -1,6 +1,5 @@
 """A shard's PostgreSQL is frozen with SIGSTOP, so that it neither answers nor refuses."""
 
-import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from threading import Event
@@ -12,25 +11,16 @@ from opentwine.activities import heartbeats
 from opentwine.schemas.errors import Unavailable
 from opentwine.schemas.messages.agent_api import Heartbeat
 from opentwine.store.db import Database, hangs, migrate
-from opentwine.workers.dev.postgres import Postgres
-from opentwine.workers.dev.processes import Processes
 from support import freezing
 from support.split_region import SplitRegion
 from support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, claims):
-    folder = tmp_path_factory.mktemp("shard")
-    made = Postgres(
-        Processes(folder), folder / "postgres", claims.port(), secrets.token_hex(), ("fsync=off",)
-    )
-    try:
-        made.start()
+def server(new_postgres):
+    with new_postgres() as made:
         migrate.upgrade(made.url(), "shard-2")
         yield made
-    finally:
-        made.stop()
 
 
 @pytest.fixture
