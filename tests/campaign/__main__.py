@@ -29,6 +29,7 @@ def main():
         help="at the end the whole control plane is down for this long; default: 120",
     )
     option("--overspend", action="store_true", help="add a job that breaks its promised budget")
+    option("--long-histories", action="store_true", help="do not set TW_HISTORY_LIMIT=60")
     option("--keep", action="store_true", help="keep the logs even if nothing is found")
     option("--json", action="store_true")
     given = parser.parse_args()
@@ -49,6 +50,7 @@ def main():
         pace=given.pace,
         outage=given.outage,
         overspend=given.overspend,
+        long_histories=given.long_histories,
         say=say,
     )
     if given.json:

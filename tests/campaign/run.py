@@ -51,8 +51,6 @@ _SETTINGS = {
     # Otherwise each restart may compile the source again.
     "PYTHONDONTWRITEBYTECODE": "",
     "TW_KEEP_OLD_VOLUMES_FOR": "5s",
-    # On a busy machine, replaying a longer history takes more than a workflow task may.
-    "TW_HISTORY_LIMIT": "60",
     "TW_AUTOSCALE_INTERVAL": "1h",
 }
 _SHAPE = {
@@ -72,11 +70,22 @@ _COUNTED_EVENTS = (
 
 
 def run_campaign(
-    folder, *, count, seed, pace=1.0, minutes=inf, outage=0.0, overspend=False, say=print
+    folder,
+    *,
+    count,
+    seed,
+    pace=1.0,
+    minutes=inf,
+    outage=0.0,
+    overspend=False,
+    long_histories=False,
+    say=print,
 ):
     """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}."""
+    # A low limit has faults meet workflows as they continue as new.
+    settings = _SETTINGS | ({} if long_histories else {"TW_HISTORY_LIMIT": "60"})
     with ExitStack() as cleanup:
-        stack = cleanup.enter_context(_region(folder))
+        stack = cleanup.enter_context(_region(folder, settings))
         campaign = Campaign(stack, cleanup, seed, overspend, say)
         campaign.deploy()
         end = time.monotonic() + 60 * minutes
@@ -94,7 +103,7 @@ def run_campaign(
 
 
 @contextmanager
-def _region(folder):
+def _region(folder, settings):
     find_tool(ETCD)
     with ExitStack() as cleanup:
         network = cleanup.enter_context(closing(HostNetwork(HOSTS)))
@@ -105,7 +114,7 @@ def _region(folder):
             disk = cleanup.enter_context(_in_memory(folder / "hosts" / host, "512m"))
             cleanup.callback(_copy_task_logs, disk, folder / "task-logs" / host)
             cleanup.callback(_remove_sockets, network.address_of(host))
-        stack = Stack(folder, network=network, env=_SETTINGS, **_SHAPE)
+        stack = Stack(folder, network=network, env=settings, **_SHAPE)
         cleanup.callback(stack.down)
         yield stack.up()
 
