@@ -14,6 +14,7 @@ def check_round(region, job, given, before):
     assert state.job.waiting or not state.pending(), "something waits and does not say why"
     answer = given.results.answer.response if given.results.answer else None
     consented = {*answer.ack, *(answer.actions or ())} if answer else set()
+    serving = _serving(region, name, before)
     for op in state.approved:
         if state.spec.controller and op.gated and not op.forced:
             assert state.operation_id(op) in consented, "approved without its controller"
@@ -27,21 +28,19 @@ def check_round(region, job, given, before):
         region.seen["surge under a budget of 0"] += bool(
             op.surge_index is not None and not state.max_unavailable
         )
-        task = before.get(op.index)
-        was_listed = task and task.serving and (op.index, task.host) in region.healthy(name)
-        if op.kind != "reload" and was_listed and not (op.forced or op.leave):
+        if op.kind != "reload" and op.index in serving and not (op.forced or op.leave):
             region.unlisted.setdefault((name, op.index), region.now)
     for task in state.tasks.values():
         host = state.host_of(task)
         if host and (host.silent or deadline_on(state, host)):
             region.unlisted.pop((name, task.index), None)
     if state.spec.type != "batch":
-        _check_budget(region, state, before)
+        _check_budget(region, state, before, serving)
 
 
-def _check_budget(region, state, before):
-    name = state.job.name
-    serving = {
+def _serving(region, name, before):
+    """The tasks that were up before the round. One that waits for its stop is not among them."""
+    return {
         slot[1]
         for machine in region.machines.values()
         for slot, process in machine.running()
@@ -51,6 +50,9 @@ def _check_budget(region, state, before):
         and process.generation == getattr(before.get(slot[1]), "generation", None)
         and before[slot[1]].serving
     }
+
+
+def _check_budget(region, state, before, serving):
     regular = {task.index for task in state.regular() if task.has_run}
     struck = {
         index

@@ -51,6 +51,12 @@ def test_a_seed_in_which_every_stop_waits_in_vain_for_its_clients():
     assert sum(event.kind == "task.clients_late" for event in events) >= 5
 
 
+def test_a_seed_in_which_a_stop_is_approved_again_while_it_waits_for_clients():
+    assert any(
+        event.kind == "task.clients_late" for event in run_seed(900637).jobs["monitor"].events
+    )
+
+
 def test_a_stop_that_does_not_wait_for_clients_is_caught(monkeypatch):
     monkeypatch.setattr(approval, "wait_for_clients", lambda *_: None)
     with pytest.raises(AssertionError, match="still lists"):
