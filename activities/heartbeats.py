@@ -20,6 +20,7 @@ def record_reports(
     known = health.enrolled(tx, [beat.host for beat in beats])
     beats = [b for b in beats if b.host in known and known[b.host].agent_id == b.agent_id]
     full = list({beat.host: beat for beat in beats if beat.full}.values())
+    jobs = homes.stores_of(tx, _jobs_named(beats))
     if full:
         restore.notice_restore(tx)
         restore.notice_newer_commands(tx, full)
@@ -31,44 +32,33 @@ def record_reports(
         )
         for beat in beats
     }
-    parts = _by_store(tx, beats)
-    stores = list(tx.each_store(parts))
+    # A full heartbeat also concerns a store by what it leaves out.
+    stores = list(tx.each_store(sorted({*jobs, *homes.stores_on(tx, checked_in)})))
+    own = {each.store: set(jobs.get(each.store, ())) for each in stores}
     for each in stores:
-        _record_attempts(each, parts[each.store], replies)
+        reports.apply(each, beats, own[each.store])
+        if full:
+            _follow_full_reports(each, full, replies)
     if full:
         health.check_in(tx, full, known, broker)
     for each in stores:
-        strays.follow(each, parts[each.store])
+        strays.follow(each, beats, own[each.store])
         strays.add_commands(each, replies)
+    homes.require_unchanged(tx, jobs)
     for store in tx.group.missing:
         exchange.note_missed_reports(tx, store)
     reported_events.limit(tx)
     return {(beat.host, beat.agent_id): replies[beat.host] for beat in beats}
 
 
-def _by_store(tx: Transaction, beats: Sequence[Heartbeat]) -> dict[str, Sequence[Heartbeat]]:
-    """For each store that the heartbeats concern, what they say of that store's jobs."""
-    if not tx.has_other_stores:
-        return {tx.store: beats}
+def _jobs_named(beats: Sequence[Heartbeat]) -> set[str]:
     named = {each.job for beat in beats for each in (*beat.attempts, *beat.descriptions)}
-    jobs = homes.stores_of(tx, named)
-    # A full heartbeat also concerns a store by what it leaves out.
-    hosts = homes.stores_on(tx, {beat.host for beat in beats if beat.full})
-    parts: dict[str, Sequence[Heartbeat]] = {}
-    for store in {*jobs, *hosts}:
-        own = set(jobs.get(store, ()))
-        parts[store] = [
-            beat.model_copy(update={"attempts": [a for a in beat.attempts if a.job in own]})
-            for beat in beats
-        ]
-    return dict(sorted(parts.items()))
+    return named | {beat.newest_order.job for beat in beats if beat.newest_order}
 
 
-def _record_attempts(
-    tx: Transaction, beats: Sequence[Heartbeat], replies: dict[str, HeartbeatReply]
+def _follow_full_reports(
+    tx: Transaction, full: Sequence[Heartbeat], replies: dict[str, HeartbeatReply]
 ) -> None:
-    reports.apply(tx, beats)
-    if full := list({beat.host: beat for beat in beats if beat.full}.values()):
-        reports.close_forgotten(tx, full)
-        for host, leftovers in reports.cleanups_on(tx, [beat.host for beat in full]).items():
-            replies[host].tear_down += leftovers
+    reports.close_forgotten(tx, full)
+    for host, leftovers in reports.cleanups_on(tx, [beat.host for beat in full]).items():
+        replies[host].tear_down += leftovers

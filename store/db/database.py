@@ -28,7 +28,7 @@ _SESSION_SETTINGS = """
     SELECT set_config(name, wanted, false) FROM pg_settings
     JOIN (VALUES ('idle_in_transaction_session_timeout', '30s'), ('jit', 'off')) ours (name, wanted)
     USING (name) WHERE source != 'client'"""
-_DEADLOCK_RETRIES = 4
+_RETRIES = 4
 # A shard's database that has not answered is not tried again for this long, so that lists which
 # leave it out do not each wait for it.
 _DOWN_FOR = 2.0
@@ -109,7 +109,7 @@ class Database:
             elif not isinstance(cause, psycopg.OperationalError):
                 raise
             if isinstance(cause, psycopg.errors.DeadlockDetected | psycopg.errors.LockNotAvailable):
-                raise Deadlock("the database is busy; try again") from error
+                raise Contention("the database is busy; try again") from error
             raise Unavailable(f"the database is unavailable: {_first_line(cause)}") from error
 
     def run(
@@ -118,12 +118,12 @@ class Database:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        """Runs `work` in a transaction, again if PostgreSQL ends it to break a deadlock."""
-        for _ in range(_DEADLOCK_RETRIES):
+        """Runs `work` in a transaction, again after a deadlock or other `Contention`."""
+        for _ in range(_RETRIES):
             try:
                 with self.transaction() as transaction:
                     return work(transaction, *arguments, **keywords)
-            except Deadlock:
+            except Contention:
                 time.sleep(random.uniform(0.01, 0.1))
         with self.transaction() as transaction:
             return work(transaction, *arguments, **keywords)
@@ -150,8 +150,8 @@ class Database:
             each.engine.dispose()
 
 
-class Deadlock(Unavailable):
-    pass
+class Contention(Unavailable):
+    """Another transaction has got in the way, and a second try will probably succeed."""
 
 
 def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:

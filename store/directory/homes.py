@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from ...schemas.errors import Unavailable
 from ...schemas.tables.stores import JobHome
 from ..db import Transaction
-from ..db.database import title_of
+from ..db.database import Contention, title_of
 from ..db.transaction import REGION
 
 _CLAIMS = "claims on hosts"
@@ -41,6 +41,15 @@ def stores_of(tx: Transaction, names: Collection[str]) -> dict[str, list[str]]:
     for name in names:
         found.setdefault(elsewhere.get(name, REGION), []).append(name)
     return found
+
+
+def require_unchanged(tx: Transaction, found: dict[str, list[str]]) -> None:
+    """Checks an earlier result of `stores_of`, for work that does not lock the jobs.
+
+    If a job has moved since, its old store may have seemed to know nothing of it.
+    """
+    if stores_of(tx, [name for names in found.values() for name in names]) != found:
+        raise Contention("a job has just moved to another database; try again")
 
 
 def assign(tx: Transaction, jobs: Collection[str], store: str) -> None:

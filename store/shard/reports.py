@@ -1,6 +1,6 @@
 """Writes what agents report of their attempts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ...planning import hosts as rules
 from ...planning.records import Attempt
@@ -13,10 +13,11 @@ from . import discovery
 from .job_changes import JOB_CHANNEL
 
 
-def apply(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
+def apply(tx: Transaction, beats: Sequence[Heartbeat], own_jobs: Collection[str]) -> None:
+    """Only for `own_jobs`, since during a move two stores have a job's attempts."""
     latest: dict[tuple[str, int, int, str], AttemptReport] = {}
     for beat in beats:
-        for report in beat.attempts:
+        for report in (each for each in beat.attempts if each.job in own_jobs):
             key = (report.job, report.index, report.generation, beat.host)
             if key not in latest or latest[key].serial < report.serial:
                 latest[key] = report

@@ -46,21 +46,28 @@ def key_of(row: Any) -> Key:
     return (row.job, row.index, row.generation, row.host)
 
 
-def follow(tx: Transaction, beats: Sequence[Heartbeat]) -> None:
-    """Adds, updates and removes these hosts' strays according to their heartbeats."""
+def follow(tx: Transaction, beats: Sequence[Heartbeat], own_jobs: Collection[str]) -> None:
+    """Adds, updates and removes these hosts' strays according to their heartbeats.
+
+    Of the jobs that the heartbeats name, `own_jobs` belong to this store. It may have a copy of
+    another, which is being moved, and leaves that one's strays as they are.
+    """
+    others = {r.job for beat in beats for r in beat.attempts}.difference(own_jobs)
     reports = {
         (r.job, r.index, r.generation, beat.host): r
         for beat in sorted(beats, key=lambda beat: beat.serial)
         for r in beat.attempts
-        if r.index >= 0
+        if r.index >= 0 and r.job in own_jobs
     }
     live = [dict(zip(KEY, key, strict=True)) for key, r in reports.items() if r.state != "exited"]
     unknown = set(tx.tuples(_UNKNOWN, reports=json.dumps(live))) if live else set()
     recorded = {
         key_of(row): row.serial
         for row in tx.rows(
-            "SELECT job, index, generation, host, serial FROM strays WHERE host = ANY(%(names)s)",
+            "SELECT job, index, generation, host, serial FROM strays WHERE host = ANY(%(names)s) "
+            "AND job NOT IN (SELECT name FROM jobs WHERE name = ANY(%(others)s))",
             names=[beat.host for beat in beats],
+            others=list(others),
         )
     }
     if not unknown and not recorded:

@@ -52,7 +52,7 @@ class Rollout(BareRegion):
         self._serial += 1
         report = {"job": "web", "index": index, "generation": generation, "serial": self._serial}
         beat = Heartbeat(host=host, agent_id=host, boot_id="1", attempts=[report | fields])
-        self.run(reports.apply, [beat])
+        self.run(reports.apply, [beat], {each.job for each in beat.attempts})
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from opentwine.schemas.views.maintenance import DrainHosts
 from opentwine.schemas.views.metrics import Push
 from opentwine.schemas.views.recovery import StrayChoice
 from opentwine.store.broker import health, host_state
-from opentwine.store.directory import recovery
+from opentwine.store.directory import homes, recovery
 from opentwine.store.shard import (
     discovery,
     job_state,
@@ -387,6 +387,7 @@ def test_a_move_that_starts_again_after_each_step_restarts_no_task(region, team,
             command(region, "web", commands.scale, 1)
         for step in MOVE[:reached]:
             region.run_step(step, StepCall(kind=None, key=team))
+            region.beat_in_full()
         region.pass_time(0 if reached < len(MOVE) else 3)
         assert region.where(f"owner = '{team}'") == owned
         assert [job.name for job in listed(region, job_views.list_jobs)[0]] == ["db", "web"]
@@ -401,6 +402,49 @@ def test_a_move_that_starts_again_after_each_step_restarts_no_task(region, team,
     command(region, "web", commands.scale, 1)
     region.settle()
     assert (len(region.places("web")), region.entitlement(team).hosts_used) == (1, 2)
+
+
+def report_of(task, *others):
+    running = {"job": "web", "index": 0, "generation": task.generation, "state": "running"}
+    running |= {"healthy": True, "serial": 999}
+    return Heartbeat(
+        host=task.host,
+        agent_id=task.host,
+        boot_id="1",
+        full=True,
+        serial=1000,
+        attempts=[running, *(running | each for each in others)],
+        newest_order={"job": "web", "index": 0, "generation": task.generation},
+    )
+
+
+def test_a_stray_stays_known_through_a_move(region):
+    region.apply("web", entitlement="shop")
+    beat = report_of(region.status("web").tasks[0], {"index": 7})
+    region.move("shop", "shard-1")
+    for step in MOVE[:3]:
+        region.run(heartbeats.record_reports, [beat])
+        region.run_step(step, StepCall(kind=None, key="shop"))
+    region.run_step(store_moves.delete_from_old_database, StepCall(kind=None, key="shop"))
+    assert region.sql("SELECT index FROM strays") == [(7,)]
+
+
+def test_a_report_that_a_move_overtakes_is_written_to_the_new_database(region, monkeypatch):
+    region.apply("web", entitlement="shop")
+    beat, steps = report_of(region.status("web").tasks[0]), iter(MOVE[:4])
+    region.move("shop", "shard-3")
+
+    def look_up_and_then_move(tx, names, look_up=homes.stores_of):
+        found = look_up(tx, names)
+        for step in steps:
+            region.run_step(step, StepCall(kind=None, key="shop"))
+        return found
+
+    monkeypatch.setattr(homes, "stores_of", look_up_and_then_move)
+    region.run(heartbeats.record_reports, [beat])
+    assert region.sql("SELECT serial FROM attempts") == [(999,)]
+    assert region.sql("SELECT job FROM strays") == []
+    assert region.sql("SELECT FROM events WHERE kind IN ('host.ahead', 'recovery.began')") == []
 
 
 def test_a_command_is_taken_as_soon_as_the_move_has_ended(region):

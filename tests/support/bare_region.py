@@ -157,6 +157,7 @@ class BareRegion:
                 agent_id=host,
                 boot_id="1",
                 full=True,
+                serial=self._serial,
                 attempts=reports[host],
                 usage={"tasks": used[host]},
             )

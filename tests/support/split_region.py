@@ -133,6 +133,10 @@ class SplitRegion(PoolRegion):
             super().beat(exits)
         self.exchange()
 
+    def beat_in_full(self):
+        self._last_news = None
+        self.beat()
+
     def check_books(self):
         """The rules for one database must hold for the three together, once they are in step."""
         self.exchange()
