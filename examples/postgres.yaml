@@ -57,7 +57,7 @@ files:
       set -eu
       umask 077
       PATH="$(ls -dv /usr/lib/postgresql/*/bin 2>/dev/null | tail -n 1):$PATH"
-      run='{{ scratch.run }}'
+      run='{{ scratch.run }}' data='{{ volumes.data }}/postgres'
       # A socket's path must be short, so it is not in the scratch folder.
       export PGHOST='/tmp/postgres-{{ host.address }}-{{ ports.postgres }}' PGPORT={{ ports.postgres }}
       configure() {
@@ -74,15 +74,24 @@ files:
       }
   start.sh:
     text: |
+      trap exit WINCH
       . ./common.sh
       mkdir -p "$PGHOST"
       [ -O "$PGHOST" ] || { echo "$PGHOST belongs to another user"; exit 1; }
       configure
-      echo $$ > "$run/pid"
+      # Patroni 3.0 corrupts a copy of the primary that has never been started, so it gets a new one.
+      if [ -e "$data/backup_label" ]; then
+        rm -rf "$data.unstarted"
+        mv "$data" "$data.unstarted"
+      fi
       export PATRONI_ETCD3_HOSTS="$(cat etcd-hosts)"
       # PostgreSQL refuses to be root, which tasks are on a dev stack that root has started.
-      [ "$(id -u)" != 0 ] || exec unshare --map-user=65534 --map-group=65534 patroni "$run"
-      exec patroni "$run"
+      [ "$(id -u)" != 0 ] || set -- unshare --map-user=65534 --map-group=65534
+      "$@" patroni "$run" &
+      echo $! > "$run/pid"
+      trap 'trap "" WINCH TERM; kill $!' WINCH TERM
+      # A signal ends the first wait.
+      wait $! || wait $!
   reload.sh:
     text: |
       . ./common.sh
@@ -101,6 +110,8 @@ volumes:
 on_host_lost: replace
 placement: {max_per_host: 1}
 health: {http: /readiness, port: api, interval: 1s, timeout: 3s, failures: 3}
-stop: {timeout: 2m}
+# Every process gets the stop signal, and PostgreSQL can hang if all of its processes get TERM at once.
+# They ignore WINCH, and start.sh then sends TERM to Patroni alone.
+stop: {signal: WINCH, timeout: 2m}
 update: {max_unavailable: 1, min_healthy: 1s}
 controller: {builtin: patroni, auth: {user: patroni, password: postgres-password}}

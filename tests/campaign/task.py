@@ -11,6 +11,9 @@ import sys
 import time
 from contextlib import suppress
 
+# examples/postgres.yaml is stopped with the second.
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGWINCH]
+
 env = os.environ
 diary = os.open(env["DIARY"], os.O_WRONLY | os.O_APPEND)
 slot_name = f"{env['DIARY']}.{env['JOB']}.{env['INDEX']}"
@@ -67,11 +70,11 @@ def write():
                     file.write(line)
 
 
-def on_term(*_):
+def on_stop(number, _):
     tell("term")
     write()
     if child:
-        os.kill(child, signal.SIGTERM)
+        os.kill(child, number)
     else:
         tell("exit")
         os._exit(0)
@@ -96,8 +99,9 @@ def serve():
             write()
 
 
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-signal.signal(signal.SIGTERM, on_term)
+signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+for each in STOP_SIGNALS:
+    signal.signal(each, on_stop)
 signal.signal(signal.SIGHUP, load)
 tell("start")
 load()
@@ -109,7 +113,7 @@ if "VOLUME" in env:
 if sys.argv[1:]:
     child = os.posix_spawnp(sys.argv[1], sys.argv[1:], env, setsigmask=[])
     tell("ready")
-signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 if child:
     os.waitpid(child, 0)
 elif "SECONDS" in env:
