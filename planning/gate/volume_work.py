@@ -15,6 +15,9 @@ from .state import JobState
 _RETRY = 30.0
 # A task that has stopped waits this long for a host that does not answer, and then starts again.
 _SILENCE_TIMEOUT = 60.0
+# The allocator may refuse a host for only a moment: while another job has locked it, or until it
+# learns that the host is back.
+_REFUSAL_TIMEOUT = 10.0
 
 
 def keeps_data(state: JobState, op: Operation) -> bool:
@@ -103,10 +106,13 @@ def _why_pointless(state: JobState, work: VolumeWork) -> str:
         return ""
     if work.to_host and op.to_host not in (None, work.to_host):
         return f"{work.to_host} can no longer take the task"
-    # The allocator's answer that the host is suspect may be older than the host's return.
-    is_away = (to_host and to_host.silent) or op.no_room.endswith("is suspect")
-    is_refused = op.to_host is None and op.no_room and not is_away
-    return f"the task cannot be placed: {op.no_room}" if is_refused and work.to_host else ""
+    if op.to_host or not op.no_room or not work.to_host or (to_host and to_host.silent):
+        return ""
+    since = max(work.phase_at, to_host.state_since if to_host else 0)
+    if (left := since + _REFUSAL_TIMEOUT - state.now) > 0:
+        state.check_within(left)
+        return ""
+    return f"the task cannot be placed: {op.no_room}"
 
 
 def why_not_copied(state: JobState, op: Operation) -> str:

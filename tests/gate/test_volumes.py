@@ -179,6 +179,17 @@ def test_a_move_outlasts_a_short_silence_of_its_destination(silent_from):
     assert (world.healthy(), world.contents(0)) == ([(0, to)], world.written["job", 0])
 
 
+def test_a_move_outlasts_a_refusal_of_a_few_seconds():
+    world, job, _ = deploy()
+    to = move(world, job)
+    drain = world.drain(to)
+    world.idle_for(5)
+    assert "in maintenance" in job.state.operations[0].no_room
+    world.end_drain(to, drain)
+    world.run()
+    assert world.healthy() == [(0, to)]
+
+
 def test_a_restore_keeps_what_it_replaces_for_as_long_as_the_task_is_unhealthy():
     world, job, host = deploy()
     world.apply(**job.state.spec.document() | {"env": {"ACT": "sick"}})
