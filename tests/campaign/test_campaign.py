@@ -29,7 +29,6 @@ DOUBT = faults.SUSPECT_AFTER
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.slow
 def test_a_short_campaign_finds_the_job_that_overspends_and_nothing_else(tmp_path):
     if reason := why_no_namespaces():
         pytest.skip(reason)
