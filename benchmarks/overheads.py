@@ -46,7 +46,11 @@ from .region import (
 
 WATCH_SECONDS, IDLE_SECONDS = 15, 60
 BEATING_HOSTS, BEATS_PER_HOST = 500, 40
-PRODUCTION_TIMES = {"TW_HEARTBEAT_INTERVAL": "5s", "TW_SUSPECT_AFTER": "20s", "TW_LOST_AFTER": "1h"}
+PRODUCTION_TIMES = {
+    "TW_HEARTBEAT_INTERVAL": "15s",
+    "TW_SUSPECT_AFTER": "45s",
+    "TW_LOST_AFTER": "1h",
+}
 
 
 def at_rest(region: Region, seconds: float = WATCH_SECONDS) -> dict[str, Any]:

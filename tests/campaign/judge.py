@@ -92,13 +92,9 @@ class _Judge:
 
     def _check_approved(self, term):
         if term.pid not in self._may_stop and not self._unused[term.index]:
-            said = f"{self._job}: task {term.index} got SIGTERM at {term.at:.2f} with no approval"
-            if term.pid in self._sick_at:
-                self.verdict.doubtful.append(
-                    f"{said}, but was hit at {self._sick_at[term.pid]:.2f}"
-                )
-            else:
-                self.verdict.findings.append(said)
+            self.verdict.findings.append(
+                f"{self._job}: task {term.index} was told to stop at {term.at:.2f} with no approval"
+            )
         self._may_stop.add(term.pid)
         self._unused -= Counter([term.index])
 

@@ -94,6 +94,7 @@ def judged(story, silences=()):
             id="three stops long after two recoveries",
         ),
         pytest.param("term:0", 0, 1, id="a stop that nobody approved"),
+        pytest.param("sick:0 term:0", 0, 1, id="a sick task's stop needs approval too"),
         pytest.param("restart:0 term:0 ready:0b term:0b", 0, 1, id="an approval is used once"),
         pytest.param("restart:0 dead:0 ready:0b term:0b", 0, 0, id="it crashed before its stop"),
     ],
