@@ -20,7 +20,6 @@ def record_reports(
     known = health.enrolled(tx, [beat.host for beat in beats])
     beats = [b for b in beats if b.host in known and known[b.host].agent_id == b.agent_id]
     full = list({beat.host: beat for beat in beats if beat.full}.values())
-    jobs = homes.stores_of(tx, _jobs_named(beats))
     if full:
         restore.notice_restore(tx)
         restore.notice_newer_commands(tx, full)
@@ -32,6 +31,8 @@ def record_reports(
         )
         for beat in beats
     }
+    named = {each.job for beat in beats for each in (*beat.attempts, *beat.descriptions)}
+    jobs = homes.stores_of(tx, named)
     # A full heartbeat also concerns a store by what it leaves out.
     stores = list(tx.each_store(sorted({*jobs, *homes.stores_on(tx, checked_in)})))
     own = {each.store: set(jobs.get(each.store, ())) for each in stores}
@@ -49,11 +50,6 @@ def record_reports(
         exchange.note_missed_reports(tx, store)
     reported_events.limit(tx)
     return {(beat.host, beat.agent_id): replies[beat.host] for beat in beats}
-
-
-def _jobs_named(beats: Sequence[Heartbeat]) -> set[str]:
-    named = {each.job for beat in beats for each in (*beat.attempts, *beat.descriptions)}
-    return named | {beat.newest_order.job for beat in beats if beat.newest_order}
 
 
 def _follow_full_reports(

@@ -29,7 +29,8 @@ def of_reachable_jobs(
 ) -> Iterator[tuple[Transaction, list[str]]]:
     """Leaves out the jobs whose store is down."""
     found = stores_of(tx, names)
-    return ((home, found[home.store]) for home in tx.each_store(found))
+    yield from ((home, found[home.store]) for home in tx.each_store(found))
+    require_unchanged(tx, found)
 
 
 def stores_of(tx: Transaction, names: Collection[str]) -> dict[str, list[str]]:

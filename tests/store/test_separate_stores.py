@@ -429,22 +429,35 @@ def test_a_stray_stays_known_through_a_move(region):
     assert region.sql("SELECT index FROM strays") == [(7,)]
 
 
-def test_a_report_that_a_move_overtakes_is_written_to_the_new_database(region, monkeypatch):
-    region.apply("web", entitlement="shop")
-    beat, steps = report_of(region.status("web").tasks[0]), iter(MOVE[:4])
+def move_after_the_next_lookup(region, monkeypatch):
+    steps, look_up = iter(MOVE[:4]), homes.stores_of
     region.move("shop", "shard-3")
 
-    def look_up_and_then_move(tx, names, look_up=homes.stores_of):
+    def look_up_and_then_move(tx, names):
         found = look_up(tx, names)
-        for step in steps:
+        for step in steps if names else ():
             region.run_step(step, StepCall(kind=None, key="shop"))
         return found
 
     monkeypatch.setattr(homes, "stores_of", look_up_and_then_move)
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_report_that_a_move_overtakes_is_written_to_the_new_database(region, monkeypatch, full):
+    region.apply("web", entitlement="shop")
+    beat = report_of(region.status("web").tasks[0]).model_copy(update={"full": full})
+    move_after_the_next_lookup(region, monkeypatch)
     region.run(heartbeats.record_reports, [beat])
     assert region.sql("SELECT serial FROM attempts") == [(999,)]
     assert region.sql("SELECT job FROM strays") == []
     assert region.sql("SELECT FROM events WHERE kind IN ('host.ahead', 'recovery.began')") == []
+
+
+def test_a_read_of_endpoints_that_a_move_overtakes_still_finds_them(region, monkeypatch):
+    region.apply("web", entitlement="shop")
+    move_after_the_next_lookup(region, monkeypatch)
+    (found,) = region.run(discovery.endpoints_of, ["web"])
+    assert len(found.endpoints) == 1
 
 
 def test_a_command_is_taken_as_soon_as_the_move_has_ended(region):
