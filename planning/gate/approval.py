@@ -121,6 +121,8 @@ def _finish_commit(
         verb = "forced" if event == "operations.forced" else "approved"
         message = f"{by} {verb} the {what}" if by else f"began the {what}"
         data: dict[str, Any] = {"kind": kind, "cause": cause, "tasks": indexes[:100], "by": by}
+        # An event's own time is that of the commit, by which more may have failed.
+        data["decided_at"] = state.now
         state.note(event, message + (f": {reason}" if reason else ""), reason=reason, **data)
     state.approved += approved
     advance(state, approved)

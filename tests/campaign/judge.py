@@ -22,6 +22,8 @@ class Approval(NamedTuple):
     # restart, move or stop.
     kind: str
     cause: str
+    # From when its round began to look at the job until `at`, when it wrote the approval down.
+    took: float = 0
 
 
 class Silence(NamedTuple):
@@ -133,15 +135,22 @@ class _Judge:
             f"{self._job}: the {stop.kind} of task {stop.index} on {task.host} ({stop.cause}), "
             f"approved at {now:.2f}, left only {sorted(up)} up, and the budget is {budget}"
         )
+        silent_since = {
+            each.index: silence.began
+            for each in self._up.values()
+            for silence in self._silences
+            if silence.host == each.host and silence.began < now < silence.ended
+        }
         unheard = [
             f"task {slot} had failed {now - at:.2f}s before"
-            for slot, at in sorted(self._failed_at.items())
-            if now - at < self._doubt and slot not in up
+            for slot, at in sorted((self._failed_at | silent_since).items())
+            if now - stop.took - at < self._doubt and slot not in up
         ]
         if why := self._why_taken_for_down(task, now):
             self.verdict.doubtful.append(f"{said}, but {why}")
         elif down - len(unheard) <= budget:
-            self.verdict.doubtful.append(f"{said}, but {' and '.join(unheard)}")
+            took = f", in a round of {stop.took:.2f}s" if stop.took else ""
+            self.verdict.doubtful.append(f"{said}, but {' and '.join(unheard)}{took}")
         else:
             self.verdict.findings.append(said)
 

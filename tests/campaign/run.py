@@ -360,11 +360,12 @@ class Campaign:
 
     def _approvals(self):
         """No deadline concerns the judged jobs, so a stop that was forced counts as unapproved."""
+        events = self.api.events.list(kind="operations.approved")
         return [
-            judge.Approval(event.at.timestamp(), event.job, index, kind, event.data["cause"])
-            for event in self.api.events.list(kind="operations.approved")
-            if (kind := event.data["kind"]) in ("restart", "move", "stop")
-            for index in event.data["tasks"]
+            judge.Approval(at, job, index, data["kind"], data["cause"], at - data["decided_at"])
+            for at, job, data in ((each.at.timestamp(), each.job, each.data) for each in events)
+            if data["kind"] in ("restart", "move", "stop")
+            for index in data["tasks"]
         ]
 
     def clear_away(self):

@@ -127,6 +127,15 @@ def test_a_silence_counts_once_it_has_lasted(story, silence, doubtful, findings)
     assert (len(verdict.doubtful), len(verdict.findings)) == (doubtful, findings), verdict
 
 
+@pytest.mark.parametrize(("took", "doubtful", "findings"), [(0.1, 0, 1), (0.3, 1, 0)])
+def test_a_silence_that_becomes_overdue_during_the_round_leaves_a_doubt(took, doubtful, findings):
+    entries, (stop,) = timeline("restart:0")
+    silence = Silence("h1", stop.at - DOUBT - 0.2, 110, 110)
+    stops = [stop._replace(took=took)]
+    verdict = judge_budget(entries, stops, "web", Promise(3, 1), doubt=DOUBT, silences=[silence])
+    assert (len(verdict.doubtful), len(verdict.findings)) == (doubtful, findings), verdict
+
+
 @pytest.mark.parametrize(
     ("first", "ends", "findings"), [("batch", "term", 1), ("batch", "exit", 0), ("etcd", "term", 0)]
 )
