@@ -6,7 +6,7 @@ from ..schemas.messages.agent_api import Heartbeat, HeartbeatReply
 from ..store.broker import health, reported_events
 from ..store.db import Transaction
 from ..store.directory import homes
-from ..store.shard import reports, restore, strays
+from ..store.shard import job_state, reports, restore, strays
 from . import exchange
 
 
@@ -36,7 +36,11 @@ def record_reports(
     # A full heartbeat also concerns a store by what it leaves out.
     stores = list(tx.each_store(sorted({*jobs, *homes.stores_on(tx, checked_in)})))
     own = {each.store: set(jobs.get(each.store, ())) for each in stores}
+    fenced = {each.job for beat in full if known[beat.host].fenced for each in beat.attempts}
     for each in stores:
+        # A check-in ends a fence. A round that still relies on it must commit first, so that the
+        # reply tears down what that round has given to another host.
+        job_state.lock_all(each, fenced & own[each.store])
         reports.apply(each, beats, own[each.store])
         if full:
             _follow_full_reports(each, full, replies)
@@ -46,6 +50,9 @@ def record_reports(
         strays.follow(each, beats, own[each.store])
         strays.add_commands(each, replies)
     homes.require_unchanged(tx, jobs)
+    unconfirmed = {job for store in tx.group.missing for job in jobs.get(store, ())}
+    for beat in full:
+        replies[beat.host].unconfirmed = sorted({each.job for each in beat.attempts} & unconfirmed)
     for store in tx.group.missing:
         exchange.note_missed_reports(tx, store)
     reported_events.limit(tx)

@@ -250,7 +250,7 @@ class Attempt:
             if self.launch.spec.waits_for_fence:
                 # While the host was down, it may have been fenced and the task moved elsewhere.
                 self.report(reason="Its host restarted; it starts once the agent has checked in.")
-                check_in = asyncio.create_task(session.checked_in.wait())
+                check_in = asyncio.create_task(session.until_confirmed(self.launch.job))
                 check_in.add_done_callback(lambda _: self.notify())
                 await self.until(lambda: check_in.done() or self.may_not_start())
                 check_in.cancel()

@@ -70,8 +70,9 @@ class Session:
         self.profile_fault: str | None = None
         # Whether it has checked in with the broker that it is connected to.
         self.connected = False
-        # Set once a full heartbeat has been answered and its tear-downs applied.
-        self.checked_in = asyncio.Event()
+        self._checked_in = asyncio.Event()
+        # From the reply to the last full heartbeat. None until there has been one.
+        self._unconfirmed: list[str] | None = None
         self.enrolled: Enrolled
         # Each gets every message from the broker.
         self.listeners: list[Callable[[FromBroker], None]] = []
@@ -279,7 +280,14 @@ class Session:
             self._has_changes.set()
         await tasks.discard(reply.tear_down)
         if full:
-            self.checked_in.set()
+            self._unconfirmed = reply.unconfirmed
+            self._checked_in.set()
+            self._checked_in.clear()
+
+    async def until_confirmed(self, job: str) -> None:
+        """Returns once a check-in has torn down whichever of the job's attempts are superseded."""
+        while self._unconfirmed is None or job in self._unconfirmed:
+            await self._checked_in.wait()
 
     async def _recover(self, error: Refusal) -> None:
         await self._back_off(error)

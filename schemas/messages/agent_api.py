@@ -198,8 +198,10 @@ class Heartbeat(_Versioned):
 class HeartbeatReply(Message):
     interval: float
     send_full: bool = False
-    # Superseded while the host was away. Always complete in the reply to a full heartbeat.
+    # Superseded while the host was away. The reply to a full heartbeat has them all, other than
+    # those of the `unconfirmed` jobs, whose database is down.
     tear_down: list[Leftover] = Field(default_factory=list)
+    unconfirmed: list[str] = Field(default_factory=list)
     # Attempts that the database has no record of.
     describe: list[AttemptName] = Field(default_factory=list)
 

@@ -37,6 +37,12 @@ def lock(tx: Transaction, name: str) -> r.Job | None:
     return next(iter(_job_rows(tx, [name], lock=True)), None)
 
 
+def lock_all(tx: Transaction, names: Collection[str]) -> None:
+    """Waits for these jobs' rounds, and holds the next ones back."""
+    if names:
+        _job_rows(tx, names, lock=True)
+
+
 def load_locked(
     tx: Transaction,
     job: r.Job,

@@ -87,9 +87,13 @@ def test_without_a_server_tasks_restart_except_those_that_could_have_been_fenced
     wait_until(lambda: len(starts(free)) == 3)
     holds_for(lambda: (len(starts(kept)), len(starts(fenced))) == (2, 1), 0.5)
 
-    agent.server.tear_down = [{"job": fenced.job, **fenced.id}]
+    agent.server.unconfirmed = [fenced.job]
     agent.server.down = False
     wait_until(lambda: len(starts(kept)) == 3)
+    holds_for(lambda: len(starts(fenced)) == 1, 0.5)
+
+    agent.server.tear_down = [{"job": fenced.job, **fenced.id}]
+    agent.server.unconfirmed = []
     fenced.until(state="exited", restarts=0)
     batch.until("host restarted", state="exited", exit_code=None)
     assert len(starts(batch)) == 1

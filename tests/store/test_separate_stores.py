@@ -1,6 +1,7 @@
 """Shards with databases of their own, on the real store and gate."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from unittest import mock
 
@@ -34,6 +35,7 @@ from opentwine.store.broker import health, host_state
 from opentwine.store.directory import homes, recovery
 from opentwine.store.shard import (
     discovery,
+    job_changes,
     job_state,
     launches,
     metrics,
@@ -47,6 +49,7 @@ from opentwine.store.views import images, rollouts, vitals
 from opentwine.store.views import jobs as job_views
 from opentwine.store.views import secrets as secret_views
 from support.split_region import SplitRegion, three_databases
+from support.waiting import wait_until
 
 KEY = SecretStr("k" * 43)
 WHOLE_HOST = {"resources": {"cpu": 10}}
@@ -416,6 +419,46 @@ def report_of(task, *others):
         attempts=[running, *(running | each for each in others)],
         newest_order={"job": "web", "index": 0, "generation": task.generation},
     )
+
+
+def report_of_a_fenced_host(region, team):
+    region.apply("web", entitlement=team, on_host_lost="wait")
+    (task,) = region.status("web").tasks
+    region.lose(task.host)
+    region.run(health.fence, SYSTEM, task.host)
+    return report_of(task).model_copy(update={"agent_id": "old"})
+
+
+def test_a_check_in_does_not_confirm_a_job_whose_database_is_down(region):
+    beat = report_of_a_fenced_host(region, "shop")
+    region.until(lambda: region.places("web") not in ([], [beat.host]))
+    with region.down("shard-2"):
+        (reply,) = region.run(heartbeats.record_reports, [beat]).values()
+    assert (reply.tear_down, reply.unconfirmed) == ([], ["web"])
+    (reply,) = region.run(heartbeats.record_reports, [beat]).values()
+    assert ([each.job for each in reply.tear_down], reply.unconfirmed) == (["web"], [])
+
+
+@pytest.mark.parametrize("team", ["default", "shop"])
+def test_a_fenced_host_that_checks_in_during_a_round_learns_what_that_round_moved(
+    region, monkeypatch, team
+):
+    beat, save, check_ins = report_of_a_fenced_host(region, team), job_changes.save, []
+    blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' "
+    blocked += "AND datname = current_database()"
+
+    def check_in_and_then_save(tx, changes):
+        if changes.after.cleanups and not check_ins:
+            check_ins.append(threads.submit(region.run, heartbeats.record_reports, [beat]))
+            store = region.database.stores[tx.store]
+            wait_until(lambda: check_ins[0].done() or store.run(lambda tx: tx.value(blocked)))
+        save(tx, changes)
+
+    monkeypatch.setattr(job_changes, "save", check_in_and_then_save)
+    with ThreadPoolExecutor(1) as threads:
+        region.until(lambda: check_ins)
+    (reply,) = check_ins[0].result().values()
+    assert [each.job for each in reply.tear_down] == ["web"]
 
 
 def test_a_stray_stays_known_through_a_move(region):

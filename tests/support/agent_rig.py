@@ -91,6 +91,7 @@ class StandInServer:
         self.reports = {}
         self.launches = {}
         self.tear_down = []
+        self.unconfirmed = []
         self.endpoints = {}
         self.private_to = {}
         self.questions = queue.Queue()
@@ -191,7 +192,9 @@ class StandInServer:
             if report["serial"] > self.reports.get(key, {"serial": -1})["serial"]:
                 self.reports[key] = report
         self.heartbeats.append(beat)
-        return {"reply": {"interval": 0.5, "tear_down": self.tear_down if beat["full"] else []}}
+        news = {"unconfirmed": (waiting := self.unconfirmed), "send_full": bool(waiting)}
+        news["tear_down"] = self.tear_down
+        return {"reply": {"interval": 0.5, **(news if beat["full"] else {})}}
 
     async def _push(self, socket, watched):
         questions, woken = self.questions, 0
