@@ -152,13 +152,13 @@ class Needs:
         stuck = op.state == "pending" and bool(op.no_room or op.fetch_error)
         return state.job.revision if stuck or state.is_current(op.revision) else task.revision
 
-    def _revision_to_leave_with(self, task: Task, drain: DrainRequest) -> int:
-        """Moves the task at its current revision if that can be placed, and else at the new one.
+    def _revision_to_replace_with(self, task: Task, cause: Cause) -> int:
+        """The task's current revision if that can be placed, and else the new one.
 
-        Otherwise the move and the rollout would block each other.
+        Otherwise an operation for this cause and the rollout would block each other.
         """
         state, op = self.state, self.state.operations.get(task.index)
-        if not op or op.drain != drain.id or not self.rolls_freely or task.role != "regular":
+        if not op or op.cause != cause or not self.rolls_freely or task.role != "regular":
             return task.revision
         placing = op if op.surge_index is None else state.operations.get(op.surge_index, op)
         updates = placing.no_room or state.is_current(op.revision)
@@ -246,7 +246,7 @@ class Needs:
         return replace(
             stop,
             kind="move",
-            revision=self._revision_to_leave_with(task, drain)
+            revision=self._revision_to_replace_with(task, drain.cause)
             if live
             else self._revision_to_restart_with(task),
             otherwise="stop" if live and may_stay and not drain.destroys_state else None,
@@ -360,6 +360,8 @@ class Needs:
         if state.spec.type == "batch":
             return Intent("stop", "restart", revision)
         no_budget = self.surges and not state.max_unavailable
+        if no_budget:
+            revision = self._revision_to_replace_with(task, "restart")
         if request.get("kind") == "restart":
             return Intent("restart", "restart", revision, start_first=no_budget)
         if task.index in self.misplaced:

@@ -57,6 +57,10 @@ def test_a_seed_in_which_a_stop_is_approved_again_while_it_waits_for_clients():
     )
 
 
+def test_a_seed_in_which_a_restart_has_no_room_for_its_surge_task_until_a_rollout():
+    assert run_seed(910691).jobs["edge"].state.rollout.state == "succeeded"
+
+
 def test_a_stop_that_does_not_wait_for_clients_is_caught(monkeypatch):
     monkeypatch.setattr(approval, "wait_for_clients", lambda *_: None)
     with pytest.raises(AssertionError, match="still lists"):
