@@ -36,11 +36,11 @@ def record_reports(
     # A full heartbeat also concerns a store by what it leaves out.
     stores = list(tx.each_store(sorted({*jobs, *homes.stores_on(tx, checked_in)})))
     own = {each.store: set(jobs.get(each.store, ())) for each in stores}
-    fenced = {each.job for beat in full if known[beat.host].fenced for each in beat.attempts}
+    returning = {a.job for b in full if known[b.host].state != "healthy" for a in b.attempts}
     for each in stores:
-        # A check-in ends a fence. A round that still relies on it must commit first, so that the
-        # reply tears down what that round has given to another host.
-        job_state.lock_all(each, fenced & own[each.store])
+        # No round may overlap a host's return. It could move a task because of a fence, which the
+        # reply would miss, or see the host as back but not yet that its tasks have died.
+        job_state.lock_all(each, returning & own[each.store])
         reports.apply(each, beats, own[each.store])
         if full:
             _follow_full_reports(each, full, replies)

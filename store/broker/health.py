@@ -24,7 +24,7 @@ _BATCH = 5000
 
 def enrolled(tx: Transaction, names: Collection[str]) -> dict[str, Any]:
     rows = tx.rows(
-        "SELECT name, agent_id, state, fenced, (SELECT broker FROM beats WHERE host = name) "
+        "SELECT name, agent_id, state, (SELECT broker FROM beats WHERE host = name) "
         "FROM hosts WHERE name = ANY(%(names)s)",
         names=list(names),
     )

@@ -439,19 +439,25 @@ def test_a_check_in_does_not_confirm_a_job_whose_database_is_down(region):
     assert ([each.job for each in reply.tear_down], reply.unconfirmed) == (["web"], [])
 
 
+def check_in_during(region, tx, threads, beat):
+    """Returns the check-in once it has ended, or waits for a lock."""
+    blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' "
+    blocked += "AND datname = current_database()"
+    check_in = threads.submit(region.run, heartbeats.record_reports, [beat])
+    store = region.database.stores[tx.store]
+    wait_until(lambda: check_in.done() or store.run(lambda other: other.value(blocked)))
+    return check_in
+
+
 @pytest.mark.parametrize("team", ["default", "shop"])
 def test_a_fenced_host_that_checks_in_during_a_round_learns_what_that_round_moved(
     region, monkeypatch, team
 ):
     beat, save, check_ins = report_of_a_fenced_host(region, team), job_changes.save, []
-    blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' "
-    blocked += "AND datname = current_database()"
 
     def check_in_and_then_save(tx, changes):
         if changes.after.cleanups and not check_ins:
-            check_ins.append(threads.submit(region.run, heartbeats.record_reports, [beat]))
-            store = region.database.stores[tx.store]
-            wait_until(lambda: check_ins[0].done() or store.run(lambda tx: tx.value(blocked)))
+            check_ins.append(check_in_during(region, tx, threads, beat))
         save(tx, changes)
 
     monkeypatch.setattr(job_changes, "save", check_in_and_then_save)
@@ -459,6 +465,25 @@ def test_a_fenced_host_that_checks_in_during_a_round_learns_what_that_round_move
         region.until(lambda: check_ins)
     (reply,) = check_ins[0].result().values()
     assert [each.job for each in reply.tear_down] == ["web"]
+
+
+@pytest.mark.parametrize("team", ["default", "shop"])
+def test_a_round_never_sees_a_host_as_back_without_what_it_has_reported(region, monkeypatch, team):
+    region.apply("web", entitlement=team)
+    (task,) = region.status("web").tasks
+    region.run(health.set_state, [task.host], "suspect", "a test says so")
+    beat, load = report_of(task), job_state.load_surroundings
+    beat.attempts[0].healthy = False
+
+    def check_in_and_then_load(tx, *arguments, **options):
+        check_in_during(region, tx, threads, beat)
+        load(tx, *arguments, **options)
+
+    region.exchange()
+    monkeypatch.setattr(job_state, "load_surroundings", check_in_and_then_load)
+    with ThreadPoolExecutor(1) as threads:
+        state = region.run(lambda tx: job_state.load(homes.of_job(tx, "web"), "web"))
+    assert state.down() == [0]
 
 
 def test_a_stray_stays_known_through_a_move(region):
