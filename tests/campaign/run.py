@@ -176,14 +176,13 @@ class Campaign:
             cleanup.enter_context(closing(kind(self.diary, job)))
             for job, kind in (("etcd", writers.EtcdWriter), ("postgres", writers.PostgresWriter))
         ]
-        probe = partial(watchers.note_sickness, self.diary, self.web.http)
-        cleanup.enter_context(
-            _repeating(
-                (partial(watchers.note_deaths, self.diary), 0.1),
-                (partial(probe, "etcd", "/health"), 0.5),
-                (partial(probe, "postgres", "/readiness"), 1),
-            )
-        )
+        # Each task has a probe of its own, so that one that hangs hides no other's sickness.
+        probes = [
+            (partial(watchers.note_sickness, self.diary, self.web.http, job, index, path), pause)
+            for job, path, pause in (("etcd", "/health", 0.5), ("postgres", "/readiness", 1))
+            for index in range(self.workload.promises[job].count)
+        ]
+        cleanup.enter_context(_repeating((partial(watchers.note_deaths, self.diary), 0.1), *probes))
         self.figures = {}
         self.findings = {kind: [] for kind in KINDS}
         self.doubtful = []

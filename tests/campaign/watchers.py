@@ -25,9 +25,9 @@ def note_deaths(diary):
             diary.note("dead", task)
 
 
-def note_sickness(diary, http, job, path):
+def note_sickness(diary, http, job, index, path):
     """For tasks that run another program, whose health they cannot tell themselves."""
-    for task in diary.living(job):
+    for task in (each for each in diary.living(job) if each.index == index):
         host, port, *_ = task.address.split(":")
         try:
             http.get(f"http://{host}:{port}{path}", timeout=2).raise_for_status()
