@@ -139,11 +139,11 @@ def pause_at_death(region: Region) -> dict[str, Any]:
     """How much longer a rolling update takes when one of a shard's two processes dies in it."""
     manager, first = OpenTwine(region), region.processes()["scheduler"]
     command = [sys.executable, "-P", "-m", "opentwine.workers.scheduler"]
-    listening = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'LISTEN%%'"
-    joined = region.value(listening)
+    checked_in = "SELECT count(*) FROM schedulers"
+    joined = region.value(checked_in)
     with subprocess.Popen(command, env=os.environ | first.environ()) as second:
         try:
-            seconds_until(lambda: region.value(listening) > joined, 0.1)
+            seconds_until(lambda: region.value(checked_in) > joined, 0.1)
             time_to_run(manager, "paused", 20, 1)
             usual, began = time_to_run(manager, "paused", 20, 2), time.monotonic()
             manager.submit("paused", 20, 3)
