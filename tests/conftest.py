@@ -59,24 +59,28 @@ def claims():
         yield held
 
 
+@contextlib.contextmanager
+def _running(server):
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
+        shutil.rmtree(server.folder, ignore_errors=True)
+
+
 @pytest.fixture(scope="session")
 def new_postgres(tmp_path_factory, claims):
     """`with new_postgres() as server:` gives a PostgreSQL that no other test uses."""
     from opentwine.workers.dev.postgres import Postgres
     from opentwine.workers.dev.processes import Processes
 
-    @contextlib.contextmanager
     def new():
         folder, password = tmp_path_factory.mktemp("postgres"), secrets.token_hex()
         server = Postgres(
             Processes(folder), folder / "postgres", claims.port(), password, ("fsync=off",)
         )
-        try:
-            server.start()
-            yield server
-        finally:
-            server.stop()
-            shutil.rmtree(server.folder, ignore_errors=True)
+        return _running(server)
 
     return new
 
@@ -138,13 +142,8 @@ def temporal(tmp_path_factory, claims):
     from opentwine.workers.dev.temporal import Temporal
 
     folder = tmp_path_factory.mktemp("temporal")
-    server = Temporal(Processes(folder), folder / "temporal", claims.port())
-    try:
-        server.start()
+    with _running(Temporal(Processes(folder), folder / "temporal", claims.port())) as server:
         yield server
-    finally:
-        server.stop()
-        shutil.rmtree(server.folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="module")
