@@ -38,8 +38,8 @@ def record_reports(
     own = {each.store: set(jobs.get(each.store, ())) for each in stores}
     returning = {a.job for b in full if known[b.host].state != "healthy" for a in b.attempts}
     for each in stores:
-        # No round may overlap a host's return. It could move a task because of a fence, which the
-        # reply would miss, or see the host as back but not yet that its tasks have died.
+        # A round that ran during this check-in could move a task away without the reply saying so.
+        # It could also see the host as healthy before it sees that the host's tasks have died.
         job_state.lock_all(each, returning & own[each.store])
         reports.apply(each, beats, own[each.store])
         if full:

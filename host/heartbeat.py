@@ -71,7 +71,7 @@ class Session:
         # Whether it has checked in with the broker that it is connected to.
         self.connected = False
         self._checked_in = asyncio.Event()
-        # From the reply to the last full heartbeat. None until there has been one.
+        # The jobs that the last check-in could not confirm. None before the first check-in.
         self._unconfirmed: list[str] | None = None
         self.enrolled: Enrolled
         # Each gets every message from the broker.

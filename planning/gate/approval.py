@@ -121,7 +121,7 @@ def _finish_commit(
         verb = "forced" if event == "operations.forced" else "approved"
         message = f"{by} {verb} the {what}" if by else f"began the {what}"
         data: dict[str, Any] = {"kind": kind, "cause": cause, "tasks": indexes[:100], "by": by}
-        # An event's own time is that of the commit, by which more may have failed.
+        # The event's own time is later, and more tasks may have failed in between.
         data["decided_at"] = state.now
         state.note(event, message + (f": {reason}" if reason else ""), reason=reason, **data)
     state.approved += approved

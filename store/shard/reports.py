@@ -14,7 +14,7 @@ from .job_changes import JOB_CHANNEL
 
 
 def apply(tx: Transaction, beats: Sequence[Heartbeat], own_jobs: Collection[str]) -> None:
-    """Only for `own_jobs`, since during a move two stores have a job's attempts."""
+    """Writes only the reports about `own_jobs`, since two stores have a job while it moves."""
     latest: dict[tuple[str, int, int, str], AttemptReport] = {}
     for beat in beats:
         for report in (each for each in beat.attempts if each.job in own_jobs):

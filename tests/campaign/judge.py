@@ -22,7 +22,7 @@ class Approval(NamedTuple):
     # restart, move or stop.
     kind: str
     cause: str
-    # From when its round began to look at the job until `at`, when it wrote the approval down.
+    # Seconds from the start of its round until `at`, when the approval was written.
     took: float = 0
 
 

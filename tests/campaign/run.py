@@ -82,7 +82,7 @@ def run_campaign(
     say=print,
 ):
     """Returns {"figures": {...}, "findings": {kind: [sentence]}, "doubtful": [sentence]}."""
-    # A low limit has faults meet workflows as they continue as new.
+    # With a low limit, workflows often continue as new while a fault is in force.
     settings = _SETTINGS | ({} if long_histories else {"TW_HISTORY_LIMIT": "60"})
     with ExitStack() as cleanup:
         stack = cleanup.enter_context(_region(folder, settings))

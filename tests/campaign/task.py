@@ -11,7 +11,7 @@ import sys
 import time
 from contextlib import suppress
 
-# examples/postgres.yaml is stopped with the second.
+# examples/postgres.yaml is stopped with SIGWINCH.
 STOP_SIGNALS = [signal.SIGTERM, signal.SIGWINCH]
 
 env = os.environ
